@@ -1,0 +1,35 @@
+# Everything that builds, tests and lints tilefuse. `./dev` installs it into build/env.
+name: tilefuse
+channels:
+  - conda-forge
+dependencies:
+  # Toolchain
+  - gxx=14.4
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  # Libraries
+  - cli11=2.7
+  - fmt=12.2
+  - libhwy=1.4
+  - libonnx=1.22
+  - libprotobuf=7.35
+  - libzip=1.12
+  - nlohmann_json=3.12
+  - tbb-devel=2023.1
+  - xxhash=0.8
+  # Tests and benchmarks
+  - gtest=1.17
+  - gmock=1.17
+  - python=3.11
+  - pip=26.2
+  - pytest=9.1
+  - onnx=1.22
+  - numpy=2.4
+  - ml_dtypes=0.5
+  - huggingface_hub=1.32
+  - tokenizers=0.23
+  # Linters
+  - clang-tools=22.1
+  - mypy=2.3
+  - ruff=0.16

@@ -1,0 +1,1 @@
+"""What `./dev` runs. Only the standard library is used, since it runs before anything is installed."""

@@ -1,0 +1,95 @@
+"""Makes the conda environment of environment.yml, and runs commands inside it."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BUILD = ROOT / "build"
+PREFIX = BUILD / "env"
+PEERS = BUILD / "peers"
+PYTHON = PREFIX / "bin" / "python"
+RATTLER = "py-rattler==0.30.0"
+
+
+def announce(message: str) -> None:
+    print(f"==> {message}", file=sys.stderr, flush=True)
+
+
+def variables() -> dict[str, str]:
+    """The process environment in which the project's tools come first."""
+
+    def first(name: str, *paths: Path) -> str:
+        return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(name)]))
+
+    return {
+        **os.environ,
+        "PATH": first("PATH", BUILD / "release" / "bin", PREFIX / "bin"),
+        "PYTHONPATH": first("PYTHONPATH", ROOT, PEERS),
+        "PYTHONNOUSERSITE": "1",
+        "CMAKE_PREFIX_PATH": str(PREFIX),
+        "CXX": str(PREFIX / "bin" / "g++"),
+        # Together these let checkouts in different folders share compiled objects.
+        "CCACHE_BASEDIR": str(ROOT),
+        "CCACHE_COMPILERCHECK": "content",
+    }
+
+
+def run(*command: str | Path, progress: bool = False) -> None:
+    """Runs a command in the checkout. Progress goes to standard error, to keep it out of pipes."""
+    subprocess.run(command, cwd=ROOT, env=variables(), stdout=sys.stderr if progress else None, check=True)
+
+
+def ensure_tools() -> None:
+    _keep_current(PREFIX, ROOT / "environment.yml", _create_conda_environment)
+
+
+def ensure_peers() -> None:
+    """Installs the runtimes that tilefuse is compared with, apart from its own dependencies."""
+
+    def install(requirements: Path) -> None:
+        options = ["--quiet", "--no-deps", "--root-user-action=ignore"]
+        run(PYTHON, "-m", "pip", "install", *options, "--target", PEERS, "-r", requirements, progress=True)
+
+    _keep_current(PEERS, ROOT / "bench" / "requirements.txt", install)
+
+
+def _keep_current(folder: Path, recipe: Path, install: Callable[[Path], None]) -> None:
+    # The stamp is written last, so an interrupted install starts again. It holds the path because an
+    # environment cannot be moved.
+    stamp = folder / ".recipe"
+    wanted = f"{folder}\n{recipe.read_text()}"
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    announce(f"Installing {recipe.relative_to(ROOT)} into {folder.relative_to(ROOT)}")
+    shutil.rmtree(folder, ignore_errors=True)
+    BUILD.mkdir(exist_ok=True)
+    install(recipe)
+    stamp.write_text(wanted)
+
+
+def _create_conda_environment(recipe: Path) -> None:
+    dependencies = recipe.read_text().partition("dependencies:")[2]
+    specs = re.findall(r"^\s*- (\S+)", dependencies, re.MULTILINE)
+    manager = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
+    command: list[str | Path]
+    if manager:
+        command = [manager, "create", "--yes", "--override-channels", "--channel=conda-forge", "--prefix"]
+    else:
+        command = [_python_with_rattler(), ROOT / "tools" / "rattler_install.py"]
+    subprocess.run([*command, PREFIX, *specs], stdout=sys.stderr, check=True)
+
+
+def _python_with_rattler() -> Path:
+    announce("No micromamba, mamba or conda on PATH: using py-rattler")
+    venv = BUILD / "bootstrap"
+    python = venv / "bin" / "python"
+    subprocess.run([sys.executable, "-m", "venv", venv], stdout=sys.stderr, check=True)
+    subprocess.run([python, "-m", "pip", "install", "--quiet", RATTLER], stdout=sys.stderr, check=True)
+    return python

@@ -1,0 +1,72 @@
+"""Formatters, linters, the type checker, and the rule on which folder may include which."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+from tools.environment import BUILD, ROOT, announce, run
+
+# Besides itself, support/ and the public headers that hold only vocabulary. See docs/architecture.md.
+MAY_INCLUDE = {
+    "support/": [],
+    "include/": ["tilefuse/"],
+    "ir/": [],
+    "frontend/": ["ir/"],
+    "passes/": ["ir/"],
+    "runtime/": ["ir/"],
+    "backend/cpu/": ["ir/", "runtime/"],
+    "backend/schedule/": ["ir/", "runtime/"],
+    "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "backend/"],
+    "cli/": ["tilefuse/"],
+}
+VOCABULARY = ["support/", "tilefuse/error.h", "tilefuse/element_type.h"]
+
+
+class LintError(Exception):
+    pass
+
+
+def cpp_files() -> list[str]:
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.h", "*.cc"]
+    names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")
+    return [name for name in names if (ROOT / name).is_file()]
+
+
+def forbidden_includes(name: str, source: str) -> list[str]:
+    folder = next((folder for folder in MAY_INCLUDE if name.startswith(folder)), None)
+    if folder is None:
+        return []
+    allowed = (*MAY_INCLUDE[folder], *([] if folder == "include/" else [folder, *VOCABULARY]))
+    own = [path for path in re.findall(r'#include "(.+)"', source) if not path.startswith(allowed)]
+    return own + ([] if folder == "frontend/" else re.findall(r"#include <(onnx/.+)>", source))
+
+
+def check_layers(names: list[str]) -> None:
+    faults = [
+        f"{name} may not include {path}"
+        for name in names
+        for path in forbidden_includes(name, Path(ROOT, name).read_text())
+    ]
+    if faults:
+        raise LintError("\n".join(faults))
+
+
+def lint(fix: bool) -> None:
+    names = cpp_files()
+    if fix:
+        run("clang-format", "-i", *names)
+        run("ruff", "check", "--fix-only", "--quiet")
+        run("ruff", "format", "--quiet")
+    announce("clang-format, layers, ruff and mypy")
+    run("clang-format", "--dry-run", "--Werror", *names)
+    check_layers(names)
+    run("ruff", "format", "--check")
+    run("ruff", "check")
+    run("mypy")
+    announce("clang-tidy")
+    jobs = str(len(os.sched_getaffinity(0)))
+    sources = [re.escape(str(ROOT / name)) for name in names if name.endswith(".cc")]
+    run("run-clang-tidy", "-quiet", "-j", jobs, "-p", BUILD / "release", *sources)
