@@ -1,0 +1,29 @@
+add_library(tilefuse_ir STATIC
+  attributes.cc
+  element_type.cc
+  folding.cc
+  function.cc
+  graph.cc
+  inference.cc
+  interpreter.cc
+  layout.cc
+  op.cc
+  printer.cc
+  program.cc
+  remarks.cc
+  scalar.cc
+  signature.cc
+  size.cc
+  tensor.cc
+  type.cc
+  verifier.cc
+  ops/attention.cc
+  ops/elementwise.cc
+  ops/generators.cc
+  ops/indexing.cc
+  ops/matmul.cc
+  ops/reductions.cc
+  ops/registry.cc
+  ops/views.cc
+)
+target_link_libraries(tilefuse_ir PUBLIC tilefuse_support)

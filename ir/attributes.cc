@@ -1,0 +1,65 @@
+#include "ir/attributes.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::ir {
+namespace {
+
+bool same(const auto& a, const auto& b) { return a == b; }
+bool same(const double& a, const double& b) {
+  return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b);
+}
+bool same(const Program& a, const Program& b) {
+  return std::ranges::equal(
+      a.instructions(), b.instructions(), [](const Instruction& x, const Instruction& y) {
+        return x.kind == y.kind && x.type == y.type && x.input == y.input && same(x.literal, y.literal) &&
+               x.function == y.function && x.arguments == y.arguments;
+      });
+}
+
+std::string text_of(const auto& value) { return fmt::format("{}", value); }
+std::string text_of(const double& value) { return fmt::format("{:g}", value); }
+std::string text_of(const Axes& axes) { return format_list(axes); }
+std::string text_of(const Shape& shape) { return format_shape(shape); }
+
+}  // namespace
+
+bool same_attributes(const Attributes& a, const Attributes& b) {
+  return std::ranges::equal(a, b, [](const Attribute& x, const Attribute& y) {
+    return x.name == y.name && x.value.index() == y.value.index() &&
+           std::visit([&]<class T>(const T& value) { return same(value, std::get<T>(y.value)); }, x.value);
+  });
+}
+
+std::string format_attributes(const Attributes& attributes) {
+  std::string text;
+  for (const auto& [name, value] : attributes) {
+    text += fmt::format("{}{}={}", text.empty() ? "" : ", ", name,
+                        std::visit([](const auto& held) { return text_of(held); }, value));
+  }
+  return text;
+}
+
+void refuse_attribute(std::string_view name) {
+  fail(ErrorKind::kInvalidModel, "{} is not a known attribute or value", quote(name));
+}
+
+void parse(std::string_view name, ElementType& type) {
+  const std::optional<ElementType> found = element_type_named(name);
+  if (!found) refuse_attribute(name);
+  type = *found;
+}
+
+void parse(std::string_view name, Function& function) {
+  const std::optional<Function> found = function_named(name);
+  if (!found) refuse_attribute(name);
+  function = *found;
+}
+
+}  // namespace tilefuse::ir

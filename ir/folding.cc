@@ -1,0 +1,189 @@
+#include "ir/folding.h"
+
+#include <algorithm>
+
+#include "ir/interpreter.h"
+#include "ir/ops/elementwise.h"
+#include "ir/ops/generators.h"
+#include "ir/ops/indexing.h"
+#include "ir/ops/reductions.h"
+#include "ir/ops/views.h"
+
+namespace tilefuse::ir {
+namespace {
+
+using Elements = std::vector<Size>;
+
+// Narrower integers wrap, and sizes do not. Exporters do narrow sizes to int32, and trust them to fit.
+bool is_trackable(const Type& type) {
+  const std::optional<int64_t> count = type.count().constant();
+  return fixed(type.shape) && count <= kMaxTrackedElements &&
+         (type.element == ElementType::kInt64 || type.element == ElementType::kInt32 ||
+          type.element == ElementType::kBool);
+}
+
+bool has_symbolic_attribute(const Op& op) {
+  return std::ranges::any_of(op.attributes(), [](const Attribute& attribute) {
+    const auto* size = std::get_if<Size>(&attribute.value);
+    const auto* sizes = std::get_if<Shape>(&attribute.value);
+    return (size && !size->constant()) || (sizes && !std::ranges::all_of(*sizes, [](const Size& one) {
+                                             return one.constant().has_value();
+                                           }));
+  });
+}
+
+Size clamp_to_bool(const Size& size) { return min(max(size, 0), 1); }
+Size is_less(const Size& a, const Size& b) { return clamp_to_bool(b - a); }
+Size is_unequal(const Size& a, const Size& b) { return is_less(a, b) + is_less(b, a); }
+
+// ONNX divides towards zero, which is the floor only where both sides have one sign.
+std::optional<Size> truncated_div(const Size& a, const Size& b) {
+  if (b == 0 || !always_at_most(0, b)) return std::nullopt;
+  return always_at_most(0, a) ? floor_div(a, b) : floor_div(max(a, 0), b) - floor_div(max(-a, 0), b);
+}
+
+std::optional<Size> apply_to_sizes(const Elementwise& op, const Size& a, const Size& b, const Size& c) {
+  switch (op.function) {
+    using enum Function;
+    case kCast: return op.target == ElementType::kBool ? is_unequal(a, 0) : a;
+    case kSelect: return a.constant() ? (a == 0 ? c : b) : a * b + (1 - a) * c;
+    case kAdd: return a + b;
+    case kSub: return a - b;
+    case kMul:
+    case kAnd: return a * b;
+    case kDiv: return truncated_div(a, b);
+    case kMod: return b == 0 ? std::nullopt : std::optional(a - floor_div(a, b) * b);
+    case kMin: return min(a, b);
+    case kMax:
+    case kOr: return max(a, b);
+    case kNeg: return -a;
+    case kAbs: return max(a, -a);
+    case kEqual: return 1 - is_unequal(a, b);
+    case kLess: return is_less(a, b);
+    case kLessOrEqual: return 1 - is_less(b, a);
+    case kNot: return 1 - a;
+    default: return std::nullopt;
+  }
+}
+
+// Stands for tensors of sizes by tensors of positions in one table. The plain `evaluate` of any op that
+// only moves elements about can then move sizes.
+class SizeTable {
+ public:
+  std::optional<Tensor> intern(const Value& value) {
+    const std::optional<Elements> elements = known_sizes(value);
+    if (!elements) return std::nullopt;
+    const Tensor positions = Tensor::allocate(ElementType::kInt64, evaluate(value.shape(), {}));
+    auto element = elements->begin();
+    for_each_index(positions.shape, [&](const Extents& index) {
+      positions.set(index, Scalar::integer(std::ssize(sizes_)));
+      sizes_.push_back(*element++);
+    });
+    return positions;
+  }
+
+  const Size& at(const TensorView& positions, const Extents& index) const {
+    return sizes_[static_cast<size_t>(positions.get(index).as_integer())];
+  }
+
+ private:
+  Elements sizes_;
+};
+
+std::optional<Elements> fold_arithmetic(const Elementwise& op, const SizeTable& table,
+                                        std::span<const Tensor> inputs, const Extents& shape) {
+  Elements elements;
+  for (int64_t position = 0; position < shape.product(); ++position) {
+    std::array<Size, kMaxArity> operands;
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      operands[i] = table.at(inputs[i].broadcast_to(shape), index_at(shape, position));
+    }
+    const std::optional<Size> element = apply_to_sizes(op, operands[0], operands[1], operands[2]);
+    if (!element) return std::nullopt;
+    elements.push_back(*element);
+  }
+  return elements;
+}
+
+std::optional<Elements> fold_sizes(const Node& node) {
+  const Op& op = node.op();
+  SizeTable table;
+  std::vector<Tensor> inputs;
+  for (const Value* input : node.inputs()) {
+    std::optional<Tensor> positions = table.intern(*input);
+    if (!positions) return std::nullopt;
+    inputs.push_back(std::move(*positions));
+  }
+
+  const Extents shape = evaluate(node.output()->shape(), {});
+  if (const auto* elementwise = op.as<Elementwise>())
+    return fold_arithmetic(*elementwise, table, inputs, shape);
+  if (const auto* reduce = op.as<Reduce>()) {
+    const std::optional<Elements> factors = known_sizes(*node.input(0));
+    const bool total = factors && reduce->reduction == Reduction::kProduct && shape.product() == 1;
+    return total ? std::optional(Elements{product(*factors)}) : std::nullopt;
+  }
+  if (op.as<Gather>() && node.input(1)->constant()) {
+    inputs[1] = *node.input(1)->constant();
+  } else if (!op.is_view() && !op.as<Concat>()) {
+    return std::nullopt;
+  }
+
+  const std::array<Tensor, 1> moved{Tensor::allocate(ElementType::kInt64, shape)};
+  op.evaluate({std::vector<TensorView>(inputs.begin(), inputs.end()), std::array<TensorView, 1>{moved[0]}});
+  Elements elements;
+  for_each_index(shape, [&](const Extents& index) { elements.push_back(table.at(moved[0], index)); });
+  return elements;
+}
+
+// Transposing or slicing a weight only changes its strides.
+std::optional<Tensor> fold_view(const Node& node) {
+  if (!node.op().is_view()) return std::nullopt;
+  const Tensor& input = *node.input(0)->constant();
+  const std::optional<Layout> layout = node.op().view(node.input(0)->shape(), {0, shape_of(input.strides)});
+  if (!layout) return std::nullopt;
+  return Tensor{layout->bind(node.output()->type(), {}, input.data), input.owner};
+}
+
+}  // namespace
+
+std::optional<std::vector<Size>> known_sizes(const Value& value) {
+  if (const auto* sizes = value.producer_as<Sizes>()) return sizes->elements;
+  const Tensor* constant = value.constant();
+  if (!constant || !is_trackable(value.type())) return std::nullopt;
+  Elements elements;
+  for_each_index(constant->shape, [&](const Extents& index) {
+    elements.emplace_back(static_cast<int64_t>(constant->get(index).as_integer()));
+  });
+  return elements;
+}
+
+Value* add_sizes(Graph& graph, const Type& type, std::vector<Size> elements, const Origins& origins) {
+  const Op op = Sizes{type.element, type.shape, std::move(elements)};
+  if (has_symbolic_attribute(op)) return graph.add(op, {}, origins);
+  const Tensor constant = Tensor::allocate(type.element, evaluate(type.shape, {}));
+  op.evaluate({{}, std::array<TensorView, 1>{constant}});
+  return graph.add_constant(constant);
+}
+
+Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
+  const Type& type = node.output()->type();
+  const auto is_known = [](const Value* input) { return input->constant() || input->producer_as<Sizes>(); };
+  if (node.outputs().size() != 1 || !fixed(type.shape) || !std::ranges::all_of(node.inputs(), is_known) ||
+      has_symbolic_attribute(node.op())) {
+    return nullptr;
+  }
+
+  if (std::ranges::all_of(node.inputs(), &Value::constant)) {
+    if (type.bytes().constant_term() > max_bytes) return nullptr;
+    if (std::optional<Tensor> view = fold_view(node)) return graph.add_constant(std::move(*view));
+    std::vector<TensorView> inputs;
+    for (const Value* input : node.inputs()) inputs.push_back(*input->constant());
+    return graph.add_constant(evaluate_node(node, inputs, {}).front());
+  }
+
+  std::optional<Elements> elements = is_trackable(type) ? fold_sizes(node) : std::nullopt;
+  return elements ? add_sizes(graph, type, std::move(*elements), node.origins) : nullptr;
+}
+
+}  // namespace tilefuse::ir

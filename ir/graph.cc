@@ -1,0 +1,142 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace tilefuse::ir {
+
+std::optional<double> Value::scalar() const {
+  if (!constant_ || constant_->count() != 1) return std::nullopt;
+  return constant_->get({}).as_real();
+}
+
+Node* Value::sole_consumer() const {
+  if (is_graph_output_ || uses_.empty()) return nullptr;
+  Node* first = uses_.front().node;
+  return std::ranges::all_of(uses_, [&](const Use& use) { return use.node == first; }) ? first : nullptr;
+}
+
+Types types_of(std::span<Value* const> values) {
+  Types types;
+  for (const Value* value : values) types.push_back(value->type());
+  return types;
+}
+
+Value* Graph::add_input(std::string name, Type type) {
+  signature_.inputs.push_back({std::move(name), type});
+  return inputs_.emplace_back(&values_.emplace_back(std::move(type)));
+}
+
+void Graph::add_output(std::string name, Value* value) {
+  signature_.outputs.push_back({std::move(name), value->type()});
+  outputs_.push_back(value);
+  value->is_graph_output_ = true;
+}
+
+Value* Graph::add_constant(Tensor tensor) {
+  Value& value = values_.emplace_back(Type{tensor.type, shape_of(tensor.shape)});
+  value.constant_ = std::make_unique<const Tensor>(std::move(tensor));
+  return &value;
+}
+
+Node* Graph::add_node(Op op, Values inputs, Origins origins) {
+  Types types = op.infer(types_of(inputs), origins, signature_.checks);
+  Node* node = &nodes_.emplace_back(std::move(op), std::move(inputs), std::move(origins));
+  node->use_positions_.resize(node->inputs_.size());
+  for (size_t operand = 0; operand < node->inputs_.size(); ++operand) link(node, operand);
+  for (Type& type : types)
+    node->outputs_.emplace_back(&values_.emplace_back(std::move(type)))->producer_ = node;
+  return node;
+}
+
+Value* Graph::add(Op op, Values inputs, Origins origins) {
+  return add_node(std::move(op), std::move(inputs), std::move(origins))->output();
+}
+
+void Graph::link(Node* node, size_t operand) {
+  std::vector<Use>& uses = node->inputs_[operand]->uses_;
+  node->use_positions_[operand] = uses.size();
+  uses.push_back({node, operand});
+}
+
+void Graph::unlink(Node* node, size_t operand) {
+  std::vector<Use>& uses = node->inputs_[operand]->uses_;
+  const size_t position = node->use_positions_[operand];
+  const Use moved = uses[position] = uses.back();
+  moved.node->use_positions_[moved.operand] = position;
+  uses.pop_back();
+}
+
+void Graph::set_input(Node* node, size_t operand, Value* value) {
+  unlink(node, operand);
+  node->inputs_[operand] = value;
+  link(node, operand);
+}
+
+void Graph::set_output(size_t position, Value* value) {
+  Value* old = std::exchange(outputs_[position], value);
+  old->is_graph_output_ = std::ranges::contains(outputs_, old);
+  value->is_graph_output_ = true;
+}
+
+void Graph::replace(Value* from, Value* to) {
+  if (from == to) return;
+  while (!from->uses_.empty()) set_input(from->uses_.back().node, from->uses_.back().operand, to);
+  if (std::exchange(from->is_graph_output_, false)) {
+    std::ranges::replace(outputs_, from, to);
+    to->is_graph_output_ = true;
+  }
+  erase_if_unused(from);
+}
+
+void Graph::erase_if_unused(Value* value) {
+  const auto unused = [](const Value* candidate) {
+    return candidate->uses_.empty() && !candidate->is_graph_output_;
+  };
+  Values pending{value};
+  while (!pending.empty()) {
+    Value* next = pending.back();
+    pending.pop_back();
+    if (unused(next)) next->constant_.reset();
+    Node* node = next->producer_;
+    if (!node || node->is_erased_ || !std::ranges::all_of(node->outputs_, unused)) continue;
+    node->is_erased_ = true;
+    for (size_t operand = 0; operand < node->inputs_.size(); ++operand) {
+      unlink(node, operand);
+      pending.push_back(node->inputs_[operand]);
+    }
+  }
+}
+
+void Graph::erase_dead_code() {
+  for (Value& value : values_) erase_if_unused(&value);
+}
+
+std::vector<Node*> Graph::sorted_nodes() const {
+  // Depth first, with a stack of its own: a deep model would overflow the thread's.
+  struct Frame {
+    Node* node;
+    size_t next_operand;
+  };
+  std::vector<Node*> order;
+  std::vector<Frame> stack;
+  std::unordered_set<const Node*> seen;
+  const auto enter = [&](const Value* value) {
+    if (value->producer_ && seen.insert(value->producer_).second) stack.push_back({value->producer_, 0});
+  };
+  for (const Value* output : outputs_) {
+    enter(output);
+    while (!stack.empty()) {
+      Frame& frame = stack.back();
+      if (frame.next_operand < frame.node->inputs_.size()) {
+        enter(frame.node->inputs_[frame.next_operand++]);
+      } else {
+        order.push_back(frame.node);
+        stack.pop_back();
+      }
+    }
+  }
+  return order;
+}
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,64 @@
+#include "ir/ops/elementwise.h"
+
+namespace tilefuse::ir {
+namespace {
+
+std::vector<ElementType> element_types(std::span<const Type> types) {
+  std::vector<ElementType> elements;
+  for (const Type& type : types) elements.push_back(type.element);
+  return elements;
+}
+
+Shape broadcast_all(Inference& inference, std::span<const Type> types) {
+  Shape shape;
+  for (const Type& type : types) shape = inference.broadcast(shape, type.shape);
+  return shape;
+}
+
+}  // namespace
+
+Types Elementwise::infer(Inference& inference) const {
+  const ElementType element = result_type(function, element_types(inference.inputs()), target);
+  return {{element, broadcast_all(inference, inference.inputs())}};
+}
+
+void Elementwise::evaluate(const Evaluation& evaluation) const {
+  const TensorView& output = evaluation.output();
+  const size_t count = evaluation.inputs.size();
+  std::array<TensorView, kMaxArity> inputs;
+  for (size_t i = 0; i < count; ++i) inputs[i] = evaluation.inputs[i].broadcast_to(output.shape);
+  Arguments arguments;
+  for_each_index(output.shape, [&](const Extents& index) {
+    for (size_t i = 0; i < count; ++i) arguments[i] = inputs[i].get(index);
+    output.set(index, ir::apply(function, arguments));
+  });
+}
+
+Types Map::infer(Inference& inference) const {
+  const ElementType element = program.infer(element_types(inference.inputs()));
+  return {{element, broadcast_all(inference, inference.inputs())}};
+}
+
+std::optional<Program> program_of(const Op& op, std::span<const Type> inputs) {
+  if (const auto* map = op.as<Map>()) return map->program;
+  if (const auto* single = op.as<Elementwise>()) {
+    return Program::of(single->function, element_types(inputs), single->target);
+  }
+  return std::nullopt;
+}
+
+Type infer_epilogue(Inference& inference, const Program& epilogue, const Type& result,
+                    std::span<const Type> sides) {
+  Types inputs{result};
+  inputs.insert(inputs.end(), sides.begin(), sides.end());
+  return {epilogue.infer(element_types(inputs)), broadcast_all(inference, inputs)};
+}
+
+void evaluate_epilogue(const Program& epilogue, const TensorView& result, std::span<const TensorView> sides,
+                       const TensorView& output) {
+  std::vector<TensorView> inputs{result};
+  inputs.insert(inputs.end(), sides.begin(), sides.end());
+  epilogue.evaluate(inputs, output);
+}
+
+}  // namespace tilefuse::ir

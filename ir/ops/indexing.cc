@@ -1,0 +1,144 @@
+#include "ir/ops/indexing.h"
+
+#include <fmt/format.h>
+
+#include "support/error.h"
+
+namespace tilefuse::ir {
+namespace {
+
+struct GatherInputs {
+  Type data;
+  Type indices;
+};
+
+GatherInputs gather_inputs(const Inference& inference) {
+  const std::span<const Type> inputs = inference.inputs(2);
+  if (!is_integer(inputs[1].element)) {
+    fail(ErrorKind::kInvalidModel, "the indices are {}, not integers", inputs[1].element);
+  }
+  return {inputs[0], inputs[1]};
+}
+
+template <class Sequence, class Part>
+void append(Sequence& sequence, const Part& part, size_t begin, size_t end) {
+  for (size_t i = begin; i < end; ++i) sequence.push_back(part[i]);
+}
+
+}  // namespace
+
+int64_t resolve_index(Scalar index, int64_t size) {
+  const Integer position = index.as_integer();
+  if (position < -size || position >= size) {
+    fail(ErrorKind::kInvalidArgument, "index {} is out of range for an axis of size {}", position, size);
+  }
+  return static_cast<int64_t>(position < 0 ? position + size : position);
+}
+
+Types Concat::infer(Inference& inference) const {
+  Type output = inference.inputs_at_least(1).front();
+  check_axis(axis, output);
+  for (const Type& part : inference.inputs().subspan(1)) {
+    const std::string complaint =
+        fmt::format("{} and {} cannot be joined along axis {}", inference.inputs()[0], part, axis);
+    if (part.element != output.element || part.rank() != output.rank())
+      fail(ErrorKind::kInvalidModel, "{}", complaint);
+    for (int64_t i = 0; i < std::ssize(part.shape); ++i) {
+      if (i == axis) {
+        output.shape[i] = output.shape[i] + part.shape[i];
+      } else {
+        inference.require_equal(output.shape[i], part.shape[i], complaint);
+        if (part.shape[i].constant()) output.shape[i] = part.shape[i];
+      }
+    }
+  }
+  return {output};
+}
+
+void Concat::evaluate(const Evaluation& evaluation) const {
+  int64_t start = 0;
+  for (const TensorView& part : evaluation.inputs) {
+    copy_elements(part, evaluation.output().narrowed(axis, start, part.shape[axis]));
+    start += part.shape[axis];
+  }
+}
+
+Types Gather::infer(Inference& inference) const {
+  const auto [data, indices] = gather_inputs(inference);
+  check_axis(axis, data);
+  Shape shape;
+  append(shape, data.shape, 0, axis);
+  append(shape, indices.shape, 0, indices.rank());
+  append(shape, data.shape, axis + 1, data.rank());
+  return {{data.element, shape}};
+}
+
+void Gather::evaluate(const Evaluation& evaluation) const {
+  const TensorView& data = evaluation.inputs[0];
+  const TensorView& indices = evaluation.inputs[1];
+  for_each_index(evaluation.output().shape, [&](const Extents& index) {
+    Extents which;
+    append(which, index, axis, axis + indices.rank());
+    Extents source = index.first(axis);
+    source.push_back(resolve_index(indices.get(which), data.shape[axis]));
+    append(source, index, axis + indices.rank(), index.size());
+    evaluation.output().set(index, data.get(source));
+  });
+}
+
+Types GatherElements::infer(Inference& inference) const {
+  const auto [data, indices] = gather_inputs(inference);
+  check_axis(axis, data);
+  if (indices.rank() != data.rank())
+    fail(ErrorKind::kInvalidModel, "{} and {} differ in rank", data, indices);
+  for (int64_t i = 0; i < std::ssize(data.shape); ++i) {
+    if (i != axis)
+      inference.require_at_most(indices.shape[i], data.shape[i], "the indices are larger than the data");
+  }
+  return {{data.element, indices.shape}};
+}
+
+void GatherElements::evaluate(const Evaluation& evaluation) const {
+  const TensorView& data = evaluation.inputs[0];
+  for_each_index(evaluation.output().shape, [&](const Extents& index) {
+    Extents source = index;
+    source[axis] = resolve_index(evaluation.inputs[1].get(index), data.shape[axis]);
+    evaluation.output().set(index, data.get(source));
+  });
+}
+
+Types GatherNd::infer(Inference& inference) const {
+  const auto [data, indices] = gather_inputs(inference);
+  check_axis(batch_axes, indices);
+  const std::optional<int64_t> depth = indices.shape.back().constant();
+  if (!depth)
+    fail(ErrorKind::kUnsupported, "the last axis of the indices, {}, must have a fixed size", indices);
+  if (*depth > std::ssize(data.shape) - batch_axes) {
+    fail(ErrorKind::kInvalidModel, "the indices, {}, name more axes than {} has", indices, data);
+  }
+  for (int64_t i = 0; i < batch_axes; ++i) {
+    inference.require_equal(data.shape[i], indices.shape[i],
+                            "the batch axes of the data and the indices differ");
+  }
+  Shape shape;
+  append(shape, indices.shape, 0, indices.rank() - 1);
+  append(shape, data.shape, batch_axes + *depth, data.rank());
+  return {{data.element, shape}};
+}
+
+void GatherNd::evaluate(const Evaluation& evaluation) const {
+  const TensorView& data = evaluation.inputs[0];
+  const TensorView& indices = evaluation.inputs[1];
+  const size_t tuple_axes = indices.rank() - 1;
+  for_each_index(evaluation.output().shape, [&](const Extents& index) {
+    Extents source = index.first(batch_axes);
+    Extents which = index.first(tuple_axes);
+    for (which.push_back(0); which.back() < indices.shape.back(); ++which.back()) {
+      source.push_back(resolve_index(indices.get(which), data.shape[source.size()]));
+    }
+    append(source, index, tuple_axes, index.size());
+    evaluation.output().set(index, data.get(source));
+  });
+}
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,52 @@
+// Ops that assemble a tensor from parts of others. A negative index counts from the end of its axis;
+// one out of range is an error.
+#pragma once
+
+#include "ir/op.h"
+
+namespace tilefuse::ir {
+
+// The inputs one after another along `axis`.
+struct Concat {
+  static constexpr std::string_view kName = "Concat";
+  int64_t axis = 0;
+
+  void fields(this auto& self, const auto& visit) { visit("axis", self.axis); }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// output[i..., j..., k...] = data[i..., indices[j...], k...], with `axis` axes in i.
+struct Gather {
+  static constexpr std::string_view kName = "Gather";
+  int64_t axis = 0;
+
+  void fields(this auto& self, const auto& visit) { visit("axis", self.axis); }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// output[i..., j, k...] = data[i..., indices[i..., j, k...], k...], with `axis` axes in i.
+struct GatherElements {
+  static constexpr std::string_view kName = "GatherElements";
+  int64_t axis = 0;
+
+  void fields(this auto& self, const auto& visit) { visit("axis", self.axis); }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// output[b..., j..., k...] = data[b..., indices[b..., j..., :], k...], with `batch_axes` axes in b.
+struct GatherNd {
+  static constexpr std::string_view kName = "GatherNd";
+  int64_t batch_axes = 0;
+
+  void fields(this auto& self, const auto& visit) { visit("batch_axes", self.batch_axes); }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// The position that `index` names in an axis of `size`. Throws kInvalidArgument if there is none.
+int64_t resolve_index(Scalar index, int64_t size);
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,50 @@
+// Every op, by name. The names and attributes here are part of the plan format: see docs/plan-format.md.
+#include "ir/ops/attention.h"
+#include "ir/ops/elementwise.h"
+#include "ir/ops/generators.h"
+#include "ir/ops/indexing.h"
+#include "ir/ops/matmul.h"
+#include "ir/ops/reductions.h"
+#include "ir/ops/views.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::ir {
+namespace {
+
+template <class T>
+Op build(const Attributes& attributes) {
+  T definition;
+  for (const Attribute& attribute : attributes) {
+    bool known = false;
+    for_each_field(definition, [&](std::string_view name, auto& field) {
+      if (name != attribute.name) return;
+      from_attribute(attribute, field);
+      known = true;
+    });
+    if (!known) refuse_attribute(attribute.name);
+  }
+  return definition;
+}
+
+struct Entry {
+  std::string_view name;
+  Op (*build)(const Attributes&);
+};
+
+template <class... Ops>
+constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
+
+constexpr auto kEntries =
+    kEntriesOf<Attention, Broadcast, Concat, Copy, CumulativeSum, Elementwise, Gather, GatherElements,
+               GatherNd, Iota, Map, MatMul, Normalize, Reduce, Reshape, Sizes, Slice, Softmax, Transpose>;
+
+}  // namespace
+
+Op make_op(std::string_view name, const Attributes& attributes) {
+  const auto* entry = std::ranges::find(kEntries, name, &Entry::name);
+  if (entry == kEntries.end()) fail(ErrorKind::kUnsupported, "there is no op {}", quote(name));
+  return entry->build(attributes);
+}
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,142 @@
+#include "ir/ops/views.h"
+
+#include <fmt/format.h>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::ir {
+namespace {
+
+// Neighbouring axes that one stride walks through.
+struct Run {
+  Size size;
+  Size stride;
+};
+
+// From the outermost to the innermost.
+std::vector<Run> runs_of(const Shape& shape, const Layout& layout) {
+  std::vector<Run> runs;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) continue;
+    if (!runs.empty() && runs.back().stride == layout.strides[axis] * shape[axis]) {
+      runs.back() = {runs.back().size * shape[axis], layout.strides[axis]};
+    } else {
+      runs.push_back({shape[axis], layout.strides[axis]});
+    }
+  }
+  return runs;
+}
+
+std::vector<Size> permuted(const std::vector<Size>& sizes, const Axes& permutation) {
+  std::vector<Size> result;
+  for (const int64_t axis : permutation) result.push_back(sizes[axis]);
+  return result;
+}
+
+}  // namespace
+
+Types Reshape::infer(Inference& inference) const {
+  const Type& input = inference.only_input();
+  if (const auto extents = fixed(shape)) byte_count(input.element, *extents);
+  if (input.count() != product(shape)) {
+    inference.require_equal(input.count(), product(shape),
+                            fmt::format("{} and {} differ in their number of elements",
+                                        format_shape(input.shape), format_shape(shape)));
+  }
+  return {{input.element, shape}};
+}
+
+void Reshape::evaluate(const Evaluation& evaluation) const {
+  const TensorView& input = evaluation.inputs[0];
+  const TensorView& output = evaluation.output();
+  if (output.is_dense()) return copy_elements(input, TensorView::dense(input.type, input.shape, output.data));
+  int64_t position = 0;
+  for_each_index(input.shape, [&](const Extents& index) {
+    output.set(index_at(output.shape, position++), input.get(index));
+  });
+}
+
+std::optional<Layout> Reshape::view(const Shape& input, const Layout& layout) const {
+  // The new axes must divide up the runs, and never straddle two of them.
+  std::vector<Run> runs = runs_of(input, layout);
+  if (runs.empty()) runs.push_back({1, 1});
+  Layout result{layout.offset, std::vector<Size>(shape.size())};
+  Size covered = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    result.strides[axis] = runs.back().stride * covered;
+    covered = covered * shape[axis];
+    if (runs.size() > 1 && covered == runs.back().size) {
+      runs.pop_back();
+      covered = 1;
+    }
+  }
+  // The outermost run takes whatever is left: the element counts are checked to agree.
+  return runs.size() == 1 ? std::optional(result) : std::nullopt;
+}
+
+Types Transpose::infer(Inference& inference) const {
+  const Type& input = inference.only_input();
+  if (!is_permutation(permutation, input.rank())) {
+    fail(ErrorKind::kInvalidModel, "{} is no permutation of the axes of {}", format_list(permutation), input);
+  }
+  return {{input.element, permuted(input.shape, permutation)}};
+}
+
+void Transpose::evaluate(const Evaluation& evaluation) const {
+  copy_elements(evaluation.inputs[0].transposed(permutation), evaluation.output());
+}
+
+std::optional<Layout> Transpose::view(const Shape& /*input*/, const Layout& layout) const {
+  return Layout{layout.offset, permuted(layout.strides, permutation)};
+}
+
+Types Slice::infer(Inference& inference) const {
+  Type output = inference.only_input();
+  check_axis(axis, output);
+  const Size nonempty = min(count, 1);  // An empty slice may start anywhere.
+  for (const Size& position : {start, start + (count - 1) * step}) {
+    inference.require_at_most(0, nonempty * position, "a slice starts before its axis");
+    inference.require_at_most(nonempty * (position + 1), output.shape[axis], "a slice runs past its axis");
+  }
+  output.shape[axis] = count;
+  return {output};
+}
+
+void Slice::evaluate(const Evaluation& evaluation) const {
+  const TensorView& output = evaluation.output();
+  if (output.count() == 0) return;
+  TensorView part =
+      evaluation.inputs[0].narrowed(axis, start.evaluate(evaluation.symbols), output.shape[axis]);
+  if (output.shape[axis] > 1) part.strides[axis] *= step;
+  copy_elements(part, output);
+}
+
+std::optional<Layout> Slice::view(const Shape& /*input*/, const Layout& layout) const {
+  Layout result{layout.offset + start * layout.strides[axis], layout.strides};
+  result.strides[axis] = layout.strides[axis] * step;
+  return result;
+}
+
+Types Broadcast::infer(Inference& inference) const {
+  const Type& input = inference.only_input();
+  return {{input.element, inference.broadcast(input.shape, shape)}};
+}
+
+void Broadcast::evaluate(const Evaluation& evaluation) const {
+  copy_elements(evaluation.inputs[0].broadcast_to(evaluation.output().shape), evaluation.output());
+}
+
+std::optional<Layout> Broadcast::view(const Shape& input, const Layout& layout) const {
+  Layout result{layout.offset, std::vector<Size>(std::max(input.size(), shape.size()))};
+  for (size_t back = 1; back <= input.size(); ++back) {
+    const Size& size = input[input.size() - back];
+    const bool unchanged = back > shape.size() || broadcast(size, shape[shape.size() - back]) == size;
+    // Otherwise the stride must vanish in just those runs where the size is 1.
+    const Size moves = unchanged ? 1 : min(max(size - 1, 0), 1);
+    result.strides[result.strides.size() - back] = layout.strides[input.size() - back] * moves;
+  }
+  return result;
+}
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,43 @@
+#include "ir/signature.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::ir {
+
+Size Signature::add_symbol(std::string name) {
+  symbols.push_back(std::move(name));
+  return Size::symbol(static_cast<int>(symbols.size() - 1), symbols.back());
+}
+
+void Signature::bind(std::span<const TensorView> tensors, std::span<int64_t> values) const {
+  if (tensors.size() != inputs.size()) {
+    fail(ErrorKind::kInvalidArgument, "the model takes {} inputs, but was given {}", inputs.size(),
+         tensors.size());
+  }
+  constexpr int64_t kUnbound = -1;
+  std::ranges::fill(values, kUnbound);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto& [name, type] = inputs[i];
+    const TensorView& tensor = tensors[i];
+    const auto refuse = [&](std::string_view detail) {
+      fail(ErrorKind::kInvalidArgument, "input {} is {}{}, but the model takes {}{}", quote(name),
+           tensor.type, format_list(tensor.shape), type, detail);
+    };
+    if (tensor.type != type.element || tensor.rank() != type.rank()) refuse("");
+    for (size_t axis = 0; axis < type.rank(); ++axis) {
+      const Size& size = type.shape[axis];
+      const std::optional<int> symbol = size.as_symbol();
+      if (symbol && values[*symbol] == kUnbound) values[*symbol] = tensor.shape[axis];
+      if (size.evaluate(values) == tensor.shape[axis]) continue;
+      refuse(symbol ? fmt::format(", and an earlier axis made {} {}", size, values[*symbol]) : "");
+    }
+  }
+  checks.enforce(values);
+}
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,176 @@
+#include "ir/tensor.h"
+
+#include <cstring>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::ir {
+namespace {
+
+template <size_t kBytes>
+void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int64_t to_stride,
+                  int64_t count) {
+  constexpr auto kStep = static_cast<int64_t>(kBytes);
+  for (int64_t i = 0; i < count; ++i)
+    std::memcpy(to + i * to_stride * kStep, from + i * from_stride * kStep, kBytes);
+}
+
+// Copies along the last axis, from the given addresses.
+void copy_row(const TensorView& from, const std::byte* source, const TensorView& to, std::byte* target) {
+  const int64_t count = from.shape.back();
+  const int64_t from_stride = from.strides.back();
+  const int64_t to_stride = to.strides.back();
+  const int64_t bytes = bytes_of(from.type);
+  if (from.type != to.type) {
+    const int64_t target_step = to_stride * bytes_of(to.type);
+    for (int64_t i = 0; i < count; ++i) {
+      Scalar::load(from.type, source + i * from_stride * bytes).store(to.type, target + i * target_step);
+    }
+  } else if (from_stride == 1 && to_stride == 1) {
+    std::memcpy(target, source, count * bytes);
+  } else {
+    constexpr std::array kByWidth{copy_strided<1>, copy_strided<2>, copy_strided<4>, copy_strided<8>};
+    kByWidth[__builtin_ctzll(bytes)](source, from_stride, target, to_stride, count);
+  }
+}
+
+}  // namespace
+
+void check_rank(size_t rank) {
+  if (rank > kMaxRank) fail(ErrorKind::kUnsupported, "a tensor has {} axes; the limit is {}", rank, kMaxRank);
+}
+
+int64_t byte_count(ElementType type, const Extents& shape) {
+  // Empty tensors are held to the limit too, since their other axes still make up strides.
+  int64_t bytes = bytes_of(type);
+  for (const int64_t size : shape) {
+    if (size < 0) fail(ErrorKind::kInvalidArgument, "the shape {} has a negative size", format_list(shape));
+    if (__builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes) || bytes > kMaxTensorBytes) {
+      fail(ErrorKind::kOutOfMemory, "a tensor of {}{} is too large; the limit is 2^47 bytes", type,
+           format_list(shape));
+    }
+  }
+  return shape.product() == 0 ? 0 : bytes;
+}
+
+Extents row_major_strides(const Extents& shape) {
+  Extents strides = shape;
+  int64_t stride = 1;
+  for (size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) strides[axis] = stride;
+  return strides;
+}
+
+TensorView TensorView::dense(ElementType type, const Extents& shape, const void* data) {
+  return {type, shape, row_major_strides(shape), static_cast<std::byte*>(const_cast<void*>(data))};
+}
+
+bool TensorView::is_dense() const {
+  int64_t stride = 1;
+  for (size_t axis = rank(); axis-- > 0; stride *= shape[axis]) {
+    if (shape[axis] != 1 && strides[axis] != stride) return count() == 0;
+  }
+  return true;
+}
+
+TensorView TensorView::broadcast_to(const Extents& target) const {
+  TensorView result{type, target, Extents::zeros(target.size()), data};
+  const size_t added = target.size() - rank();
+  for (size_t axis = 0; axis < rank(); ++axis) {
+    if (shape[axis] != 1) result.strides[added + axis] = strides[axis];
+  }
+  return result;
+}
+
+TensorView TensorView::narrowed(size_t axis, int64_t start, int64_t size) const {
+  TensorView result = *this;
+  result.shape[axis] = size;
+  result.data += start * strides[axis] * bytes_of(type);
+  return result;
+}
+
+TensorView TensorView::transposed(std::span<const int64_t> permutation) const {
+  TensorView result = *this;
+  for (size_t axis = 0; axis < rank(); ++axis) {
+    result.shape[axis] = shape[permutation[axis]];
+    result.strides[axis] = strides[permutation[axis]];
+  }
+  return result;
+}
+
+void copy_elements(const TensorView& from, const TensorView& to) {
+  if (from.count() == 0) return;
+  std::array views{from, to};
+  coalesce_axes(views, 0, 1);
+  const auto& [source, target] = views;
+  for_each_index(source.shape.first(source.rank() - 1), [&](const Extents& row) {
+    copy_row(source, source.address(row), target, target.address(row));
+  });
+}
+
+void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_rank) {
+  const Extents shape = views.front().shape;
+  const size_t free_axes = shape.size() - kept_axes;
+  size_t rank = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (axis < free_axes && shape[axis] == 1) continue;
+    const bool continues =
+        axis < free_axes && rank > 0 && std::ranges::all_of(views, [&](const TensorView& view) {
+          return view.strides[rank - 1] == view.strides[axis] * shape[axis];
+        });
+    if (!continues) ++rank;
+    for (TensorView& view : views) {
+      view.shape[rank - 1] = continues ? view.shape[rank - 1] * shape[axis] : view.shape[axis];
+      view.strides[rank - 1] = view.strides[axis];
+    }
+  }
+  const size_t padding = min_rank > rank ? min_rank - rank : 0;
+  const auto pad_front = [&](Extents& extents, int64_t filler) {
+    extents.resize(rank + padding);
+    std::fill(extents.begin(), std::shift_right(extents.begin(), extents.end(), padding), filler);
+  };
+  for (TensorView& view : views) {
+    pad_front(view.shape, 1);
+    pad_front(view.strides, 0);
+  }
+}
+
+Tensor Tensor::allocate(ElementType type, const Extents& shape) {
+  std::shared_ptr<std::byte> memory = allocate_bytes(byte_count(type, shape));
+  return {TensorView::dense(type, shape, memory.get()), memory};
+}
+
+Tensor Tensor::scalar(ElementType type, Scalar value) {
+  Tensor tensor = allocate(type, {});
+  tensor.set({}, value);
+  return tensor;
+}
+
+Tensor Tensor::of_integers(std::span<const int64_t> values) {
+  Tensor tensor = allocate(ElementType::kInt64, {std::ssize(values)});
+  std::ranges::copy(std::as_bytes(values), tensor.data);
+  return tensor;
+}
+
+Tensor Tensor::from_bytes(ElementType type, const Extents& shape, const SharedBytes& bytes) {
+  const int64_t needed = byte_count(type, shape);
+  if (std::ssize(bytes.bytes) != needed) {
+    fail(ErrorKind::kInvalidModel, "it holds {} bytes, but {}{} takes {}", bytes.bytes.size(), type,
+         format_list(shape), needed);
+  }
+  const Tensor shared{TensorView::dense(type, shape, bytes.bytes.data()), bytes.owner};
+  return reinterpret_cast<uintptr_t>(shared.data) % bytes_of(type) == 0 ? shared : shared.cast(type);
+}
+
+Tensor Tensor::cast(ElementType target) const {
+  Tensor result = allocate(target, shape);
+  copy_elements(*this, result);
+  return result;
+}
+
+SharedBytes Tensor::dense_bytes() const {
+  const Tensor tensor = is_dense() ? *this : cast(type);
+  return {tensor.owner, {tensor.data, static_cast<size_t>(byte_count(type, shape))}};
+}
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "ir/extents.h"
+#include "ir/scalar.h"
+#include "support/memory.h"
+
+namespace tilefuse::ir {
+
+// More than any address space holds, and small enough that sums of sizes cannot overflow.
+inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 47;
+
+// The bytes of a dense tensor. Throws for a negative size, or above kMaxTensorBytes.
+int64_t byte_count(ElementType type, const Extents& shape);
+
+Extents row_major_strides(const Extents& shape);
+
+// Elements that belong to someone else. Strides count elements, and may be zero or negative.
+struct TensorView {
+  ElementType type = ElementType::kFloat32;
+  Extents shape;
+  Extents strides;
+  std::byte* data = nullptr;
+
+  static TensorView dense(ElementType type, const Extents& shape, const void* data);
+
+  size_t rank() const { return shape.size(); }
+  int64_t count() const { return shape.product(); }
+  bool is_dense() const;
+
+  // An index may cover only the leading axes; the rest are then 0.
+  int64_t offset_of(const Extents& index) const {
+    int64_t offset = 0;
+    for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * strides[axis];
+    return offset;
+  }
+  std::byte* address(const Extents& index) const { return data + offset_of(index) * bytes_of(type); }
+  Scalar get(const Extents& index) const { return Scalar::load(type, address(index)); }
+  void set(const Extents& index, Scalar value) const { value.store(type, address(index)); }
+
+  // NumPy's broadcasting, by strides of zero. The shapes must be compatible.
+  TensorView broadcast_to(const Extents& target) const;
+  TensorView narrowed(size_t axis, int64_t start, int64_t size) const;
+  TensorView transposed(std::span<const int64_t> permutation) const;
+};
+
+// Copies between views of one shape, casting if their types differ.
+void copy_elements(const TensorView& from, const TensorView& to);
+
+// Rewrites views of one shape to the fewest axes that visit the same elements in the same order, but
+// leaves the last `kept_axes` alone. At least `min_rank` axes remain, padded in front with sizes of 1.
+void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_rank);
+
+// A view that keeps its elements alive.
+struct Tensor : TensorView {
+  std::shared_ptr<const void> owner;
+
+  static Tensor allocate(ElementType type, const Extents& shape);
+  static Tensor scalar(ElementType type, Scalar value);
+  static Tensor of_integers(std::span<const int64_t> values);
+  // Shares `bytes`, which must be exactly the tensor's, unless they are misaligned.
+  static Tensor from_bytes(ElementType type, const Extents& shape, const SharedBytes& bytes);
+
+  Tensor cast(ElementType target) const;
+  // The elements in row-major order, shared where they already are.
+  SharedBytes dense_bytes() const;
+};
+
+}  // namespace tilefuse::ir

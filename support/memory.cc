@@ -1,0 +1,33 @@
+#include "support/memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "support/error.h"
+
+namespace tilefuse {
+
+std::shared_ptr<std::byte> allocate_bytes(int64_t size) {
+  // Huge pages spare large tensors most of their page faults and TLB misses.
+  constexpr int64_t kHugePage = 2 << 20;
+  const bool huge = size >= kHugePage;
+  void* memory = nullptr;
+  if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<int64_t>(size, 1)) != 0) {
+    fail(ErrorKind::kOutOfMemory, "cannot allocate {} bytes", size);
+  }
+  if (huge) madvise(memory, size, MADV_HUGEPAGE);
+  return {static_cast<std::byte*>(memory), std::free};
+}
+
+std::byte* GrowingBuffer::reserve(int64_t size) {
+  if (size > capacity_ || !memory_) {
+    memory_.reset();  // First, so that the old and the new block never coexist.
+    memory_ = allocate_bytes(size);
+    capacity_ = size;
+  }
+  return memory_.get();
+}
+
+}  // namespace tilefuse
