@@ -1,0 +1,15 @@
+add_library(tilefuse_frontend STATIC
+  external_data.cc
+  importer.cc
+  node_view.cc
+  onnx_model.cc
+  tensor_proto.cc
+  operators/elementwise.cc
+  operators/indexing.cc
+  operators/linear.cc
+  operators/reductions.cc
+  operators/registry.cc
+  operators/shapes.cc
+)
+# ONNX::onnx already holds the messages; linking ONNX::onnx_proto too would register them twice.
+target_link_libraries(tilefuse_frontend PUBLIC tilefuse_ir PRIVATE ONNX::onnx protobuf::libprotobuf)

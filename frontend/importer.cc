@@ -1,0 +1,277 @@
+#include "frontend/importer.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+
+#include "frontend/onnx_model.h"
+#include "frontend/operators/registry.h"
+#include "frontend/tensor_proto.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::frontend {
+namespace {
+
+// Functions that call each other can expand without end, or exponentially.
+constexpr int kMaxCallDepth = 64;
+constexpr int64_t kMaxNodes = 2'000'000;
+
+// The nodes that a body's outputs depend on, each after its inputs, whatever their order in the file.
+std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
+  std::unordered_map<std::string_view, const OnnxNode*> producers;
+  for (const OnnxNode& node : body.nodes) {
+    for (const std::string& output : node.outputs) {
+      if (!output.empty() && !producers.emplace(output, &node).second) {
+        fail(ErrorKind::kInvalidModel, "the value {} is defined twice", quote(output));
+      }
+    }
+  }
+
+  std::vector<const OnnxNode*> order;
+  std::unordered_map<const OnnxNode*, bool> is_finished;
+  std::vector<std::pair<const OnnxNode*, size_t>> stack;
+  const auto enter = [&](const std::string& value) {
+    const auto producer = producers.find(value);
+    if (producer == producers.end()) return;
+    const auto [state, is_new] = is_finished.emplace(producer->second, false);
+    if (is_new) {
+      stack.emplace_back(producer->second, 0);
+    } else if (!state->second) {
+      fail(ErrorKind::kInvalidModel, "the graph has a cycle through node {} and the value {}",
+           quote(producer->second->name), quote(value));
+    }
+  };
+  for (const std::string& output : body.outputs) {
+    for (enter(output); !stack.empty();) {
+      auto& [node, next_input] = stack.back();
+      if (next_input < node->inputs.size()) {
+        enter(node->inputs[next_input++]);
+      } else {
+        is_finished[node] = true;
+        order.push_back(node);
+        stack.pop_back();
+      }
+    }
+  }
+  return order;
+}
+
+// The names that one body can see: the main graph's, or those of one call of a function.
+struct Scope {
+  // Null stands for an omitted argument. A value that could not be imported has no entry here.
+  std::unordered_map<std::string, ir::Value*> values;
+  std::set<std::string> unsupported;
+  OnnxAttributes arguments;
+  std::string prefix;  // For the names of nodes.
+  int64_t opset = 0;
+  int depth = 0;
+};
+
+class Importer {
+ public:
+  Importer(const OnnxModel& model, const ImportOptions& options) : model_(model), options_(options) {}
+
+  ir::Graph run() {
+    if (!model_.body.opset) fail(ErrorKind::kInvalidModel, "it does not say which ONNX opset it uses");
+    if (model_.body.outputs.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
+    Scope scope{.opset = *model_.body.opset};
+    for (const OnnxInput& input : model_.inputs) import_input(input, scope);
+    const std::optional<ir::Values> outputs = import_body(model_.body, scope);
+    if (!outputs || !refusals_.empty()) refuse();
+    check_options();
+    for (size_t i = 0; i < outputs->size(); ++i) {
+      if (!(*outputs)[i]) fail(ErrorKind::kInvalidModel, "output {} has no value", i);
+      graph_.add_output(model_.body.outputs[i], (*outputs)[i]);
+    }
+    graph_.erase_dead_code();
+    return std::move(graph_);
+  }
+
+ private:
+  // Runs `body`. What it does not support is noted, and the import goes on to find the rest.
+  template <class Body>
+  bool attempt(const std::string& subject, const std::string& where, const Body& body) {
+    try {
+      body();
+      return true;
+    } catch (const Error& error) {
+      if (error.kind() != ErrorKind::kUnsupported)
+        fail(error.kind(), "{} ({}): {}", where, subject, error.what());
+      refusals_[fmt::format("{}: {}", subject, error.what())].push_back(where);
+      return false;
+    }
+  }
+
+  [[noreturn]] void refuse() const {
+    std::string list;
+    for (const auto& [reason, places] : refusals_) {
+      const std::string more = places.size() > 1 ? fmt::format(" and {} more", places.size() - 1) : "";
+      list += fmt::format("\n  {} ({}{})", reason, places.front(), more);
+    }
+    fail(ErrorKind::kUnsupported, "it uses what tilefuse does not support:{}", list);
+  }
+
+  void check_options() const {
+    for (const std::string& name : std::views::keys(options_.dims)) {
+      if (axes_.contains(name)) continue;
+      const auto known = std::views::keys(axes_);
+      fail(ErrorKind::kInvalidArgument, "no input has an axis named {}; the names are {}", quote(name),
+           quote_list(std::vector(known.begin(), known.end())));
+    }
+    for (const std::string& name : options_.kept_inputs) {
+      if (!std::ranges::contains(model_.inputs, name, &OnnxInput::name)) {
+        fail(ErrorKind::kInvalidArgument, "it has no input {} to keep", quote(name));
+      }
+    }
+  }
+
+  ir::Size import_axis(const OnnxInput::Axis& axis, std::string own_name) {
+    if (const auto* size = std::get_if<int64_t>(&axis); size && *size >= 0) return *size;
+    // The other spellings of "unknown" must not tie two axes together.
+    const auto* given = std::get_if<std::string>(&axis);
+    const bool is_named = given && !std::ranges::contains(std::array{"", "?", "None", "-1"}, *given);
+    const std::string name = is_named ? *given : std::move(own_name);
+    const auto [entry, is_new] = axes_.try_emplace(name);
+    if (is_new) {
+      const auto pinned = options_.dims.find(name);
+      entry->second = pinned != options_.dims.end() ? pinned->second : graph_.signature().add_symbol(name);
+    }
+    return entry->second;
+  }
+
+  void import_input(const OnnxInput& input, Scope& scope) {
+    if (model_.initializers.contains(input.name) && !options_.kept_inputs.contains(input.name)) return;
+    const bool imported = attempt("its type", "input " + quote(input.name), [&] {
+      if (scope.values.contains(input.name)) fail(ErrorKind::kInvalidModel, "the input is listed twice");
+      if (!input.is_tensor) fail(ErrorKind::kUnsupported, "only tensors are supported");
+      if (!input.shape) fail(ErrorKind::kUnsupported, "an input needs a shape, if only of unknown sizes");
+      ir::check_rank(input.shape->size());
+      ir::Type type{element_type_from_onnx(input.element_type)};
+      for (const OnnxInput::Axis& axis : *input.shape) {
+        type.shape.push_back(import_axis(axis, fmt::format("{}[{}]", input.name, type.rank())));
+      }
+      if (const auto extents = ir::fixed(type.shape)) ir::byte_count(type.element, *extents);
+      scope.values[input.name] = graph_.add_input(input.name, type);
+    });
+    if (!imported) scope.unsupported.insert(input.name);
+  }
+
+  // The named values, or nothing if one of them could not be imported.
+  std::optional<ir::Values> look_up(const std::vector<std::string>& names, Scope& scope,
+                                    const std::string& reader) {
+    ir::Values values;
+    for (const std::string& name : names) {
+      const bool is_new = !name.empty() && !scope.values.contains(name) && !scope.unsupported.contains(name);
+      if (is_new) {
+        const auto stored = model_.initializers.find(name);
+        if (scope.depth > 0 || stored == model_.initializers.end()) {
+          fail(ErrorKind::kInvalidModel, "{} reads {}, which nothing defines", reader, quote(name));
+        }
+        const auto decode = [&] { scope.values[name] = graph_.add_constant(stored->second()); };
+        if (!attempt("an initializer", quote(name), decode)) scope.unsupported.insert(name);
+      }
+      if (!scope.unsupported.contains(name)) values.push_back(name.empty() ? nullptr : scope.values[name]);
+    }
+    return values.size() == names.size() ? std::optional(values) : std::nullopt;
+  }
+
+  std::optional<ir::Values> import_body(const OnnxBody& body, Scope& scope) {
+    if (scope.opset < kOldestOpset || scope.opset > kNewestOpset) {
+      fail(ErrorKind::kUnsupported, "it uses opset {}; opsets {} to {} are supported", scope.opset,
+           kOldestOpset, kNewestOpset);
+    }
+    for (const OnnxNode* node : needed_nodes(body)) {
+      if (++node_count_ > kMaxNodes) fail(ErrorKind::kUnsupported, "it expands to over {} nodes", kMaxNodes);
+      const ir::Values results = import_node(*node, scope);
+      for (size_t i = 0; i < node->outputs.size(); ++i) {
+        const std::string& name = node->outputs[i];
+        if (name.empty()) continue;
+        if (i >= results.size()) {
+          scope.unsupported.insert(name);
+        } else if (!scope.values.emplace(name, results[i]).second) {
+          fail(ErrorKind::kInvalidModel, "the value {} is defined twice", quote(name));
+        }
+      }
+    }
+    return look_up(body.outputs, scope, "an output");
+  }
+
+  static OnnxAttributes bind_attributes(const OnnxNode& node, const Scope& scope) {
+    OnnxAttributes bound;
+    for (const auto& [name, value] : node.attributes) {
+      const auto* reference = std::get_if<AttributeReference>(&value);
+      if (!reference) {
+        bound[name] = value;
+      } else if (const auto argument = scope.arguments.find(reference->name);
+                 argument != scope.arguments.end()) {
+        bound[name] = argument->second;
+      }
+    }
+    return bound;
+  }
+
+  // Gives no results if the node, or something that it reads, is unsupported.
+  ir::Values import_node(const OnnxNode& node, Scope& scope) {
+    const std::string name = scope.prefix + node.name;
+    const std::string where = "node " + quote(name);
+    const std::optional<ir::Values> inputs = look_up(node.inputs, scope, where);
+    if (const auto function = model_.functions.find(node.op); function != model_.functions.end()) {
+      return inputs ? import_call(function->second, node, *inputs, scope) : ir::Values();
+    }
+
+    ir::Values results;
+    const std::string subject =
+        printable(node.op.domain.empty() ? node.op.type : node.op.domain + "." + node.op.type);
+    attempt(subject, where, [&] {
+      const OperatorImporter* importer = node.op.domain.empty() ? find_operator(node.op.type) : nullptr;
+      if (!importer) fail(ErrorKind::kUnsupported, "unknown or unsupported operator");
+      if (!inputs) return;
+      NodeView view(graph_, name, scope.opset, *inputs, bind_attributes(node, scope), node.outputs.size());
+      ir::Values values = (*importer)(view).values;
+      view.refuse_leftovers();
+      for (size_t i = values.size(); i < node.outputs.size(); ++i) {
+        if (!node.outputs[i].empty()) fail(ErrorKind::kUnsupported, "output {} is not supported", i);
+      }
+      results = std::move(values);
+    });
+    return results;
+  }
+
+  ir::Values import_call(const OnnxFunction& function, const OnnxNode& call, const ir::Values& inputs,
+                         const Scope& caller) {
+    if (caller.depth == kMaxCallDepth) {
+      fail(ErrorKind::kInvalidModel, "the function {} calls itself, or calls nest over {} deep",
+           quote(call.op.type), kMaxCallDepth);
+    }
+    if (inputs.size() > function.inputs.size() || call.outputs.size() > function.body.outputs.size()) {
+      fail(ErrorKind::kInvalidModel, "node {} has more inputs or outputs than the function {}",
+           quote(caller.prefix + call.name), quote(call.op.type));
+    }
+    Scope scope{.arguments = bind_attributes(call, caller),
+                .prefix = caller.prefix + call.name + "/",
+                .opset = function.body.opset.value_or(caller.opset),
+                .depth = caller.depth + 1};
+    scope.arguments.insert(function.defaults.begin(), function.defaults.end());
+    for (size_t i = 0; i < function.inputs.size(); ++i) {
+      scope.values[function.inputs[i]] = i < inputs.size() ? inputs[i] : nullptr;
+    }
+    return import_body(function.body, scope).value_or(ir::Values());
+  }
+
+  const OnnxModel& model_;
+  const ImportOptions& options_;
+  ir::Graph graph_;
+  std::map<std::string, ir::Size> axes_;
+  std::map<std::string, std::vector<std::string>> refusals_;  // From each reason to where it applies.
+  int64_t node_count_ = 0;
+};
+
+}  // namespace
+
+ir::Graph import_model(const std::filesystem::path& path, const ImportOptions& options) {
+  const OnnxModel model = read_model(path);
+  return with_context(quote(path.string()), [&] { return Importer(model, options).run(); });
+}
+
+}  // namespace tilefuse::frontend

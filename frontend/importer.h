@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <set>
+#include <string>
+
+#include "ir/graph.h"
+
+namespace tilefuse::frontend {
+
+inline constexpr int64_t kOldestOpset = 7;
+inline constexpr int64_t kNewestOpset = 27;
+
+struct ImportOptions {
+  std::map<std::string, int64_t> dims;  // Sizes to fix, by the name of their axis.
+  std::set<std::string> kept_inputs;    // Initializers that stay inputs.
+};
+
+// Reads an ONNX model, and spells what its outputs depend on in the IR's ops. Functions are inlined.
+// All that is unsupported is listed in one error.
+ir::Graph import_model(const std::filesystem::path& path, const ImportOptions& options = {});
+
+}  // namespace tilefuse::frontend

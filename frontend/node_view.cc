@@ -1,0 +1,133 @@
+#include "frontend/node_view.h"
+
+#include <algorithm>
+
+#include "ir/folding.h"
+#include "ir/ops/elementwise.h"
+#include "ir/ops/views.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::frontend {
+
+NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs,
+                   OnnxAttributes attributes, size_t output_count)
+    : graph_(graph),
+      origins_{std::move(name)},
+      opset_(opset),
+      inputs_(std::move(inputs)),
+      was_read_(inputs_.size()),
+      attributes_(std::move(attributes)),
+      output_count_(output_count) {}
+
+ir::Value* NodeView::optional_input(size_t position) {
+  if (position >= inputs_.size()) return nullptr;
+  was_read_[position] = true;
+  return inputs_[position];
+}
+
+ir::Value* NodeView::input(size_t position) {
+  ir::Value* value = optional_input(position);
+  if (!value) fail(ErrorKind::kInvalidModel, "its input {} is missing", position);
+  return value;
+}
+
+ir::Values NodeView::inputs() {
+  ir::Values all{input(0)};
+  for (size_t position = 1; position < inputs_.size(); ++position) all.push_back(input(position));
+  return all;
+}
+
+std::optional<std::vector<ir::Size>> NodeView::list(std::string_view name, int64_t since, size_t position) {
+  if (opset_ < since) {
+    const auto numbers = optional_attribute<std::vector<int64_t>>(name);
+    return numbers ? std::optional(std::vector<ir::Size>(numbers->begin(), numbers->end())) : std::nullopt;
+  }
+  const ir::Value* value = optional_input(position);
+  return value ? std::optional(require_sizes(value, name)) : std::nullopt;
+}
+
+void NodeView::refuse_attribute(std::string_view name, std::string_view fault) {
+  fail(ErrorKind::kInvalidModel, "its attribute {} {}", quote(name), fault);
+}
+
+void NodeView::refuse_leftovers() const {
+  if (!attributes_.empty()) {
+    fail(ErrorKind::kUnsupported, "the attribute {} is not supported", quote(attributes_.begin()->first));
+  }
+  for (size_t position = 0; position < inputs_.size(); ++position) {
+    if (inputs_[position] && !was_read_[position])
+      fail(ErrorKind::kUnsupported, "input {} is not supported", position);
+  }
+}
+
+ir::Value* NodeView::add(const ir::Op& op, const ir::Values& inputs) {
+  const ir::Node* node = graph_.add_node(op, inputs, origins_);
+  // Work on weights is left to the passes, so that the reference run does not share it.
+  const bool small = std::ranges::all_of(inputs, [](const ir::Value* input) {
+    return !input->constant() || input->constant()->count() <= ir::kMaxTrackedElements;
+  });
+  ir::Value* folded = small ? ir::fold(graph_, *node, ir::kMaxTrackedElements * sizeof(int64_t)) : nullptr;
+  return folded ? folded : node->output();
+}
+
+ir::Value* NodeView::apply(ir::Function function, const ir::Values& inputs) {
+  return add(ir::Elementwise{function}, inputs);
+}
+
+ir::Value* NodeView::cast(ir::Value* value, ElementType type) {
+  return value->element() == type ? value : add(ir::Elementwise{ir::Function::kCast, type}, {value});
+}
+
+ir::Value* NodeView::reshape(ir::Value* value, const ir::Shape& shape) {
+  return value->shape() == shape ? value : add(ir::Reshape{shape}, {value});
+}
+
+ir::Value* NodeView::scalar(double value, const ir::Value* like) {
+  return constant(ir::Tensor::scalar(like->element(), ir::Scalar::real(value)));
+}
+
+ir::Value* NodeView::sizes(const ir::Shape& shape, std::vector<ir::Size> elements) {
+  return ir::add_sizes(graph_, {ElementType::kInt64, shape}, std::move(elements), origins_);
+}
+
+std::vector<ir::Size> require_sizes(const ir::Value* value, std::string_view role) {
+  if (std::optional<std::vector<ir::Size>> sizes = ir::known_sizes(*value)) return std::move(*sizes);
+  if (value->constant()) {
+    fail(ErrorKind::kInvalidModel, "its {} must be a few integers, not {}", role, value->type());
+  }
+  fail(ErrorKind::kUnsupported, "its {} depends on the contents of an input, which is not supported", role);
+}
+
+ir::Size require_size(const ir::Value* value, std::string_view role) {
+  const std::vector<ir::Size> sizes = require_sizes(value, role);
+  if (sizes.size() != 1)
+    fail(ErrorKind::kInvalidModel, "its {} must be one number, not {}", role, value->type());
+  return sizes.front();
+}
+
+int64_t require_constant(const ir::Size& size, std::string_view role) {
+  if (!size.constant())
+    fail(ErrorKind::kUnsupported, "its {} is {}, but only a constant is supported", role, size);
+  return size.constant_term();
+}
+
+int64_t resolve_axis(int64_t axis, size_t rank) {
+  const auto count = static_cast<int64_t>(rank);
+  if (axis < -count || axis >= count)
+    fail(ErrorKind::kInvalidModel, "a tensor of rank {} has no axis {}", rank, axis);
+  return axis < 0 ? axis + count : axis;
+}
+
+ir::Axes resolve_axes(const std::vector<ir::Size>& axes, size_t rank) {
+  ir::Axes resolved;
+  for (const ir::Size& axis : axes) {
+    const int64_t next = resolve_axis(require_constant(axis, "axis"), rank);
+    if (std::ranges::contains(resolved, next))
+      fail(ErrorKind::kInvalidModel, "axis {} is listed twice", next);
+    resolved.push_back(next);
+  }
+  return resolved;
+}
+
+}  // namespace tilefuse::frontend

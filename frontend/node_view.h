@@ -1,0 +1,100 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "frontend/onnx_model.h"
+#include "ir/graph.h"
+
+namespace tilefuse::frontend {
+
+// One ONNX node as its operator's importer sees it, with the means to spell it in the IR's ops.
+// It notes which inputs and attributes are asked for, so that none can be silently ignored.
+class NodeView {
+ public:
+  NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs, OnnxAttributes attributes,
+           size_t output_count);
+
+  int64_t opset() const { return opset_; }
+  size_t output_count() const { return output_count_; }
+
+  ir::Value* input(size_t position);
+  ir::Value* optional_input(size_t position);
+  // All of them, and at least one.
+  ir::Values inputs();
+
+  template <class T>
+  std::optional<T> optional_attribute(std::string_view name) {
+    const auto found = attributes_.find(name);
+    if (found == attributes_.end()) return std::nullopt;
+    T* value = std::get_if<T>(&found->second);
+    if (!value) refuse_attribute(name, "has the wrong type");
+    std::optional<T> result = std::move(*value);
+    attributes_.erase(found);
+    return result;
+  }
+  template <class T>
+  T attribute(std::string_view name) {
+    std::optional<T> value = optional_attribute<T>(name);
+    if (!value) refuse_attribute(name, "is missing");
+    return std::move(*value);
+  }
+  int64_t integer(std::string_view name, int64_t fallback) {
+    return optional_attribute<int64_t>(name).value_or(fallback);
+  }
+  float real(std::string_view name, float fallback) {
+    return optional_attribute<float>(name).value_or(fallback);
+  }
+  bool flag(std::string_view name, bool fallback = false) { return integer(name, fallback) != 0; }
+
+  // A list that is the attribute `name` before opset `since`, and an input from then on.
+  std::optional<std::vector<ir::Size>> list(std::string_view name, int64_t since, size_t position);
+
+  // Throws kUnsupported if an input or an attribute was never asked for.
+  void refuse_leftovers() const;
+
+  // These fold at once what is small and known, because later shapes may depend on it.
+  ir::Value* add(const ir::Op& op, const ir::Values& inputs);
+  ir::Value* apply(ir::Function function, const ir::Values& inputs);
+  ir::Value* cast(ir::Value* value, ElementType type);
+  ir::Value* reshape(ir::Value* value, const ir::Shape& shape);
+  ir::Value* constant(ir::Tensor tensor) { return graph_.add_constant(std::move(tensor)); }
+  // A scalar of the same element type as `like`.
+  ir::Value* scalar(double value, const ir::Value* like);
+  ir::Value* sizes(const ir::Shape& shape, std::vector<ir::Size> elements);
+
+  // Demands on sizes that the ops themselves do not make.
+  void require_equal(const ir::Size& a, const ir::Size& b, std::string_view complaint) {
+    inference().require_equal(a, b, complaint);
+  }
+  void require_at_most(const ir::Size& a, const ir::Size& b, std::string_view complaint) {
+    inference().require_at_most(a, b, complaint);
+  }
+
+ private:
+  ir::Inference inference() { return {{}, origins_, graph_.signature().checks}; }
+  [[noreturn]] static void refuse_attribute(std::string_view name, std::string_view fault);
+
+  ir::Graph& graph_;
+  ir::Origins origins_;
+  int64_t opset_;
+  ir::Values inputs_;  // Null where omitted.
+  std::vector<bool> was_read_;
+  OnnxAttributes attributes_;  // Those not yet asked for.
+  size_t output_count_;
+};
+
+// The elements of `value`, which a shape depends on. Throws kUnsupported if only a run would give them.
+std::vector<ir::Size> require_sizes(const ir::Value* value, std::string_view role);
+ir::Size require_size(const ir::Value* value, std::string_view role);
+int64_t require_constant(const ir::Size& size, std::string_view role);
+
+// Turns an axis that may count from the end into one that does not.
+int64_t resolve_axis(int64_t axis, size_t rank);
+// The same for several, which must differ. Their order is kept.
+ir::Axes resolve_axes(const std::vector<ir::Size>& axes, size_t rank);
+
+}  // namespace tilefuse::frontend

@@ -1,0 +1,149 @@
+#include "frontend/onnx_model.h"
+
+#include <onnx/defs/parser.h>
+#include <onnx/onnx_pb.h>
+
+#include <limits>
+
+#include "frontend/tensor_proto.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
+
+namespace tilefuse::frontend {
+namespace {
+
+void parse_text(std::string_view text, onnx::ModelProto& model) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const std::string source(text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  std::string complaint;
+  try {
+    complaint = onnx::OnnxParser::Parse(model, source.c_str()).ErrorMessage();
+  } catch (const std::logic_error& error) {  // The parser lets std::stoll and its kin throw.
+    complaint = fmt::format("a number is malformed or out of range ({})", error.what());
+  }
+  if (!complaint.empty())
+    fail(ErrorKind::kInvalidModel, "it is not valid ONNX text: {}", printable(complaint));
+}
+
+void parse_binary(std::string_view bytes, onnx::ModelProto& model) {
+  if (bytes.size() > std::numeric_limits<int>::max()) {
+    fail(ErrorKind::kInvalidModel,
+         "it is over 2 GB, which no ONNX file can be; save its weights as external data");
+  }
+  if (!model.ParseFromString(bytes) || !model.has_graph()) {
+    fail(ErrorKind::kInvalidModel, "it is not an ONNX model, or is damaged or cut short");
+  }
+}
+
+std::string normal_domain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
+
+template <class Repeated>
+auto to_vector(const Repeated& repeated) {
+  return std::vector<typename Repeated::value_type>(repeated.begin(), repeated.end());
+}
+
+class Converter {
+ public:
+  Converter(std::shared_ptr<const onnx::ModelProto> proto, const std::filesystem::path& path)
+      : proto_(std::move(proto)), external_(std::make_shared<ExternalData>(path)) {}
+
+  OnnxModel model() const {
+    const onnx::GraphProto& graph = proto_->graph();
+    if (graph.sparse_initializer_size() > 0)
+      fail(ErrorKind::kUnsupported, "sparse initializers are not supported");
+    OnnxModel model{.body = body(graph.node(), proto_->opset_import())};
+    for (const onnx::ValueInfoProto& value : graph.input()) model.inputs.push_back(input(value));
+    for (const onnx::ValueInfoProto& value : graph.output()) model.body.outputs.push_back(value.name());
+    for (const onnx::TensorProto& weight : graph.initializer())
+      model.initializers[weight.name()] = tensor(weight);
+    for (const onnx::FunctionProto& source : proto_->functions()) {
+      OnnxFunction function{to_vector(source.input()), attributes(source.attribute_proto()),
+                            body(source.node(), source.opset_import())};
+      function.body.outputs = to_vector(source.output());
+      model.functions[{normal_domain(source.domain()), source.name(), source.overload()}] =
+          std::move(function);
+    }
+    return model;
+  }
+
+ private:
+  template <class T>
+  using Repeated = google::protobuf::RepeatedPtrField<T>;
+
+  StoredTensor tensor(const onnx::TensorProto& source) const {
+    return [proto = std::shared_ptr<const onnx::TensorProto>(proto_, &source), external = external_] {
+      return decode_tensor(proto, *external);
+    };
+  }
+
+  OnnxAttribute attribute(const onnx::AttributeProto& source) const {
+    if (!source.ref_attr_name().empty()) return AttributeReference{source.ref_attr_name()};
+    switch (source.type()) {
+      case onnx::AttributeProto::INT: return source.i();
+      case onnx::AttributeProto::FLOAT: return source.f();
+      case onnx::AttributeProto::STRING: return source.s();
+      case onnx::AttributeProto::INTS: return to_vector(source.ints());
+      case onnx::AttributeProto::FLOATS: return to_vector(source.floats());
+      case onnx::AttributeProto::TENSOR: return tensor(source.t());
+      default: return std::monostate();
+    }
+  }
+
+  OnnxAttributes attributes(const Repeated<onnx::AttributeProto>& sources) const {
+    OnnxAttributes result;
+    for (const onnx::AttributeProto& source : sources) result[source.name()] = attribute(source);
+    return result;
+  }
+
+  OnnxBody body(const Repeated<onnx::NodeProto>& nodes,
+                const Repeated<onnx::OperatorSetIdProto>& opsets) const {
+    OnnxBody result;
+    for (const onnx::OperatorSetIdProto& opset : opsets) {
+      if (normal_domain(opset.domain()).empty()) result.opset = opset.version();
+    }
+    for (const onnx::NodeProto& node : nodes) {
+      const bool named = !node.name().empty() || node.output().empty();
+      result.nodes.push_back({named ? node.name() : fmt::format("{}:{}", node.op_type(), node.output(0)),
+                              {normal_domain(node.domain()), node.op_type(), node.overload()},
+                              to_vector(node.input()),
+                              to_vector(node.output()),
+                              attributes(node.attribute())});
+    }
+    return result;
+  }
+
+  static OnnxInput input(const onnx::ValueInfoProto& value) {
+    const onnx::TypeProto::Tensor& type = value.type().tensor_type();
+    OnnxInput result{value.name(), value.type().has_tensor_type(), type.elem_type()};
+    if (!type.has_shape()) return result;
+    std::vector<OnnxInput::Axis>& shape = result.shape.emplace();
+    for (const onnx::TensorShapeProto::Dimension& axis : type.shape().dim()) {
+      OnnxInput::Axis& converted = shape.emplace_back();
+      if (axis.has_dim_value()) converted = axis.dim_value();
+      if (axis.has_dim_param()) converted = axis.dim_param();
+    }
+    return result;
+  }
+
+  std::shared_ptr<const onnx::ModelProto> proto_;
+  std::shared_ptr<ExternalData> external_;
+};
+
+}  // namespace
+
+OnnxModel read_model(const std::filesystem::path& path) {
+  const SharedBytes file = map_file(path);
+  return with_context(quote(path.string()), [&] {
+    if (file.bytes.empty()) fail(ErrorKind::kInvalidModel, "the file is empty");
+    if (file.text().starts_with("version https://git-lfs")) {
+      fail(ErrorKind::kInvalidModel, "it is a Git LFS pointer, not the model itself; run `git lfs pull`");
+    }
+    const auto proto = std::make_shared<onnx::ModelProto>();
+    const bool is_text = path.extension() == ".onnxtxt" || path.extension() == ".onnxtext";
+    (is_text ? parse_text : parse_binary)(file.text(), *proto);
+    return Converter(proto, path).model();
+  });
+}
+
+}  // namespace tilefuse::frontend

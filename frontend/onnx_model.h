@@ -1,0 +1,80 @@
+// An ONNX file as plain structs, which keeps Protocol Buffers' heavy headers out of the importer.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <tuple>
+#include <variant>
+#include <vector>
+
+#include "ir/tensor.h"
+
+namespace tilefuse::frontend {
+
+// Decodes on demand, so that a weight that nothing reads is never a reason to refuse.
+using StoredTensor = std::function<ir::Tensor()>;
+
+// An attribute in a function's body that takes its value from the call.
+struct AttributeReference {
+  std::string name;
+};
+
+// std::monostate stands for the kinds that no supported operator takes, such as graphs.
+using OnnxAttribute = std::variant<std::monostate, int64_t, float, std::string, std::vector<int64_t>,
+                                   std::vector<float>, StoredTensor, AttributeReference>;
+using OnnxAttributes = std::map<std::string, OnnxAttribute, std::less<>>;
+
+struct OperatorId {
+  std::string domain;  // Empty for ONNX's own.
+  std::string type;
+  std::string overload;
+
+  friend auto operator<=>(const OperatorId&, const OperatorId&) = default;
+};
+
+struct OnnxNode {
+  std::string name;  // Never empty: an unnamed node is called after its first output.
+  OperatorId op;
+  std::vector<std::string> inputs;  // An empty name is an omitted input or output.
+  std::vector<std::string> outputs;
+  OnnxAttributes attributes;
+};
+
+// What the main graph and a function have in common.
+struct OnnxBody {
+  std::optional<int64_t> opset;  // Of ONNX's own domain.
+  std::vector<OnnxNode> nodes;   // In any order.
+  std::vector<std::string> outputs;
+};
+
+struct OnnxFunction {
+  std::vector<std::string> inputs;
+  OnnxAttributes defaults;
+  OnnxBody body;
+};
+
+struct OnnxInput {
+  // A size, a name, or neither.
+  using Axis = std::variant<std::monostate, int64_t, std::string>;
+
+  std::string name;
+  bool is_tensor = false;
+  int64_t element_type = 0;
+  std::optional<std::vector<Axis>> shape;
+};
+
+struct OnnxModel {
+  std::vector<OnnxInput> inputs;
+  std::map<std::string, StoredTensor> initializers;
+  std::map<OperatorId, OnnxFunction> functions;
+  OnnxBody body;
+};
+
+// Reads ONNX's text syntax from a file named *.onnxtxt or *.onnxtext, and the binary form from any other.
+OnnxModel read_model(const std::filesystem::path& path);
+
+}  // namespace tilefuse::frontend

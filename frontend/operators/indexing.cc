@@ -1,0 +1,124 @@
+// Operators that select parts of tensors, or join them.
+#include "ir/ops/indexing.h"
+
+#include <algorithm>
+
+#include "frontend/operators/registry.h"
+#include "ir/ops/generators.h"
+#include "ir/ops/views.h"
+#include "support/error.h"
+
+namespace tilefuse::frontend {
+namespace {
+
+using ir::Size;
+using ir::Value;
+
+// A bound of Slice, which counts from the end if it is negative, clamped to [low, high].
+Size slice_bound(const Size& bound, const Size& length, const Size& low, const Size& high) {
+  // Exporters write "to the end" as the largest integer, which no axis reaches.
+  if (bound.constant().value_or(0) >= ir::kMaxTensorBytes) return high;
+  if (bound.constant().value_or(0) <= -ir::kMaxTensorBytes) return low;
+  const Size is_negative = min(max(-bound, 0), 1);
+  const Size position = bound + is_negative * length;
+  const Size above_low = ir::always_at_most(0, bound) ? position : max(position, low);
+  return is_negative == 1 && position == above_low ? position : min(above_low, high);
+}
+
+Value* slice_axis(NodeView& node, Value* input, int64_t axis, const Size& start, const Size& end,
+                  int64_t step) {
+  if (step == 0) fail(ErrorKind::kInvalidModel, "a step is 0");
+  step = std::clamp(step, -ir::kMaxTensorBytes, ir::kMaxTensorBytes);
+  const Size length = input->shape()[axis];
+  const Size high = step > 0 ? length : length - 1;
+  const Size first = slice_bound(start, length, 0, high);
+  const Size last = slice_bound(end, length, step > 0 ? 0 : -1, high);
+  Size count = max(-floor_div(first - last, step), 0);
+  if (step < 0) count = min(count, length);
+  return node.add(ir::Slice{axis, first, count, ir::always_at_most(count, 1) ? 1 : step}, {input});
+}
+
+Results slice(NodeView& node) {
+  Value* result = node.input(0);
+  const auto starts = node.list("starts", 10, 1);
+  const auto ends = node.list("ends", 10, 2);
+  if (!starts || !ends) fail(ErrorKind::kInvalidModel, "it needs both starts and ends");
+  const ir::Axes leading = ir::all_axes(starts->size());
+  const ir::Axes axes = resolve_axes(
+      node.list("axes", 10, 3).value_or(std::vector<Size>(leading.begin(), leading.end())), result->rank());
+  const std::vector<Size> steps = node.list("steps", 10, 4).value_or(std::vector<Size>(starts->size(), 1));
+  if (ends->size() != starts->size() || axes.size() != starts->size() || steps.size() != starts->size()) {
+    fail(ErrorKind::kInvalidModel, "its starts, ends, axes and steps differ in length");
+  }
+  for (size_t i = 0; i < axes.size(); ++i) {
+    result = slice_axis(node, result, axes[i], (*starts)[i], (*ends)[i], require_constant(steps[i], "step"));
+  }
+  return result;
+}
+
+Results split(NodeView& node) {
+  Value* input = node.input(0);
+  const int64_t axis = resolve_axis(node.integer("axis", 0), input->rank());
+  const Size length = input->shape()[axis];
+  const auto parts = static_cast<int64_t>(node.output_count());
+  std::vector<Size> lengths = node.list("split", 13, 1).value_or(std::vector<Size>());
+  if (lengths.empty()) {
+    // From opset 18 the last part may be the shorter.
+    const Size each = floor_div(length + parts - 1, parts);
+    lengths.assign(parts, each);
+    if (node.opset() >= 18) lengths.back() = length - each * (parts - 1);
+  }
+  if (std::ssize(lengths) != parts || node.integer("num_outputs", parts) != parts) {
+    fail(ErrorKind::kInvalidModel, "it has {} outputs, but asks for another number of parts", parts);
+  }
+  ir::Values outputs;
+  Size start = 0;
+  for (const Size& part : lengths) {
+    outputs.push_back(node.add(ir::Slice{axis, start, part}, {input}));
+    start = start + part;
+  }
+  node.require_equal(start, length, "the parts do not add up to the axis");
+  return outputs;
+}
+
+template <class Op>
+OperatorImporter along_axis() {
+  return [](NodeView& node) {
+    return node.add(Op{resolve_axis(node.integer("axis", 0), node.input(0)->rank())}, node.inputs());
+  };
+}
+
+Results concat(NodeView& node) {
+  return node.add(ir::Concat{resolve_axis(node.attribute<int64_t>("axis"), node.input(0)->rank())},
+                  node.inputs());
+}
+
+Results triangle(NodeView& node) {
+  Value* input = node.input(0);
+  const Size rows = input->shape()[resolve_axis(-2, input->rank())];
+  Value* diagonal = node.reshape(node.add(ir::Iota{rows}, {}), {rows, 1});
+  if (Value* shift = node.optional_input(1))
+    diagonal = node.apply(ir::Function::kAdd, {diagonal, node.reshape(shift, {})});
+  Value* column = node.add(ir::Iota{input->shape().back()}, {});
+  const ir::Values ordered =
+      node.flag("upper", true) ? ir::Values{diagonal, column} : ir::Values{column, diagonal};
+  return node.apply(ir::Function::kSelect,
+                    {node.apply(ir::Function::kLessOrEqual, ordered), input, node.scalar(0, input)});
+}
+
+}  // namespace
+
+OperatorTable indexing_operators() {
+  return {
+      {"Concat", concat},
+      {"Gather", along_axis<ir::Gather>()},
+      {"GatherElements", along_axis<ir::GatherElements>()},
+      {"GatherND",
+       [](NodeView& node) { return node.add(ir::GatherNd{node.integer("batch_dims", 0)}, node.inputs()); }},
+      {"Slice", slice},
+      {"Split", split},
+      {"Trilu", triangle},
+  };
+}
+
+}  // namespace tilefuse::frontend

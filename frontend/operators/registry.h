@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string_view>
+
+#include "frontend/node_view.h"
+
+namespace tilefuse::frontend {
+
+// A node's outputs in order. Most operators return just one value.
+struct Results {
+  Results(ir::Value* value) : values{value} {}                 // NOLINT(google-explicit-constructor)
+  Results(ir::Values several) : values(std::move(several)) {}  // NOLINT(google-explicit-constructor)
+
+  ir::Values values;
+};
+
+// Spells one ONNX operator, in every supported opset, in the IR's ops.
+using OperatorImporter = std::function<Results(NodeView&)>;
+using OperatorTable = std::map<std::string_view, OperatorImporter>;
+
+// One for each file in this folder.
+OperatorTable elementwise_operators();
+OperatorTable indexing_operators();
+OperatorTable linear_operators();
+OperatorTable reduction_operators();
+OperatorTable shape_operators();
+
+// Null if ONNX's own domain has no supported operator of that name.
+const OperatorImporter* find_operator(std::string_view name);
+
+}  // namespace tilefuse::frontend
