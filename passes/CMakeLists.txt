@@ -1,0 +1,14 @@
+add_library(tilefuse_passes STATIC
+  fold_constants.cc
+  fuse_activations.cc
+  fuse_attention.cc
+  fuse_elementwise.cc
+  fuse_normalization.cc
+  merge_common_nodes.cc
+  merge_projections.cc
+  pattern.cc
+  pipeline.cc
+  rewriter.cc
+  simplify.cc
+)
+target_link_libraries(tilefuse_passes PUBLIC tilefuse_ir)

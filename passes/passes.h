@@ -1,0 +1,33 @@
+// The passes, one file each. Every pass says whether it changed the graph.
+#pragma once
+
+#include "ir/graph.h"
+#include "ir/remarks.h"
+
+namespace tilefuse::passes {
+
+// Computes what depends only on weights and shapes.
+bool fold_constants(ir::Graph& graph, ir::Remarks& remarks);
+// Removes ops that do nothing, and brings the rest into the forms that the fusions look for.
+bool simplify(ir::Graph& graph, ir::Remarks& remarks);
+// Keeps one of each set of equal small constants, and of nodes that do the same to the same inputs.
+bool merge_common_nodes(ir::Graph& graph, ir::Remarks& remarks);
+
+// Recognises GELU, SiLU and LeakyRelu where they are spelled out.
+bool fuse_activations(ir::Graph& graph, ir::Remarks& remarks);
+// Recognises LayerNorm and RMSNorm where they are spelled out.
+bool fuse_normalization(ir::Graph& graph, ir::Remarks& remarks);
+// Turns matmul, scale and mask, softmax, matmul into one Attention.
+bool fuse_attention(ir::Graph& graph, ir::Remarks& remarks);
+// Turns products of one value with several weights, such as Q, K and V, into one wider product.
+bool merge_projections(ir::Graph& graph, ir::Remarks& remarks);
+// Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
+bool fuse_elementwise(ir::Graph& graph, ir::Remarks& remarks);
+
+// The same as fuse_elementwise, but only for the ops that lead up to `value`.
+bool fuse_elementwise_ending_in(ir::Graph& graph, ir::Value* value);
+
+// Runs the clean-ups to a fixed point and then, if `fuse`, the fusions. Verifies the graph after each.
+void optimize(ir::Graph& graph, bool fuse, ir::Remarks& remarks);
+
+}  // namespace tilefuse::passes

@@ -1,0 +1,104 @@
+#include <algorithm>
+
+#include "ir/ops/elementwise.h"
+#include "ir/ops/generators.h"
+#include "ir/ops/indexing.h"
+#include "ir/ops/views.h"
+#include "passes/passes.h"
+#include "passes/rewriter.h"
+
+namespace tilefuse::passes {
+namespace {
+
+using ir::Function;
+using ir::Value;
+
+bool keeps_type(const Value& value) { return value.type() == value.producer()->input(0)->type(); }
+bool is_whole_number(const Value& value) { return is_integer(value.element()); }
+
+// Whether a cast loses nothing, so that a second one may as well start from the original.
+bool is_lossless_cast(const Value& value) {
+  if (!value.producer_as<ir::Elementwise>()) return false;
+  const ElementType from = value.producer()->input(0)->element();
+  const ElementType to = value.element();
+  return from == ElementType::kBool || (is_float(from) && is_float(to) && bits_of(from) < bits_of(to));
+}
+
+bool reads_only_broadcasts(const ir::Elementwise& /*op*/, const ir::Node& node) {
+  const auto is_broadcast = [](const Value* input) { return input->producer_as<ir::Broadcast>() != nullptr; };
+  return std::ranges::any_of(node.inputs(), is_broadcast) &&
+         std::ranges::all_of(node.inputs(),
+                             [&](const Value* input) { return is_broadcast(input) || input->scalar(); });
+}
+
+// Computes on the small tensors and broadcasts the result, which keeps a padding mask one row high.
+Value* sink_broadcasts(Match& match) {
+  const ir::Node& node = *match.root()->producer();
+  ir::Values inputs = node.inputs();
+  for (Value*& input : inputs) {
+    if (input->producer_as<ir::Broadcast>()) input = input->producer()->input(0);
+  }
+  return match.add(ir::Broadcast{match.root()->shape()}, {match.add(node.op(), inputs)});
+}
+
+Value* merge_transposes(Match& match) {
+  const Value* inner = match.root()->producer()->input(0);
+  ir::Transpose both = *match.root()->producer_as<ir::Transpose>();
+  for (int64_t& axis : both.permutation) axis = inner->producer_as<ir::Transpose>()->permutation[axis];
+  return match.add(both, {inner->producer()->input(0)});
+}
+
+std::vector<Rule> rules() {
+  const Pattern x = any();
+  const auto to_x = [=](Match& m) { return m[x]; };
+  const auto to_broadcast_x = [=](Match& m) {
+    return m[x]->shape() == m.root()->shape() ? m[x] : m.add(ir::Broadcast{m.root()->shape()}, {m[x]});
+  };
+  const auto skip_inner = [=](Match& m) { return m.add(m.root()->producer()->op(), {m[x]}); };
+  const auto square = [=](Match& m) { return m.apply(Function::kMul, {m[x], m[x]}); };
+  const auto cube = [=](Match& m) { return m.apply(Function::kMul, {square(m), m[x]}); };
+  const auto all_true = [](Match& m) {
+    return m.add(ir::Broadcast{m.root()->shape()},
+                 {m.constant(ir::Tensor::scalar(ElementType::kBool, ir::Scalar::integer(1)))});
+  };
+
+  const auto in_order = [](const ir::Transpose& op, const ir::Node&) {
+    return std::ranges::is_sorted(op.permutation);
+  };
+  const auto whole_axis = [](const ir::Slice& op, const ir::Node& node) {
+    return op.step == 1 && keeps_type(*node.output());
+  };
+  const auto one_part = [](const ir::Concat&, const ir::Node& node) { return node.inputs().size() == 1; };
+  const auto unchanged = [](const auto&, const ir::Node& node) { return keeps_type(*node.output()); };
+  const Pattern ones = one_of({exactly(1), op<ir::Broadcast>({exactly(1)})});
+  const Pattern positions = one_of({op<ir::Iota>({}), op<ir::Reshape>({op<ir::Iota>({})})});
+
+  return {
+      {one_of({x * ones, x / ones, call(Function::kAnd, {x, ones})}), to_broadcast_x},
+      // Not for floats, where -0 + 0 is +0.
+      {one_of({x + such_that(exactly(0), is_whole_number), x - such_that(exactly(0), is_whole_number)}),
+       to_broadcast_x},
+      {call(Function::kPow, {x, exactly(1)}), to_x},
+      {call(Function::kPow, {x, exactly(2)}), square},
+      {call(Function::kPow, {x, exactly(3)}), cube},
+      {exactly(0) <= positions, all_true},
+      {op<ir::Elementwise>({x}, reads_only_broadcasts), sink_broadcasts},
+
+      {cast(x), to_x},  // The driver declines unless the type is already right.
+      {cast(such_that(cast(x), is_lossless_cast)), skip_inner},
+      {op<ir::Reshape>({x}, unchanged), to_x},
+      {op<ir::Reshape>({op<ir::Reshape>({x})}), skip_inner},
+      {op<ir::Broadcast>({x}, unchanged), to_x},
+      {op<ir::Broadcast>({op<ir::Broadcast>({x})}), to_broadcast_x},
+      {op<ir::Transpose>({x}, in_order), to_x},
+      {op<ir::Transpose>({op<ir::Transpose>({x})}), merge_transposes},
+      {op<ir::Slice>({x}, whole_axis), to_x},
+      {op<ir::Concat>({x}, one_part), to_x},
+  };
+}
+
+}  // namespace
+
+bool simplify(ir::Graph& graph, ir::Remarks& remarks) { return apply_rules(graph, rules(), remarks); }
+
+}  // namespace tilefuse::passes
