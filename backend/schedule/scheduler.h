@@ -1,0 +1,20 @@
+#pragma once
+
+#include "backend/schedule/weights.h"
+#include "ir/graph.h"
+#include "ir/remarks.h"
+#include "runtime/device.h"
+
+namespace tilefuse::schedule {
+
+struct Options {
+  // For every matmul. A k_splits of 0 leaves that to the scheduler.
+  runtime::Tuning tuning{.k_splits = 0};
+  PackingProgress progress;
+};
+
+// Orders the steps, turns rearrangements into views, plans the memory and packs the weights.
+runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const Options& options,
+                        ir::Remarks& remarks);
+
+}  // namespace tilefuse::schedule

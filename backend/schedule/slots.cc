@@ -1,0 +1,78 @@
+#include "backend/schedule/slots.h"
+
+#include <algorithm>
+#include <map>
+
+namespace tilefuse::schedule {
+namespace {
+
+// Only good enough to tell large buffers from small ones. It decides how tight the arena is, never
+// whether it is right: a run gives each slot the size of its largest value.
+double typical_bytes(const ir::Type& type) {
+  constexpr double kTypicalSize = 64;
+  auto bytes = static_cast<double>(ir::bytes_of(type.element));
+  for (const ir::Size& size : type.shape) {
+    const ir::Size::Bounds bounds = size.bounds();
+    bytes *= std::min(std::max(kTypicalSize, bounds.low), bounds.high);
+  }
+  return bytes;
+}
+
+class SlotPool {
+ public:
+  // The smallest free slot that is large enough, or else the largest, which then grows.
+  uint32_t take(double bytes) {
+    if (free_.empty()) {
+      capacities_.push_back(bytes);
+      return static_cast<uint32_t>(capacities_.size() - 1);
+    }
+    auto best = free_.lower_bound(bytes);
+    if (best == free_.end()) --best;
+    const uint32_t slot = free_.extract(best).mapped();
+    capacities_[slot] = std::max(capacities_[slot], bytes);
+    return slot;
+  }
+
+  // Among equals the most recently freed goes first, since it is the likeliest to be in the cache.
+  void release(uint32_t slot) {
+    free_.emplace_hint(free_.lower_bound(capacities_[slot]), capacities_[slot], slot);
+  }
+
+ private:
+  std::vector<double> capacities_;
+  std::multimap<double, uint32_t> free_;
+};
+
+}  // namespace
+
+std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& placement) {
+  const auto buffers_of = [&](const ir::Node* node) {
+    std::vector<const ir::Value*> owners;
+    for (const ir::Values* values : {&node->inputs(), &node->outputs()}) {
+      for (const ir::Value* value : *values) owners.push_back(placement.owner(value));
+    }
+    return owners;
+  };
+  std::unordered_map<const ir::Value*, const ir::Node*> last_user;
+  for (const ir::Node* node : placement.order) {
+    for (const ir::Value* owner : buffers_of(node)) last_user[owner] = node;
+  }
+
+  SlotPool pool;
+  std::unordered_map<const ir::Value*, uint32_t> slots;
+  for (const ir::Node* node : placement.order) {
+    for (const ir::Value* result : node->outputs()) {
+      if (placement.owner(result) == result && !placement.output_of.contains(result)) {
+        slots[result] = pool.take(typical_bytes(result->type()));
+      }
+    }
+    for (const ir::Value* owner : buffers_of(node)) {
+      if (!slots.contains(owner) || last_user[owner] != node) continue;
+      pool.release(slots[owner]);
+      last_user[owner] = nullptr;
+    }
+  }
+  return slots;
+}
+
+}  // namespace tilefuse::schedule

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+#include <unordered_map>
+
+#include "backend/schedule/placement.h"
+
+namespace tilefuse::schedule {
+
+// Gives each intermediate buffer a slot of the arena, numbered in order of first use. Buffers share a
+// slot only if their lifetimes are disjoint; a step's result never shares with one of its operands.
+std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& placement);
+
+}  // namespace tilefuse::schedule

@@ -1,0 +1,10 @@
+# The generated code is a target of its own, so that it is held to no warnings of ours.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
+add_library(tilefuse_plan_schema STATIC plan.proto)
+protobuf_generate(TARGET tilefuse_plan_schema IMPORT_DIRS ${PROJECT_SOURCE_DIR} PROTOC_OUT_DIR ${PROJECT_BINARY_DIR}/generated)
+target_include_directories(tilefuse_plan_schema SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/generated)
+target_compile_options(tilefuse_plan_schema PRIVATE -w -O1)
+target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
+
+add_library(tilefuse_runtime STATIC plan.cc plan_builder.cc plan_file.cc plan_metadata.cc session.cc)
+target_link_libraries(tilefuse_runtime PUBLIC tilefuse_ir PRIVATE tilefuse_plan_schema ${XXHASH_LIBRARY})

@@ -1,0 +1,24 @@
+#include "runtime/plan.h"
+
+#include <algorithm>
+
+namespace tilefuse::runtime {
+
+ir::Types Plan::types_of(std::span<const ValueId> ids) const {
+  ir::Types types;
+  for (const ValueId id : ids) types.push_back(values[id].type);
+  return types;
+}
+
+std::string_view Plan::layout_of(ValueId id) const {
+  const Buffer buffer = values[id].buffer;
+  return buffer.kind == Buffer::Kind::kWeight ? weights[buffer.index].layout : kRowMajor;
+}
+
+int64_t Plan::slot_bytes(size_t slot, ir::Bindings symbols) const {
+  int64_t bytes = 0;
+  for (const ir::Size& size : slots[slot]) bytes = std::max(bytes, size.evaluate(symbols));
+  return round_up(bytes, kAlignment);
+}
+
+}  // namespace tilefuse::runtime

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "ir/op.h"
+#include "ir/signature.h"
+#include "support/memory.h"
+
+namespace tilefuse::runtime {
+
+// A position in Plan::values.
+using ValueId = uint32_t;
+
+struct Buffer {
+  enum class Kind { kInput, kWeight, kSlot, kOutput };
+
+  Kind kind;
+  uint32_t index;
+
+  friend bool operator==(const Buffer&, const Buffer&) = default;
+};
+
+// A tensor, and where to find it. Views make several values share one buffer.
+struct Value {
+  ir::Type type;
+  Buffer buffer;
+  ir::Layout layout;
+};
+
+// The layout that every device can read. Others are a device's own.
+inline constexpr std::string_view kRowMajor = "row_major";
+
+struct Weight {
+  ElementType type;
+  ir::Extents shape;  // Before packing.
+  std::string layout;
+  SharedBytes data;
+};
+
+// Where a step puts one of its results: densely, in a slot of the arena or straight in an output.
+struct Destination {
+  Buffer buffer;
+  ir::Axes axis_order;  // From the outermost axis to the innermost.
+};
+
+struct Tuning {
+  static constexpr int64_t kMaxSplits = 256;
+  static constexpr int64_t kMaxTileSize = 1 << 16;
+
+  // K is summed in this many equal parts, which are then added in order. It decides the result's bits.
+  int64_t k_splits = 1;
+  // The user's overrides, which never change a result. 0 leaves the choice to the device.
+  int64_t tile_rows = 0;
+  int64_t tile_columns = 0;
+  int64_t tile_depth = 0;
+};
+
+struct Step {
+  ir::Op op;
+  std::vector<ValueId> inputs;
+  std::vector<Destination> destinations;  // None for a view.
+  ir::Origins nodes;
+  Tuning tuning;
+  std::vector<ValueId> outputs;  // Filled in by PlanBuilder.
+
+  // A view only names part of a buffer another way. Nothing runs for it.
+  bool is_view() const { return destinations.empty(); }
+};
+
+// A compiled model. It never changes once built, so any number of sessions can share it.
+struct Plan {
+  std::string target;
+  ir::Signature signature;
+  std::vector<Weight> weights;
+  std::vector<Value> values;  // Inputs, weights, then the steps' outputs.
+  std::vector<Step> steps;    // In the order in which they run.
+  std::vector<ValueId> outputs;
+  // For each slot of the arena, the distinct sizes in bytes of the values that take turns in it.
+  std::vector<std::vector<ir::Size>> slots;
+
+  ir::Types types_of(std::span<const ValueId> ids) const;
+  // kRowMajor for anything but a packed weight.
+  std::string_view layout_of(ValueId id) const;
+  int64_t slot_bytes(size_t slot, ir::Bindings symbols) const;
+};
+
+}  // namespace tilefuse::runtime

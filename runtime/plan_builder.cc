@@ -1,0 +1,127 @@
+#include "runtime/plan_builder.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace tilefuse::runtime {
+namespace {
+
+void expect(bool condition, std::string_view fault) {
+  if (!condition) fail(ErrorKind::kInvalidPlan, "{}", fault);
+}
+
+}  // namespace
+
+PlanBuilder::PlanBuilder(const Device& device, ir::Signature signature)
+    : device_(device), plan_{.target = std::string(device.name()), .signature = std::move(signature)} {
+  plan_.signature.outputs.clear();
+  std::vector<bool> is_bound(plan_.signature.symbols.size());
+  for (const ir::Port& input : plan_.signature.inputs) {
+    ir::check_rank(input.type.rank());
+    for (const ir::Size& size : input.type.shape) {
+      const std::optional<int> symbol = size.as_symbol();
+      expect(symbol || size.constant() >= 0, "an input's size is neither a number nor a symbol");
+      if (symbol) is_bound[*symbol] = true;
+    }
+    add_value(input.type, {Buffer::Kind::kInput, static_cast<uint32_t>(plan_.values.size())},
+              ir::Layout::row_major(input.type.shape));
+  }
+  expect(!std::ranges::contains(is_bound, false), "a symbol occurs in no input");
+}
+
+ValueId PlanBuilder::add_value(ir::Type type, Buffer buffer, ir::Layout layout) {
+  plan_.values.push_back({std::move(type), buffer, std::move(layout)});
+  return static_cast<ValueId>(plan_.values.size() - 1);
+}
+
+const Value& PlanBuilder::value(ValueId id) const {
+  expect(id < plan_.values.size(), "a value is read before it is defined");
+  return plan_.values[id];
+}
+
+ValueId PlanBuilder::add_weight(Weight weight) {
+  const int64_t dense_bytes = ir::byte_count(weight.type, weight.shape);
+  const int64_t bytes = weight.layout == kRowMajor
+                            ? dense_bytes
+                            : device_.packed_bytes(weight.layout, weight.type, weight.shape);
+  expect(std::ssize(weight.data.bytes) == bytes, "a weight's length does not suit its shape");
+  const ir::Type type{weight.type, ir::shape_of(weight.shape)};
+  plan_.weights.push_back(std::move(weight));
+  return add_value(type, {Buffer::Kind::kWeight, static_cast<uint32_t>(plan_.weights.size() - 1)},
+                   ir::Layout::row_major(type.shape));
+}
+
+void PlanBuilder::check_operands(const Step& step) const {
+  const ir::Types types = plan_.types_of(step.inputs);
+  for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
+    const std::string_view layout = plan_.layout_of(step.inputs[operand]);
+    expect(layout == kRowMajor || layout == device_.preferred_layout(step.op, types, operand),
+           "a weight is packed in a layout that its reader does not take");
+  }
+  const Tuning& tuning = step.tuning;
+  const auto [smallest, largest] = std::minmax({tuning.tile_rows, tuning.tile_columns, tuning.tile_depth});
+  expect(tuning.k_splits >= 1 && tuning.k_splits <= Tuning::kMaxSplits && smallest >= 0 &&
+             largest <= Tuning::kMaxTileSize,
+         "a tile size or a number of splits is out of range");
+}
+
+ValueId PlanBuilder::add_view(const Step& step, ir::Type type) {
+  const Value& source = value(step.inputs.front());
+  std::optional<ir::Layout> layout = step.op.view(source.type.shape, source.layout);
+  if (!layout) fail(ErrorKind::kInvalidPlan, "{} cannot be a view here", step.op);
+  return add_value(std::move(type), source.buffer, std::move(*layout));
+}
+
+ValueId PlanBuilder::add_result(const Destination& destination, ir::Type type) {
+  expect(ir::is_permutation(destination.axis_order, type.rank()), "a result's axis order is no permutation");
+  if (destination.buffer.kind == Buffer::Kind::kSlot) {
+    const size_t slot = destination.buffer.index;
+    expect(slot <= plan_.slots.size(), "slots are not numbered in order");
+    if (slot == plan_.slots.size()) plan_.slots.emplace_back();
+    if (!std::ranges::contains(plan_.slots[slot], type.bytes())) plan_.slots[slot].push_back(type.bytes());
+  }
+  ir::Layout layout = ir::Layout::in_order(type.shape, destination.axis_order);
+  return add_value(std::move(type), destination.buffer, std::move(layout));
+}
+
+std::vector<ValueId> PlanBuilder::add_step(Step step) {
+  for (const ValueId id : step.inputs) value(id);
+  const ir::Types types = step.op.infer(plan_.types_of(step.inputs), step.nodes, plan_.signature.checks);
+  check_operands(step);
+  if (step.is_view()) {
+    expect(step.op.is_view(), "a step has no destination");
+    step.outputs = {add_view(step, types.front())};
+  } else {
+    expect(step.destinations.size() == types.size(), "a step has more or fewer destinations than results");
+    for (size_t i = 0; i < types.size(); ++i)
+      step.outputs.push_back(add_result(step.destinations[i], types[i]));
+  }
+  return plan_.steps.emplace_back(std::move(step)).outputs;
+}
+
+void PlanBuilder::add_output(std::string name, ValueId id) {
+  const Value& output = value(id);
+  const Buffer own{Buffer::Kind::kOutput, static_cast<uint32_t>(plan_.outputs.size())};
+  expect(output.buffer == own && output.layout.offset == 0 && output.layout.is_dense(output.type.shape),
+         "an output does not fill its own buffer");
+  plan_.signature.outputs.push_back({std::move(name), output.type});
+  plan_.outputs.push_back(id);
+}
+
+Plan PlanBuilder::finish() && {
+  for (const Step& step : plan_.steps) {
+    for (const ValueId id : step.outputs) {
+      const Value& result = plan_.values[id];
+      if (step.is_view() || result.buffer.kind != Buffer::Kind::kOutput) continue;
+      const std::vector<ir::Port>& outputs = plan_.signature.outputs;
+      const size_t index = result.buffer.index;
+      expect(index < outputs.size() && result.type.element == outputs[index].type.element &&
+                 result.type.count() == outputs[index].type.count(),
+             "a result does not fit the output that it is written to");
+    }
+  }
+  return std::move(plan_);
+}
+
+}  // namespace tilefuse::runtime

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+
+#include "runtime/device.h"
+#include "runtime/plan.h"
+
+namespace tilefuse::runtime {
+
+// The only way to make a Plan, for the scheduler and the file reader alike. It takes decisions (ops,
+// operands, slots) and derives every type, stride and size from them, so a plan that it accepts stays
+// inside its buffers wherever it came from. Weights come before steps, and steps before outputs.
+class PlanBuilder {
+ public:
+  // The signature's outputs are left out, and come from add_output.
+  PlanBuilder(const Device& device, ir::Signature signature);
+
+  ValueId add_weight(Weight weight);
+  // Gives the step's outputs.
+  std::vector<ValueId> add_step(Step step);
+  void add_output(std::string name, ValueId id);
+
+  Plan finish() &&;
+
+ private:
+  ValueId add_value(ir::Type type, Buffer buffer, ir::Layout layout);
+  const Value& value(ValueId id) const;
+  void check_operands(const Step& step) const;
+  ValueId add_view(const Step& step, ir::Type type);
+  ValueId add_result(const Destination& destination, ir::Type type);
+
+  const Device& device_;
+  Plan plan_;
+};
+
+}  // namespace tilefuse::runtime

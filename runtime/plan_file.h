@@ -1,0 +1,23 @@
+// A plan on disk: a header, the metadata, then the weights. See docs/plan-format.md.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+#include "runtime/plan.h"
+#include "runtime/plan_metadata.h"
+
+namespace tilefuse::runtime {
+
+inline constexpr uint32_t kPlanFormatVersion = 1;
+
+// Whether the file starts as a plan does, sound or not.
+bool is_plan_file(const std::filesystem::path& path);
+
+// The same plan always gives the same bytes. The file appears whole or not at all.
+void save_plan(const Plan& plan, const std::filesystem::path& path);
+
+// Maps the file and checks its metadata. The weights are read only if `verify_weights`.
+Plan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device, bool verify_weights);
+
+}  // namespace tilefuse::runtime

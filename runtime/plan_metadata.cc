@@ -1,0 +1,277 @@
+#include "runtime/plan_metadata.h"
+
+#include <map>
+
+#include "runtime/plan.pb.h"
+#include "runtime/plan_builder.h"
+#include "support/error.h"
+
+namespace tilefuse::runtime {
+namespace {
+
+using AtomKind = ir::Size::Atom::Kind;
+using InstructionKind = ir::Instruction::Kind;
+using Relation = ir::Check::Relation;
+
+// The file's numbers index these tables, so the IR may renumber its enumerations.
+constexpr std::array kAtomKinds{AtomKind::kSymbol, AtomKind::kFloorDiv, AtomKind::kMin, AtomKind::kMax,
+                                AtomKind::kBroadcast};
+constexpr std::array kRelations{Relation::kEqual, Relation::kAtMost, Relation::kBroadcastable};
+
+template <class Stored>
+Stored number_in(const auto& table, auto value) {
+  return static_cast<Stored>(std::ranges::find(table, value) - table.begin());
+}
+
+const auto& at(const auto& table, uint64_t index) {
+  if (index >= table.size()) fail(ErrorKind::kInvalidPlan, "an index, {}, is out of range", index);
+  return table[index];
+}
+
+template <class Repeated>
+auto to_vector(const Repeated& repeated) {
+  return std::vector<typename Repeated::value_type>(repeated.begin(), repeated.end());
+}
+
+template <class Enumeration>
+Enumeration parsed(std::string_view name) {
+  Enumeration value{};
+  ir::parse(name, value);
+  return value;
+}
+
+class Encoder {
+ public:
+  std::string encode(const Plan& plan, std::span<const uint64_t> weight_offsets) {
+    message_.set_target(plan.target);
+    signature(plan);
+    for (size_t i = 0; i < plan.weights.size(); ++i)
+      weight(plan.weights[i], weight_offsets[i], *message_.add_weights());
+    for (const Step& source : plan.steps) step(source, *message_.add_steps());
+    return message_.SerializeAsString();
+  }
+
+ private:
+  uint32_t size(const ir::Size& source) {
+    if (const auto known = sizes_.find(source); known != sizes_.end()) return known->second;
+    schema::Size encoded;
+    encoded.set_constant(source.constant_term());
+    for (const ir::Size::Term& source_term : source.terms()) {
+      schema::Term& term = *encoded.add_terms();
+      term.set_coefficient(source_term.coefficient);
+      for (const auto& atom : source_term.factors) {
+        schema::Factor& factor = *term.add_factors();
+        factor.set_kind(number_in<schema::Factor::Kind>(kAtomKinds, atom->kind));
+        factor.set_symbol(atom->symbol);
+        for (const ir::Size& operand : atom->operands) factor.add_operands(size(operand));
+      }
+    }
+    *message_.add_sizes() = std::move(encoded);
+    return sizes_[source] = message_.sizes_size() - 1;
+  }
+
+  void signature(const Plan& plan) {
+    for (const std::string& symbol : plan.signature.symbols) message_.add_symbols(symbol);
+    for (const ir::Port& port : plan.signature.inputs) {
+      schema::Input& input = *message_.add_inputs();
+      input.set_name(port.name);
+      input.set_element_type(name_of(port.type.element));
+      for (const ir::Size& axis : port.type.shape) input.add_shape(size(axis));
+    }
+    for (const ir::Check& source : plan.signature.checks.all()) {
+      schema::Check& check = *message_.add_checks();
+      check.set_relation(number_in<schema::Check::Relation>(kRelations, source.relation));
+      check.set_left(size(source.left));
+      check.set_right(size(source.right));
+      check.set_complaint(source.complaint);
+    }
+    for (size_t i = 0; i < plan.outputs.size(); ++i) {
+      schema::Output& output = *message_.add_outputs();
+      output.set_name(plan.signature.outputs[i].name);
+      output.set_value(plan.outputs[i]);
+    }
+  }
+
+  static void weight(const Weight& source, uint64_t offset, schema::Weight& target) {
+    target.set_element_type(name_of(source.type));
+    target.mutable_shape()->Add(source.shape.begin(), source.shape.end());
+    target.set_layout(source.layout);
+    target.set_offset(offset);
+    target.set_length(source.data.bytes.size());
+  }
+
+  static void value(int64_t source, schema::Attribute& target) { target.set_integer(source); }
+  static void value(double source, schema::Attribute& target) { target.set_real(source); }
+  static void value(const std::string& source, schema::Attribute& target) { target.set_word(source); }
+  static void value(const ir::Axes& source, schema::Attribute& target) {
+    target.mutable_integers()->mutable_values()->Add(source.begin(), source.end());
+  }
+  void value(const ir::Size& source, schema::Attribute& target) { target.set_size(size(source)); }
+  void value(const ir::Shape& source, schema::Attribute& target) {
+    schema::Attribute::Sizes& sizes = *target.mutable_sizes();
+    for (const ir::Size& axis : source) sizes.add_values(size(axis));
+  }
+  static void value(const ir::Program& source, schema::Attribute& target) {
+    schema::Program& program = *target.mutable_program();
+    for (const ir::Instruction& original : source.instructions()) {
+      schema::Instruction& instruction = *program.add_instructions();
+      instruction.set_element_type(name_of(original.type));
+      switch (original.kind) {
+        case InstructionKind::kInput: instruction.set_input(original.input); break;
+        case InstructionKind::kLiteral: instruction.set_literal(original.literal); break;
+        case InstructionKind::kApply: instruction.set_function(format_as(original.function)); break;
+      }
+      for (const ir::Register operand : original.operands()) instruction.add_operands(operand);
+    }
+  }
+
+  void step(const Step& source, schema::Step& target) {
+    target.set_op(source.op.name());
+    for (const ir::Attribute& original : source.op.attributes()) {
+      schema::Attribute& attribute = *target.add_attributes();
+      attribute.set_name(original.name);
+      std::visit([&](const auto& held) { value(held, attribute); }, original.value);
+    }
+    target.mutable_inputs()->Add(source.inputs.begin(), source.inputs.end());
+    for (const auto& [buffer, axis_order] : source.destinations) {
+      schema::Destination& destination = *target.add_destinations();
+      buffer.kind == Buffer::Kind::kSlot ? destination.set_slot(buffer.index)
+                                         : destination.set_output(buffer.index);
+      destination.mutable_axis_order()->Add(axis_order.begin(), axis_order.end());
+    }
+    for (const std::string& node : source.nodes) target.add_nodes(node);
+    target.set_k_splits(source.tuning.k_splits);
+    target.set_tile_rows(source.tuning.tile_rows);
+    target.set_tile_columns(source.tuning.tile_columns);
+    target.set_tile_depth(source.tuning.tile_depth);
+  }
+
+  schema::Plan message_;
+  std::map<ir::Size, uint32_t> sizes_;
+};
+
+class Decoder {
+ public:
+  Plan decode(const schema::Plan& message, const SharedBytes& weights, const Device& device) {
+    PlanBuilder builder(device, signature(message));
+    for (const schema::Weight& source : message.weights()) builder.add_weight(weight(source, weights));
+    for (const schema::Step& source : message.steps()) builder.add_step(step(source));
+    for (const schema::Output& output : message.outputs()) builder.add_output(output.name(), output.value());
+    return std::move(builder).finish();
+  }
+
+ private:
+  ir::Size factor(const schema::Factor& source) const {
+    const AtomKind kind = at(kAtomKinds, source.kind());
+    if (kind == AtomKind::kSymbol) return at(symbols_, source.symbol());
+    const auto combine = kind == AtomKind::kFloorDiv ? ir::floor_div
+                         : kind == AtomKind::kMin    ? ir::min
+                         : kind == AtomKind::kMax    ? ir::max
+                                                     : ir::broadcast;
+    const ir::Shape operands = shape(source.operands());
+    ir::Size result = at(operands, 0);
+    for (const ir::Size& operand : std::span(operands).subspan(1)) result = combine(result, operand);
+    return result;
+  }
+
+  ir::Size size(const schema::Size& source) const {
+    ir::Size total = source.constant();
+    for (const schema::Term& term : source.terms()) {
+      ir::Size product = term.coefficient();
+      for (const schema::Factor& next : term.factors()) product = product * factor(next);
+      total = total + product;
+    }
+    return total;
+  }
+
+  ir::Shape shape(const google::protobuf::RepeatedField<uint32_t>& indices) const {
+    ir::Shape result;
+    for (const uint32_t index : indices) result.push_back(at(sizes_, index));
+    return result;
+  }
+
+  ir::Signature signature(const schema::Plan& message) {
+    ir::Signature result;
+    for (const std::string& name : message.symbols()) symbols_.push_back(result.add_symbol(name));
+    for (const schema::Size& source : message.sizes()) sizes_.push_back(size(source));
+    for (const schema::Input& input : message.inputs()) {
+      result.inputs.push_back(
+          {input.name(), {parsed<ElementType>(input.element_type()), shape(input.shape())}});
+    }
+    for (const schema::Check& check : message.checks()) {
+      result.checks.add({at(kRelations, check.relation()), at(sizes_, check.left()),
+                         at(sizes_, check.right()), check.complaint()});
+    }
+    return result;
+  }
+
+  static Weight weight(const schema::Weight& source, const SharedBytes& weights) {
+    const uint64_t available = weights.bytes.size();
+    if (source.offset() % kAlignment != 0 || source.offset() > available ||
+        source.length() > available - source.offset()) {
+      fail(ErrorKind::kInvalidPlan, "a weight is misaligned, or lies outside the file");
+    }
+    return {parsed<ElementType>(source.element_type()), ir::Extents(to_vector(source.shape())),
+            source.layout(), weights.slice(source.offset(), source.length())};
+  }
+
+  static ir::Program program(const schema::Program& source) {
+    ir::Program result;
+    for (const schema::Instruction& instruction : source.instructions()) {
+      const auto type = parsed<ElementType>(instruction.element_type());
+      if (instruction.has_input()) {
+        result.input(static_cast<int>(instruction.input()), type);
+      } else if (instruction.has_literal()) {
+        result.literal(instruction.literal(), type);
+      } else {
+        result.apply(parsed<ir::Function>(instruction.function()), to_vector(instruction.operands()), type);
+      }
+    }
+    return result;
+  }
+
+  ir::Attribute::Value value(const schema::Attribute& source) const {
+    switch (source.value_case()) {
+      case schema::Attribute::kInteger: return source.integer();
+      case schema::Attribute::kReal: return source.real();
+      case schema::Attribute::kWord: return source.word();
+      case schema::Attribute::kIntegers: return to_vector(source.integers().values());
+      case schema::Attribute::kSize: return at(sizes_, source.size());
+      case schema::Attribute::kSizes: return shape(source.sizes().values());
+      case schema::Attribute::kProgram: return program(source.program());
+      default: ir::refuse_attribute(source.name());
+    }
+  }
+
+  Step step(const schema::Step& source) const {
+    ir::Attributes attributes;
+    for (const schema::Attribute& attribute : source.attributes())
+      attributes.push_back({attribute.name(), value(attribute)});
+    std::vector<Destination> destinations;
+    for (const schema::Destination& destination : source.destinations()) {
+      const Buffer buffer = destination.has_output() ? Buffer{Buffer::Kind::kOutput, destination.output()}
+                                                     : Buffer{Buffer::Kind::kSlot, destination.slot()};
+      destinations.push_back({buffer, to_vector(destination.axis_order())});
+    }
+    return {ir::make_op(source.op(), attributes), to_vector(source.inputs()), std::move(destinations),
+            to_vector(source.nodes()),
+            Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth()}};
+  }
+
+  std::vector<ir::Size> symbols_;
+  std::vector<ir::Size> sizes_;
+};
+
+}  // namespace
+
+std::string encode_metadata(const Plan& plan, std::span<const uint64_t> weight_offsets) {
+  return Encoder().encode(plan, weight_offsets);
+}
+
+Plan decode_metadata(std::string_view metadata, const SharedBytes& weights, const DeviceFinder& find_device) {
+  schema::Plan message;
+  if (!message.ParseFromString(metadata)) fail(ErrorKind::kInvalidPlan, "its metadata cannot be parsed");
+  return Decoder().decode(message, weights, find_device(message.target()));
+}
+
+}  // namespace tilefuse::runtime

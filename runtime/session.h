@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/device.h"
+#include "runtime/plan.h"
+
+namespace tilefuse::runtime {
+
+// Runs one plan, for one caller at a time. It owns the arena and the queue, and stays usable after a
+// run has failed. Once it has seen the largest shapes, a run on tuned kernels allocates nothing.
+class Session {
+ public:
+  Session(std::shared_ptr<const Plan> plan, const Device& device, int threads);
+
+  // Checks the inputs, and gives the shapes of the outputs. They are valid until the next call.
+  std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
+
+  // All tensors are dense, and no output may overlap another tensor. If `seconds` is not empty, the
+  // time of each step that is not a view is added to its entry.
+  void run(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs,
+           std::span<double> seconds = {});
+
+ private:
+  // A step that runs, and the tensors that its kernel is bound to.
+  struct Binding {
+    const Step* step;
+    std::vector<ir::TensorView> inputs;
+    std::vector<ir::TensorView> outputs;
+    bool touches_caller_memory;
+  };
+
+  void check_outputs(std::span<const ir::TensorView> outputs) const;
+  void check_overlaps(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs) const;
+  // Notes where the caller's tensors are, and says whether any has moved.
+  bool note_addresses(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
+  void lay_out_arena();
+  void bind_kernels(bool all);
+  ir::TensorView view_of(ValueId id) const;
+
+  std::shared_ptr<const Plan> plan_;
+  std::unique_ptr<Queue> queue_;
+  std::vector<std::unique_ptr<Kernel>> kernels_;
+  std::vector<Binding> bindings_;  // One for each kernel.
+
+  std::vector<int64_t> symbols_;
+  std::vector<ir::Extents> output_shapes_;
+  std::vector<std::byte*> caller_addresses_;  // The inputs', then the outputs'.
+  std::vector<int64_t> slot_offsets_;
+  GrowingBuffer arena_;
+  std::byte* arena_address_ = nullptr;
+
+  // Binding is skipped for as long as the shapes and the addresses stay the same.
+  std::vector<int64_t> bound_symbols_;
+  bool is_bound_ = false;
+};
+
+}  // namespace tilefuse::runtime
