@@ -1,0 +1,22 @@
+# The only code that is compiled once for each instruction set. It needs nothing but Highway.
+add_library(tilefuse_simd STATIC simd/primitives.cc)
+target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
+# At -O2, GCC keeps the accumulators in memory.
+target_compile_options(tilefuse_simd PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+
+add_library(tilefuse_cpu STATIC
+  device.cc
+  panels.cc
+  queue.cc
+  tiling.cc
+  vector_program.cc
+  kernels/attention.cc
+  kernels/map.cc
+  kernels/matmul.cc
+  kernels/movement.cc
+  kernels/reduce.cc
+  kernels/rows.cc
+  kernels/selection.cc
+)
+target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE TBB::tbb)

@@ -1,0 +1,69 @@
+#include "backend/cpu/device.h"
+
+#include <cstdlib>
+
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/panels.h"
+#include "backend/cpu/queue.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+void check_layout(std::string_view layout) {
+  if (layout != kPanelLayout) fail(ErrorKind::kInvalidPlan, "the CPU has no weight layout {}", quote(layout));
+}
+
+}  // namespace
+
+const Primitives& default_primitives() {
+  const char* wanted = std::getenv("TILEFUSE_ISA");
+  std::vector<std::string> names;
+  for (const Primitives* simd : supported_primitives()) {
+    if (!wanted || *wanted == '\0' || simd->name == wanted) return *simd;
+    names.emplace_back(simd->name);
+  }
+  fail(ErrorKind::kInvalidArgument, "TILEFUSE_ISA is {}, but this CPU has {}", quote(wanted ? wanted : ""),
+       quote_list(names));
+}
+
+std::unique_ptr<runtime::Queue> Device::make_queue(int threads) const {
+  return cpu::make_queue(simd_, threads > 0 ? threads : available_threads());
+}
+
+runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtime::Step& step,
+                                         std::optional<ir::Bindings> symbols) const {
+  const KernelPointer kernel = make_tuned_kernel({plan, step, simd_, available_threads()});
+  if (!kernel || !symbols) return {kernel != nullptr};
+  // Binding reads no element, so the tensors need no memory.
+  const auto views = [&](std::span<const runtime::ValueId> ids) {
+    std::vector<ir::TensorView> result;
+    for (const runtime::ValueId id : ids) {
+      const auto& [type, buffer, layout] = plan.values[id];
+      result.push_back(
+          {type.element, ir::evaluate(type.shape, *symbols), ir::evaluate(layout.strides, *symbols)});
+      ir::byte_count(type.element, result.back().shape);
+    }
+    return result;
+  };
+  kernel->bind({views(step.inputs), views(step.outputs), *symbols});
+  return {true, kernel->work().tiles[0] > 0 ? kernel->describe_tile() : ""};
+}
+
+std::string_view Device::preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
+                                          size_t operand) const {
+  return operand == 1 && is_tuned_matmul(op, inputs) ? kPanelLayout : runtime::kRowMajor;
+}
+
+SharedBytes Device::pack(std::string_view layout, const ir::TensorView& weight) const {
+  check_layout(layout);
+  return pack_panels(weight);
+}
+
+int64_t Device::packed_bytes(std::string_view layout, ElementType type, const ir::Extents& shape) const {
+  check_layout(layout);
+  return panel_bytes(type, shape);
+}
+
+}  // namespace tilefuse::cpu

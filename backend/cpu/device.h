@@ -1,0 +1,29 @@
+#pragma once
+
+#include "backend/cpu/simd/primitives.h"
+#include "runtime/device.h"
+
+namespace tilefuse::cpu {
+
+// The best instruction set of this CPU, or the one that the environment variable TILEFUSE_ISA names.
+const Primitives& default_primitives();
+
+class Device final : public runtime::Device {
+ public:
+  explicit Device(const Primitives& simd = default_primitives()) : simd_(simd) {}
+
+  std::string_view name() const override { return "cpu"; }
+  std::unique_ptr<runtime::Queue> make_queue(int threads) const override;
+  runtime::KernelSummary summarize(const runtime::Plan& plan, const runtime::Step& step,
+                                   std::optional<ir::Bindings> symbols) const override;
+
+  std::string_view preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
+                                    size_t operand) const override;
+  SharedBytes pack(std::string_view layout, const ir::TensorView& weight) const override;
+  int64_t packed_bytes(std::string_view layout, ElementType type, const ir::Extents& shape) const override;
+
+ private:
+  const Primitives& simd_;
+};
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,201 @@
+// A tile is a block of one head's queries. It meets the keys chunk by chunk, keeping for each query the
+// largest score so far, the sum of the weights and the weighted sum of the values, and rescaling the last
+// two when the first grows. So the scores are never held whole, and memory is linear in the sequence.
+#include "ir/ops/attention.h"
+
+#include <fmt/format.h>
+
+#include <cmath>
+#include <limits>
+
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/panels.h"
+#include "backend/cpu/vector_program.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Chunks start at multiples of this whatever the tile, so a query's bits do not depend on the others.
+constexpr int64_t kKeyChunk = 256;
+// The scores of this many queries, 12 kB, stay in L1 from the first product to the second.
+constexpr int64_t kQueryGroup = 12;
+// Each tile converts every key and value again, which this many queries repay.
+constexpr int64_t kMostQueries = 264;
+constexpr int64_t kFewestQueries = 24;
+
+class AttentionKernel final : public TiledKernel {
+ public:
+  AttentionKernel(const KernelContext& context, const ir::Attention& op)
+      : TiledKernel(context),
+        op_(op),
+        scores_(op.scores, context.simd),
+        sides_(context.step.inputs.size() - ir::Attention::kOperands) {}
+
+  void run(const Tile& tile) const override {
+    const Grid::Cell cell = grid_[tile.index];
+    const Scratch scratch = carve(tile.scratch);
+    const int64_t queries = cell.rows.size;
+    simd().load(matrix_at(q_, cell.batch).at(cell.rows.begin, 0), queries, depth_, scratch.queries,
+                padded(depth_));
+    rescale(scratch.queries, queries * padded(depth_), op_.query_scale);
+    std::fill_n(scratch.largest, queries, -kInfinity);
+    std::fill_n(scratch.total, queries, 0.0F);
+    std::fill_n(scratch.sums, queries * padded(width_), 0.0F);
+
+    const Partition groups{queries, kQueryGroup};
+    for (int64_t chunk = 0; chunk < chunks_.count(); ++chunk) {
+      const Range keys = chunks_[chunk];
+      PanelRow::of_matrix(matrix_at(k_, cell.batch).at(0, keys.begin))
+          .load(simd(), depth_, keys.size, scratch.keys);
+      rescale(scratch.keys, depth_ * padded(keys.size), op_.key_scale);
+      PanelRow::of_matrix(matrix_at(v_, cell.batch).at(keys.begin, 0))
+          .load(simd(), keys.size, width_, scratch.values);
+      for (int64_t group = 0; group < groups.count(); ++group) attend(cell, groups[group], keys, scratch);
+    }
+    finish(cell, scratch);
+  }
+
+  std::string describe_tile() const override {
+    return fmt::format("{} queries x {} keys", grid_.rows.piece, std::min(chunks_.extent, kKeyChunk));
+  }
+
+ private:
+  struct Scratch {
+    float* program;
+    float* queries;  // [queries][depth]
+    float* keys;     // [depth, chunk] in panels
+    float* values;   // [chunk, width] in panels
+    float* scores;   // [group][chunk]
+    float* sums;     // [queries][width]
+    float* largest;  // [queries]
+    float* total;    // [queries]
+  };
+
+  Work divide(const ir::Evaluation& tensors) override {
+    output_ = tensors.output();
+    const size_t row_axis = output_.rank() - 2;
+    const int64_t queries = output_.shape[row_axis];
+    const int64_t keys = tensors.inputs[2].shape[tensors.inputs[2].rank() - 2];
+    depth_ = tensors.inputs[0].shape.back();
+    width_ = output_.shape.back();
+    const auto broadcast = [&](const ir::TensorView& view, int64_t rows, int64_t columns) {
+      ir::Extents shape = output_.shape;
+      shape[row_axis] = rows;
+      shape.back() = columns;
+      return view.broadcast_to(shape);
+    };
+    q_ = broadcast(tensors.inputs[0], queries, depth_);
+    k_ = broadcast(tensors.inputs[1], depth_, keys);
+    v_ = broadcast(tensors.inputs[2], keys, width_);
+    for (size_t i = 0; i < sides_.size(); ++i)
+      sides_[i] = broadcast(tensors.inputs[ir::Attention::kOperands + i], queries, keys);
+
+    const ir::Extents heads = output_.shape.first(row_axis);
+    const int64_t blocks_wanted = threads() == 1 ? 1 : ceil_div(4 * int64_t{threads()}, heads.product());
+    const int64_t block = std::clamp(ceil_div(queries, blocks_wanted), kFewestQueries, kMostQueries);
+    grid_ = {heads, Partition::even(queries, block, kQueryGroup), {width_, width_}};
+    chunks_ = {keys, kKeyChunk};
+
+    const int64_t rows = grid_.rows.piece;
+    ScratchLayout scratch;
+    offsets_ = {scratch.take(scores_.scratch_floats()),
+                scratch.take(rows * padded(depth_)),
+                scratch.take(depth_ * kKeyChunk),
+                scratch.take(kKeyChunk * padded(width_)),
+                scratch.take(kQueryGroup * kKeyChunk),
+                scratch.take(rows * padded(width_)),
+                scratch.take(rows),
+                scratch.take(rows)};
+    return {{grid_.count()}, scratch.size()};
+  }
+
+  Scratch carve(float* memory) const {
+    return std::apply([&](auto... offset) { return Scratch{memory + offset...}; }, offsets_);
+  }
+
+  void rescale(float* block, int64_t count, double factor) const {
+    if (factor != 1) simd().scale(block, count, static_cast<float>(factor));
+  }
+
+  // One group of the tile's queries against one chunk of keys.
+  void attend(const Grid::Cell& cell, Range group, Range keys, const Scratch& scratch) const {
+    const int64_t stride = padded(keys.size);
+    const int64_t sums_stride = padded(width_);
+    simd().multiply({group.size, stride / kPanel, depth_, scratch.queries + group.begin * padded(depth_),
+                     padded(depth_), scratch.keys, depth_ * kPanel, scratch.scores, stride,
+                     /*accumulate=*/false});
+    if (!op_.scores.empty()) {
+      const Matrix block = Matrix::of_floats(scratch.scores, stride);
+      const ProgramInputs inputs(block, sides_,
+                                 {cell.batch, {cell.rows.begin + group.begin, group.size}, keys});
+      scores_.run(inputs, group.size, keys.size, block, scratch.program);
+    }
+
+    // Two loops, so that one row's wait for its maximum overlaps with the work on the next.
+    std::array<float, kQueryGroup> largest;
+    for (int64_t i = 0; i < group.size; ++i) {
+      float* row = scratch.scores + i * stride;
+      std::fill(row + keys.size, row + stride, -kInfinity);
+      largest[i] = std::max(scratch.largest[group.begin + i], simd().largest(row, stride));
+    }
+    for (int64_t i = 0; i < group.size; ++i) {
+      const int64_t query = group.begin + i;
+      const float before = std::exchange(scratch.largest[query], largest[i]);
+      if (largest[i] > before && keys.begin > 0) {
+        const float decay = std::exp(before - largest[i]);
+        scratch.total[query] *= decay;
+        simd().scale(scratch.sums + query * sums_stride, sums_stride, decay);
+      }
+      // While all is masked the weights must be 0, since later keys may not be.
+      scratch.total[query] +=
+          simd().exponentiate(scratch.scores + i * stride, stride, largest[i] == -kInfinity ? 0 : largest[i]);
+    }
+
+    simd().multiply({group.size, sums_stride / kPanel, keys.size, scratch.scores, stride, scratch.values,
+                     keys.size * kPanel, scratch.sums + group.begin * sums_stride, sums_stride,
+                     /*accumulate=*/true});
+  }
+
+  void finish(const Grid::Cell& cell, const Scratch& scratch) const {
+    const int64_t stride = padded(width_);
+    for (int64_t query = 0; query < cell.rows.size; ++query) {
+      // The total is 0 or NaN just where softmax gives NaN, or where there are no keys to sum over.
+      const float total = scratch.total[query];
+      if (total > 0 || (!op_.nan_is_zero && chunks_.extent > 0)) {
+        simd().scale(scratch.sums + query * stride, stride, 1 / total);
+      } else {
+        std::fill_n(scratch.sums + query * stride, stride, 0.0F);
+      }
+    }
+    simd().store(scratch.sums, stride, cell.rows.size, width_, matrix_at(output_, cell));
+  }
+
+  const ir::Attention& op_;
+  VectorProgram scores_;
+
+  ir::TensorView q_;
+  ir::TensorView k_;
+  ir::TensorView v_;
+  ir::TensorView output_;
+  std::vector<ir::TensorView> sides_;
+  int64_t depth_ = 0;
+  int64_t width_ = 0;
+  Grid grid_;
+  Partition chunks_;
+  std::array<int64_t, sizeof(Scratch) / sizeof(float*)> offsets_{};
+};
+
+}  // namespace
+
+KernelPointer make_attention(const KernelContext& context) {
+  const auto* op = context.step.op.as<ir::Attention>();
+  if (!op || !op->scores.fits_float_lanes()) return nullptr;
+  const ir::Types inputs = context.plan.types_of(context.step.inputs);
+  if (!ir::is_float32_or_half(inputs[0].element) || !ir::is_float32_or_half(inputs[2].element))
+    return nullptr;
+  return std::make_unique<AttentionKernel>(context, *op);
+}
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,30 @@
+// The tuned kernels. Each maker gives null for a step that it cannot run.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/cpu/tiled_kernel.h"
+
+namespace tilefuse::cpu {
+
+using KernelPointer = std::unique_ptr<TiledKernel>;
+
+KernelPointer make_attention(const KernelContext& context);
+KernelPointer make_copy(const KernelContext& context);
+KernelPointer make_gather(const KernelContext& context);
+KernelPointer make_map(const KernelContext& context);
+KernelPointer make_matmul(const KernelContext& context);
+KernelPointer make_normalize(const KernelContext& context);
+KernelPointer make_reduce(const KernelContext& context);
+KernelPointer make_softmax(const KernelContext& context);
+
+// The first of the above that takes the step, or null.
+KernelPointer make_tuned_kernel(const KernelContext& context);
+// The op's own `evaluate`, as a single tile.
+KernelPointer make_plain_kernel(const KernelContext& context);
+
+// Whether make_matmul takes this op, and so can read its weight in panels.
+bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs);
+
+}  // namespace tilefuse::cpu

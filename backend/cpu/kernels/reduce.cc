@@ -1,0 +1,84 @@
+// A float reduction along one axis, such as mean pooling. The results lie in the lanes, and the
+// reduced axis runs down the rows of a block.
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/tiling.h"
+#include "ir/ops/reductions.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+// This many partial results are kept for each column, which also keeps long sums accurate.
+constexpr int64_t kBlockRows = 32;
+constexpr int64_t kBlockColumns = 64;
+constexpr int64_t kBlockFloats = kBlockRows * kBlockColumns;
+
+class ReduceKernel final : public TiledKernel {
+ public:
+  ReduceKernel(const KernelContext& context, const ir::Reduce& op)
+      : TiledKernel(context),
+        op_(op),
+        combine_(context.simd.find_loop(ir::monoid_of(op.reduction, ElementType::kFloat32).combine,
+                                        ElementType::kFloat32)),
+        identity_(static_cast<float>(ir::monoid_of(op.reduction, ElementType::kFloat32).identity.as_real())) {
+  }
+
+  void run(const Tile& tile) const override {
+    const Grid::Cell cell = grid_[tile.index];
+    const int64_t width = padded(cell.columns.size);
+    float* partial = tile.scratch;
+    float* block = partial + kBlockFloats;
+    const auto fold_in = [&](const float* rows, int64_t count) {
+      const std::array<Lanes, 2> operands{{{partial, width, -1}, {rows, width, -1}}};
+      combine_(operands.data(), count, width, partial, width);
+    };
+
+    for (int64_t row = 0; row < cell.rows.size; ++row) {
+      Matrix input = matrix_at(views_[1], cell).at(row, 0);
+      input.row_stride = stride_;
+      std::fill_n(partial, kBlockRows * width, identity_);
+      for (int64_t done = 0; done < length_; done += kBlockRows) {
+        const int64_t count = std::min(kBlockRows, length_ - done);
+        simd().load(input.at(done, 0), count, cell.columns.size, block, width);
+        fold_in(block, count);
+      }
+      for (int64_t half = kBlockRows / 2; half > 0; half /= 2) fold_in(partial + half * width, half);
+      if (op_.reduction == ir::Reduction::kMean) {
+        for (float& sum : std::span(partial, width)) sum /= static_cast<float>(length_);
+      }
+      simd().store(partial, width, 1, cell.columns.size, matrix_at(views_[0], cell).at(row, 0));
+    }
+  }
+
+ private:
+  Work divide(const ir::Evaluation& tensors) override {
+    const int64_t axis = op_.axes.front();
+    length_ = tensors.inputs[0].shape[axis];
+    stride_ = tensors.inputs[0].strides[axis];
+    views_ = {tensors.output(), tensors.inputs[0].narrowed(axis, 0, 1)};
+    ir::coalesce_axes(views_, 0, 2);
+    const ir::Extents& shape = views_[0].shape;
+    grid_ = {shape.first(shape.size() - 2), {shape[shape.size() - 2], 1}, {shape.back(), kBlockColumns}};
+    return {.tiles = {grid_.count()}, .scratch_floats = 2 * kBlockFloats};
+  }
+
+  const ir::Reduce& op_;
+  Loop combine_;
+  float identity_;
+  std::array<ir::TensorView, 2> views_;  // The output, and the input's first slice along the axis.
+  int64_t length_ = 0;
+  int64_t stride_ = 0;
+  Grid grid_;
+};
+
+}  // namespace
+
+KernelPointer make_reduce(const KernelContext& context) {
+  const auto* op = context.step.op.as<ir::Reduce>();
+  if (!op || op->axes.size() != 1 ||
+      !ir::is_float32_or_half(context.plan.values[context.step.inputs[0]].type.element)) {
+    return nullptr;
+  }
+  return std::make_unique<ReduceKernel>(context, *op);
+}
+
+}  // namespace tilefuse::cpu

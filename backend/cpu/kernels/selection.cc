@@ -1,0 +1,35 @@
+#include "backend/cpu/kernels/kernels.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+class PlainKernel final : public TiledKernel {
+ public:
+  using TiledKernel::TiledKernel;
+
+  void run(const Tile& /*tile*/) const override { step().op.evaluate(tensors_); }
+
+ private:
+  Work divide(const ir::Evaluation& tensors) override {
+    tensors_ = tensors;
+    return {.tiles = {1}};
+  }
+
+  ir::Evaluation tensors_;
+};
+
+}  // namespace
+
+KernelPointer make_tuned_kernel(const KernelContext& context) {
+  for (const auto make : {make_matmul, make_attention, make_normalize, make_softmax, make_reduce, make_map,
+                          make_gather, make_copy}) {
+    if (KernelPointer kernel = make(context)) return kernel;
+  }
+  return nullptr;
+}
+
+KernelPointer make_plain_kernel(const KernelContext& context) {
+  return std::make_unique<PlainKernel>(context);
+}
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,126 @@
+// The register tile that every matrix product runs on.
+#if defined(TILEFUSE_SIMD_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TILEFUSE_SIMD_MULTIPLY_INL_H
+#undef TILEFUSE_SIMD_MULTIPLY_INL_H
+#else
+#define TILEFUSE_SIMD_MULTIPLY_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tilefuse::cpu::HWY_NAMESPACE {
+
+// The largest tile whose sums, one row of b and one broadcast of a fit in the registers:
+//   AVX-512  6 x 64  24 + 4 + 1 of 32        NEON  6 x 16  24 + 4 + 1 of 32
+//   AVX2     6 x 16  12 + 2 + 1 of 16        SSE2  2 x 16   8 + 4 + 2 of 16, with no fused multiply-add
+inline constexpr int64_t kTileRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 6;
+inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
+
+// Each turn of the inner loop takes this many values of k, and prefetches once for each panel.
+inline constexpr int64_t kUnroll = 4;
+
+struct Prefetch {
+  const float* next;
+  int64_t step;
+};
+
+template <int64_t kRows, int64_t kPanels>
+class Tile {
+ public:
+  HWY_INLINE Tile(const Product& product, const float* c) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        sums_[row][v] = product.accumulate ? read(c + row * product.c_stride + v * kLanes) : splat(0);
+      }
+    }
+  }
+
+  // Adds the product of one column of a and one row of b.
+  HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
+    std::array<Vector, kVectors> weights;
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v)
+      weights[v] = read(b + v / kPanelVectors * b_stride + v % kPanelVectors * kLanes);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Vector factor = splat(a[row * a_stride]);
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::MulAdd(factor, weights[v], sums_[row][v]);
+    }
+  }
+
+  HWY_INLINE void store(float* c, int64_t c_stride) const {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) write(sums_[row][v], c + row * c_stride + v * kLanes);
+    }
+  }
+
+ private:
+  static constexpr int64_t kVectors = kPanels * kPanelVectors;
+
+  std::array<std::array<Vector, kVectors>, kRows> sums_;
+};
+
+// kRows rows from `row` on, and all the panels from `panel` on: kPanels at a time, then fewer.
+template <int64_t kRows, int64_t kPanels = kTilePanels>
+HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t panel, Prefetch prefetch) {
+  const int64_t a_stride = product.a_stride;
+  const int64_t b_stride = product.b_stride;
+  for (; panel + kPanels <= product.panels; panel += kPanels) {
+    const float* a = product.a + row * a_stride;
+    const float* b = product.b + panel * b_stride;
+    const float* next = prefetch.next + panel * b_stride;
+    float* c = product.c + row * product.c_stride + panel * kPanel;
+
+    Tile<kRows, kPanels> tile(product, c);
+    for (const float* end = a + product.depth / kUnroll * kUnroll; a != end;
+         a += kUnroll, b += kUnroll * kPanel) {
+      for (int64_t p = 0; p < kPanels; ++p) __builtin_prefetch(next + p * b_stride, 0, /*to the L2 cache*/ 2);
+      next += prefetch.step;
+#pragma GCC unroll 4
+      for (int64_t k = 0; k < kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
+    }
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < product.depth % kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
+    tile.store(c, product.c_stride);
+  }
+  if constexpr (kPanels > 1) {
+    if (panel < product.panels) multiply_rows<kRows, kPanels / 2>(product, row, panel, prefetch);
+  }
+}
+
+template <size_t... kRowsLessOne>
+constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
+  return std::array{multiply_rows<kRowsLessOne + 1>...};
+}
+
+inline void multiply(const Product& product) {
+  constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
+  if (product.rows == 0) return;
+  // Rows are shared out evenly, since a last tile of one or two could not keep the multipliers busy.
+  const int64_t tiles = (product.rows + kTileRows - 1) / kTileRows;
+  const int64_t fewest = product.rows / tiles;
+  const int64_t taller_tiles = product.rows % tiles;
+  // Each tile fetches its share of the next b, at most a cache line a turn.
+  Prefetch prefetch{product.b, 0};
+  if (product.next_b) prefetch = {product.next_b, std::min(kPanel, (kUnroll * kPanel + tiles - 1) / tiles)};
+
+  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
+    const int64_t rows = tile < taller_tiles ? fewest + 1 : fewest;
+    kByRowCount[rows - 1](product, row, 0, prefetch);
+    row += rows;
+    prefetch.next += product.depth / kUnroll * prefetch.step;
+  }
+}
+
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

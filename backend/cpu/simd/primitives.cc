@@ -1,0 +1,60 @@
+#include "backend/cpu/simd/primitives.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <limits>
+#include <utility>
+#include <vector>
+
+// Each target costs compile time, so only these are kept: AVX-512, AVX2 and SSE2 on x86, and NEON on Arm.
+// SVE's vectors cannot be held in arrays.
+#define HWY_DISABLED_TARGETS                                                                       \
+  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_AVX3_DL | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | \
+   HWY_NEON_BF16 | HWY_NEON)
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/simd/primitives.cc"
+#include <hwy/foreach_target.h>  // Includes this file once more for each target.
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/convert-inl.h"
+#include "backend/cpu/simd/loops-inl.h"
+#include "backend/cpu/simd/multiply-inl.h"
+#include "backend/cpu/simd/rows-inl.h"
+
+namespace tilefuse::cpu::HWY_NAMESPACE {
+
+constexpr std::string_view kName = HWY_TARGET == HWY_AVX3             ? "avx512"
+                                   : HWY_TARGET == HWY_AVX2           ? "avx2"
+                                   : HWY_TARGET == HWY_SSE2           ? "sse2"
+                                   : (HWY_TARGET & HWY_ALL_NEON) != 0 ? "neon"
+                                                                      : "generic";
+
+constexpr Primitives kPrimitives{kName,     kTileRows, multiply,     load,  store,
+                                 find_loop, largest,   exponentiate, scale, normalize};
+
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace tilefuse::cpu {
+
+std::span<const Primitives* const> supported_primitives() {
+  static const std::vector<const Primitives*> tables = [] {
+    std::vector<std::pair<int64_t, const Primitives*>> compiled;
+#define TILEFUSE_ADD_TARGET(target, space) compiled.emplace_back(target, &space::kPrimitives);
+    HWY_VISIT_TARGETS(TILEFUSE_ADD_TARGET)
+#undef TILEFUSE_ADD_TARGET
+    std::ranges::sort(compiled);  // Highway gives the better targets the lower bits.
+    std::vector<const Primitives*> supported;
+    for (const auto& [target, table] : compiled) {
+      if ((hwy::SupportedTargets() & target) != 0) supported.push_back(table);
+    }
+    return supported;
+  }();
+  return tables;
+}
+
+}  // namespace tilefuse::cpu
+#endif

@@ -1,0 +1,95 @@
+// The inner loops, as a table of function pointers for each instruction set. Everything above them
+// (tiles, batches, programs) is written once, in ordinary C++.
+//
+// They compute on blocks of float32 whose rows are padded to a multiple of kPanel, so only `load` and
+// `store` ever meet a partial vector, another element type or a stride between columns.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "ir/function.h"
+#include "tilefuse/element_type.h"
+
+namespace tilefuse::cpu {
+
+// The columns in a panel: one cache line, and a whole number of vectors on every instruction set.
+inline constexpr int64_t kPanel = 16;
+
+constexpr int64_t padded(int64_t columns) { return (columns + kPanel - 1) / kPanel * kPanel; }
+
+// Elements of any type, in any arrangement. Strides count elements.
+struct Matrix {
+  std::byte* data;
+  ElementType type;
+  int64_t element_bytes;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  static Matrix of_floats(const float* data, int64_t row_stride) {
+    return {reinterpret_cast<std::byte*>(const_cast<float*>(data)), ElementType::kFloat32, sizeof(float),
+            row_stride, 1};
+  }
+  Matrix at(int64_t row, int64_t column) const {
+    return {data + (row * row_stride + column * column_stride) * element_bytes, type, element_bytes,
+            row_stride, column_stride};
+  }
+  // Whether each row is an array of floats already.
+  bool has_float_rows() const { return type == ElementType::kFloat32 && column_stride == 1; }
+  float* floats() const { return reinterpret_cast<float*>(data); }
+};
+
+// c = a · b, or c += a · b. Each element of c takes its terms one by one in the order of k, so its bits
+// depend neither on the instruction set's tile nor on how the caller divides the work.
+struct Product {
+  int64_t rows;
+  int64_t panels;
+  int64_t depth;
+  const float* a;  // [rows][depth]
+  int64_t a_stride;
+  const float* b;  // [panels][depth][kPanel]
+  int64_t b_stride;
+  float* c;  // [rows][panels * kPanel]
+  int64_t c_stride;
+  bool accumulate;
+  const float* next_b = nullptr;  // Laid out like b, and fetched into the cache along the way.
+};
+
+// An operand of a Loop. A row stride of 0 repeats one row; a column mask of 0 repeats one panel.
+struct Lanes {
+  const float* data;
+  int64_t row_stride;
+  int64_t column_mask;
+};
+
+// One scalar function over a block. Bools are 0 and 1. `out` may be one of the operands.
+using Loop = void (*)(const Lanes* operands, int64_t rows, int64_t padded_columns, float* out,
+                      int64_t out_stride);
+
+struct Primitives {
+  std::string_view name;
+  int64_t tile_rows;  // Of the block of c that `multiply` holds in registers.
+
+  void (*multiply)(const Product& product);
+  // Converts to float32, and pads each row with zeros.
+  void (*load)(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
+  // Converts to float32, float16, bfloat16 or bool.
+  void (*store)(const float* from, int64_t from_stride, int64_t rows, int64_t columns, const Matrix& to);
+  // Null for a function that has no vector form. `result` matters only to kCast, which rounds to it.
+  Loop (*find_loop)(ir::Function function, ElementType result);
+
+  // These three take padded rows. `largest` may ignore NaN.
+  float (*largest)(const float* row, int64_t count);
+  // Replaces x by exp(x - shift), where x <= shift, and gives the sum.
+  float (*exponentiate)(float* row, int64_t count, float shift);
+  void (*scale)(float* row, int64_t count, float factor);
+  // ir::Normalize without its epilogue. The row must be padded with zeros.
+  void (*normalize)(float* row, int64_t columns, float epsilon, bool centered);
+};
+
+// The tables that this CPU can run, from the fastest to the baseline.
+std::span<const Primitives* const> supported_primitives();
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "backend/cpu/simd/primitives.h"
+#include "runtime/device.h"
+
+namespace tilefuse::cpu {
+
+// What a kernel is made from.
+struct KernelContext {
+  const runtime::Plan& plan;
+  const runtime::Step& step;
+  const Primitives& simd;
+  int threads;
+};
+
+// A step's work for the tensors that it is bound to: one or two phases, each a grid of tiles that may
+// run in any order and at the same time. Every result must be the same for any number of threads.
+struct Work {
+  std::array<int64_t, 2> tiles{};
+  int64_t scratch_floats = 0;    // For each thread.
+  int64_t workspace_floats = 0;  // Shared by all tiles, to carry results from one phase to the next.
+};
+
+struct Tile {
+  size_t phase;
+  int64_t index;
+  float* scratch;
+  float* workspace;
+};
+
+// A kernel computes one tile at a time. It never forks or waits, and unless it is the plain `evaluate`
+// it never allocates.
+class TiledKernel : public runtime::Kernel {
+ public:
+  explicit TiledKernel(const KernelContext& context)
+      : step_(context.step), simd_(context.simd), threads_(context.threads) {}
+
+  void bind(const ir::Evaluation& tensors) final;
+  virtual void run(const Tile& tile) const = 0;
+  // For `inspect`, once bound.
+  virtual std::string describe_tile() const { return ""; }
+
+  const runtime::Step& step() const { return step_; }
+  const Work& work() const { return work_; }
+
+ protected:
+  // Called only if there is something to compute: the outputs are not all empty.
+  virtual Work divide(const ir::Evaluation& tensors) = 0;
+
+  const Primitives& simd() const { return simd_; }
+  int threads() const { return threads_; }
+
+ private:
+  const runtime::Step& step_;
+  const Primitives& simd_;
+  int threads_;
+  Work work_;
+};
+
+inline void TiledKernel::bind(const ir::Evaluation& tensors) {
+  const bool is_idle =
+      std::ranges::all_of(tensors.outputs, [](const ir::TensorView& output) { return output.count() == 0; });
+  work_ = is_idle ? Work() : divide(tensors);
+}
+
+// Hands out the parts of a thread's scratch memory as offsets, each on a cache line of its own.
+class ScratchLayout {
+ public:
+  int64_t take(int64_t floats) { return std::exchange(size_, size_ + padded(floats)); }
+  int64_t size() const { return size_; }
+
+ private:
+  int64_t size_ = 0;
+};
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,78 @@
+#include "backend/cpu/tiling.h"
+
+#include <unistd.h>
+
+namespace tilefuse::cpu {
+namespace {
+
+// Arm systems often do not say; `typical` then stands in.
+int64_t cache_floats(int level, int64_t typical_bytes) {
+  const int64_t bytes = sysconf(level);
+  return (bytes > 0 ? bytes : typical_bytes) / static_cast<int64_t>(sizeof(float));
+}
+
+}  // namespace
+
+Partition Partition::even(int64_t extent, int64_t largest, int64_t unit) {
+  const int64_t whole = std::max<int64_t>(extent, 1);
+  return {extent, round_up(ceil_div(whole, ceil_div(whole, std::max(largest, unit))), unit)};
+}
+
+Grid Grid::for_streaming(const ir::Extents& shape, bool keep_rows_whole) {
+  constexpr int64_t kTileElements = 8192;  // A few microseconds of work.
+  const int64_t width = shape.back();
+  const Partition columns = Partition::even(width, keep_rows_whole ? width : kTileElements, kPanel);
+  return {shape.first(shape.size() - 2),
+          Partition::even(shape[shape.size() - 2], kTileElements / columns.piece), columns};
+}
+
+Grid::Cell Grid::operator[](int64_t index) const {
+  const int64_t across = columns.count();
+  const int64_t down = rows.count();
+  return {ir::index_at(batch, index / across / down), rows[index / across % down], columns[index % across]};
+}
+
+Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {
+  // A stride that is never taken may as well be the convenient one.
+  const int64_t column_stride = view.shape.back() == 1 ? 1 : view.strides.back();
+  return {view.address(batch), view.type, ir::bytes_of(view.type), view.strides[view.rank() - 2],
+          column_stride};
+}
+
+MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning& overrides, int threads) {
+  static const int64_t l1_floats = cache_floats(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
+  static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
+
+  // Six rows of a stay in a third of L1 while the panels of b stream past them from L2.
+  const int64_t depth = Partition::even(shape.depth, l1_floats / 3 / 6, 4).piece;
+  int64_t columns = Partition::even(shape.columns, shape.converts_a ? 256 : 64, 64).piece;
+  int64_t rows =
+      Partition::even(shape.rows, std::min<int64_t>(l2_floats / 2 / depth, shape.converts_b ? 288 : 144))
+          .piece;
+
+  // Then smaller, until each thread has several tiles and the last to finish leaves the others idle only
+  // briefly.
+  constexpr int64_t kLeastWork = 1 << 18;  // Multiply-adds; less would not repay waking a thread.
+  const int64_t wanted = threads == 1 ? 1 : 4 * threads;
+  const auto tiles = [&] {
+    return shape.batch * ceil_div(shape.rows, rows) * ceil_div(shape.columns, columns);
+  };
+  while (tiles() < wanted && rows * std::min(columns, shape.columns) * shape.depth >= 2 * kLeastWork) {
+    if (columns > 64 || (rows < 48 && columns > kPanel)) {
+      columns = padded(columns / 2);
+    } else if (rows >= 12) {
+      rows = ceil_div(rows, 2);
+    } else {
+      break;
+    }
+  }
+
+  const auto pick = [](int64_t wanted_size, int64_t chosen, int64_t extent) {
+    return std::clamp<int64_t>(extent, 1, wanted_size > 0 ? wanted_size : chosen);
+  };
+  return {pick(overrides.tile_rows, rows, shape.rows),
+          padded(pick(overrides.tile_columns, columns, shape.columns)),
+          pick(overrides.tile_depth, depth, shape.depth)};
+}
+
+}  // namespace tilefuse::cpu
