@@ -1,0 +1,35 @@
+#include "api/bridge.h"
+
+#include "backend/cpu/device.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::api {
+
+const runtime::Device& find_device(std::string_view target) {
+  static const cpu::Device cpu_device;
+  if (target != cpu_device.name()) fail(ErrorKind::kUnsupported, "there is no target {}", quote(target));
+  return cpu_device;
+}
+
+ir::TensorView view_of(const Tensor& tensor) {
+  return ir::TensorView::dense(tensor.type(), ir::Extents(tensor.shape()), tensor.bytes().data());
+}
+
+Tensor to_public(const ir::Tensor& tensor) {
+  return Tensor::borrow(tensor.type, {tensor.shape.begin(), tensor.shape.end()}, tensor.data, tensor.owner);
+}
+
+TensorInfo to_public(const ir::Port& port) {
+  TensorInfo info{port.name, port.type.element};
+  for (const ir::Size& size : port.type.shape) info.shape.push_back({size.constant(), format_as(size)});
+  return info;
+}
+
+std::vector<TensorInfo> to_public(std::span<const ir::Port> ports) {
+  std::vector<TensorInfo> infos;
+  for (const ir::Port& port : ports) infos.push_back(to_public(port));
+  return infos;
+}
+
+}  // namespace tilefuse::api

@@ -1,0 +1,99 @@
+#include "tilefuse/compile.h"
+
+#include "api/bridge.h"
+#include "backend/schedule/scheduler.h"
+#include "frontend/importer.h"
+#include "frontend/tensor_proto.h"
+#include "ir/interpreter.h"
+#include "ir/printer.h"
+#include "passes/passes.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse {
+namespace {
+
+ir::Graph read_graph(const std::filesystem::path& model, const ModelOptions& options) {
+  for (const auto& [name, size] : options.dims) {
+    if (size < 0) fail(ErrorKind::kInvalidArgument, "the size of {} is negative", quote(name));
+  }
+  return frontend::import_model(model, {options.dims, options.keep_inputs});
+}
+
+runtime::Tuning tuning_of(const CompileOptions& options) {
+  const auto in_range = [](std::string_view what, int64_t value, int64_t limit) {
+    if (value < 0 || value > limit)
+      fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from 0 to {}", what, value, limit);
+    return value;
+  };
+  const auto tile = [&](int64_t size) {
+    return in_range("a tile's size", size, runtime::Tuning::kMaxTileSize);
+  };
+  return {in_range("the number of parts of K", options.split_k, runtime::Tuning::kMaxSplits),
+          tile(options.tile_rows), tile(options.tile_columns), tile(options.tile_depth)};
+}
+
+}  // namespace
+
+Plan compile(const std::filesystem::path& model, const CompileOptions& options) {
+  const auto progress = [&](std::string_view stage, double fraction) {
+    if (options.on_progress) options.on_progress(stage, fraction);
+  };
+  const schedule::Options scheduling{
+      tuning_of(options), [&](int64_t done, int64_t total) {
+        progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
+      }};
+  progress("reading the model", 0);
+  ir::Graph graph = read_graph(model, options.model);
+
+  ir::Remarks remarks;
+  runtime::Plan plan = with_context(quote(model.string()), [&] {
+    progress("optimizing", 0);
+    passes::optimize(graph, options.fuse, remarks);
+    if (options.on_graph) options.on_graph(ir::print(graph));
+    return schedule::make_plan(std::move(graph), api::find_device("cpu"), scheduling, remarks);
+  });
+  if (options.on_remark) {
+    for (const ir::Remark& remark : remarks.all())
+      options.on_remark({remark.fusion, remark.nodes, remark.obstacle});
+  }
+  return Plan(std::make_shared<const Plan::Impl>(std::move(plan)));
+}
+
+struct Reference::Impl {
+  explicit Impl(ir::Graph imported)
+      : graph(std::move(imported)),
+        inputs(api::to_public(graph.signature().inputs)),
+        outputs(api::to_public(graph.signature().outputs)) {}
+
+  ir::Graph graph;
+  std::vector<TensorInfo> inputs;
+  std::vector<TensorInfo> outputs;
+};
+
+Reference::Reference(const std::filesystem::path& model, const ModelOptions& options)
+    : impl_(std::make_shared<const Impl>(read_graph(model, options))) {}
+
+const std::vector<TensorInfo>& Reference::inputs() const { return impl_->inputs; }
+const std::vector<TensorInfo>& Reference::outputs() const { return impl_->outputs; }
+
+std::vector<Tensor> Reference::run(std::span<const Tensor> inputs) const {
+  std::vector<ir::TensorView> views;
+  for (const Tensor& input : inputs) views.push_back(api::view_of(input));
+  std::vector<Tensor> outputs;
+  for (const ir::Tensor& output : ir::interpret(impl_->graph, views))
+    outputs.push_back(api::to_public(output));
+  return outputs;
+}
+
+Tensor read_onnx_tensor(const std::filesystem::path& path) {
+  // A copy, since the caller may write to it, and the file's bytes may be mapped read-only.
+  const ir::Tensor stored = frontend::read_tensor_file(path);
+  return api::to_public(stored.cast(stored.type));
+}
+
+void write_onnx_tensor(const std::filesystem::path& path, const std::string& name, const Tensor& tensor) {
+  frontend::write_tensor_file(path, name, {api::view_of(tensor)});
+}
+
+}  // namespace tilefuse

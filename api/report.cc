@@ -1,0 +1,101 @@
+#include <algorithm>
+#include <map>
+
+#include "api/bridge.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse {
+namespace {
+
+using runtime::Buffer;
+
+// The value of every symbol, if `dims` has them all.
+std::optional<std::vector<int64_t>> bind_symbols(const ir::Signature& signature, const Dims& dims) {
+  std::vector<int64_t> values(signature.symbols.size(), -1);
+  for (const auto& [name, size] : dims) {
+    const auto symbol = std::ranges::find(signature.symbols, name, printable);
+    if (symbol == signature.symbols.end()) {
+      fail(ErrorKind::kInvalidArgument, "the plan has no symbol {}; it has {}", quote(name),
+           quote_list(signature.symbols));
+    }
+    if (size < 0) fail(ErrorKind::kInvalidArgument, "the size of {} is negative", quote(name));
+    values[symbol - signature.symbols.begin()] = size;
+  }
+  if (std::ranges::contains(values, -1)) return std::nullopt;
+  signature.checks.enforce(values);
+  return values;
+}
+
+class Reporter {
+ public:
+  Reporter(const runtime::Plan& plan, const Dims& dims)
+      : plan_(plan), symbols_(bind_symbols(plan.signature, dims)) {}
+
+  PlanReport report() {
+    PlanReport result;
+    for (const runtime::Step& step : plan_.steps) {
+      if (step.is_view()) continue;
+      for (const runtime::Destination& destination : step.destinations) {
+        writers_[{destination.buffer.kind, destination.buffer.index}] = result.steps.size();
+      }
+      result.steps.push_back(report(step));
+    }
+    for (const runtime::Weight& weight : plan_.weights) result.weight_bytes += std::ssize(weight.data.bytes);
+    if (symbols_) {
+      int64_t total = 0;
+      for (size_t slot = 0; slot < plan_.slots.size(); ++slot) total += plan_.slot_bytes(slot, *symbols_);
+      result.arena_bytes = total;
+    }
+    return result;
+  }
+
+ private:
+  OperandReport report(runtime::ValueId id) const {
+    using Place = OperandReport::Place;
+    const auto& [type, buffer, layout] = plan_.values[id];
+    OperandReport operand{api::to_public(ir::Port{"", type}),
+                          buffer.kind == Buffer::Kind::kWeight ? Place::kWeight : Place::kArena,
+                          buffer.index};
+    if (buffer.kind == Buffer::Kind::kInput || buffer.kind == Buffer::Kind::kOutput) {
+      const bool is_input = buffer.kind == Buffer::Kind::kInput;
+      operand.place = is_input ? Place::kInput : Place::kOutput;
+      operand.tensor.name = (is_input ? plan_.signature.inputs : plan_.signature.outputs)[buffer.index].name;
+    }
+    if (const auto writer = writers_.find({buffer.kind, buffer.index}); writer != writers_.end())
+      operand.producer = writer->second;
+    return operand;
+  }
+
+  StepReport report(const runtime::Step& step) const {
+    const runtime::KernelSummary summary = api::find_device(plan_.target).summarize(plan_, step, symbols_);
+    StepReport result{.op = std::string(step.op.name()),
+                      .attributes = ir::format_attributes(step.op.attributes()),
+                      .nodes = step.nodes,
+                      .is_tuned = summary.is_tuned,
+                      .tile = summary.tile};
+    for (const runtime::ValueId id : step.inputs) {
+      result.inputs.push_back(report(id));
+      const Buffer buffer = plan_.values[id].buffer;
+      if (buffer.kind == Buffer::Kind::kWeight)
+        result.weight_bytes += std::ssize(plan_.weights[buffer.index].data.bytes);
+    }
+    ir::Size bytes = 0;
+    for (const runtime::ValueId id : step.outputs) {
+      result.outputs.push_back(report(id));
+      bytes = bytes + plan_.values[id].type.bytes();
+    }
+    result.output_bytes = symbols_ ? bytes.evaluate(*symbols_) : bytes.constant();
+    return result;
+  }
+
+  const runtime::Plan& plan_;
+  std::optional<std::vector<int64_t>> symbols_;
+  std::map<std::pair<Buffer::Kind, uint32_t>, size_t> writers_;  // The last step to write each buffer.
+};
+
+}  // namespace
+
+PlanReport Plan::report(const Dims& dims) const { return Reporter(impl_->plan, dims).report(); }
+
+}  // namespace tilefuse

@@ -1,0 +1,17 @@
+add_executable(tilefuse
+  bench.cc
+  check.cc
+  compare.cc
+  compile.cc
+  difference.cc
+  display.cc
+  inputs.cc
+  inspect.cc
+  main.cc
+  npy.cc
+  open_plan.cc
+  run.cc
+)
+target_link_libraries(tilefuse PRIVATE tilefuse::compiler tilefuse_support CLI11::CLI11 nlohmann_json::nlohmann_json ${ZIP_LIBRARY})
+# These are mostly CLI11 and JSON, which take long to optimize and are never hot.
+set_source_files_properties(bench.cc inspect.cc main.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,0 +1,63 @@
+#include <algorithm>
+
+#include "cli/open_plan.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::cli {
+namespace {
+
+void explain(std::span<const Remark> remarks) {
+  if (remarks.empty()) fmt::println("Nothing was fused, and nothing came near.");
+  for (const bool fused : {true, false}) {
+    const auto in_section = [&](const Remark& remark) { return remark.obstacle.empty() == fused; };
+    if (std::ranges::any_of(remarks, in_section)) fmt::println("{}:", fused ? "Fused" : "Not fused");
+    for (const Remark& remark : remarks) {
+      if (!in_section(remark)) continue;
+      fmt::println("  {}: {}", remark.fusion, quote_list(remark.nodes, remark.nodes.size()));
+      if (!fused) fmt::println("    because {}", remark.obstacle);
+    }
+  }
+}
+
+// A slip of the hand must not cost the user a model, or its external weights.
+void refuse_to_overwrite_other_files(const std::filesystem::path& model,
+                                     const std::filesystem::path& output) {
+  std::error_code ignored;
+  if (std::filesystem::equivalent(model, output, ignored)) {
+    fail(ErrorKind::kInvalidArgument, "the plan would overwrite the model, {}", quote(model.string()));
+  }
+  const bool looks_like_onnx = output.filename().string().contains(".onnx") && output.extension() != ".plan";
+  if (looks_like_onnx && std::filesystem::is_regular_file(output, ignored) && !Plan::is_plan_file(output)) {
+    fail(ErrorKind::kInvalidArgument, "the plan would overwrite {}, which is named as part of a model",
+         quote(output.string()));
+  }
+}
+
+}  // namespace
+
+int compile(const Arguments& arguments) {
+  if (Plan::is_plan_file(arguments.file)) {
+    fail(ErrorKind::kInvalidArgument, "{} is a plan already, not an ONNX model",
+         quote(arguments.file.string()));
+  }
+  refuse_to_overwrite_other_files(arguments.file, arguments.output);
+
+  std::vector<Remark> remarks;
+  std::string graph;
+  CompileOptions options = arguments.compile;
+  options.model.dims = arguments.dims;
+  if (arguments.explain) options.on_remark = [&](const Remark& remark) { remarks.push_back(remark); };
+  if (arguments.print_ir) options.on_graph = [&](std::string_view text) { graph = text; };
+  const Plan plan = compile_with_progress(arguments.file, options);
+  plan.save(arguments.output);
+
+  fmt::print("{}", graph);
+  if (arguments.explain) explain(remarks);
+  const PlanReport report = plan.report();
+  fmt::println("Wrote {}: {} step{}, {} of weights", printable(arguments.output.string()),
+               report.steps.size(), report.steps.size() == 1 ? "" : "s", format_bytes(report.weight_bytes));
+  return 0;
+}
+
+}  // namespace tilefuse::cli

@@ -1,0 +1,173 @@
+#include "cli/inputs.h"
+
+#include <algorithm>
+#include <random>
+#include <set>
+
+#include "cli/display.h"
+#include "cli/npy.h"
+#include "support/error.h"
+#include "support/files.h"
+#include "support/text.h"
+#include "tilefuse/compile.h"
+
+namespace tilefuse::cli {
+namespace {
+
+Tensor convert(const Tensor& tensor, const TensorInfo& wanted) {
+  if (tensor.type() == ElementType::kFloat64 && is_float(wanted.type)) return tensor.cast(wanted.type);
+  // The session refuses any other difference, with both types in its message.
+  if (tensor.type() == wanted.type || !is_integer(tensor.type()) || !is_integer(wanted.type)) return tensor;
+
+  // An integer that wraps changes by so much that float64 shows it.
+  Tensor converted = tensor.cast(wanted.type);
+  const Tensor before = tensor.cast(ElementType::kFloat64);
+  const Tensor after = converted.cast(ElementType::kFloat64);
+  const auto lost = std::ranges::mismatch(before.elements<double>(), after.elements<double>()).in1;
+  if (lost != before.elements<double>().end()) {
+    fail(ErrorKind::kInvalidArgument, "input {} holds {:.0f}, which does not fit the model's {}",
+         quote(wanted.name), *lost, name_of(wanted.type));
+  }
+  return converted;
+}
+
+Tensor read_tensor(const std::filesystem::path& path) {
+  const SharedBytes file = map_file(path);
+  if (is_npz(file.text())) {
+    fail(ErrorKind::kInvalidArgument,
+         "{} is an archive that names its own arrays: give it without NAME=", quote(path.string()));
+  }
+  if (!is_npy(file.text()) && path.extension() != ".npy") return read_onnx_tensor(path);
+  return with_context(quote(path.string()), [&] { return parse_npy(file.text()); });
+}
+
+class InputReader {
+ public:
+  explicit InputReader(std::span<const TensorInfo> wanted) : wanted_(wanted), given_(wanted.size()) {}
+
+  // Both a name and a path may hold '=', so the model's names decide where the one ends.
+  void read(const std::string& flag) {
+    const TensorInfo* named = nullptr;
+    for (const TensorInfo& input : wanted_) {
+      if (flag.starts_with(input.name + "=") && (!named || input.name.size() > named->name.size()))
+        named = &input;
+    }
+    if (named) return set(named->name, read_tensor(flag.substr(named->name.size() + 1)));
+
+    std::error_code ignored;
+    if (flag.contains('=') && !std::filesystem::exists(flag, ignored))
+      refuse_name(flag.substr(0, flag.find('=')));
+    if (is_npz(map_file(flag).text())) {
+      with_context(quote(flag), [&] {
+        for (const auto& [name, tensor] : read_npz(flag)) set(name, tensor);
+      });
+    } else if (wanted_.size() == 1) {
+      set(wanted_.front().name, read_tensor(flag));
+    } else {
+      fail(ErrorKind::kInvalidArgument, "say which input {} is, as NAME=FILE; the inputs are {}", quote(flag),
+           names());
+    }
+  }
+
+  const GivenInputs& given() const { return given_; }
+
+ private:
+  std::string names() const {
+    std::vector<std::string> all;
+    for (const TensorInfo& input : wanted_) all.push_back(input.name);
+    return quote_list(all, 32);
+  }
+
+  [[noreturn]] void refuse_name(const std::string& name) const {
+    fail(ErrorKind::kInvalidArgument, "the model has no input {}; its inputs are {}", quote(name), names());
+  }
+
+  void set(const std::string& name, const Tensor& tensor) {
+    const auto input = std::ranges::find(wanted_, name, &TensorInfo::name);
+    if (input == wanted_.end()) refuse_name(name);
+    std::optional<Tensor>& place = given_[input - wanted_.begin()];
+    if (place) fail(ErrorKind::kInvalidArgument, "input {} is given twice", quote(name));
+    place = convert(tensor, *input);
+  }
+
+  std::span<const TensorInfo> wanted_;
+  GivenInputs given_;
+};
+
+Tensor make_up(const TensorInfo& input, const Dims& dims, std::mt19937& random) {
+  std::vector<int64_t> shape;
+  for (const Axis& axis : input.shape) shape.push_back(axis.size ? *axis.size : dims.at(axis.formula));
+  Tensor values(ElementType::kFloat32, shape);
+  std::normal_distribution<float> normal;
+  for (float& value : values.elements<float>()) value = is_float(input.type) ? normal(random) : 1;
+  return input.type == values.type() ? values : values.cast(input.type);
+}
+
+}  // namespace
+
+GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted) {
+  InputReader reader(wanted);
+  for (const std::string& flag : flags) reader.read(flag);
+  return reader.given();
+}
+
+std::vector<Tensor> require_all(const GivenInputs& given, std::span<const TensorInfo> wanted) {
+  std::vector<Tensor> tensors;
+  std::string missing;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (const std::optional<Tensor>& tensor = given[i]) {
+      tensors.push_back(*tensor);
+    } else {
+      missing += fmt::format("\n  {}: {}", quote(wanted[i].name), format_type(wanted[i]));
+    }
+  }
+  if (!missing.empty())
+    fail(ErrorKind::kInvalidArgument, "these inputs are missing; give each as -i NAME=FILE:{}", missing);
+  return tensors;
+}
+
+Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch) {
+  constexpr int64_t kModestSize = 32;
+  std::set<std::string> symbols;
+  for (const TensorInfo& input : inputs) {
+    for (const Axis& axis : input.shape) {
+      if (axis.size) continue;
+      symbols.insert(axis.formula);
+      dims.emplace(axis.formula, &axis == input.shape.data() && input.shape.size() > 1 ? batch : kModestSize);
+    }
+  }
+  for (const auto& [name, size] : dims) {
+    if (symbols.contains(name)) continue;
+    fail(ErrorKind::kInvalidArgument, "no input has a symbolic axis {}; the symbols are {}", quote(name),
+         quote_list(std::vector(symbols.begin(), symbols.end())));
+  }
+  return dims;
+}
+
+std::vector<Tensor> make_up_the_rest(const GivenInputs& given, std::span<const TensorInfo> wanted, Dims dims,
+                                     int64_t batch) {
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const std::optional<Tensor>& tensor = given[i];
+    for (size_t axis = 0; tensor && axis < std::min(tensor->shape().size(), wanted[i].shape.size()); ++axis) {
+      if (wanted[i].shape[axis].size) continue;
+      const auto& [symbol, size] = *dims.emplace(wanted[i].shape[axis].formula, tensor->shape()[axis]).first;
+      if (size == tensor->shape()[axis]) continue;
+      fail(ErrorKind::kInvalidArgument, "input {} is {}, but {} is {}", quote(wanted[i].name),
+           format_type(*tensor), symbol, size);
+    }
+  }
+  dims = complete_dims(std::move(dims), wanted, batch);
+
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): the same inputs each time.
+  std::vector<Tensor> tensors;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    const std::optional<Tensor>& tensor = given[i];
+    tensors.push_back(tensor ? *tensor : make_up(wanted[i], dims, random));
+    if (tensor) continue;
+    fmt::println(stderr, "Made up input {}: {}, {}", quote(wanted[i].name), format_type(tensors.back()),
+                 is_float(wanted[i].type) ? "normally distributed" : "all 1");
+  }
+  return tensors;
+}
+
+}  // namespace tilefuse::cli

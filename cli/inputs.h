@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "tilefuse/plan.h"
+
+namespace tilefuse::cli {
+
+// A tensor for each of a model's inputs, where one was given.
+using GivenInputs = std::vector<std::optional<Tensor>>;
+
+// Reads the values of `-i` flags. Narrows float64 to the model's float type, and converts integers that fit.
+GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted);
+
+// Throws if any is missing.
+std::vector<Tensor> require_all(const GivenInputs& given, std::span<const TensorInfo> wanted);
+
+// `dims`, with a size for each symbol that it lacks: `batch` for one that leads an input of several
+// axes, and a modest size for the rest.
+Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch);
+
+// Makes up what is missing, the same each time (floats normal, the rest 1), and says so on standard error.
+std::vector<Tensor> make_up_the_rest(const GivenInputs& given, std::span<const TensorInfo> wanted, Dims dims,
+                                     int64_t batch);
+
+}  // namespace tilefuse::cli

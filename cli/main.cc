@@ -1,0 +1,225 @@
+#include <fmt/format.h>
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+#include <csignal>
+#include <cstdio>
+#include <new>
+
+#include "cli/verbs.h"
+#include "support/text.h"
+#include "tilefuse/version.h"
+
+namespace tilefuse::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+std::optional<int64_t> parse_size(std::string_view text) {
+  int64_t size = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), size);
+  return error == std::errc() && end == text.data() + text.size() && size >= 0 ? std::optional(size)
+                                                                               : std::nullopt;
+}
+
+class Parser {
+ public:
+  Parser() {
+    app_.set_version_flag("--version", [] {
+      return fmt::format("tilefuse {}\nplan format: {}\ninstruction set: {}\nmodules: none", version(),
+                         plan_format_version(), instruction_set());
+    });
+    app_.require_subcommand(0, 1);
+    add_compile();
+    add_run();
+    add_inspect();
+    add_compare();
+    add_check();
+    add_bench();
+  }
+
+  int execute(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+      return app_.exit(error) == 0 ? 0 : kBadUsage;
+    }
+    if (verb_) return verb_(arguments_);
+    fmt::print(stderr, "{}", app_.help());
+    return kBadUsage;
+  }
+
+ private:
+  CLI::App& add_verb(const std::string& name, const std::string& description, int (*verb)(const Arguments&)) {
+    return *app_.add_subcommand(name, description)->callback([this, verb] { verb_ = verb; });
+  }
+
+  // A flag that may be repeated, and takes one value each time.
+  static CLI::Option* add_repeated(CLI::App& verb, const std::string& flag, const std::string& form,
+                                   const std::string& description,
+                                   const std::function<void(const std::string&)>& take) {
+    return verb.add_option_function<std::string>(flag, take, description)
+        ->type_name(form)
+        ->trigger_on_parse();
+  }
+
+  void add_dims(CLI::App& verb, const std::string& description) {
+    add_repeated(verb, "--dim", "NAME=N", description, [this](const std::string& text) {
+      const size_t equals = text.rfind('=');
+      const std::optional<int64_t> size =
+          equals == std::string::npos ? std::nullopt : parse_size(text.substr(equals + 1));
+      if (!size)
+        throw CLI::ValidationError("--dim", fmt::format("{} is not NAME=N, with N at least 0", quote(text)));
+      arguments_.dims[text.substr(0, equals)] = *size;
+    });
+  }
+
+  void add_inputs(CLI::App& verb) {
+    add_repeated(verb, "-i,--input", "NAME=FILE",
+                 "An input from a .npy or .pb file, or all at once as FILE.npz",
+                 [this](const std::string& text) { arguments_.inputs.push_back(text); });
+  }
+
+  void add_threads(CLI::App& verb) {
+    verb.add_option("--threads", arguments_.threads, "Threads to run on [default: one for each core]")
+        ->check(CLI::Range(0, 4096));
+  }
+
+  void set_tile(const std::string& text) {
+    std::vector<int64_t> sizes;
+    for (const std::string& part : CLI::detail::split(text, 'x'))
+      sizes.push_back(parse_size(part).value_or(0));
+    if (sizes.size() != 3 || std::ranges::min(sizes) == 0 || text.ends_with('x')) {
+      throw CLI::ValidationError(
+          "--tile", fmt::format("{} is not three positive sizes, such as 64x64x256", quote(text)));
+    }
+    CompileOptions& options = arguments_.compile;
+    std::tie(options.tile_rows, options.tile_columns, options.tile_depth) =
+        std::tie(sizes[0], sizes[1], sizes[2]);
+  }
+
+  void add_compile_flags(CLI::App& verb) {
+    CompileOptions& options = arguments_.compile;
+    const std::array flags{
+        add_repeated(verb, "--keep-input", "NAME", "Keep an initializer that is also listed as an input",
+                     [&options](const std::string& name) { options.model.keep_inputs.insert(name); }),
+        verb.add_flag_callback(
+            "--no-fuse", [&options] { options.fuse = false; }, "Run every operator as a step of its own"),
+        verb.add_option_function<std::string>(
+                "--tile", [this](const std::string& text) { set_tile(text); }, "The tile of every matmul")
+            ->type_name("MxNxK"),
+        verb.add_option("--split-k", options.split_k, "Sum every matmul's K in this many parts")
+            ->check(CLI::Range(1, 256)),
+    };
+    for (CLI::Option* flag : flags) {
+      flag->group("Compiling")->each([this](const std::string&) { arguments_.has_compile_flags = true; });
+    }
+  }
+
+  void add_plan_or_model(CLI::App& verb) {
+    verb.add_option("PLAN", arguments_.file, "A plan, or a model to compile in memory")
+        ->required()
+        ->type_name("FILE");
+    add_compile_flags(verb);
+  }
+
+  void add_compile() {
+    CLI::App& verb = add_verb("compile", "Compile an ONNX model into a plan", compile);
+    verb.add_option("MODEL", arguments_.file, "An ONNX file")->required()->type_name("FILE");
+    verb.add_option("-o,--output", arguments_.output, "The plan to write")->required()->type_name("PLAN");
+    add_dims(verb, "Fix the size of a named axis");
+    verb.add_flag("--explain", arguments_.explain, "Say what was fused, and why each near miss was not");
+    verb.add_flag("--print-ir", arguments_.print_ir, "Print the optimized graph");
+    add_compile_flags(verb);
+  }
+
+  void add_run() {
+    CLI::App& verb = add_verb("run", "Run a plan on input files", run);
+    add_inputs(verb);
+    verb.add_option("-o,--output", arguments_.output, "A folder for the outputs [default: print a summary]")
+        ->type_name("DIR");
+    verb.add_option("--format", arguments_.format, "NAME.npy, or output_0.pb and so on")
+        ->check(CLI::IsMember({"npy", "pb"}));
+    add_threads(verb);
+    verb.add_option("--repeat", arguments_.repeat, "Run this many times, and keep the last result")
+        ->check(CLI::Range(1, 1 << 30));
+    verb.add_flag("--reference", arguments_.reference,
+                  "Run a model with no pass applied, on each op's plain definition");
+    add_plan_or_model(verb);
+  }
+
+  void add_inspect() {
+    CLI::App& verb = add_verb("inspect", "Show a plan's inputs, outputs and steps", inspect);
+    CLI::Option* json = verb.add_flag("--json", arguments_.json, "Print JSON");
+    verb.add_flag("--dot", arguments_.dot, "Print a Graphviz graph")->excludes(json);
+    verb.add_flag("--verify", arguments_.verify, "Also check the weights against their checksum");
+    add_dims(verb, "The size of a symbol, for the tiles and the bytes");
+    add_plan_or_model(verb);
+  }
+
+  void add_compare() {
+    CLI::App& verb = add_verb("compare", "Measure a plan's error against its model's reference run", compare);
+    verb.add_option("MODEL", arguments_.file, "An ONNX file")->required()->type_name("FILE");
+    verb.add_option("PLAN", arguments_.plan, "A plan compiled from it")->required()->type_name("FILE");
+    add_inputs(verb);
+    add_dims(verb, "The size of a symbol in the inputs that are made up");
+    add_threads(verb);
+    verb.add_option("--tolerance", arguments_.tolerance, "Fail if an output's relative error is larger")
+        ->check(CLI::NonNegativeNumber);
+  }
+
+  void add_check() {
+    CLI::App& verb =
+        add_verb("check", "Compile and run folders in ONNX's test-data layout, and compare", check);
+    verb.add_option("DIR", arguments_.folders, "Each holds model.onnx and test_data_set_*/")
+        ->required()
+        ->type_name("DIR");
+    verb.add_option("--rtol", arguments_.rtol, "Relative tolerance")
+        ->capture_default_str()
+        ->check(CLI::NonNegativeNumber);
+    verb.add_option("--atol", arguments_.atol, "Absolute tolerance")
+        ->capture_default_str()
+        ->check(CLI::NonNegativeNumber);
+    add_threads(verb);
+    add_compile_flags(verb);
+  }
+
+  void add_bench() {
+    CLI::App& verb = add_verb("bench", "Time a plan", bench);
+    add_inputs(verb);
+    add_dims(verb, "The size of a symbol in the inputs that are made up");
+    add_threads(verb);
+    verb.add_option("--seconds", arguments_.seconds, "How long to keep timing")
+        ->capture_default_str()
+        ->check(CLI::Range(0.0, 86400.0));
+    verb.add_flag("--profile", arguments_.profile, "Also time each step");
+    verb.add_flag("--json", arguments_.json, "Print JSON");
+    add_plan_or_model(verb);
+  }
+
+  CLI::App app_{"An ahead-of-time compiler and runtime for ONNX models", "tilefuse"};
+  Arguments arguments_;
+  int (*verb_)(const Arguments&) = nullptr;
+};
+
+int complain(const char* message) {
+  std::fprintf(stderr, "tilefuse: error: %s\n", message);
+  return kFailure;
+}
+
+}  // namespace
+}  // namespace tilefuse::cli
+
+int main(int argc, char** argv) {
+  using tilefuse::cli::complain;
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file size then shows as a failed write, which is cleaned up.
+  try {
+    const int status = tilefuse::cli::Parser().execute(argc, argv);
+    return std::fflush(stdout) == 0 ? status : complain("cannot write to standard output");
+  } catch (const std::bad_alloc&) {
+    return complain("out of memory");
+  } catch (const std::exception& error) {
+    return complain(error.what());
+  }
+}

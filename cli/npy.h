@@ -1,0 +1,23 @@
+// NumPy's .npy and .npz files.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "tilefuse/tensor.h"
+
+namespace tilefuse::cli {
+
+bool is_npy(std::string_view bytes);
+bool is_npz(std::string_view bytes);
+
+// Takes either byte order, and either C or Fortran order.
+Tensor parse_npy(std::string_view bytes);
+std::map<std::string, Tensor> read_npz(const std::filesystem::path& path);
+
+bool numpy_has(ElementType type);
+void write_npy(const std::filesystem::path& path, const Tensor& tensor);
+
+}  // namespace tilefuse::cli

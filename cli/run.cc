@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <cmath>
+#include <set>
+
+#include "cli/display.h"
+#include "cli/inputs.h"
+#include "cli/npy.h"
+#include "cli/open_plan.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "tilefuse/session.h"
+
+namespace tilefuse::cli {
+namespace {
+
+// A name that stays inside the folder, is not hidden, and is not in `taken`.
+std::string file_stem(std::string name, std::set<std::string>& taken) {
+  constexpr size_t kLongest = 200;
+  name.resize(std::clamp<size_t>(name.size(), 1, kLongest), '_');
+  const auto is_unsafe = [](unsigned char c) { return c < 0x80 && !std::isalnum(c) && c != '.' && c != '-'; };
+  std::ranges::replace_if(name, is_unsafe, '_');
+  if (name.front() == '.' || name.front() == '-') name.front() = '_';
+  std::string stem = name;
+  for (int copy = 2; !taken.insert(stem).second; ++copy) stem = fmt::format("{}_{}", name, copy);
+  return stem;
+}
+
+void write_outputs(const Arguments& arguments, std::span<const TensorInfo> infos,
+                   std::span<const Tensor> outputs) {
+  std::error_code error;
+  std::filesystem::create_directories(arguments.output, error);
+  if (error) fail(ErrorKind::kIo, "cannot create {}: {}", quote(arguments.output.string()), error.message());
+  std::set<std::string> taken;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const std::string stem =
+        arguments.format == "pb" ? fmt::format("output_{}", i) : file_stem(infos[i].name, taken);
+    if (arguments.format == "npy" && numpy_has(outputs[i].type())) {
+      write_npy(arguments.output / (stem + ".npy"), outputs[i]);
+    } else {
+      write_onnx_tensor(arguments.output / (stem + ".pb"), infos[i].name, outputs[i]);
+    }
+  }
+}
+
+void summarize_outputs(std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
+  constexpr size_t kShown = 4;
+  Table table({"output", "type", ">min", ">max", ">mean", ">NaN", "first elements"});
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Tensor wide = outputs[i].cast(ElementType::kFloat64);
+    const std::span<double> values = wide.elements<double>();
+    std::string first;
+    for (const double value : values.first(std::min(kShown, values.size())))
+      first += fmt::format("{:.5g} ", value);
+
+    const size_t nans = std::ranges::remove_if(values, [](double value) { return std::isnan(value); }).size();
+    const std::span<double> numbers = values.first(values.size() - nans);
+    std::array<std::string, 3> statistics;
+    if (!numbers.empty()) {
+      const double mean =
+          std::ranges::fold_left(numbers, 0.0, std::plus()) / static_cast<double>(numbers.size());
+      const auto [low, high] = std::ranges::minmax(numbers);
+      statistics = {fmt::format("{:.5g}", low), fmt::format("{:.5g}", high), fmt::format("{:.5g}", mean)};
+    }
+    table.add({printable(infos[i].name), format_type(outputs[i]), statistics[0], statistics[1], statistics[2],
+               nans > 0 ? fmt::to_string(nans) : "", first + (values.size() > kShown ? "..." : "")});
+  }
+  table.print();
+}
+
+void deliver(const Arguments& arguments, std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
+  arguments.output.empty() ? summarize_outputs(infos, outputs) : write_outputs(arguments, infos, outputs);
+}
+
+void run_reference(const Arguments& arguments) {
+  if (is_meant_as_plan(arguments.file)) {
+    fail(ErrorKind::kInvalidArgument, "--reference runs a model, but {} is a plan",
+         quote(arguments.file.string()));
+  }
+  const Reference reference(arguments.file, arguments.compile.model);
+  const std::vector<Tensor> inputs =
+      require_all(read_inputs(arguments.inputs, reference.inputs()), reference.inputs());
+  std::vector<Tensor> outputs;
+  for (int turn = 0; turn < arguments.repeat; ++turn) outputs = reference.run(inputs);
+  deliver(arguments, reference.outputs(), outputs);
+}
+
+void run_plan(const Arguments& arguments) {
+  const Plan plan = open_plan(arguments);
+  const std::vector<Tensor> inputs = require_all(read_inputs(arguments.inputs, plan.inputs()), plan.inputs());
+  Session session(plan, {.threads = arguments.threads});
+  const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
+  for (int turn = 0; turn < arguments.repeat; ++turn) session.run(inputs, outputs);
+  deliver(arguments, plan.outputs(), outputs);
+}
+
+}  // namespace
+
+int run(const Arguments& arguments) {
+  arguments.reference ? run_reference(arguments) : run_plan(arguments);
+  return 0;
+}
+
+}  // namespace tilefuse::cli

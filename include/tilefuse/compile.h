@@ -1,0 +1,75 @@
+// What needs ONNX. Link tilefuse::compiler for these; the other headers need only tilefuse::runtime.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tilefuse/plan.h"
+#include "tilefuse/tensor.h"
+
+namespace tilefuse {
+
+/// How a model is read.
+struct ModelOptions {
+  /// Sizes to fix. Every other named or unknown axis stays symbolic.
+  Dims dims;
+  /// Initializers that are also listed as inputs are constants, unless they are named here.
+  std::set<std::string> keep_inputs;
+};
+
+/// A fusion that was made, or one that nearly applied. The texts may change between releases.
+struct Remark {
+  std::string fusion;
+  std::vector<std::string> nodes;
+  std::string obstacle;  ///< Why it was not made; empty if it was.
+};
+
+struct CompileOptions {
+  ModelOptions model;
+  bool fuse = true;
+
+  /// The tile of every matmul, rounded to what the kernel can do. 0 leaves a size to the device.
+  /// Tiles never change a result.
+  int64_t tile_rows = 0;
+  int64_t tile_columns = 0;
+  int64_t tile_depth = 0;
+  /// Sums K in this many parts, which changes the rounding. 0 leaves it to the scheduler.
+  int64_t split_k = 0;
+
+  std::function<void(const Remark&)> on_remark;
+  /// Called with what the compiler is doing, and how far it is with that, from 0 to 1.
+  std::function<void(std::string_view stage, double fraction)> on_progress;
+  /// Called with the optimized graph as text, for debugging. The text may change between releases.
+  std::function<void(std::string_view graph)> on_graph;
+};
+
+/// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext.
+Plan compile(const std::filesystem::path& model, const CompileOptions& options = {});
+
+/// A model as it was imported, with no pass applied, run by each op's plain definition. It is slow,
+/// and is there to check plans against.
+class Reference {
+ public:
+  explicit Reference(const std::filesystem::path& model, const ModelOptions& options = {});
+
+  const std::vector<TensorInfo>& inputs() const;
+  const std::vector<TensorInfo>& outputs() const;
+  std::vector<Tensor> run(std::span<const Tensor> inputs) const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// ONNX's `.pb` tensor files. A file is written whole or not at all.
+Tensor read_onnx_tensor(const std::filesystem::path& path);
+void write_onnx_tensor(const std::filesystem::path& path, const std::string& name, const Tensor& tensor);
+
+}  // namespace tilefuse

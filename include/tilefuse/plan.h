@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tilefuse/tensor.h"
+
+namespace tilefuse {
+
+/// Sizes for the named axes of a model's inputs.
+using Dims = std::map<std::string, int64_t>;
+
+/// A tensor that a step reads or writes.
+struct OperandReport {
+  enum class Place { kInput, kWeight, kArena, kOutput };
+
+  TensorInfo tensor;  ///< It has a name if it lies in an input or an output.
+  Place place{};
+  size_t position = 0;             ///< Which input, weight, slot of the arena or output.
+  std::optional<size_t> producer;  ///< The step that writes it.
+};
+
+/// One step of a plan. The texts are for people to read, and may change between releases.
+struct StepReport {
+  std::string op;
+  std::string attributes;
+  std::vector<std::string> nodes;  ///< Every ONNX node whose work the step does.
+  std::vector<OperandReport> inputs;
+  std::vector<OperandReport> outputs;
+  bool is_tuned = false;  ///< If not, it runs on one thread, by its op's plain definition.
+  int64_t weight_bytes = 0;
+  std::optional<int64_t> output_bytes;
+  std::string tile;
+};
+
+/// What is optional here, and the tiles, are known only when every symbol has a size.
+struct PlanReport {
+  std::vector<StepReport> steps;
+  int64_t weight_bytes = 0;
+  std::optional<int64_t> arena_bytes;  ///< For intermediate values; not inputs, outputs or scratch.
+};
+
+struct LoadOptions {
+  /// Reads all the weights to check them. Otherwise only the metadata is read and checked.
+  bool verify_weights = false;
+};
+
+/// A compiled model. It is immutable and cheap to copy, and any number of threads may share it.
+class Plan {
+ public:
+  struct Impl;
+  explicit Plan(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+
+  /// Maps a plan file. The file may be replaced or deleted afterwards, but not overwritten in place.
+  static Plan load(const std::filesystem::path& path, const LoadOptions& options = {});
+  /// Whether the file starts as a plan does.
+  static bool is_plan_file(const std::filesystem::path& path);
+  /// The file appears whole or not at all.
+  void save(const std::filesystem::path& path) const;
+
+  const std::vector<TensorInfo>& inputs() const;
+  const std::vector<TensorInfo>& outputs() const;
+  PlanReport report(const Dims& dims = {}) const;
+
+ private:
+  friend class Session;
+
+  std::shared_ptr<const Impl> impl_;
+};
+
+}  // namespace tilefuse

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string_view>
+
+namespace tilefuse {
+
+/// The release, such as "0.1.0".
+std::string_view version();
+
+/// The plan format that this release writes. It reads that one and all earlier ones.
+int plan_format_version();
+
+/// The instruction set that the CPU's kernels use here: "avx512", "avx2", "sse2", "neon" or "generic".
+std::string_view instruction_set();
+
+}  // namespace tilefuse
