@@ -1,0 +1,1 @@
+"""Measures tilefuse beside ONNX Runtime. docs/performance.md gives the method."""

@@ -1,0 +1,1 @@
+"""Example models, and the means to fetch real ones."""
