@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "support/error.h"
 
@@ -57,6 +58,22 @@ Register Program::splice(const Program& other, std::span<const Register> argumen
     renamed.push_back(instruction.kind == Kind::kInput ? arguments[instruction.input] : append(instruction));
   }
   return renamed.back();
+}
+
+Program Program::bypassing(Register skipped, Register instead) const {
+  constexpr Register kNotCopied = -1;
+  Program result;
+  std::vector<Register> renamed(instructions_.size(), kNotCopied);
+  const std::function<Register(Register)> copy = [&](Register original) -> Register {
+    if (original == skipped) return copy(instead);
+    if (renamed[original] != kNotCopied) return renamed[original];
+    Instruction instruction = instructions_[original];
+    for (size_t i = 0; i < instruction.operands().size(); ++i)
+      instruction.arguments[i] = copy(instruction.arguments[i]);
+    return renamed[original] = result.append(instruction);
+  };
+  copy(static_cast<Register>(instructions_.size() - 1));
+  return result;
 }
 
 ElementType Program::infer(std::span<const ElementType> inputs) const {

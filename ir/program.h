@@ -47,6 +47,9 @@ class Program {
   // Appends `other`, with its inputs replaced by `arguments`.
   Register splice(const Program& other, std::span<const Register> arguments);
 
+  // The program with an earlier register read in place of `skipped`, less what that leaves unused.
+  Program bypassing(Register skipped, Register instead) const;
+
   bool empty() const { return instructions_.empty(); }
   std::span<const Instruction> instructions() const { return instructions_; }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "ir/ops/attention.h"
@@ -28,6 +29,29 @@ struct Scaled {
   }
 };
 
+// If the scores start by being scaled down, takes that out of `scores` and gives the factor, or else 1.
+// It costs far less on the queries, and cannot overflow there.
+double take_out_scale(ir::Program& scores) {
+  using Kind = ir::Instruction::Kind;
+  const std::span<const ir::Instruction> all = scores.instructions();
+  const auto is_product = [&](ir::Register r) { return all[r].kind == Kind::kInput && all[r].input == 0; };
+  const auto reads_product = [&](const ir::Instruction& one) {
+    return std::ranges::any_of(one.operands(), is_product);
+  };
+  if (std::ranges::count_if(all, reads_product) != 1) return 1;
+
+  const auto scaling = std::ranges::find_if(all, reads_product);
+  const auto [left, right, unused] = scaling->arguments;
+  const bool divides = scaling->function == ir::Function::kDiv && is_product(left);
+  const ir::Instruction& other = all[is_product(left) ? right : left];
+  if ((!divides && scaling->function != ir::Function::kMul) || other.kind != Kind::kLiteral) return 1;
+  const double factor = divides ? 1 / other.literal : other.literal;
+  if (!(factor > 0x1p-20 && factor <= 1)) return 1;
+  scores =
+      scores.bypassing(static_cast<ir::Register>(scaling - all.begin()), is_product(left) ? left : right);
+  return factor;
+}
+
 Rule attention() {
   const Scaled q;
   const Scaled k;
@@ -49,9 +73,9 @@ Rule attention() {
     const ir::Values& first_inputs = m[product]->producer()->inputs();
     ir::Values inputs{m[q.tensor], m[k.tensor], m[v]};
     inputs.insert(inputs.end(), first_inputs.begin() + ir::MatMul::kOperands, first_inputs.end());
-    return m.add(ir::Attention{m[product]->producer_as<ir::MatMul>()->epilogue, q.scale(m), k.scale(m),
-                               m[guarded] != nullptr},
-                 inputs);
+    ir::Program scores = m[product]->producer_as<ir::MatMul>()->epilogue;
+    const double query_scale = q.scale(m) * take_out_scale(scores);
+    return m.add(ir::Attention{scores, query_scale, k.scale(m), m[guarded] != nullptr}, inputs);
   };
   return {op<ir::MatMul>({one_of({guarded, narrowed}), v}, is_bare), rewrite, "attention"};
 }

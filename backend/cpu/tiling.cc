@@ -39,6 +39,18 @@ Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {
           column_stride};
 }
 
+void prefetch(const Matrix& matrix, int64_t rows, int64_t columns) {
+  const bool by_rows = matrix.column_stride == 1;
+  if (!by_rows && matrix.row_stride != 1) return;
+  const int64_t runs = by_rows ? rows : columns;
+  const int64_t run_bytes = (by_rows ? columns : rows) * matrix.element_bytes;
+  const int64_t step = (by_rows ? matrix.row_stride : matrix.column_stride) * matrix.element_bytes;
+  for (int64_t run = 0; run < (step == 0 ? 1 : runs); ++run) {
+    for (int64_t byte = 0; byte < run_bytes; byte += kAlignment)
+      __builtin_prefetch(matrix.data + run * step + byte, 0, 2);
+  }
+}
+
 MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning& overrides, int threads) {
   static const int64_t l1_floats = cache_floats(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
   static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);

@@ -14,6 +14,12 @@ namespace tilefuse::cpu {
 struct Range {
   int64_t begin;
   int64_t size;
+
+  // One of `parts` nearly equal pieces.
+  Range share(int64_t part, int64_t parts) const {
+    const int64_t start = size * part / parts;
+    return {begin + start, size * (part + 1) / parts - start};
+  }
 };
 
 // An axis cut into pieces of one size, of which the last may be short.
@@ -52,6 +58,9 @@ Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch);
 inline Matrix matrix_at(const ir::TensorView& view, const Grid::Cell& cell) {
   return matrix_at(view, cell.batch).at(cell.rows.begin, cell.columns.begin);
 }
+
+// Asks for a block to be brought into L2. The hardware does not foresee short rows that lie pages apart.
+void prefetch(const Matrix& matrix, int64_t rows, int64_t columns);
 
 struct MatMulShape {
   int64_t batch;

@@ -7,10 +7,8 @@ namespace {
 
 using Kind = ir::Instruction::Kind;
 
-constexpr int64_t kAllColumns = -1;
-
-void apply_scalar(const ir::Instruction& instruction, const Lanes* operands, int64_t rows, int64_t columns,
-                  float* out, int64_t out_stride) {
+void apply_scalar(const ir::Instruction& instruction, const std::array<Lanes, ir::kMaxArity>& operands,
+                  int64_t rows, int64_t columns, float* out, int64_t out_stride) {
   ir::Arguments arguments;
   const size_t arity = instruction.operands().size();
   for (int64_t row = 0; row < rows; ++row) {
@@ -69,12 +67,12 @@ void VectorProgram::run(const ProgramInputs& inputs, int64_t rows, int64_t colum
 }
 
 Lanes VectorProgram::fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const {
-  if (input.has_float_rows() && columns % kPanel == 0) return {input.floats(), input.row_stride, kAllColumns};
+  if (input.has_float_rows() && columns % kPanel == 0) return Lanes::of(input.floats(), input.row_stride);
   const bool repeats_row = input.row_stride == 0;
   const bool repeats_column = input.column_stride == 0;
   const int64_t stride = repeats_column ? kPanel : padded(columns);
   simd_.load(input, repeats_row ? 1 : rows, repeats_column ? kPanel : columns, buffer, stride);
-  return {buffer, repeats_row ? 0 : stride, repeats_column ? 0 : kAllColumns};
+  return {buffer, repeats_row ? 0 : stride, repeats_column ? 0 : Lanes::kAllColumns};
 }
 
 void VectorProgram::run_block(const ProgramInputs& inputs, Range rows, Range columns, const Matrix& output,
@@ -96,14 +94,15 @@ void VectorProgram::run_block(const ProgramInputs& inputs, Range rows, Range col
       const int64_t stride = is_final ? output.row_stride : width;
       if (is_final) target = output.floats();
       const auto [x, y, z] = instruction.arguments;
-      const std::array operands{registers[x], registers[y], registers[z]};
+
       if (loop) {
-        loop(operands.data(), rows.size, width, target, stride);
+        loop(registers[x], registers[y], registers[z], rows.size, width, target, stride);
       } else {
-        apply_scalar(instruction, operands.data(), rows.size, columns.size, target, stride);
+        apply_scalar(instruction, {registers[x], registers[y], registers[z]}, rows.size, columns.size, target,
+                     stride);
       }
       if (is_final) return;
-      registers[i] = {target, stride, kAllColumns};
+      registers[i] = Lanes::of(target, stride);
     }
   }
 

@@ -44,7 +44,7 @@ class VectorProgram {
            float* scratch) const;
 
  private:
-  static constexpr int64_t kBlock = 1024;
+  static constexpr int64_t kBlock = 1536;
 
   struct Operation {
     ir::Instruction instruction;

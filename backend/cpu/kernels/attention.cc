@@ -52,7 +52,21 @@ class AttentionKernel final : public TiledKernel {
       rescale(scratch.keys, depth_ * padded(keys.size), op_.key_scale);
       PanelRow::of_matrix(matrix_at(v_, cell.batch).at(keys.begin, 0))
           .load(simd(), keys.size, width_, scratch.values);
-      for (int64_t group = 0; group < groups.count(); ++group) attend(cell, groups[group], keys, scratch);
+      // After this tile's last chunk, the thread will most likely take the next tile.
+      const bool is_last = chunk + 1 == chunks_.count();
+      const Grid::Cell next = is_last ? grid_[(tile.index + 1) % grid_.count()] : cell;
+      const Range next_keys = chunks_[is_last ? 0 : chunk + 1];
+      for (int64_t group = 0; group < groups.count(); ++group) {
+        const Range share = next_keys.share(group, groups.count());
+        prefetch(matrix_at(k_, next.batch).at(0, share.begin), depth_, share.size);
+        prefetch(matrix_at(v_, next.batch).at(share.begin, 0), share.size, width_);
+        if (is_last) {
+          const Range rows = next.rows.share(group, groups.count());
+          prefetch(matrix_at(q_, next.batch).at(rows.begin, 0), rows.size, depth_);
+          prefetch(matrix_at(output_, cell).at(groups[group].begin, 0), groups[group].size, width_);
+        }
+        attend(cell, groups[group], keys, scratch);
+      }
     }
     finish(cell, scratch);
   }

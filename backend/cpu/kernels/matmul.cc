@@ -25,15 +25,15 @@ class MatMulKernel final : public TiledKernel {
     const int64_t cells = grid_.count();
     const Grid::Cell cell = grid_[tile.index % cells];
     float* sums = splits_ == 1 ? tile.scratch + sums_offset_ : tile.workspace + tile.index * tile_floats();
-    if (tile.phase == 0) {
-      const int64_t part = tile.index / cells;
-      multiply(cell, depth_ * part / splits_, depth_ * (part + 1) / splits_, sums, tile.scratch);
-      if (splits_ > 1) return;
+    if (tile.phase == 0)
+      return multiply(cell, Range{0, depth_}.share(tile.index / cells, splits_), sums, tile.scratch);
+
+    const Loop add = simd().find_loop(ir::Function::kAdd, ElementType::kFloat32);
+    for (int64_t part = 1; part < splits_; ++part) {
+      add(Lanes::of(sums, tiles_.columns), Lanes::of(sums + part * cells * tile_floats(), tiles_.columns), {},
+          cell.rows.size, padded(cell.columns.size), sums, tiles_.columns);
     }
-    for (int64_t part = 1; part < splits_; ++part) add_into(sums, sums + part * cells * tile_floats(), cell);
-    const ProgramInputs inputs(Matrix::of_floats(sums, tiles_.columns), std::span(views_).subspan(kFirstSide),
-                               cell);
-    epilogue_.run(inputs, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell), tile.scratch);
+    finish(cell, sums, tile.scratch);
   }
 
   std::string describe_tile() const override {
@@ -47,6 +47,7 @@ class MatMulKernel final : public TiledKernel {
   static constexpr size_t kB = 2;
   static constexpr size_t kFirstSide = 3;
 
+  std::span<const ir::TensorView> sides() const { return std::span(views_).subspan(kFirstSide); }
   int64_t tile_floats() const { return tiles_.rows * tiles_.columns; }
 
   // Puts all tensors on the axes [batch..., rows, last], where b has a stride of 0 along the rows, and
@@ -106,46 +107,81 @@ class MatMulKernel final : public TiledKernel {
     return {{cells * splits_, cells}, scratch.size(), cells * splits_ * tile_floats()};
   }
 
-  void multiply(const Grid::Cell& cell, int64_t k_begin, int64_t k_end, float* sums, float* scratch) const {
-    const Matrix a = matrix_at(views_[kA], cell.batch).at(cell.rows.begin, 0);
+  // Sums the cell over one range of K and, unless K is split, finishes it.
+  void multiply(const Grid::Cell& cell, Range depth, float* sums, float* scratch) const {
+    const Matrix a = matrix_at(views_[kA], cell.batch).at(cell.rows.begin, depth.begin);
     PanelRow b{matrix_at(views_[kB], cell.batch), b_panel_stride_};
     b.first.row_stride = b_depth_stride_;
+    b = b.at(depth.begin, 0);
 
     Product product{.rows = cell.rows.size,
                     .panels = ceil_div(cell.columns.size, kPanel),
                     .c = sums,
                     .c_stride = tiles_.columns};
-    int64_t k = k_begin;
-    do {  // Once even for an empty K, to clear the sums.
-      product.depth = std::min(tiles_.depth, k_end - k);
-      product.accumulate = k != k_begin;
-
-      product.a = is_a_ready_ ? a.at(0, k).floats() : scratch + a_offset_;
-      product.a_stride = is_a_ready_ ? a.row_stride : padded(product.depth);
-      if (!is_a_ready_)
-        simd().load(a.at(0, k), product.rows, product.depth, scratch + a_offset_, product.a_stride);
-
-      const PanelRow block = b.at(k, cell.columns.begin);
-      product.b = is_b_ready_ ? block.first.floats() : scratch + b_offset_;
-      product.b_stride = is_b_ready_ ? block.panel_stride : product.depth * kPanel;
-      k += product.depth;
+    const Partition blocks{depth.size, tiles_.depth};
+    const int64_t last_block = std::max<int64_t>(blocks.count() - 1, 0);  // An empty K still clears the sums.
+    for (int64_t block = 0; block <= last_block; ++block) {
+      const Range k = blocks[block];
+      product.depth = k.size;
+      product.accumulate = block > 0;
+      set_a(product, a.at(0, k.begin), scratch + a_offset_);
+      set_b(product, b.at(k.begin, cell.columns.begin), cell.columns.size, scratch + b_offset_);
       if (is_b_ready_) {
         // After this tile's last block, the thread will most likely take the tile to its right.
         const int64_t right = cell.columns.begin + tiles_.columns;
-        const PanelRow next =
-            k < k_end ? b.at(k, cell.columns.begin) : b.at(k_begin, right < grid_.columns.extent ? right : 0);
-        product.next_b = next.first.floats();
-      } else {
-        block.load(simd(), product.depth, cell.columns.size, scratch + b_offset_);
+        const Range next = blocks[block < last_block ? block + 1 : 0];
+        const int64_t column = block < last_block             ? cell.columns.begin
+                               : right < grid_.columns.extent ? right
+                                                              : 0;
+        product.next_b = b.at(next.begin, column).first.floats();
+        product.next_depth = next.size;
       }
-      simd().multiply(product);
-    } while (k < k_end);
+      block == last_block&& splits_ == 1 ? multiply_and_finish(product, cell, scratch)
+                                         : simd().multiply(product);
+    }
   }
 
-  void add_into(float* sums, const float* part, const Grid::Cell& cell) const {
-    const std::array<Lanes, 2> operands{{{sums, tiles_.columns, -1}, {part, tiles_.columns, -1}}};
-    simd().find_loop(ir::Function::kAdd, ElementType::kFloat32)(
-        operands.data(), cell.rows.size, padded(cell.columns.size), sums, tiles_.columns);
+  void set_a(Product& product, const Matrix& block, float* scratch) const {
+    product.a = is_a_ready_ ? block.floats() : scratch;
+    product.a_stride = is_a_ready_ ? block.row_stride : padded(product.depth);
+    if (!is_a_ready_) simd().load(block, product.rows, product.depth, scratch, product.a_stride);
+  }
+
+  void set_b(Product& product, const PanelRow& block, int64_t columns, float* scratch) const {
+    product.b = is_b_ready_ ? block.first.floats() : scratch;
+    product.b_stride = is_b_ready_ ? block.panel_stride : product.depth * kPanel;
+    if (!is_b_ready_) block.load(simd(), product.depth, columns, scratch);
+  }
+
+  // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
+  // tensors have been on their way while the sums were made.
+  void multiply_and_finish(const Product& whole, const Grid::Cell& cell, float* scratch) const {
+    constexpr int64_t kStripRows = 24;
+    const int64_t strips = ceil_div(whole.rows, kStripRows);
+    Grid::Cell strip = cell;
+    for (int64_t index = 0; index < strips; ++index) {
+      const Range rows = Range{0, whole.rows}.share(index, strips);
+      const Range ahead = Range{0, whole.next_depth}.share(index, strips);
+      strip.rows = {cell.rows.begin + rows.begin, rows.size};
+      prefetch(matrix_at(views_[kOutput], strip), rows.size, strip.columns.size);
+      for (const ir::TensorView& side : sides())
+        prefetch(matrix_at(side, strip), rows.size, strip.columns.size);
+
+      Product part = whole;
+      part.rows = rows.size;
+      part.a += rows.begin * whole.a_stride;
+      if (whole.accumulate)
+        part.c += rows.begin * whole.c_stride;  // Otherwise each strip can reuse the first.
+      part.next_b += ahead.begin * kPanel;
+      part.next_depth = ahead.size;
+      simd().multiply(part);
+      finish(strip, part.c, scratch);
+    }
+  }
+
+  void finish(const Grid::Cell& cell, const float* sums, float* scratch) const {
+    const ProgramInputs inputs(Matrix::of_floats(sums, tiles_.columns), sides(), cell);
+    epilogue_.run(inputs, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell), scratch);
   }
 
   VectorProgram epilogue_;

@@ -28,8 +28,7 @@ class ReduceKernel final : public TiledKernel {
     float* partial = tile.scratch;
     float* block = partial + kBlockFloats;
     const auto fold_in = [&](const float* rows, int64_t count) {
-      const std::array<Lanes, 2> operands{{{partial, width, -1}, {rows, width, -1}}};
-      combine_(operands.data(), count, width, partial, width);
+      combine_(Lanes::of(partial, width), Lanes::of(rows, width), {}, count, width, partial, width);
     };
 
     for (int64_t row = 0; row < cell.rows.size; ++row) {

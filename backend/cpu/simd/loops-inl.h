@@ -14,13 +14,13 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
 template <auto kFunction>
-void loop(const Lanes* operands, int64_t rows, int64_t padded_columns, float* out, int64_t out_stride) {
+void loop(const Lanes& first, const Lanes& second, const Lanes& third, int64_t rows, int64_t padded_columns,
+          float* out, int64_t out_stride) {
   constexpr bool kIsUnary = std::is_invocable_v<decltype(kFunction), Vector>;
   constexpr bool kIsBinary = std::is_invocable_v<decltype(kFunction), Vector, Vector>;
-  // Copies, which the stores cannot be feared to change.
-  Lanes x = operands[0];
-  Lanes y = operands[kIsUnary ? 0 : 1];
-  Lanes z = operands[kIsUnary || kIsBinary ? 0 : 2];
+  Lanes x = first;
+  Lanes y = kIsUnary ? first : second;
+  Lanes z = kIsUnary || kIsBinary ? first : third;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < padded_columns; column += kPanel) {
       const float* xs = x.data + (column & x.column_mask);

@@ -22,6 +22,14 @@ inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
 // Each turn of the inner loop takes this many values of k, and prefetches once for each panel.
 inline constexpr int64_t kUnroll = 4;
 
+// With only one register to spare, GCC reorders the unrolled loop until a sum spills. This keeps the order.
+HWY_INLINE Vector pinned(Vector sum) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+x"(sum.raw));
+#endif
+  return sum;
+}
+
 struct Prefetch {
   const float* next;
   int64_t step;
@@ -50,7 +58,8 @@ class Tile {
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_stride]);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::MulAdd(factor, weights[v], sums_[row][v]);
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
     }
   }
 
@@ -110,7 +119,9 @@ inline void multiply(const Product& product) {
   const int64_t taller_tiles = product.rows % tiles;
   // Each tile fetches its share of the next b, at most a cache line a turn.
   Prefetch prefetch{product.b, 0};
-  if (product.next_b) prefetch = {product.next_b, std::min(kPanel, (kUnroll * kPanel + tiles - 1) / tiles)};
+  if (const int64_t turns = tiles * (product.depth / kUnroll); product.next_b && turns > 0) {
+    prefetch = {product.next_b, std::min(kPanel, (product.next_depth * kPanel + turns - 1) / turns)};
+  }
 
   for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
     const int64_t rows = tile < taller_tiles ? fewest + 1 : fewest;

@@ -32,8 +32,8 @@ constexpr std::string_view kName = HWY_TARGET == HWY_AVX3             ? "avx512"
                                    : (HWY_TARGET & HWY_ALL_NEON) != 0 ? "neon"
                                                                       : "generic";
 
-constexpr Primitives kPrimitives{kName,     kTileRows, multiply,     load,  store,
-                                 find_loop, largest,   exponentiate, scale, normalize};
+constexpr Primitives kPrimitives{kName,   multiply,     load,  store,    find_loop,
+                                 largest, exponentiate, scale, normalize};
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 

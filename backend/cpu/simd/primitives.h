@@ -54,23 +54,28 @@ struct Product {
   float* c;  // [rows][panels * kPanel]
   int64_t c_stride;
   bool accumulate;
-  const float* next_b = nullptr;  // Laid out like b, and fetched into the cache along the way.
+  // Weights to fetch into the cache along the way: `next_depth` rows of each panel, laid out like b.
+  const float* next_b = nullptr;
+  int64_t next_depth = 0;
 };
 
 // An operand of a Loop. A row stride of 0 repeats one row; a column mask of 0 repeats one panel.
 struct Lanes {
+  static constexpr int64_t kAllColumns = -1;
   const float* data;
   int64_t row_stride;
   int64_t column_mask;
+
+  static Lanes of(const float* data, int64_t row_stride) { return {data, row_stride, kAllColumns}; }
 };
 
-// One scalar function over a block. Bools are 0 and 1. `out` may be one of the operands.
-using Loop = void (*)(const Lanes* operands, int64_t rows, int64_t padded_columns, float* out,
-                      int64_t out_stride);
+// One scalar function over a block. Bools are 0 and 1. Operands that the function lacks are not read,
+// and `out` may be one of the others.
+using Loop = void (*)(const Lanes& x, const Lanes& y, const Lanes& z, int64_t rows, int64_t padded_columns,
+                      float* out, int64_t out_stride);
 
 struct Primitives {
   std::string_view name;
-  int64_t tile_rows;  // Of the block of c that `multiply` holds in registers.
 
   void (*multiply)(const Product& product);
   // Converts to float32, and pads each row with zeros.
