@@ -73,7 +73,8 @@ Program Program::bypassing(Register skipped, Register instead) const {
     return renamed[original] = result.append(instruction);
   };
   copy(static_cast<Register>(instructions_.size() - 1));
-  return result;
+  const Instruction& last = result.instructions_.back();
+  return last.kind == Kind::kInput && last.input == 0 ? Program() : result;
 }
 
 ElementType Program::infer(std::span<const ElementType> inputs) const {

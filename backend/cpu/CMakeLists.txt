@@ -20,3 +20,7 @@ add_library(tilefuse_cpu STATIC
   kernels/selection.cc
 )
 target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE TBB::tbb)
+# Prefetching for a write. x86-64 processors that lack the instruction treat it as a no-op.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(tilefuse_cpu PRIVATE -mprfchw)
+endif()

@@ -39,18 +39,6 @@ Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {
           column_stride};
 }
 
-void prefetch(const Matrix& matrix, int64_t rows, int64_t columns) {
-  const bool by_rows = matrix.column_stride == 1;
-  if (!by_rows && matrix.row_stride != 1) return;
-  const int64_t runs = by_rows ? rows : columns;
-  const int64_t run_bytes = (by_rows ? columns : rows) * matrix.element_bytes;
-  const int64_t step = (by_rows ? matrix.row_stride : matrix.column_stride) * matrix.element_bytes;
-  for (int64_t run = 0; run < (step == 0 ? 1 : runs); ++run) {
-    for (int64_t byte = 0; byte < run_bytes; byte += kAlignment)
-      __builtin_prefetch(matrix.data + run * step + byte, 0, 2);
-  }
-}
-
 MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning& overrides, int threads) {
   static const int64_t l1_floats = cache_floats(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
   static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
@@ -58,9 +46,13 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning&
   // Six rows of a stay in a third of L1 while the panels of b stream past them from L2.
   const int64_t depth = Partition::even(shape.depth, l1_floats / 3 / 6, 4).piece;
   int64_t columns = Partition::even(shape.columns, shape.converts_a ? 256 : 64, 64).piece;
+  // If each thread can have rows of its own, they stay in its cache from one step to the next.
+  constexpr int64_t kFewestOwnRows = 48;  // Fewer would not repay reading all of b on every thread.
+  const int64_t own_rows = shape.rows / threads >= kFewestOwnRows && !shape.converts_b
+                               ? ceil_div(shape.rows, threads)
+                               : shape.rows;
   int64_t rows =
-      Partition::even(shape.rows, std::min<int64_t>(l2_floats / 2 / depth, shape.converts_b ? 288 : 144))
-          .piece;
+      Partition::even(own_rows, std::min<int64_t>(l2_floats / 2 / depth, shape.converts_b ? 288 : 144)).piece;
 
   // Then smaller, until each thread has several tiles and the last to finish leaves the others idle only
   // briefly.

@@ -59,9 +59,6 @@ inline Matrix matrix_at(const ir::TensorView& view, const Grid::Cell& cell) {
   return matrix_at(view, cell.batch).at(cell.rows.begin, cell.columns.begin);
 }
 
-// Asks for a block to be brought into L2. The hardware does not foresee short rows that lie pages apart.
-void prefetch(const Matrix& matrix, int64_t rows, int64_t columns);
-
 struct MatMulShape {
   int64_t batch;
   int64_t rows;

@@ -23,6 +23,7 @@ class ProgramInputs {
   void add(std::span<const ir::TensorView> views, const Grid::Cell& cell) {
     for (const ir::TensorView& view : views) matrices_[count_++] = matrix_at(view, cell);
   }
+  std::span<Matrix> matrices() { return std::span(matrices_).first(count_); }
   const Matrix& operator[](size_t position) const { return matrices_[position]; }
 
  private:

@@ -10,6 +10,7 @@
 
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/panels.h"
+#include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
 
 namespace tilefuse::cpu {
@@ -19,11 +20,19 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 // Chunks start at multiples of this whatever the tile, so a query's bits do not depend on the others.
 constexpr int64_t kKeyChunk = 256;
-// The scores of this many queries, 12 kB, stay in L1 from the first product to the second.
-constexpr int64_t kQueryGroup = 12;
+// The queries whose scores go from the first product to the second together, without leaving the cache.
+constexpr int64_t kQueryGroup = 24;
 // Each tile converts every key and value again, which this many queries repay.
-constexpr int64_t kMostQueries = 264;
+constexpr int64_t kMostQueries = 528;
 constexpr int64_t kFewestQueries = 24;
+
+// Whether the program only adds one mask to the scores.
+bool only_adds_mask(const ir::Program& program) {
+  const std::span<const ir::Instruction> all = program.instructions();
+  const auto is_input = [](const ir::Instruction& one) { return one.kind == ir::Instruction::Kind::kInput; };
+  return all.size() == 3 && is_input(all[0]) && is_input(all[1]) && all[0].input + all[1].input == 1 &&
+         all[2].function == ir::Function::kAdd && all[2].arguments[0] != all[2].arguments[1];
+}
 
 class AttentionKernel final : public TiledKernel {
  public:
@@ -52,20 +61,20 @@ class AttentionKernel final : public TiledKernel {
       rescale(scratch.keys, depth_ * padded(keys.size), op_.key_scale);
       PanelRow::of_matrix(matrix_at(v_, cell.batch).at(keys.begin, 0))
           .load(simd(), keys.size, width_, scratch.values);
+      const bool runs_program = !leaves_scores_alone(cell, keys, scratch);
+
       // After this tile's last chunk, the thread will most likely take the next tile.
       const bool is_last = chunk + 1 == chunks_.count();
       const Grid::Cell next = is_last ? grid_[(tile.index + 1) % grid_.count()] : cell;
       const Range next_keys = chunks_[is_last ? 0 : chunk + 1];
       for (int64_t group = 0; group < groups.count(); ++group) {
-        const Range share = next_keys.share(group, groups.count());
-        prefetch(matrix_at(k_, next.batch).at(0, share.begin), depth_, share.size);
-        prefetch(matrix_at(v_, next.batch).at(share.begin, 0), share.size, width_);
+        prefetch_keys(next.batch, next_keys.share(group, groups.count()));
         if (is_last) {
-          const Range rows = next.rows.share(group, groups.count());
-          prefetch(matrix_at(q_, next.batch).at(rows.begin, 0), rows.size, depth_);
-          prefetch(matrix_at(output_, cell).at(groups[group].begin, 0), groups[group].size, width_);
+          prefetch_rows(q_, next.batch, next.rows.share(group, groups.count()));
+          prefetch_rows<Intent::kWrite>(output_, cell.batch, cell.rows.share(group, groups.count()));
         }
-        attend(cell, groups[group], keys, scratch);
+        score(cell, groups[group], keys, runs_program, scratch);
+        weigh(groups[group], keys, scratch);
       }
     }
     finish(cell, scratch);
@@ -133,20 +142,43 @@ class AttentionKernel final : public TiledKernel {
     if (factor != 1) simd().scale(block, count, static_cast<float>(factor));
   }
 
-  // One group of the tile's queries against one chunk of keys.
-  void attend(const Grid::Cell& cell, Range group, Range keys, const Scratch& scratch) const {
+  template <Intent kIntent = Intent::kRead>
+  static void prefetch_rows(const ir::TensorView& view, const ir::Extents& head, Range rows) {
+    prefetch<kIntent>(matrix_at(view, head).at(rows.begin, 0), rows.size, view.shape.back());
+  }
+
+  void prefetch_keys(const ir::Extents& head, Range keys) const {
+    prefetch<Intent::kRead>(matrix_at(k_, head).at(0, keys.begin), depth_, keys.size);
+    prefetch_rows(v_, head, keys);
+  }
+
+  // A padding mask is the same for all queries, and zero for most chunks.
+  bool leaves_scores_alone(const Grid::Cell& cell, Range keys, const Scratch& scratch) const {
+    if (!only_adds_mask(op_.scores)) return op_.scores.empty();
+    const Matrix mask = matrix_at(sides_.front(), cell.batch).at(0, keys.begin);
+    if (mask.row_stride != 0) return false;
+    simd().load(mask, 1, keys.size, scratch.scores, 0);
+    return std::all_of(scratch.scores, scratch.scores + keys.size, [](float term) { return term == 0; });
+  }
+
+  // The scores of one group of the tile's queries against one chunk of keys.
+  void score(const Grid::Cell& cell, Range group, Range keys, bool runs_program,
+             const Scratch& scratch) const {
     const int64_t stride = padded(keys.size);
-    const int64_t sums_stride = padded(width_);
     simd().multiply({group.size, stride / kPanel, depth_, scratch.queries + group.begin * padded(depth_),
                      padded(depth_), scratch.keys, depth_ * kPanel, scratch.scores, stride,
                      /*accumulate=*/false});
-    if (!op_.scores.empty()) {
-      const Matrix block = Matrix::of_floats(scratch.scores, stride);
-      const ProgramInputs inputs(block, sides_,
-                                 {cell.batch, {cell.rows.begin + group.begin, group.size}, keys});
-      scores_.run(inputs, group.size, keys.size, block, scratch.program);
-    }
+    if (!runs_program) return;
+    const Matrix block = Matrix::of_floats(scratch.scores, stride);
+    const ProgramInputs inputs(block, sides_,
+                               {cell.batch, {cell.rows.begin + group.begin, group.size}, keys});
+    scores_.run(inputs, group.size, keys.size, block, scratch.program);
+  }
 
+  // Turns those scores into weights, and adds the weighted values to the group's sums.
+  void weigh(Range group, Range keys, const Scratch& scratch) const {
+    const int64_t stride = padded(keys.size);
+    const int64_t sums_stride = padded(width_);
     // Two loops, so that one row's wait for its maximum overlaps with the work on the next.
     std::array<float, kQueryGroup> largest;
     for (int64_t i = 0; i < group.size; ++i) {

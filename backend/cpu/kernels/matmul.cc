@@ -7,6 +7,7 @@
 
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/panels.h"
+#include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
 
 namespace tilefuse::cpu {
@@ -33,7 +34,8 @@ class MatMulKernel final : public TiledKernel {
       add(Lanes::of(sums, tiles_.columns), Lanes::of(sums + part * cells * tile_floats(), tiles_.columns), {},
           cell.rows.size, padded(cell.columns.size), sums, tiles_.columns);
     }
-    finish(cell, sums, tile.scratch);
+    const ProgramInputs inputs(Matrix::of_floats(sums, tiles_.columns), sides(), cell);
+    epilogue_.run(inputs, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell), tile.scratch);
   }
 
   std::string describe_tile() const override {
@@ -158,30 +160,26 @@ class MatMulKernel final : public TiledKernel {
   void multiply_and_finish(const Product& whole, const Grid::Cell& cell, float* scratch) const {
     constexpr int64_t kStripRows = 24;
     const int64_t strips = ceil_div(whole.rows, kStripRows);
-    Grid::Cell strip = cell;
+    const int64_t columns = cell.columns.size;
+    ProgramInputs inputs(Matrix::of_floats(whole.c, whole.c_stride), sides(), cell);
+    Matrix output = matrix_at(views_[kOutput], cell);
+    const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
+    Product part = whole;
     for (int64_t index = 0; index < strips; ++index) {
-      const Range rows = Range{0, whole.rows}.share(index, strips);
-      const Range ahead = Range{0, whole.next_depth}.share(index, strips);
-      strip.rows = {cell.rows.begin + rows.begin, rows.size};
-      prefetch(matrix_at(views_[kOutput], strip), rows.size, strip.columns.size);
-      for (const ir::TensorView& side : sides())
-        prefetch(matrix_at(side, strip), rows.size, strip.columns.size);
-
-      Product part = whole;
-      part.rows = rows.size;
-      part.a += rows.begin * whole.a_stride;
-      if (whole.accumulate)
-        part.c += rows.begin * whole.c_stride;  // Otherwise each strip can reuse the first.
-      part.next_b += ahead.begin * kPanel;
-      part.next_depth = ahead.size;
+      part.rows = Range{0, whole.rows}.share(index, strips).size;
+      part.next_depth = Range{0, whole.next_depth}.share(index, strips).size;
+      prefetch<Intent::kWrite>(output, part.rows, columns);
+      for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, part.rows, columns);
       simd().multiply(part);
-      finish(strip, part.c, scratch);
-    }
-  }
+      inputs.matrices().front() = Matrix::of_floats(part.c, part.c_stride);
+      epilogue_.run(inputs, part.rows, columns, output, scratch);
 
-  void finish(const Grid::Cell& cell, const float* sums, float* scratch) const {
-    const ProgramInputs inputs(Matrix::of_floats(sums, tiles_.columns), sides(), cell);
-    epilogue_.run(inputs, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell), scratch);
+      part.a += part.rows * part.a_stride;
+      if (part.accumulate) part.c += part.rows * part.c_stride;  // Otherwise each strip reuses the first's.
+      part.next_b += part.next_depth * kPanel;
+      output = output.at(part.rows, 0);
+      for (Matrix& side : side_inputs) side = side.at(part.rows, 0);
+    }
   }
 
   VectorProgram epilogue_;

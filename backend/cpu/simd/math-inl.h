@@ -44,11 +44,7 @@ HWY_INLINE Vector reduced_exp(Vector x, Vector& marked) {
   const Vector n = hn::Sub(marked, splat(kExponentMaker));
   // ln 2 in two parts, the first so short that its product with n is exact.
   const Vector r = hn::NegMulAdd(n, splat(1.42860677e-6F), hn::NegMulAdd(n, splat(0.693145752F), x));
-  // In pairs rather than by Horner's rule, which halves the chain of dependent instructions.
-  const Vector square = hn::Mul(r, r);
-  const Vector tail = hn::MulAdd(polynomial(r, 0.041890271F, 0.00831250753F), square,
-                                 polynomial(r, 0.499992311F, 0.166671157F));
-  return hn::MulAdd(tail, square, hn::Add(r, splat(1)));
+  return polynomial(r, 1.0F, 1.0F, 0.499992311F, 0.166671157F, 0.041890271F, 0.00831250753F);
 }
 
 // For x <= 0. What would be subnormal is 0, which also spares later products their slow path.
