@@ -21,27 +21,22 @@ void explain(std::span<const Remark> remarks) {
 }
 
 // A slip of the hand must not cost the user a model, or its external weights.
-void refuse_to_overwrite_other_files(const std::filesystem::path& model,
-                                     const std::filesystem::path& output) {
+void refuse_to_overwrite_other_files(const std::filesystem::path& output) {
   std::error_code ignored;
-  if (std::filesystem::equivalent(model, output, ignored)) {
-    fail(ErrorKind::kInvalidArgument, "the plan would overwrite the model, {}", quote(model.string()));
-  }
-  const bool looks_like_onnx = output.filename().string().contains(".onnx") && output.extension() != ".plan";
-  if (looks_like_onnx && std::filesystem::is_regular_file(output, ignored) && !Plan::is_plan_file(output)) {
-    fail(ErrorKind::kInvalidArgument, "the plan would overwrite {}, which is named as part of a model",
-         quote(output.string()));
+  if (std::filesystem::is_regular_file(output, ignored) && std::filesystem::file_size(output, ignored) > 0 &&
+      !is_meant_as_plan(output)) {
+    fail(ErrorKind::kInvalidArgument, "will not overwrite {}, which is not a plan", quote(output.string()));
   }
 }
 
 }  // namespace
 
 int compile(const Arguments& arguments) {
-  if (Plan::is_plan_file(arguments.file)) {
+  if (is_meant_as_plan(arguments.file)) {
     fail(ErrorKind::kInvalidArgument, "{} is a plan already, not an ONNX model",
          quote(arguments.file.string()));
   }
-  refuse_to_overwrite_other_files(arguments.file, arguments.output);
+  refuse_to_overwrite_other_files(arguments.output);
 
   std::vector<Remark> remarks;
   std::string graph;

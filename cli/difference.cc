@@ -42,7 +42,8 @@ Difference measure_difference(const Tensor& actual, const Tensor& expected, doub
       difference.mismatch = fmt::format("element {} is {}, but should be {}", i, x, y);
   }
   if (wrong > 1) difference.mismatch += fmt::format(" ({} of {} are wrong)", wrong, got.element_count());
-  if (squared_error > 0) difference.relative = std::sqrt(squared_error / squared_norm);
+  if (squared_error > 0)
+    difference.relative = std::isinf(squared_error) ? kInfinity : std::sqrt(squared_error / squared_norm);
   return difference;
 }
 

@@ -64,7 +64,7 @@ struct Scope {
   std::set<std::string> unsupported;
   OnnxAttributes arguments;
   std::string prefix;  // For the names of nodes.
-  int64_t opset = 0;
+  std::optional<int64_t> opset;
   int depth = 0;
 };
 
@@ -73,9 +73,8 @@ class Importer {
   Importer(const OnnxModel& model, const ImportOptions& options) : model_(model), options_(options) {}
 
   ir::Graph run() {
-    if (!model_.body.opset) fail(ErrorKind::kInvalidModel, "it does not say which ONNX opset it uses");
     if (model_.body.outputs.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
-    Scope scope{.opset = *model_.body.opset};
+    Scope scope{.opset = model_.body.opset};
     for (const OnnxInput& input : model_.inputs) import_input(input, scope);
     const std::optional<ir::Values> outputs = import_body(model_.body, scope);
     if (!outputs || !refusals_.empty()) refuse();
@@ -177,8 +176,8 @@ class Importer {
   }
 
   std::optional<ir::Values> import_body(const OnnxBody& body, Scope& scope) {
-    if (scope.opset < kOldestOpset || scope.opset > kNewestOpset) {
-      fail(ErrorKind::kUnsupported, "it uses opset {}; opsets {} to {} are supported", scope.opset,
+    if (scope.opset && (*scope.opset < kOldestOpset || *scope.opset > kNewestOpset)) {
+      fail(ErrorKind::kUnsupported, "it uses opset {}; opsets {} to {} are supported", *scope.opset,
            kOldestOpset, kNewestOpset);
     }
     for (const OnnxNode* node : needed_nodes(body)) {
@@ -189,7 +188,8 @@ class Importer {
         if (name.empty()) continue;
         if (i >= results.size()) {
           scope.unsupported.insert(name);
-        } else if (!scope.values.emplace(name, results[i]).second) {
+        } else if (!scope.values.emplace(name, results[i]).second ||
+                   (scope.depth == 0 && model_.initializers.contains(name))) {
           fail(ErrorKind::kInvalidModel, "the value {} is defined twice", quote(name));
         }
       }
@@ -226,8 +226,9 @@ class Importer {
     attempt(subject, where, [&] {
       const OperatorImporter* importer = node.op.domain.empty() ? find_operator(node.op.type) : nullptr;
       if (!importer) fail(ErrorKind::kUnsupported, "unknown or unsupported operator");
+      if (!scope.opset) fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
       if (!inputs) return;
-      NodeView view(graph_, name, scope.opset, *inputs, bind_attributes(node, scope), node.outputs.size());
+      NodeView view(graph_, name, *scope.opset, *inputs, bind_attributes(node, scope), node.outputs.size());
       ir::Values values = (*importer)(view).values;
       view.refuse_leftovers();
       for (size_t i = values.size(); i < node.outputs.size(); ++i) {
@@ -250,7 +251,7 @@ class Importer {
     }
     Scope scope{.arguments = bind_attributes(call, caller),
                 .prefix = caller.prefix + call.name + "/",
-                .opset = function.body.opset.value_or(caller.opset),
+                .opset = function.body.opset ? function.body.opset : caller.opset,
                 .depth = caller.depth + 1};
     scope.arguments.insert(function.defaults.begin(), function.defaults.end());
     for (size_t i = 0; i < function.inputs.size(); ++i) {

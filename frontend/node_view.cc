@@ -32,6 +32,16 @@ ir::Value* NodeView::input(size_t position) {
   return value;
 }
 
+std::optional<ElementType> NodeView::widen_half_inputs() {
+  std::optional<ElementType> half;
+  for (ir::Value*& input : inputs_) {
+    if (!input || !is_float(input->element()) || bits_of(input->element()) != 16) continue;
+    half = input->element();
+    input = cast(input, ElementType::kFloat32);
+  }
+  return half;
+}
+
 ir::Values NodeView::inputs() {
   ir::Values all{input(0)};
   for (size_t position = 1; position < inputs_.size(); ++position) all.push_back(input(position));
@@ -63,11 +73,8 @@ void NodeView::refuse_leftovers() const {
 
 ir::Value* NodeView::add(const ir::Op& op, const ir::Values& inputs) {
   const ir::Node* node = graph_.add_node(op, inputs, origins_);
-  // Work on weights is left to the passes, so that the reference run does not share it.
-  const bool small = std::ranges::all_of(inputs, [](const ir::Value* input) {
-    return !input->constant() || input->constant()->count() <= ir::kMaxTrackedElements;
-  });
-  ir::Value* folded = small ? ir::fold(graph_, *node, ir::kMaxTrackedElements * sizeof(int64_t)) : nullptr;
+  // Large results are left to the passes, so that the reference run does not share that work.
+  ir::Value* folded = ir::fold(graph_, *node, ir::kMaxTrackedElements * sizeof(int64_t));
   return folded ? folded : node->output();
 }
 
@@ -77,6 +84,14 @@ ir::Value* NodeView::apply(ir::Function function, const ir::Values& inputs) {
 
 ir::Value* NodeView::cast(ir::Value* value, ElementType type) {
   return value->element() == type ? value : add(ir::Elementwise{ir::Function::kCast, type}, {value});
+}
+
+void NodeView::require_broadcasts_to(const ir::Value* part, const ir::Value* whole) {
+  const std::string complaint = fmt::format("{} does not broadcast to {}", part->type(), whole->type());
+  if (part->rank() > whole->rank()) fail(ErrorKind::kInvalidModel, "{}", complaint);
+  const ir::Shape both = inference().broadcast(part->shape(), whole->shape());
+  for (size_t axis = 0; axis < both.size(); ++axis)
+    require_equal(both[axis], whole->shape()[axis], complaint);
 }
 
 ir::Value* NodeView::reshape(ir::Value* value, const ir::Shape& shape) {
@@ -93,10 +108,12 @@ ir::Value* NodeView::sizes(const ir::Shape& shape, std::vector<ir::Size> element
 
 std::vector<ir::Size> require_sizes(const ir::Value* value, std::string_view role) {
   if (std::optional<std::vector<ir::Size>> sizes = ir::known_sizes(*value)) return std::move(*sizes);
-  if (value->constant()) {
-    fail(ErrorKind::kInvalidModel, "its {} must be a few integers, not {}", role, value->type());
-  }
-  fail(ErrorKind::kUnsupported, "its {} depends on the contents of an input, which is not supported", role);
+  if (value->constant())
+    fail(ErrorKind::kUnsupported, "its {} is {}, where only a few integers are supported", role,
+         value->type());
+  fail(ErrorKind::kUnsupported,
+       "its {} is known only during a run, but must follow from constants and shapes by integer arithmetic",
+       role);
 }
 
 ir::Size require_size(const ir::Value* value, std::string_view role) {

@@ -23,6 +23,8 @@ class NodeView {
 
   ir::Value* input(size_t position);
   ir::Value* optional_input(size_t position);
+  // Casts the float16 and bfloat16 inputs to float32, before they are asked for. Gives their type, if any.
+  std::optional<ElementType> widen_half_inputs();
   // All of them, and at least one.
   ir::Values inputs();
 
@@ -60,6 +62,7 @@ class NodeView {
   ir::Value* add(const ir::Op& op, const ir::Values& inputs);
   ir::Value* apply(ir::Function function, const ir::Values& inputs);
   ir::Value* cast(ir::Value* value, ElementType type);
+
   ir::Value* reshape(ir::Value* value, const ir::Shape& shape);
   ir::Value* constant(ir::Tensor tensor) { return graph_.add_constant(std::move(tensor)); }
   // A scalar of the same element type as `like`.
@@ -67,6 +70,7 @@ class NodeView {
   ir::Value* sizes(const ir::Shape& shape, std::vector<ir::Size> elements);
 
   // Demands on sizes that the ops themselves do not make.
+  void require_broadcasts_to(const ir::Value* part, const ir::Value* whole);
   void require_equal(const ir::Size& a, const ir::Size& b, std::string_view complaint) {
     inference().require_equal(a, b, complaint);
   }

@@ -8,13 +8,14 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
+#include "support/error.h"
 
 namespace tilefuse::ir {
 namespace {
 
 using Elements = std::vector<Size>;
 
-// Narrower integers wrap, and sizes do not. Exporters do narrow sizes to int32, and trust them to fit.
+// Narrower integers wrap, and sizes do not. Exporters do narrow sizes to int32, so those are checked to fit.
 bool is_trackable(const Type& type) {
   const std::optional<int64_t> count = type.count().constant();
   return fixed(type.shape) && count <= kMaxTrackedElements &&
@@ -53,6 +54,8 @@ std::optional<Size> apply_to_sizes(const Elementwise& op, const Size& a, const S
     case kAnd: return a * b;
     case kDiv: return truncated_div(a, b);
     case kMod: return b == 0 ? std::nullopt : std::optional(a - floor_div(a, b) * b);
+    case kRemainder:
+      return truncated_div(a, b).transform([&](const Size& quotient) { return a - quotient * b; });
     case kMin: return min(a, b);
     case kMax:
     case kOr: return max(a, b);
@@ -105,6 +108,17 @@ std::optional<Elements> fold_arithmetic(const Elementwise& op, const SizeTable& 
   return elements;
 }
 
+std::optional<Elements> fold_reduction(const Reduce& op, const Node& node) {
+  const Elements elements = known_sizes(*node.input(0)).value_or(Elements());
+  if (elements.empty() || node.output()->type().count() != 1 || op.reduction == Reduction::kMean)
+    return std::nullopt;
+  const Elementwise combine{monoid_of(op.reduction, ElementType::kInt64).combine};
+  Size total = elements.front();
+  for (const Size& next : std::span(elements).subspan(1))
+    total = apply_to_sizes(combine, total, next, 0).value();
+  return Elements{total};
+}
+
 std::optional<Elements> fold_sizes(const Node& node) {
   const Op& op = node.op();
   SizeTable table;
@@ -118,11 +132,7 @@ std::optional<Elements> fold_sizes(const Node& node) {
   const Extents shape = evaluate(node.output()->shape(), {});
   if (const auto* elementwise = op.as<Elementwise>())
     return fold_arithmetic(*elementwise, table, inputs, shape);
-  if (const auto* reduce = op.as<Reduce>()) {
-    const std::optional<Elements> factors = known_sizes(*node.input(0));
-    const bool total = factors && reduce->reduction == Reduction::kProduct && shape.product() == 1;
-    return total ? std::optional(Elements{product(*factors)}) : std::nullopt;
-  }
+  if (const auto* reduce = op.as<Reduce>()) return fold_reduction(*reduce, node);
   if (op.as<Gather>() && node.input(1)->constant()) {
     inputs[1] = *node.input(1)->constant();
   } else if (!op.is_view() && !op.as<Concat>()) {
@@ -134,6 +144,16 @@ std::optional<Elements> fold_sizes(const Node& node) {
   Elements elements;
   for_each_index(shape, [&](const Extents& index) { elements.push_back(table.at(moved[0], index)); });
   return elements;
+}
+
+// Integers wrap where sizes overflow, so such a node is left to the run.
+std::optional<Elements> try_to_fold_sizes(const Node& node) {
+  try {
+    return fold_sizes(node);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kOutOfMemory) throw;
+    return std::nullopt;
+  }
 }
 
 // Transposing or slicing a weight only changes its strides.
@@ -182,8 +202,17 @@ Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
     return graph.add_constant(evaluate_node(node, inputs, {}).front());
   }
 
-  std::optional<Elements> elements = is_trackable(type) ? fold_sizes(node) : std::nullopt;
-  return elements ? add_sizes(graph, type, std::move(*elements), node.origins) : nullptr;
+  std::optional<Elements> elements = is_trackable(type) ? try_to_fold_sizes(node) : std::nullopt;
+  if (!elements) return nullptr;
+  if (type.element == ElementType::kInt32) {
+    Inference inference({}, node.origins, graph.signature().checks);
+    for (const Size& element : *elements) {
+      if (element.constant()) continue;
+      inference.require_at_most(max(element, -element), INT32_MAX,
+                                "int32 arithmetic on a size may not overflow");
+    }
+  }
+  return add_sizes(graph, type, std::move(*elements), node.origins);
 }
 
 }  // namespace tilefuse::ir

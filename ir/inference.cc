@@ -12,19 +12,17 @@ namespace {
 
 using Relation = Check::Relation;
 
-bool holds(Relation relation, int64_t left, int64_t right) {
-  if (relation == Relation::kAtMost) return left <= right;
-  return left == right || (relation == Relation::kBroadcastable && (left == 1 || right == 1));
-}
-
+// Decides the relation for constants. For other sizes, false means that it is not known.
 bool always_holds(Relation relation, const Size& left, const Size& right) {
-  if (relation == Relation::kAtMost) return always_at_most(left, right);
+  if (relation == Relation::kAtMost) {
+    return left.constant() && right.constant() ? left.constant() <= right.constant()
+                                               : always_at_most(left, right);
+  }
   return left == right || (relation == Relation::kBroadcastable && (left == 1 || right == 1));
 }
 
-[[noreturn]] void complain(ErrorKind kind, std::string_view complaint, Relation relation, int64_t left,
-                           int64_t right) {
-  fail(kind, "{} ({} {} {})", complaint, left, relation == Relation::kAtMost ? "is over" : "against", right);
+[[noreturn]] void complain(ErrorKind kind, std::string_view complaint, int64_t left, int64_t right) {
+  fail(kind, "{} ({} against {})", complaint, left, right);
 }
 
 }  // namespace
@@ -52,11 +50,11 @@ void Checks::truncate(size_t count) {
 
 void Checks::enforce(Bindings symbols) const {
   for (const Check& check : checks_) {
-    const int64_t left = check.left.evaluate(symbols);
-    const int64_t right = check.right.evaluate(symbols);
-    if (!holds(check.relation, left, right)) {
-      complain(ErrorKind::kInvalidArgument, check.complaint, check.relation, left, right);
-    }
+    const auto [left, right] = with_context(check.complaint, [&] {
+      return std::pair(check.left.evaluate(symbols), check.right.evaluate(symbols));
+    });
+    if (!always_holds(check.relation, left, right))
+      complain(ErrorKind::kInvalidArgument, check.complaint, left, right);
   }
 }
 
@@ -73,7 +71,7 @@ std::span<const Type> Inference::inputs_at_least(size_t count) const {
 void Inference::require(Relation relation, const Size& a, const Size& b, std::string_view complaint) {
   if (always_holds(relation, a, b)) return;
   if (a.constant() && b.constant()) {
-    complain(ErrorKind::kInvalidModel, complaint, relation, a.constant_term(), b.constant_term());
+    complain(ErrorKind::kInvalidModel, complaint, a.constant_term(), b.constant_term());
   }
   checks_.add({relation, a, b, fmt::format("{}: {}", describe(origins_), complaint)});
 }
@@ -96,7 +94,15 @@ Shape Inference::broadcast(const Shape& a, const Shape& b) {
           Relation::kBroadcastable, x, y,
           fmt::format("the shapes {} and {} cannot be broadcast together", format_shape(a), format_shape(b)));
     }
-    result[result.size() - back] = ir::broadcast(x, y);
+    Size& size = result[result.size() - back] = ir::broadcast(x, y);
+    // Layer after layer of x + f(x) would double the formula each time. Past this, the simpler side rules.
+    constexpr int64_t kLongFormula = 100;
+    if (size.weight() > kLongFormula && size != x && size != y) {
+      const Size& simpler = y.weight() < x.weight() ? y : x;
+      require_equal(size, simpler,
+                    "broadcasting an axis of size 1 is not supported this deep in a chain of symbolic sizes");
+      size = simpler;
+    }
   }
   return result;
 }

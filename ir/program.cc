@@ -101,9 +101,10 @@ bool Program::fits_float_lanes() const {
     if (instruction.kind != Kind::kInput && !fits(instruction)) return false;
     for (const Register operand : instruction.operands()) {
       const Instruction& source = instructions_[operand];
-      // A tiny float64 is true, but would be zero in a lane.
-      const bool underflows = source.type == ElementType::kFloat64 && instruction.type == ElementType::kBool;
-      if (!fits(source) && (instruction.function != Function::kCast || underflows)) return false;
+      // By way of a lane, a tiny float64 would become false, and one cast to half would be rounded twice.
+      const bool is_spoiled =
+          source.type == ElementType::kFloat64 && instruction.type != ElementType::kFloat32;
+      if (!fits(source) && (instruction.function != Function::kCast || is_spoiled)) return false;
     }
   }
   return empty() || fits(instructions_.back());

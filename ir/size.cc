@@ -48,14 +48,6 @@ void check_weight(int64_t weight) {
   if (weight > kMaxWeight) fail(ErrorKind::kUnsupported, "a size's formula has over {} parts", kMaxWeight);
 }
 
-int64_t weight_of(const Size& size) {
-  int64_t weight = 1;
-  for (const Term& term : size.terms()) {
-    for (const Factor& factor : term.factors) weight += factor->weight;
-  }
-  return weight;
-}
-
 std::strong_ordering compare_atoms(const Factor& a, const Factor& b) {
   if (a == b) return std::strong_ordering::equal;
   return std::tie(a->kind, a->symbol, a->operands) <=> std::tie(b->kind, b->symbol, b->operands);
@@ -144,7 +136,7 @@ struct SizeAlgebra {
     }
     std::erase_if(merged, [](const Term& term) { return term.coefficient == 0; });
     if (!merged.empty()) result.terms_ = std::make_shared<const std::vector<Term>>(std::move(merged));
-    check_weight(weight_of(result));
+    check_weight(result.weight());
     return result;
   }
 
@@ -154,7 +146,7 @@ struct SizeAlgebra {
     for (const Size& operand : std::span(atom.operands).subspan(1)) {
       atom.bounds = combine(kind, atom.bounds, operand.bounds());
     }
-    for (const Size& operand : atom.operands) atom.weight += weight_of(operand);
+    for (const Size& operand : atom.operands) atom.weight += operand.weight();
     return sum({{1, {std::make_shared<const Atom>(std::move(atom))}}});
   }
 };
@@ -226,6 +218,14 @@ std::optional<int> Size::as_symbol() const {
 }
 
 std::span<const Term> Size::terms() const { return terms_ ? std::span(*terms_) : std::span<const Term>(); }
+
+int64_t Size::weight() const {
+  int64_t total = 1;
+  for (const Term& term : terms()) {
+    for (const Factor& factor : term.factors) total += factor->weight;
+  }
+  return total;
+}
 
 Bounds Size::bounds() const {
   const auto exactly = [](int64_t value) {

@@ -32,6 +32,8 @@ class Size {
   std::optional<int64_t> constant() const { return terms_ ? std::nullopt : std::optional(constant_); }
   std::optional<int> as_symbol() const;
   Bounds bounds() const;
+  // The length of the formula written out.
+  int64_t weight() const;
   int64_t evaluate(Bindings symbols) const { return terms_ ? evaluate_terms(symbols) : constant_; }
 
   // The size is constant_term() plus the sum of terms().

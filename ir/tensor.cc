@@ -61,6 +61,14 @@ Extents row_major_strides(const Extents& shape) {
   return strides;
 }
 
+Extents broadcast_extents(const Extents& a, const Extents& b) {
+  if (a.size() < b.size()) return broadcast_extents(b, a);
+  Extents result = a;
+  int64_t* tail = result.end() - b.size();
+  std::transform(b.begin(), b.end(), tail, tail, [](int64_t x, int64_t y) { return x == 1 ? y : x; });
+  return result;
+}
+
 TensorView TensorView::dense(ElementType type, const Extents& shape, const void* data) {
   return {type, shape, row_major_strides(shape), static_cast<std::byte*>(const_cast<void*>(data))};
 }

@@ -19,6 +19,8 @@ inline constexpr int64_t kMaxTensorBytes = int64_t{1} << 47;
 int64_t byte_count(ElementType type, const Extents& shape);
 
 Extents row_major_strides(const Extents& shape);
+// The shape that two compatible shapes broadcast to.
+Extents broadcast_extents(const Extents& a, const Extents& b);
 
 // Elements that belong to someone else. Strides count elements, and may be zero or negative.
 struct TensorView {

@@ -4,6 +4,7 @@
 #include "ir/ops/attention.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/views.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
 
@@ -64,7 +65,11 @@ Rule attention() {
   const Pattern guarded = select(call(ir::Function::kIsNan, {narrowed}), exactly(0), narrowed);
   const auto is_bare = [](const ir::MatMul& op, const ir::Node&) { return op.epilogue.empty(); };
 
+  // Only here to be reported: a softmax along another axis is imported with a transpose on either side.
+  const Pattern sideways = op<ir::Transpose>({softmax});
+
   const auto rewrite = [=](Match& m) {
+    if (m[sideways]) return m.decline("the softmax is not along the last axis, or its result is transposed");
     if (!m[product])
       return m.decline("the softmax reads more than a matmul and elementwise ops that only it needs");
     if (!is_narrow_float(*m[q.tensor]) || !is_narrow_float(*m[product]) || !is_narrow_float(*m[v])) {
@@ -77,7 +82,7 @@ Rule attention() {
     const double query_scale = q.scale(m) * take_out_scale(scores);
     return m.add(ir::Attention{scores, query_scale, k.scale(m), m[guarded] != nullptr}, inputs);
   };
-  return {op<ir::MatMul>({one_of({guarded, narrowed}), v}, is_bare), rewrite, "attention"};
+  return {op<ir::MatMul>({one_of({guarded, narrowed, sideways}), v}, is_bare), rewrite, "attention"};
 }
 
 }  // namespace

@@ -67,9 +67,31 @@ Results clip(NodeView& node) {
   return x;
 }
 
-Value* hard_sigmoid(NodeView& node, double slope, double offset) {
+Value* clamped_line(NodeView& node, double slope, double offset) {
   Value* line = with(node, kAdd, with(node, kMul, node.input(0), slope), offset);
   return with(node, kMin, with(node, kMax, line, 0), 1);
+}
+
+Results hard_swish(NodeView& node) {
+  return node.apply(kMul, {node.input(0), clamped_line(node, 1.0 / 6, 0.5)});
+}
+Results hard_sigmoid(NodeView& node) {
+  return clamped_line(node, node.real("alpha", 0.2F), node.real("beta", 0.5F));
+}
+Results leaky_relu(NodeView& node) {
+  return with(node, kLeakyRelu, node.input(0), node.real("alpha", 0.01F));
+}
+
+Results prelu(NodeView& node) {
+  node.require_broadcasts_to(node.input(1), node.input(0));
+  return node.apply(kLeakyRelu, node.inputs());
+}
+
+// ONNX allows it on integers.
+Results error_function(NodeView& node) {
+  Value* x = node.input(0);
+  return node.cast(node.apply(kErf, {is_integer(x->element()) ? node.cast(x, ElementType::kFloat64) : x}),
+                   x->element());
 }
 
 Results gelu(NodeView& node) {
@@ -128,26 +150,23 @@ OperatorTable elementwise_operators() {
       {"Div", direct(kDiv)},
       {"Dropout", dropout},
       {"Equal", direct(kEqual)},
-      {"Erf", direct(kErf)},
+      {"Erf", error_function},
       {"Exp", direct(kExp)},
       {"Floor", direct(kFloor)},
       {"Gelu", gelu},
       {"Greater", swapped(kLess)},
       {"GreaterOrEqual", swapped(kLessOrEqual)},
-      {"HardSigmoid",
-       [](NodeView& node) { return hard_sigmoid(node, node.real("alpha", 0.2F), node.real("beta", 0.5F)); }},
-      {"HardSwish",
-       [](NodeView& node) { return node.apply(kMul, {node.input(0), hard_sigmoid(node, 1.0 / 6, 0.5)}); }},
+      {"HardSigmoid", in_float32(hard_sigmoid)},
+      {"HardSwish", in_float32(hard_swish)},
       {"Identity", [](NodeView& node) { return node.input(0); }},
       {"IsInf", is_infinite},
       {"IsNaN", direct(kIsNan)},
-      {"LeakyRelu",
-       [](NodeView& node) { return with(node, kLeakyRelu, node.input(0), node.real("alpha", 0.01F)); }},
+      {"LeakyRelu", in_float32(leaky_relu)},
       {"Less", direct(kLess)},
       {"LessOrEqual", direct(kLessOrEqual)},
       {"Log", direct(kLog)},
       {"Max", variadic(kMax)},
-      {"Mean", mean},
+      {"Mean", in_float32(mean)},
       {"Min", variadic(kMin)},
       {"Mod",
        [](NodeView& node) { return node.apply(node.flag("fmod") ? kRemainder : kMod, node.inputs()); }},
@@ -156,7 +175,7 @@ OperatorTable elementwise_operators() {
       {"Not", direct(kNot)},
       {"Or", direct(kOr)},
       {"Pow", power},
-      {"PRelu", direct(kLeakyRelu)},
+      {"PRelu", prelu},
       {"Reciprocal",
        [](NodeView& node) { return node.apply(kDiv, {node.scalar(1, node.input(0)), node.input(0)}); }},
       {"Relu", [](NodeView& node) { return with(node, kMax, node.input(0), 0); }},
@@ -168,7 +187,7 @@ OperatorTable elementwise_operators() {
       {"Sqrt", direct(kSqrt)},
       {"Sub", direct(kSub)},
       {"Sum", variadic(kAdd)},
-      {"Swish", swish},
+      {"Swish", in_float32(swish)},
       {"Tanh", direct(kTanh)},
       {"Where", direct(kSelect)},
       {"Xor", direct(kXor)},

@@ -14,27 +14,37 @@ namespace {
 using ir::Size;
 using ir::Value;
 
-// A bound of Slice, which counts from the end if it is negative, clamped to [low, high].
-Size slice_bound(const Size& bound, const Size& length, const Size& low, const Size& high) {
-  // Exporters write "to the end" as the largest integer, which no axis reaches.
-  if (bound.constant().value_or(0) >= ir::kMaxTensorBytes) return high;
-  if (bound.constant().value_or(0) <= -ir::kMaxTensorBytes) return low;
-  const Size is_negative = min(max(-bound, 0), 1);
-  const Size position = bound + is_negative * length;
-  const Size above_low = ir::always_at_most(0, bound) ? position : max(position, low);
-  return is_negative == 1 && position == above_low ? position : min(above_low, high);
+// Exporters write "to the end" as the largest or the smallest integer, which no axis reaches.
+bool is_beyond(const Size& bound, int64_t sign) {
+  return bound.constant() && (sign > 0 ? bound.constant_term() >= ir::kMaxTensorBytes
+                                       : bound.constant_term() <= -ir::kMaxTensorBytes);
 }
 
+// The position that a bound names: from the end if it is negative, and not yet clamped to the axis.
+Size position_of(const Size& bound, const Size& length) {
+  if (is_beyond(bound, 1)) return length;
+  return is_beyond(bound, -1) ? -1 : bound + min(max(-bound, 0), 1) * length;
+}
+
+// Sizes are built so as to name the length as seldom as they can, or slices of slices would double them.
 Value* slice_axis(NodeView& node, Value* input, int64_t axis, const Size& start, const Size& end,
                   int64_t step) {
   if (step == 0) fail(ErrorKind::kInvalidModel, "a step is 0");
   step = std::clamp(step, -ir::kMaxTensorBytes, ir::kMaxTensorBytes);
   const Size length = input->shape()[axis];
-  const Size high = step > 0 ? length : length - 1;
-  const Size first = slice_bound(start, length, 0, high);
-  const Size last = slice_bound(end, length, step > 0 ? 0 : -1, high);
-  Size count = max(-floor_div(first - last, step), 0);
-  if (step < 0) count = min(count, length);
+  const Size from = position_of(start, length);
+  const Size to = position_of(end, length);
+
+  Size first = max(from, 0);
+  Size distance;
+  if (step > 0) {
+    const Size stop = min(to, length);
+    distance = first == from ? stop - from : min(stop - from, stop);
+  } else {
+    first = min(first, length - 1);
+    distance = first - max(to, -1);
+  }
+  const Size count = max(-floor_div(-distance, std::abs(step)), 0);
   return node.add(ir::Slice{axis, first, count, ir::always_at_most(count, 1) ? 1 : step}, {input});
 }
 
@@ -96,12 +106,12 @@ Results concat(NodeView& node) {
 Results triangle(NodeView& node) {
   Value* input = node.input(0);
   const Size rows = input->shape()[resolve_axis(-2, input->rank())];
-  Value* diagonal = node.reshape(node.add(ir::Iota{rows}, {}), {rows, 1});
-  if (Value* shift = node.optional_input(1))
-    diagonal = node.apply(ir::Function::kAdd, {diagonal, node.reshape(shift, {})});
-  Value* column = node.add(ir::Iota{input->shape().back()}, {});
+  Value* row = node.reshape(node.add(ir::Iota{rows}, {}), {rows, 1});
+  Value* diagonal = node.apply(ir::Function::kSub, {node.add(ir::Iota{input->shape().back()}, {}), row});
+  Value* given = node.optional_input(1);
+  Value* edge = given ? node.reshape(given, {}) : node.scalar(0, row);
   const ir::Values ordered =
-      node.flag("upper", true) ? ir::Values{diagonal, column} : ir::Values{column, diagonal};
+      node.flag("upper", true) ? ir::Values{edge, diagonal} : ir::Values{diagonal, edge};
   return node.apply(ir::Function::kSelect,
                     {node.apply(ir::Function::kLessOrEqual, ordered), input, node.scalar(0, input)});
 }

@@ -28,18 +28,31 @@ Results gemm(NodeView& node) {
     if (matrix->rank() != 2) fail(ErrorKind::kInvalidModel, "{} is not a matrix", matrix->type());
     return node.flag(transposed) ? node.add(ir::Transpose{{1, 0}}, {matrix}) : matrix;
   };
-  const auto scaled = [&](Value* value, float factor) {
-    if (factor == 1) return value;
-    // Integer operands may have a fractional factor.
-    Value* wide = is_float(value->element()) ? value : node.cast(value, ElementType::kFloat64);
-    return node.cast(node.apply(ir::Function::kMul, {wide, node.scalar(factor, wide)}), value->element());
-  };
-  Value* product =
-      scaled(node.add(ir::MatMul{}, {operand(0, "transA"), operand(1, "transB")}), node.real("alpha", 1));
-  Value* addend = node.optional_input(2);
+  Value* product = node.add(ir::MatMul{}, {operand(0, "transA"), operand(1, "transB")});
+  const float alpha = node.real("alpha", 1);
   const float beta = node.real("beta", 1);
   // As in BLAS, a beta of 0 leaves C unread, NaN and all.
-  return addend && beta != 0 ? node.apply(ir::Function::kAdd, {product, scaled(addend, beta)}) : product;
+  Value* given = node.optional_input(2);
+  Value* addend = beta == 0 ? nullptr : given;
+
+  // The factors are float32, and must not be rounded to a narrower or an integer type.
+  const ElementType type = product->element();
+  const bool is_scaled = alpha != 1 || (addend && beta != 1);
+  const ElementType work = !is_scaled                     ? type
+                           : ir::is_float32_or_half(type) ? ElementType::kFloat32
+                                                          : ElementType::kFloat64;
+  const auto scaled = [&](Value* value, float factor) {
+    if (value->element() != type)
+      fail(ErrorKind::kInvalidModel, "C is {}, but the product is {}", value->element(), type);
+    value = node.cast(value, work);
+    return factor == 1 ? value : node.apply(ir::Function::kMul, {value, node.scalar(factor, value)});
+  };
+  Value* result = scaled(product, alpha);
+  if (addend) {
+    node.require_broadcasts_to(addend, product);
+    result = node.apply(ir::Function::kAdd, {result, scaled(addend, beta)});
+  }
+  return node.cast(result, type);
 }
 
 }  // namespace

@@ -41,11 +41,9 @@ Value* sum_of_squares(NodeView& node, Value* x) {
 }
 
 Results euclidean_norm(NodeView& node) {
-  // The squares would overflow float16 long before their root does.
-  const ElementType type = node.input(0)->element();
-  Value* wide =
-      node.cast(node.input(0), ir::is_float32_or_half(type) ? ElementType::kFloat32 : ElementType::kFloat64);
-  return node.cast(node.apply(Function::kSqrt, {sum_of_squares(node, wide)}), type);
+  Value* x = node.input(0);
+  Value* real = is_float(x->element()) ? x : node.cast(x, ElementType::kFloat64);
+  return node.cast(node.apply(Function::kSqrt, {sum_of_squares(node, real)}), x->element());
 }
 
 Results cumulative_sum(NodeView& node) {
@@ -103,9 +101,13 @@ Results normalization(NodeView& node, bool centered) {
   Value* work = stash == ElementType::kFloat64 ? node.cast(input, stash) : input;
   Value* normalized = along_trailing_axes(
       node, work, axis, [&](Value* rows) { return node.add(ir::Normalize{epsilon, centered}, {rows}); });
+  node.require_broadcasts_to(scale, input);
   Value* result = node.apply(Function::kMul, {node.cast(normalized, scale->element()), scale});
   if (!centered) return result;
-  if (Value* bias = node.optional_input(2)) result = node.apply(Function::kAdd, {result, bias});
+  if (Value* bias = node.optional_input(2)) {
+    node.require_broadcasts_to(bias, input);
+    result = node.apply(Function::kAdd, {result, bias});
+  }
   if (node.output_count() == 1) return result;
 
   ir::Axes axes = ir::all_axes(input->rank());
@@ -126,18 +128,18 @@ OperatorTable reduction_operators() {
   return {
       {"CumSum", cumulative_sum},
       {"LayerNormalization", [](NodeView& node) { return normalization(node, true); }},
-      {"LogSoftmax", log_softmax},
+      {"LogSoftmax", in_float32(log_softmax)},
       {"ReduceL1",
        [](NodeView& node) {
          return reduce(node, node.apply(Function::kAbs, {node.input(0)}), Reduction::kSum);
        }},
-      {"ReduceL2", euclidean_norm},
+      {"ReduceL2", in_float32(euclidean_norm)},
       {"ReduceMax", reduction_of(Reduction::kMax)},
       {"ReduceMean", reduction_of(Reduction::kMean)},
       {"ReduceMin", reduction_of(Reduction::kMin)},
       {"ReduceProd", reduction_of(Reduction::kProduct)},
       {"ReduceSum", reduction_of(Reduction::kSum, 13)},
-      {"ReduceSumSquare", [](NodeView& node) { return sum_of_squares(node, node.input(0)); }},
+      {"ReduceSumSquare", in_float32([](NodeView& node) { return sum_of_squares(node, node.input(0)); })},
       {"RMSNormalization", [](NodeView& node) { return normalization(node, false); }},
       {"Softmax", softmax},
   };

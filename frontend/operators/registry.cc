@@ -2,6 +2,14 @@
 
 namespace tilefuse::frontend {
 
+OperatorImporter in_float32(OperatorImporter importer) {
+  return [importer = std::move(importer)](NodeView& node) {
+    const std::optional<ElementType> half = node.widen_half_inputs();
+    ir::Value* result = importer(node).values.front();
+    return half ? node.cast(result, *half) : result;
+  };
+}
+
 const OperatorImporter* find_operator(std::string_view name) {
   static const OperatorTable table = [] {
     OperatorTable all;

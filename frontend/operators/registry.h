@@ -20,6 +20,10 @@ struct Results {
 using OperatorImporter = std::function<Results(NodeView&)>;
 using OperatorTable = std::map<std::string_view, OperatorImporter>;
 
+// For an operator that is spelled in several ops, or has a float attribute: works in float32 where the
+// inputs are in half precision, and rounds only the result.
+OperatorImporter in_float32(OperatorImporter importer);
+
 // One for each file in this folder.
 OperatorTable elementwise_operators();
 OperatorTable indexing_operators();

@@ -68,13 +68,10 @@ Results range(NodeView& node) {
   Value* start = node.reshape(node.input(0), {});
   Value* delta = node.reshape(node.input(2), {});
   const Size length = range_length(start, node.input(1), delta);
-  // Half precision cannot count far, so the steps are taken in float32 whatever `stash_type` allows.
-  node.integer("stash_type", 1);
-  const ElementType work =
-      ir::is_float32_or_half(start->element()) ? ElementType::kFloat32 : start->element();
-  Value* steps = node.apply(ir::Function::kMul,
-                            {node.cast(node.add(ir::Iota{length}, {}), work), node.cast(delta, work)});
-  return node.cast(node.apply(ir::Function::kAdd, {steps, node.cast(start, work)}), start->element());
+  node.integer("stash_type", 1);  // It may ask for float32, which in_float32 gives in any case.
+  Value* steps =
+      node.apply(ir::Function::kMul, {node.cast(node.add(ir::Iota{length}, {}), start->element()), delta});
+  return node.apply(ir::Function::kAdd, {steps, start});
 }
 
 Results shape(NodeView& node) {
@@ -136,8 +133,8 @@ Results squeeze(NodeView& node) {
     }
     if (axes.empty() && !size.constant()) {
       // The rank has to be known now.
-      node.require_at_most(1, max(size - 1, 1 - size),
-                           "with no axes given, an axis of varying size may not be 1");
+      node.require_equal(min(max(size - 1, 1 - size), 1), 1,
+                         "with no axes given, an axis of varying size may not be 1");
     }
     kept.push_back(size);
   }
@@ -191,7 +188,7 @@ OperatorTable shape_operators() {
          return node.add(ir::Broadcast{require_sizes(node.input(1), "shape")}, {node.input(0)});
        }},
       {"Flatten", flatten},
-      {"Range", range},
+      {"Range", in_float32(range)},
       {"Reshape", reshape},
       {"Shape", shape},
       {"Size", [](NodeView& node) { return node.sizes({}, {node.input(0)->type().count()}); }},

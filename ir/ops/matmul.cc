@@ -80,14 +80,6 @@ TensorView broadcast_batch(const TensorView& operand, const Extents& result) {
   return operand.broadcast_to(shape);
 }
 
-Extents broadcast_extents(const Extents& a, const Extents& b) {
-  if (a.size() < b.size()) return broadcast_extents(b, a);
-  Extents result = a;
-  int64_t* tail = result.end() - b.size();
-  std::transform(b.begin(), b.end(), tail, tail, [](int64_t x, int64_t y) { return x == 1 ? y : x; });
-  return result;
-}
-
 Types MatMul::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(kOperands);
   const Type product = infer_product(inference, inputs[0], inputs[1]);

@@ -23,7 +23,4 @@ Tensor evaluate_product(const TensorView& a, const TensorView& b);
 // `operand` with its leading axes broadcast to those of `result`, and its last two left alone.
 TensorView broadcast_batch(const TensorView& operand, const Extents& result);
 
-// The shape that two compatible shapes broadcast to.
-Extents broadcast_extents(const Extents& a, const Extents& b);
-
 }  // namespace tilefuse::ir

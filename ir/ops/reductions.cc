@@ -123,9 +123,7 @@ void Softmax::evaluate(const Evaluation& evaluation) const {
 
 Types Normalize::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(kOperands);
-  const Type output =
-      infer_epilogue(inference, epilogue, require_float_rows(inputs[0]), inputs.subspan(kOperands));
-  return {output};
+  return {infer_epilogue(inference, epilogue, require_float_rows(inputs[0]), inputs.subspan(kOperands))};
 }
 
 void Normalize::evaluate(const Evaluation& evaluation) const {

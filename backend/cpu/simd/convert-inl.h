@@ -8,7 +8,7 @@
 
 #include <hwy/highway.h>
 
-#include "backend/cpu/simd/vector-inl.h"
+#include "backend/cpu/simd/half-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
@@ -25,7 +25,7 @@ HWY_INLINE Vector widen(const Stored<T>* from) {
   if constexpr (std::is_same_v<T, float>) {
     return read(from);
   } else if constexpr (kIsHalf<T>) {
-    return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, Floats>(), from));
+    return from_half<T>(hn::LoadU(Halves<T>(), from));
   } else {
     std::array<float, kLanes> lanes;
     for (int64_t i = 0; i < kLanes; ++i) lanes[i] = static_cast<float>(static_cast<T>(from[i]));
@@ -38,11 +38,10 @@ HWY_INLINE void narrow(Vector value, Stored<T>* to) {
   if constexpr (std::is_same_v<T, float>) {
     write(value, to);
   } else if constexpr (kIsHalf<T>) {
-    const hn::Rebind<T, Floats> halves;
-    hn::StoreU(hn::DemoteTo(halves, value), halves, to);
+    hn::StoreU(to_half<T>(value), Halves<T>(), to);
   } else {
     const hn::Rebind<uint8_t, Floats> bytes;
-    hn::StoreU(hn::DemoteTo(bytes, hn::ConvertTo(hn::RebindToSigned<Floats>(), value)), bytes, to);
+    hn::StoreU(hn::DemoteTo(bytes, hn::ConvertTo(kWords, value)), bytes, to);
   }
 }
 
@@ -117,7 +116,7 @@ inline auto loader_of(ElementType type) -> decltype(Primitives::load) {
     case kUint32: return load_as<uint32_t>;
     case kUint64: return load_as<uint64_t>;
   }
-  HWY_ABORT("no such element type");
+  __builtin_trap();
 }
 
 inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {

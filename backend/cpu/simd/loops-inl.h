@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include "backend/cpu/simd/half-inl.h"
 #include "backend/cpu/simd/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -79,7 +80,7 @@ HWY_INLINE Vector select(Vector condition, Vector x, Vector y) {
 
 template <class Half>
 HWY_INLINE Vector round_to(Vector x) {
-  return hn::PromoteTo(kFloats, hn::DemoteTo(hn::Rebind<Half, Floats>(), x));
+  return from_half<Half>(to_half<Half>(x));
 }
 
 inline Loop find_cast(ElementType result) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 #include <limits>
+#include <map>
 #include <utility>
 #include <vector>
 
@@ -42,14 +43,13 @@ namespace tilefuse::cpu {
 
 std::span<const Primitives* const> supported_primitives() {
   static const std::vector<const Primitives*> tables = [] {
-    std::vector<std::pair<int64_t, const Primitives*>> compiled;
-#define TILEFUSE_ADD_TARGET(target, space) compiled.emplace_back(target, &space::kPrimitives);
+    std::map<int64_t, const Primitives*> compiled;  // Highway gives the better targets the lower bits.
+#define TILEFUSE_ADD_TARGET(target, space) compiled.emplace(target, &space::kPrimitives);
     HWY_VISIT_TARGETS(TILEFUSE_ADD_TARGET)
 #undef TILEFUSE_ADD_TARGET
-    std::ranges::sort(compiled);  // Highway gives the better targets the lower bits.
     std::vector<const Primitives*> supported;
     for (const auto& [target, table] : compiled) {
-      if ((hwy::SupportedTargets() & target) != 0) supported.push_back(table);
+      if ((HWY_SUPPORTED_TARGETS & target) != 0) supported.push_back(table);
     }
     return supported;
   }();
