@@ -20,7 +20,6 @@ dependencies:
   - xxhash=0.8
   # Tests and benchmarks
   - gtest=1.17
-  - gmock=1.17
   - python=3.11
   - pip=26.2
   - pytest=9.1

@@ -1,0 +1,297 @@
+// The inner loops on each instruction set, against scalar C++. This file needs only the table of
+// primitives and GoogleTest, so that it can also be built for another architecture.
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <random>
+#include <vector>
+
+#include "backend/cpu/simd/primitives.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+using ir::Function;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+// Elements that end at a page which may not be touched.
+template <class T>
+class Guarded {
+ public:
+  explicit Guarded(int64_t count, T fill = {}) : bytes_((count * sizeof(T) / kPage + 2) * kPage) {
+    mapping_ = static_cast<std::byte*>(
+        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(mapping_ + bytes_ - kPage, kPage, PROT_NONE);
+    elements = {reinterpret_cast<T*>(mapping_ + bytes_ - kPage) - count, static_cast<size_t>(count)};
+    for (T& element : elements) element = fill;
+  }
+  Guarded(const Guarded&) = delete;
+  Guarded& operator=(const Guarded&) = delete;
+  ~Guarded() { munmap(mapping_, bytes_); }
+
+  T* data() const { return elements.data(); }
+  T& operator[](int64_t i) const { return elements[i]; }
+  Matrix matrix(ElementType type, int64_t row_stride, int64_t column_stride) const {
+    return {reinterpret_cast<std::byte*>(data()), type, sizeof(T), row_stride, column_stride};
+  }
+
+  std::span<T> elements;
+
+ private:
+  static constexpr size_t kPage = 1 << 16;
+
+  size_t bytes_;
+  std::byte* mapping_;
+};
+
+bool same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
+
+float from_float16(int bits) {
+  const int exponent = bits >> 10 & 31;
+  const int mantissa = bits & 1023;
+  const double finite =
+      exponent == 0 ? std::ldexp(mantissa, -24) : std::ldexp(1024 + mantissa, exponent - 25);
+  const float magnitude = exponent < 31 ? static_cast<float>(finite) : mantissa == 0 ? kInfinity : kNan;
+  return bits >> 15 ? -magnitude : magnitude;
+}
+
+float from_bfloat16(int bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
+
+class Simd : public testing::TestWithParam<const Primitives*> {
+ protected:
+  static const Primitives& simd() { return *GetParam(); }
+
+  // Small whole numbers, whose products and sums are exact in any order.
+  void fill_with_integers(std::span<float> values) {
+    for (float& value : values) value = static_cast<float>(static_cast<int>(random_() % 17) - 8);
+  }
+
+  std::vector<float> normal(int64_t count, float mean = 0) {
+    std::normal_distribution<float> distribution(mean);
+    std::vector<float> values(padded(count));
+    for (int64_t i = 0; i < count; ++i) values[i] = distribution(random_);
+    return values;
+  }
+
+  static std::vector<float> run_loop(Function function, const std::vector<float>& x,
+                                     const std::vector<float>& y = {}) {
+    std::vector<float> out(x.size());
+    simd().find_loop(function, ElementType::kFloat32)(Lanes::of(x.data(), 0), Lanes::of(y.data(), 0), {}, 1,
+                                                      std::ssize(x), out.data(), 0);
+    return out;
+  }
+
+ private:
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
+};
+
+TEST_P(Simd, MultipliesEveryPartialTile) {
+  for (int64_t rows = 1; rows <= 13; ++rows) {
+    for (int64_t panels = 1; panels <= 9; ++panels) {
+      for (const int64_t depth : {0, 1, 3, 4, 5, 14}) {
+        const int64_t columns = panels * kPanel;
+        const bool accumulate = (rows + depth) % 2 == 0;
+        const Guarded<float> a(rows * depth), b(columns * depth), c(rows * columns, accumulate ? 3 : kNan);
+        fill_with_integers(a.elements);
+        fill_with_integers(b.elements);
+        simd().multiply({rows, panels, depth, a.data(), depth, b.data(), depth * kPanel, c.data(), columns,
+                         accumulate, b.data(), depth});
+        for (int64_t i = 0; i < rows * columns; ++i) {
+          const int64_t column = i % columns;
+          float expected = accumulate ? 3 : 0;
+          for (int64_t k = 0; k < depth; ++k) {
+            expected +=
+                a[i / columns * depth + k] * b[(column / kPanel * depth + k) * kPanel + column % kPanel];
+          }
+          ASSERT_EQ(c[i], expected) << rows << " x " << columns << " x " << depth << " at " << i;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Simd, LoadsAndStoresEveryWidthInEveryArrangement) {
+  for (const int64_t rows : {1, 3, 4, 9}) {
+    for (int64_t columns = 1; columns <= 35; ++columns) {
+      for (const auto& [row_stride, column_stride] :
+           {std::pair<int64_t, int64_t>{columns, 1}, {1, rows}, {2 * columns, 2}}) {
+        const int64_t count = (rows - 1) * row_stride + (columns - 1) * column_stride + 1;
+        const int64_t stride = padded(columns);
+        const Guarded<float> source(count), block(rows * stride, kNan), target(count, 99);
+        fill_with_integers(source.elements);
+        simd().load(source.matrix(ElementType::kFloat32, row_stride, column_stride), rows, columns,
+                    block.data(), stride);
+        simd().store(block.data(), stride, rows, columns,
+                     target.matrix(ElementType::kFloat32, row_stride, column_stride));
+        for (int64_t i = 0; i < rows * stride; ++i) {
+          ASSERT_EQ(block[i],
+                    i % stride < columns ? source[i / stride * row_stride + i % stride * column_stride] : 0);
+        }
+        for (int64_t i = 0; i < count; ++i)
+          ASSERT_EQ(target[i], row_stride == 2 * columns && column_stride == 2 && i % 2 ? 99 : source[i]);
+      }
+    }
+  }
+}
+
+TEST_P(Simd, ConvertsEveryHalfPrecisionValue) {
+  constexpr int64_t kCodes = 1 << 16;
+  for (const auto& [type, decode] :
+       {std::pair{ElementType::kFloat16, &from_float16}, {ElementType::kBfloat16, &from_bfloat16}}) {
+    const Guarded<uint16_t> codes(kCodes), again(kCodes);
+    const Guarded<float> values(kCodes);
+    for (int code = 0; code < kCodes; ++code) codes[code] = code;
+    simd().load(codes.matrix(type, 0, 1), 1, kCodes, values.data(), 0);
+    simd().store(values.data(), 0, 1, kCodes, again.matrix(type, 0, 1));
+    for (int code = 0; code < kCodes; ++code) {
+      ASSERT_TRUE(same(values[code], decode(code))) << code;
+      ASSERT_TRUE(same(decode(again[code]), decode(code))) << code;
+    }
+
+    // Halfway between two neighbours, the even one wins; past the largest value comes infinity.
+    const int largest = type == ElementType::kFloat16 ? 0x7BFF : 0x7F7F;
+    for (int code = 0; code < largest; ++code)
+      values[code] = decode(code) + (decode(code + 1) - decode(code)) / 2;
+    values[largest] = std::numeric_limits<float>::max();
+    simd().store(values.data(), 0, 1, largest + 1, again.matrix(type, 0, 1));
+    for (int code = 0; code <= largest; ++code) ASSERT_EQ(again[code], code + code % 2) << code;
+  }
+}
+
+TEST_P(Simd, LoadsIntegersAndStoresBools) {
+  const Guarded<int64_t> wide(19, -(int64_t{1} << 40));
+  const Guarded<uint8_t> bytes(19, 200);
+  std::vector<float> block(32);
+  simd().load(wide.matrix(ElementType::kInt64, 0, 1), 1, 19, block.data(), 0);
+  EXPECT_EQ(block[18], -0x1p40F);
+  simd().load(bytes.matrix(ElementType::kUint8, 0, 1), 1, 19, block.data(), 0);
+  EXPECT_EQ(block[18], 200);
+  simd().load(bytes.matrix(ElementType::kBool, 0, 1), 1, 19, block.data(), 0);
+  block[7] = 0;
+  simd().store(block.data(), 0, 1, 19, bytes.matrix(ElementType::kBool, 0, 1));
+  for (int i = 0; i < 19; ++i) EXPECT_EQ(bytes[i], i == 7 ? 0 : 1);
+}
+
+TEST_P(Simd, TranscendentalsHoldOverAllOfFloat32) {
+  struct Case {
+    Function function;
+    double (*exact)(double);
+    double relative;
+    double absolute;  // Times |x|, for the functions that multiply by x.
+  };
+  const std::vector<Case> cases{
+      {Function::kExp, [](double x) { return std::exp(x); }, 3e-7, 0},
+      {Function::kErf, [](double x) { return std::erf(x); }, 5e-7, 0},
+      {Function::kTanh, [](double x) { return std::tanh(x); }, 5e-7, 0},
+      {Function::kSigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 4e-7, 0},
+      {Function::kSilu, [](double x) { return x * (1 / (1 + std::exp(-x))); }, 5e-7, 2e-38},
+      {Function::kGelu, [](double x) { return 0.5 * x * (1 + std::erf(x / std::numbers::sqrt2)); }, 1e-7,
+       2.5e-7},
+      {Function::kGeluTanh,
+       [](double x) { return 0.5 * x * (1 + std::tanh(0.7978845608028654 * (x + 0.044715 * x * x * x))); },
+       3e-7, 1e-7},
+  };
+  std::vector<float> x{kInfinity, -kInfinity, kNan, 0, -0.0F};
+  for (uint64_t bits = 0; bits < uint64_t{1} << 32; bits += 65'537)
+    x.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  for (int i = -11'000; i < 11'000; ++i) x.push_back(static_cast<float>(i) / 101);
+  x.resize(padded(std::ssize(x)));
+
+  for (const Case& one : cases) {
+    const std::vector<float> out = run_loop(one.function, x);
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double exact = one.exact(x[i]);
+      if (same(out[i], static_cast<float>(exact))) continue;
+      ASSERT_TRUE(std::isfinite(x[i]))
+          << static_cast<int>(one.function) << " of " << x[i] << " is " << out[i];
+      ASSERT_LE(std::abs(out[i] - exact),
+                one.relative * std::abs(exact) + one.absolute * std::abs(x[i]) + 2e-38)
+          << static_cast<int>(one.function) << " of " << x[i];
+    }
+  }
+}
+
+TEST_P(Simd, ExactFunctionsKeepNanAndInfinity) {
+  const std::vector<std::pair<Function, float (*)(float, float)>> cases{
+      {Function::kAdd, [](float x, float y) { return x + y; }},
+      {Function::kSub, [](float x, float y) { return x - y; }},
+      {Function::kMul, [](float x, float y) { return x * y; }},
+      {Function::kDiv, [](float x, float y) { return x / y; }},
+      {Function::kMin, [](float x, float y) { return std::isunordered(x, y) ? kNan : std::fmin(x, y); }},
+      {Function::kMax, [](float x, float y) { return std::isunordered(x, y) ? kNan : std::fmax(x, y); }},
+      {Function::kNeg, [](float x, float) { return -x; }},
+      {Function::kAbs, [](float x, float) { return std::abs(x); }},
+      {Function::kFloor, [](float x, float) { return std::floor(x); }},
+      {Function::kCeil, [](float x, float) { return std::ceil(x); }},
+      {Function::kRound, [](float x, float) { return std::nearbyint(x); }},
+      {Function::kSqrt, [](float x, float) { return std::sqrt(x); }},
+      {Function::kLeakyRelu, [](float x, float y) { return x < 0 ? x * y : x; }},
+      {Function::kEqual, [](float x, float y) -> float { return x == y; }},
+      {Function::kLess, [](float x, float y) -> float { return x < y; }},
+      {Function::kLessOrEqual, [](float x, float y) -> float { return x <= y; }},
+      {Function::kIsNan, [](float x, float) -> float { return std::isnan(x); }},
+  };
+  const std::vector<float> values{kNan, kInfinity, -kInfinity, 0,      -0.0F, 1,     -1,      0.5,
+                                  -0.5, 2.5,       -3.5,       1e-40F, 3e38F, -3e9F, 8388609, 0.3F};
+  std::vector<float> x, y;
+  for (const float first : values) {
+    x.insert(x.end(), values.size(), first);
+    y.insert(y.end(), values.begin(), values.end());
+  }
+  for (const auto& [function, exact] : cases) {
+    const std::vector<float> out = run_loop(function, x, y);
+    for (size_t i = 0; i < x.size(); ++i) {
+      ASSERT_TRUE(same(out[i], exact(x[i], y[i])))
+          << static_cast<int>(function) << " of " << x[i] << ", " << y[i];
+    }
+  }
+}
+
+TEST_P(Simd, SoftmaxPiecesHoldForEveryLength) {
+  for (int64_t columns = 1; columns <= 70; ++columns) {
+    const std::vector<float> original = normal(columns);
+    std::vector<float> row = original;
+    std::fill(row.begin() + columns, row.end(), -kInfinity);
+    const float largest = *std::max_element(row.begin(), row.end());
+    ASSERT_EQ(simd().largest(row.data(), std::ssize(row)), largest);
+    const float sum = simd().exponentiate(row.data(), std::ssize(row), largest);
+    simd().scale(row.data(), std::ssize(row), 1 / sum);
+
+    double total = 0;
+    for (int64_t i = 0; i < columns; ++i) total += std::exp(double{original[i]});
+    for (int64_t i = 0; i < std::ssize(row); ++i)
+      ASSERT_NEAR(row[i], i < columns ? std::exp(double{original[i]}) / total : 0, 2e-7);
+  }
+}
+
+TEST_P(Simd, NormalizesEveryLengthWithoutCancellation) {
+  for (int64_t columns = 8; columns <= 70; ++columns) {
+    for (const bool centered : {false, true}) {
+      // In float32, the mean of the squares less the square of this mean would be off by about 0.1.
+      const std::vector<float> original = normal(columns, 1000);
+      std::vector<float> row = original;
+      simd().normalize(row.data(), columns, 0.25F, centered);
+
+      double mean = 0, variance = 0;
+      for (int64_t i = 0; centered && i < columns; ++i) mean += original[i] / static_cast<double>(columns);
+      for (int64_t i = 0; i < columns; ++i)
+        variance += std::pow(original[i] - mean, 2) / static_cast<double>(columns);
+      for (int64_t i = 0; i < columns; ++i) {
+        ASSERT_NEAR(row[i], (original[i] - mean) / std::sqrt(variance + 0.25), centered ? 3e-4 : 5e-7);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(EachInstructionSet, Simd,
+                         testing::ValuesIn(supported_primitives().begin(), supported_primitives().end()),
+                         [](const auto& test) { return std::string(test.param->name); });
+
+}  // namespace
+}  // namespace tilefuse::cpu

@@ -1,0 +1,44 @@
+"""Fixtures for the tests that drive the built command from outside."""
+
+import subprocess
+
+import onnx
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tilefuse", default="tilefuse", help="the command to test")
+
+
+@pytest.fixture(scope="session")
+def command(request):
+    return request.config.getoption("--tilefuse")
+
+
+@pytest.fixture
+def tilefuse(command, tmp_path):
+    """Runs the command in the test's folder, and checks its exit status."""
+
+    def run(*words, status=0, **options):
+        words = [command, *map(str, words)]
+        result = subprocess.run(
+            words, cwd=tmp_path, capture_output=True, errors="replace", check=False, **options
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture
+def save_model(tmp_path):
+    """Saves a graph, given in ONNX's text syntax from its inputs on, as model.onnx."""
+
+    def save(graph, edit=None):
+        model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 17]> model {graph}')
+        if edit:
+            edit(model)
+        onnx.save(model, tmp_path / "model.onnx")
+        return "model.onnx"
+
+    return save

@@ -1,0 +1,90 @@
+"""all-MiniLM-L6-v2, unchanged, against ONNX Runtime with its optimizer off."""
+
+import json
+import subprocess
+
+import numpy as np
+import onnxruntime
+import pytest
+from tokenizers import Tokenizer
+
+from models.fetch import MINILM, fetch_file, fetch_model
+
+LAYERS = 6
+SENTENCES = [
+    "A compiler turns one language into another.",
+    "Yes.",
+    "The ferry to the island was cancelled, so we spent the afternoon reading in a café by the harbour.",
+    "",
+    "Tiles keep the numbers that are needed next close to the processor. " * 60,
+]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fetch_model(MINILM)
+
+
+@pytest.fixture(scope="module")
+def plan(command, model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("minilm") / "minilm.plan"
+    subprocess.run([command, "compile", model, "-o", path], check=True)
+    return path
+
+
+@pytest.fixture(scope="module")
+def peer(model):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def tokenize(sentences):
+    tokenizer = Tokenizer.from_file(str(fetch_file(MINILM, "tokenizer.json")))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(512)
+    encodings = tokenizer.encode_batch(sentences)
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {name: np.array([getattr(one, field) for one in encodings]) for name, field in fields.items()}
+
+
+@pytest.fixture
+def embed(tilefuse, tmp_path):
+    def run(file, inputs, *flags):
+        np.savez(tmp_path / "inputs.npz", **inputs)
+        tilefuse("run", file, "-i", "inputs.npz", "-o", ".", *flags)
+        return np.load(tmp_path / "last_hidden_state.npy")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "sentences", [SENTENCES[:1], SENTENCES[:4], SENTENCES[2:], [tuple(SENTENCES[:2]), "Hi"]]
+)
+def test_padded_batches_match(embed, plan, peer, sentences):
+    inputs = tokenize(sentences)
+    np.testing.assert_allclose(embed(plan, inputs), peer.run(None, inputs)[0], rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("flag", ["--reference", "--no-fuse"])
+def test_the_slow_paths_match_too(embed, model, peer, flag):
+    inputs = tokenize(SENTENCES[:2])
+    np.testing.assert_allclose(embed(model, inputs, flag), peer.run(None, inputs)[0], rtol=0, atol=1e-4)
+
+
+def test_a_sentence_has_the_same_bits_alone_and_padded_in_a_batch(embed, plan):
+    alone = embed(plan, tokenize(SENTENCES[:1]), "--threads", 1)[0]
+    np.testing.assert_array_equal(embed(plan, tokenize(SENTENCES), "--threads", 2)[0, : len(alone)], alone)
+
+
+def test_a_layer_takes_at_most_ten_steps_and_all_are_tuned(tilefuse, plan):
+    steps = json.loads(tilefuse("inspect", plan, "--json", "--verify").stdout)["steps"]
+    assert len(steps) <= 10 * LAYERS
+    assert [step["op"] for step in steps].count("Attention") == LAYERS
+    assert all(step["tuned"] for step in steps)
+
+
+def test_too_long_a_sequence_is_refused(tilefuse, plan):
+    message = tilefuse("bench", plan, "--dim", "sequence_length=513", status=1).stderr
+    assert "/embeddings/Add_1" in message
+    assert "513 against 512" in message

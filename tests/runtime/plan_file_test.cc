@@ -1,0 +1,127 @@
+#include "runtime/plan_file.h"
+
+#include <xxhash.h>
+
+#include <cstring>
+
+#include "api/bridge.h"
+#include "tests/testing.h"
+
+namespace tilefuse::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+class PlanFile : public testing::Test {
+ protected:
+  const Model model{
+      "(float[m, 8] x, float[n, 20] z, int64[k] i) => (y) <int64[1] one = {1}, int64[1] two = {2}, int64[1] "
+      "far = {99}, " +
+      weight("w", normal({8, 20})) + R"(> {
+    p = MatMul(x, w)  a = Add(p, z)  r = LeakyRelu(a)  s = Slice(r, one, far, one, two)  t = Transpose(s)  g = Gather(t, i)  y = Softmax(g) })"};
+  const Tensors inputs{normal({3, 8}), normal({1, 20}), tensor_of({2}, {9, 0}, ElementType::kInt64)};
+  const Folder folder;
+  const fs::path path = folder / "model.plan";
+
+  std::string saved() const {
+    model.compile().save(path);
+    return read_file(path);
+  }
+  testing::AssertionResult is_refused(const std::string& bytes, const std::string& word,
+                                      const LoadOptions& options = {}) const {
+    return fails([&] { Plan::load(folder.write("bad.plan", bytes), options); }, ErrorKind::kInvalidPlan,
+                 {"bad.plan", word});
+  }
+};
+
+TEST_F(PlanFile, GivesTheSameBytesAndTheSameResults) {
+  const std::string first = saved();
+  const Plan loaded = Plan::load(path, {.verify_weights = true});
+  EXPECT_EQ(bytes_of(Session(loaded).run(inputs)[0]), bytes_of(model.run(inputs)[0]));
+  EXPECT_TRUE(saved() == first);
+  loaded.save(folder / "again.plan");
+  EXPECT_TRUE(read_file(folder / "again.plan") == first);
+}
+
+TEST_F(PlanFile, KeepsTheChecksOnSizes) {
+  saved();
+  EXPECT_TRUE(fails([&] { Session(Plan::load(path)).run(Tensors{inputs[0], normal({2, 20}), inputs[2]}); },
+                    ErrorKind::kInvalidArgument, {"3 against 2"}));
+}
+
+TEST_F(PlanFile, EveryLengthButTheRightOneIsRefused) {
+  const std::string whole = saved();
+  EXPECT_TRUE(is_refused("", "empty"));
+  EXPECT_TRUE(is_refused(whole + "x", "damaged"));
+  for (size_t length = 8; length < whole.size(); length += 61)
+    ASSERT_TRUE(is_refused(whole.substr(0, length), "cut short"));
+}
+
+TEST_F(PlanFile, AChangeToAnyByteThatMattersIsFound) {
+  const std::string whole = saved();
+  uint64_t metadata_bytes = 0;
+  std::memcpy(&metadata_bytes, whole.data() + 24, sizeof metadata_bytes);
+  const auto flipped = [&](size_t position) {
+    std::string bytes = whole;
+    bytes[position] ^= 0x10;
+    return bytes;
+  };
+  for (size_t position = 8; position < 56 + metadata_bytes; ++position)
+    ASSERT_TRUE(is_refused(flipped(position), "damaged")) << position;
+  EXPECT_TRUE(is_refused(flipped(0), "not a tilefuse plan"));
+  EXPECT_TRUE(is_refused(flipped(whole.size() - 100), "weights", {.verify_weights = true}));
+  EXPECT_NO_THROW(Plan::load(folder / "bad.plan"));  // Loading alone does not touch the weights.
+}
+
+TEST_F(PlanFile, ANewerFormatIsRefusedByVersion) {
+  std::string bytes = saved();
+  bytes[8] = runtime::kPlanFormatVersion + 1;
+  const uint64_t checksum = XXH3_64bits(bytes.data(), 48);
+  std::memcpy(bytes.data() + 48, &checksum, sizeof checksum);
+  EXPECT_TRUE(is_refused(bytes, "upgrade"));
+}
+
+// The checksum stops accidents. This is for metadata that is wrong although its checksum is right.
+TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
+  saved();
+  const runtime::Plan original = runtime::load_plan(path, api::find_device, false);
+  ASSERT_EQ(original.weights.size(), 1);
+  const std::string metadata = runtime::encode_metadata(original, std::array<uint64_t, 1>{0});
+  int refused = 0, ran = 0;
+  for (size_t position = 0; position < metadata.size(); ++position) {
+    for (const int change : {1, 2, -1}) {
+      std::string altered = metadata;
+      altered[position] = static_cast<char>(altered[position] + change);
+      try {
+        const Plan plan(std::make_shared<Plan::Impl>(
+            runtime::decode_metadata(altered, original.weights[0].data, api::find_device)));
+        Session(plan, {.threads = 1}).run(inputs);
+        ++ran;
+      } catch (const Error&) {
+        ++refused;
+      }
+    }
+  }
+  EXPECT_GT(refused, 0);
+  EXPECT_GT(ran, 0);
+}
+
+TEST_F(PlanFile, SavingOverAMappedPlanDoesNotDisturbIt) {
+  saved();
+  Session session(Plan::load(path));
+  Model("(float[1] x) => (y) { y = Neg(x) }").compile().save(path);
+  EXPECT_EQ(bytes_of(session.run(inputs)[0]), bytes_of(model.run(inputs)[0]));
+}
+
+TEST_F(PlanFile, SavingFollowsALinkAndReplacesOnlyRegularFiles) {
+  fs::create_symlink(folder.write("real.plan", "old"), path);
+  const std::string bytes = saved();
+  EXPECT_TRUE(fs::is_symlink(path));
+  EXPECT_TRUE(read_file(folder / "real.plan") == bytes);
+  fs::create_directory(folder / "sub");
+  EXPECT_TRUE(fails([&] { model.compile().save(folder / "sub"); }, ErrorKind::kIo, {"sub", "regular"}));
+  EXPECT_TRUE(fails([&] { model.compile().save(folder / "none" / "x.plan"); }, ErrorKind::kIo, {"x.plan"}));
+}
+
+}  // namespace
+}  // namespace tilefuse::test
