@@ -44,7 +44,8 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning&
   static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
 
   // Six rows of a stay in a third of L1 while the panels of b stream past them from L2.
-  const int64_t depth = Partition::even(shape.depth, l1_floats / 3 / 6, 4).piece;
+  const int64_t depth =
+      Partition::even(shape.depth, l1_floats / 3 / 6 / kSumLength * kSumLength, kSumLength).piece;
   int64_t columns = Partition::even(shape.columns, shape.converts_a ? 256 : 64, 64).piece;
   // If each thread can have rows of its own, they stay in its cache from one step to the next.
   constexpr int64_t kFewestOwnRows = 48;  // Fewer would not repay reading all of b on every thread.
@@ -76,7 +77,7 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning&
   };
   return {pick(overrides.tile_rows, rows, shape.rows),
           padded(pick(overrides.tile_columns, columns, shape.columns)),
-          pick(overrides.tile_depth, depth, shape.depth)};
+          pick(round_up(overrides.tile_depth, kSumLength), depth, shape.depth)};
 }
 
 }  // namespace tilefuse::cpu

@@ -94,7 +94,7 @@ class Simd : public testing::TestWithParam<const Primitives*> {
 TEST_P(Simd, MultipliesEveryPartialTile) {
   for (int64_t rows = 1; rows <= 13; ++rows) {
     for (int64_t panels = 1; panels <= 9; ++panels) {
-      for (const int64_t depth : {0, 1, 3, 4, 5, 14}) {
+      for (const int64_t depth : {0, 1, 3, 4, 5, 14, 128, 131}) {
         const int64_t columns = panels * kPanel;
         const bool accumulate = (rows + depth) % 2 == 0;
         const Guarded<float> a(rows * depth), b(columns * depth), c(rows * columns, accumulate ? 3 : kNan);
@@ -114,6 +114,15 @@ TEST_P(Simd, MultipliesEveryPartialTile) {
       }
     }
   }
+}
+
+TEST_P(Simd, ALongSumLosesLittleToRounding) {
+  // Added one by one in float32, these come to 409.62.
+  constexpr int64_t kDepth = 4096;
+  const std::vector<float> a(kDepth, 1), b(kDepth * kPanel, 0.1F);
+  std::vector<float> c(kPanel);
+  simd().multiply({1, 1, kDepth, a.data(), kDepth, b.data(), 0, c.data(), kPanel, false});
+  EXPECT_NEAR(c[0], 409.6, 0.001);
 }
 
 TEST_P(Simd, LoadsAndStoresEveryWidthInEveryArrangement) {

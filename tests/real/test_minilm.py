@@ -15,6 +15,7 @@ SENTENCES = [
     "A compiler turns one language into another.",
     "Yes.",
     "The ferry to the island was cancelled, so we spent the afternoon reading in a café by the harbour.",
+    # The padding after this one is ill-conditioned: ONNX Runtime itself is 7e-5 from a float64 run there.
     "",
     "Tiles keep the numbers that are needed next close to the processor. " * 60,
 ]

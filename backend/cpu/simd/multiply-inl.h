@@ -38,13 +38,11 @@ struct Prefetch {
 template <int64_t kRows, int64_t kPanels>
 class Tile {
  public:
-  HWY_INLINE Tile(const Product& product, const float* c) {
+  HWY_INLINE Tile() {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) {
-        sums_[row][v] = product.accumulate ? read(c + row * product.c_stride + v * kLanes) : splat(0);
-      }
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = splat(0);
     }
   }
 
@@ -63,11 +61,14 @@ class Tile {
     }
   }
 
+  template <bool kAccumulate>
   HWY_INLINE void store(float* c, int64_t c_stride) const {
 #pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) {
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) write(sums_[row][v], c + row * c_stride + v * kLanes);
+      for (int64_t v = 0; v < kVectors; ++v) {
+        write(kAccumulate ? hn::Add(read(c + v * kLanes), sums_[row][v]) : sums_[row][v], c + v * kLanes);
+      }
     }
   }
 
@@ -88,17 +89,25 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
     const float* next = prefetch.next + panel * b_stride;
     float* c = product.c + row * product.c_stride + panel * kPanel;
 
-    Tile<kRows, kPanels> tile(product, c);
-    for (const float* end = a + product.depth / kUnroll * kUnroll; a != end;
-         a += kUnroll, b += kUnroll * kPanel) {
-      for (int64_t p = 0; p < kPanels; ++p) __builtin_prefetch(next + p * b_stride, 0, /*to the L2 cache*/ 2);
-      next += prefetch.step;
+    bool accumulate = product.accumulate;
+    int64_t remaining = product.depth;
+    do {  // Once even for no depth, to clear c.
+      Tile<kRows, kPanels> tile;
+      int64_t count = std::min(remaining, kSumLength);
+      remaining -= count;
+      for (; count >= kUnroll; count -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
+        for (int64_t p = 0; p < kPanels; ++p)
+          __builtin_prefetch(next + p * b_stride, 0, /*to the L2 cache*/ 2);
+        next += prefetch.step;
 #pragma GCC unroll 4
-      for (int64_t k = 0; k < kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
-    }
+        for (int64_t k = 0; k < kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
+      }
 #pragma GCC unroll 1
-    for (int64_t k = 0; k < product.depth % kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
-    tile.store(c, product.c_stride);
+      for (int64_t k = 0; k < count; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
+      accumulate ? tile.template store<true>(c, product.c_stride)
+                 : tile.template store<false>(c, product.c_stride);
+      accumulate = true;
+    } while (remaining > 0);
   }
   if constexpr (kPanels > 1) {
     if (panel < product.panels) multiply_rows<kRows, kPanels / 2>(product, row, panel, prefetch);

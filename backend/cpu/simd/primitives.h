@@ -41,8 +41,12 @@ struct Matrix {
   float* floats() const { return reinterpret_cast<float*>(data); }
 };
 
-// c = a · b, or c += a · b. Each element of c takes its terms one by one in the order of k, so its bits
-// depend neither on the instruction set's tile nor on how the caller divides the work.
+// Terms are summed one by one in runs of this many, and the runs' sums are then added in order. One long
+// sum would lose several times as much to rounding.
+inline constexpr int64_t kSumLength = 128;
+
+// c = a · b, or c += a · b. The bits of c depend neither on the instruction set's tile nor on how the
+// caller divides the work, as long as it divides the depth at multiples of kSumLength.
 struct Product {
   int64_t rows;
   int64_t panels;
