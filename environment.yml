@@ -30,5 +30,6 @@ dependencies:
   - tokenizers=0.23
   # Linters
   - clang-tools=22.1
+  - clang-22=22.1  # For the compiler headers that clang-tidy needs.
   - mypy=2.3
   - ruff=0.16

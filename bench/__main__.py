@@ -42,11 +42,12 @@ def row(title: str, results: Results, field: str, show: Callable[[float], str]) 
     """Compares with the peer's best setting for this figure, round by round."""
     figures = {name: [report[field] for report in reports] for name, reports in results.items()}
     ours = figures.pop("tilefuse")
-    best = min(figures, key=lambda name: median(figures[name]))
-    ratios = np.divide(figures[best], ours)
-    low, middle, high = np.percentile(ratios, [25, 50, 75])
-    theirs = show(median(figures[best])) + (f" ({best})" if len(figures) > 1 else "")
-    return f"| {title} | {show(median(ours))} | {theirs} | **{middle:.2f}x** | {low:.2f}-{high:.2f} |"
+    best, *others = sorted(figures, key=lambda name: median(figures[name]))
+    low, middle, high = np.percentile(np.divide(figures[best], ours), [25, 50, 75])
+    theirs = show(median(figures[best])) + (f", {best}" if others else "")
+    cells = [title, show(median(ours)), theirs, f"**{middle:.2f}x**", f"{low:.2f}-{high:.2f}"]
+    cells.append(", ".join(f"{median(np.divide(figures[name], ours)):.2f}x" for name in others))
+    return f"| {' | '.join(cells)} |"
 
 
 def milliseconds(seconds: float) -> str:
@@ -61,7 +62,7 @@ def describe_setting(arguments: argparse.Namespace) -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["Unnamed CPU"]
     release, _, instruction_set, *_ = contenders.capture("tilefuse", "--version").splitlines()
     return (
-        f"{cpu[0]} ({instruction_set}), {arguments.threads} threads, {arguments.rounds} rounds; "
+        f"{cpu[0]} ({instruction_set.split()[-1]}), {arguments.threads} threads, {arguments.rounds} rounds; "
         f"{release}, ONNX Runtime {version('onnxruntime')}"
     )
 
@@ -80,7 +81,8 @@ def main() -> None:
         sys.exit("No workload has such a name. They are:\n  " + "\n  ".join(WORKLOADS))
 
     print(describe_setting(arguments), end="\n\n")
-    print("| Work | tilefuse | ONNX Runtime | Ratio | Middle half |\n| --- | --- | --- | --- | --- |")
+    print("| Work | tilefuse | ONNX Runtime at its best | Ratio | Middle half | Against its other setting |")
+    print("| --- " * 6 + "|")
     extra_rows = []
     for name in names:
         results = measure(name, arguments)

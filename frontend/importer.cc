@@ -125,12 +125,12 @@ class Importer {
     }
   }
 
-  ir::Size import_axis(const OnnxInput::Axis& axis, std::string own_name) {
+  ir::Size import_axis(const OnnxInput::Axis& axis, const std::string& own_name) {
     if (const auto* size = std::get_if<int64_t>(&axis); size && *size >= 0) return *size;
     // The other spellings of "unknown" must not tie two axes together.
     const auto* given = std::get_if<std::string>(&axis);
     const bool is_named = given && !std::ranges::contains(std::array{"", "?", "None", "-1"}, *given);
-    const std::string name = is_named ? *given : std::move(own_name);
+    const std::string name = is_named ? *given : own_name;
     const auto [entry, is_new] = axes_.try_emplace(name);
     if (is_new) {
       const auto pinned = options_.dims.find(name);

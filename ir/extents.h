@@ -70,7 +70,10 @@ void for_each_index(const Extents& shape, const Visit& visit) {
   Extents index = Extents::zeros(shape.size());
   for (int64_t remaining = shape.product(); remaining > 0; --remaining) {
     visit(static_cast<const Extents&>(index));
-    for (size_t axis = shape.size(); axis-- > 0 && ++index[axis] == shape[axis];) index[axis] = 0;
+    for (size_t axis = shape.size(); axis-- > 0;) {
+      if (++index[axis] < shape[axis]) break;
+      index[axis] = 0;
+    }
   }
 }
 

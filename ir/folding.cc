@@ -76,7 +76,7 @@ class SizeTable {
   std::optional<Tensor> intern(const Value& value) {
     const std::optional<Elements> elements = known_sizes(value);
     if (!elements) return std::nullopt;
-    const Tensor positions = Tensor::allocate(ElementType::kInt64, evaluate(value.shape(), {}));
+    Tensor positions = Tensor::allocate(ElementType::kInt64, evaluate(value.shape(), {}));
     auto element = elements->begin();
     for_each_index(positions.shape, [&](const Extents& index) {
       positions.set(index, Scalar::integer(std::ssize(sizes_)));

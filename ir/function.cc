@@ -39,7 +39,8 @@ constexpr Definition generic(Function function, std::string_view name, size_t ar
 }
 
 Integer wrapping_multiply(Integer x, Integer y) {
-  return static_cast<uint64_t>(x) * static_cast<uint64_t>(y);
+  const uint64_t product = static_cast<uint64_t>(x) * static_cast<uint64_t>(y);
+  return product;
 }
 
 Integer divisor(Integer y) {

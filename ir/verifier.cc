@@ -14,7 +14,8 @@ void verify(const Graph& graph) {
   std::unordered_map<const Value*, size_t> reads;
   Checks unused_checks;
 
-  for (const Node* node : graph.sorted_nodes()) {
+  const std::vector<Node*> nodes = graph.sorted_nodes();
+  for (const Node* node : nodes) {
     const auto expect = [&](bool condition, std::string_view fault) {
       if (!condition) fail(ErrorKind::kInternal, "{} of {} {}", node->op(), describe(node->origins), fault);
     };
@@ -28,10 +29,11 @@ void verify(const Graph& graph) {
     defined.insert(node->outputs().begin(), node->outputs().end());
   }
 
-  for (const auto& [value, count] : reads) {
-    if (value->uses().size() != count) {
-      fail(ErrorKind::kInternal, "a {} lists {} uses, but has {}", value->type(), value->uses().size(),
-           count);
+  for (const Node* node : nodes) {
+    for (const Value* input : node->inputs()) {
+      if (input->uses().size() == reads[input]) continue;
+      fail(ErrorKind::kInternal, "a {} lists {} uses, but has {}", input->type(), input->uses().size(),
+           reads[input]);
     }
   }
   for (size_t i = 0; i < graph.outputs().size(); ++i) {

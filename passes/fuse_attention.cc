@@ -47,7 +47,8 @@ double take_out_scale(ir::Program& scores) {
   const ir::Instruction& other = all[is_product(left) ? right : left];
   if ((!divides && scaling->function != ir::Function::kMul) || other.kind != Kind::kLiteral) return 1;
   const double factor = divides ? 1 / other.literal : other.literal;
-  if (!(factor > 0x1p-20 && factor <= 1)) return 1;
+  const bool is_harmless = factor > 0x1p-20 && factor <= 1;
+  if (!is_harmless) return 1;
   scores =
       scores.bypassing(static_cast<ir::Register>(scaling - all.begin()), is_product(left) ? left : right);
   return factor;

@@ -75,7 +75,9 @@ Pattern op(std::vector<Pattern> operands, std::function<bool(const T&, const ir:
     const T* definition = value.producer_as<T>();
     return definition && (!test || test(*definition, *value.producer()));
   };
-  return Pattern({.test = is_match, .operands = std::move(operands)});
+  Pattern::Form form{.test = is_match};
+  form.operands = std::move(operands);
+  return Pattern(std::move(form));
 }
 
 Pattern call(ir::Function function, std::vector<Pattern> operands);

@@ -35,7 +35,7 @@ auto to_vector(const Repeated& repeated) {
 
 template <class Enumeration>
 Enumeration parsed(std::string_view name) {
-  Enumeration value{};
+  Enumeration value;
   ir::parse(name, value);
   return value;
 }

@@ -24,7 +24,7 @@ std::mt19937& generator() {
   static const testing::TestInfo* owner = nullptr;
   static std::mt19937 random;  // NOLINT(bugprone-random-generator-seed)
   const testing::TestInfo* current = testing::UnitTest::GetInstance()->current_test_info();
-  if (std::exchange(owner, current) != current) random.seed();
+  if (std::exchange(owner, current) != current) random.seed();  // NOLINT(bugprone-random-generator-seed)
   return random;
 }
 

@@ -7,7 +7,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from tools.environment import BUILD, ROOT, announce, run
+from tools.environment import BUILD, PREFIX, ROOT, announce, run
 
 # Besides itself, support/ and the public headers that hold only vocabulary. See docs/architecture.md.
 MAY_INCLUDE = {
@@ -69,4 +69,8 @@ def lint(fix: bool) -> None:
     announce("clang-tidy")
     jobs = str(len(os.sched_getaffinity(0)))
     sources = [re.escape(str(ROOT / name)) for name in names if name.endswith(".cc")]
-    run("run-clang-tidy", "-quiet", "-j", jobs, "-p", BUILD / "release", *sources)
+    # The environment's GCC searches this folder by itself, so CMake does not list it.
+    libraries = f"-extra-arg=-isystem{PREFIX / 'include'}"
+    run(
+        "run-clang-tidy", "-quiet", "-hide-progress", libraries, "-j", jobs, "-p", BUILD / "release", *sources
+    )

@@ -40,7 +40,7 @@ class Tensor {
  private:
   Tensor() = default;
 
-  ElementType type_{};
+  ElementType type_ = ElementType::kFloat32;
   std::vector<int64_t> shape_;
   std::span<std::byte> bytes_;
   std::shared_ptr<const void> owner_;
@@ -55,7 +55,7 @@ struct Axis {
 /// An input or output of a model.
 struct TensorInfo {
   std::string name;
-  ElementType type{};
+  ElementType type = ElementType::kFloat32;
   std::vector<Axis> shape;
 };
 

@@ -24,7 +24,7 @@ Scalar extreme(ElementType type, bool highest) {
   return Scalar::integer(highest ? lowest + span - 1 : lowest);
 }
 
-const Type& require_float_rows(const Type& input) {
+Type require_float_rows(const Type& input) {
   if (!is_float(input.element) || input.rank() == 0) {
     fail(ErrorKind::kInvalidModel, "it needs floats with at least one axis, not {}", input);
   }

@@ -15,8 +15,7 @@ SENTENCES = [
     "A compiler turns one language into another.",
     "Yes.",
     "The ferry to the island was cancelled, so we spent the afternoon reading in a café by the harbour.",
-    # The padding after this one is ill-conditioned: ONNX Runtime itself is 7e-5 from a float64 run there.
-    "",
+    "Where is the nearest station?",
     "Tiles keep the numbers that are needed next close to the processor. " * 60,
 ]
 
@@ -65,6 +64,16 @@ def embed(tilefuse, tmp_path):
 def test_padded_batches_match(embed, plan, peer, sentences):
     inputs = tokenize(sentences)
     np.testing.assert_allclose(embed(plan, inputs), peer.run(None, inputs)[0], rtol=0, atol=1e-4)
+
+
+def test_an_empty_sentence_matches_on_its_tokens(embed, plan, peer):
+    # Its padding is too ill-conditioned to compare in float32: there, ONNX Runtime is itself 7e-5 from a
+    # float64 run.
+    inputs = tokenize(["", SENTENCES[2]])
+    tokens = inputs["attention_mask"] == 1
+    np.testing.assert_allclose(
+        embed(plan, inputs)[tokens], peer.run(None, inputs)[0][tokens], rtol=0, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("flag", ["--reference", "--no-fuse"])
