@@ -159,15 +159,15 @@ class MatMulKernel final : public TiledKernel {
   // tensors have been on their way while the sums were made.
   void multiply_and_finish(const Product& whole, const Grid::Cell& cell, float* scratch) const {
     constexpr int64_t kStripRows = 24;
-    const int64_t strips = ceil_div(whole.rows, kStripRows);
+    const Partition strips = Partition::even(whole.rows, kStripRows, /*whole register tiles*/ 6);
     const int64_t columns = cell.columns.size;
     ProgramInputs inputs(Matrix::of_floats(whole.c, whole.c_stride), sides(), cell);
     Matrix output = matrix_at(views_[kOutput], cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
     Product part = whole;
-    for (int64_t index = 0; index < strips; ++index) {
-      part.rows = Range{0, whole.rows}.share(index, strips).size;
-      part.next_depth = Range{0, whole.next_depth}.share(index, strips).size;
+    for (int64_t index = 0; index < strips.count(); ++index) {
+      part.rows = strips[index].size;
+      part.next_depth = Range{0, whole.next_depth}.share(index, strips.count()).size;
       prefetch<Intent::kWrite>(output, part.rows, columns);
       for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, part.rows, columns);
       simd().multiply(part);
