@@ -48,6 +48,8 @@ def test(suite: str | None) -> None:
     else:
         build("tilefuse")
         build("all", preset="sanitize")
+        # Protocol Buffers' headers mark spare capacity, which its uninstrumented library then rightly uses.
+        os.environ["ASAN_OPTIONS"] = "detect_container_overflow=0"
         run(BUILD / "sanitize" / "bin" / "tilefuse_tests", "--gtest_brief=1")
         run(PYTHON, "-m", "pytest", "tests/command", f"--tilefuse={BUILD / 'sanitize' / 'bin' / 'tilefuse'}")
         run(PYTHON, "-m", "pytest", "tests/long")
