@@ -11,6 +11,13 @@ from tools import environment, lint
 from tools.environment import BUILD, PYTHON, ROOT, announce, run
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
+# The example models, and the relative error that each may have. The MXFP4 one rounds to float16.
+DEMOS = {
+    "matmul_leaky_relu": "1e-5",
+    "encoder_layer": "1e-5",
+    "mxfp4_matmul": "5e-4",
+    "hifloat8_matmul": "1e-5",
+}
 
 
 def build(*targets: str, preset: str = "release") -> None:
@@ -23,14 +30,16 @@ def build(*targets: str, preset: str = "release") -> None:
 
 def demo() -> None:
     build("tilefuse")
-    (BUILD / "demo").mkdir(exist_ok=True)
-    for name in ("matmul_leaky_relu", "encoder_layer"):
+    run(PYTHON, "-m", "models.example_inputs", BUILD / "demo")
+    for name, tolerance in DEMOS.items():
         model, plan = f"models/{name}.onnxtxt", f"build/demo/{name}.plan"
+        files = sorted((BUILD / "demo" / name).glob("*.pb"))
+        inputs = [word for file in files for word in ("-i", f"{file.stem}={file.relative_to(ROOT)}")]
         for words in (
             ["compile", model, "-o", plan],
             ["inspect", plan],
-            ["compare", model, plan, "--tolerance", "1e-5"],
-            ["bench", plan],
+            ["compare", model, plan, *inputs, "--tolerance", tolerance],
+            ["bench", plan, *inputs],
         ):
             print(f"\n$ tilefuse {' '.join(words)}", flush=True)
             run(TILEFUSE, *words)
@@ -64,7 +73,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     tests.add_argument("suite", nargs="?", choices=["real", "long"])
     linter = verbs.add_parser("lint", help="run the formatters, the linters and the type checker")
     linter.add_argument("--fix", action="store_true", help="reformat the code first")
-    verbs.add_parser("bench", help="measure tilefuse beside ONNX Runtime", add_help=False)
+    verbs.add_parser("bench", help="measure tilefuse beside its peers", add_help=False)
     verbs.add_parser("exec", help="run a command in the environment, with tilefuse on PATH")
 
     # What follows these two verbs belongs to another program.
