@@ -1,1 +1,1 @@
-"""Measures tilefuse beside ONNX Runtime. docs/performance.md gives the method."""
+"""Measures tilefuse beside its peers. docs/performance.md gives the method."""

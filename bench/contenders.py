@@ -1,62 +1,148 @@
-"""Each runtime, set up for one workload. Every measurement is a fresh process, so that one runtime's
-spinning threads never slow another."""
+"""What can be timed, and how each is set up and checked. Every measurement is a fresh process, so that one
+runtime's spinning threads never slow another."""
 
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bench.workloads import Workload
+from bench.worker import Array
+from bench.workloads import Recipe, Workload
 
-
-@dataclass
-class Contender:
-    name: str
-    command: list[str | Path]
-    output: NDArray[np.float32]
-
-    def measure(self, seconds: float) -> dict[str, float]:
-        report: dict[str, float] = json.loads(capture(*self.command, "--seconds", str(seconds)))
-        return report
+Command = list[str | Path]
+Report = dict[str, Any]
 
 
 def capture(*command: str | Path) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def tilefuse(workload: Workload, threads: int, folder: Path) -> Contender:
-    plan, outputs = folder / "model.plan", folder / "outputs"
-    arguments: list[str | Path] = [plan, "-i", workload.inputs, "--threads", str(threads)]
-    capture("tilefuse", "compile", workload.model, "-o", plan)
-    capture("tilefuse", "run", *arguments, "-o", outputs)
-    (output,) = outputs.iterdir()
-    return Contender("tilefuse", ["tilefuse", "bench", *arguments, "--json"], np.load(output))
+def input_flags(inputs: list[str]) -> list[str]:
+    return [word for value in inputs for word in ("-i", value)]
 
 
-def with_fused_transformer_ops(model: Path, folder: Path) -> Path:
-    """ONNX Runtime's offline optimizer finds attention fusions that a session alone does not."""
-    from onnxruntime.transformers.optimizer import optimize_model
+class Stage:
+    """Holds the files of the contenders that are measured together, and makes each file once."""
 
-    optimized = folder / "optimized.onnx"
-    optimize_model(str(model), model_type="bert", opt_level=0).save_model_to_file(str(optimized))
-    return optimized
+    def __init__(self, scratch: Path, threads: int) -> None:
+        self.scratch = scratch
+        self.threads = str(threads)
+        self.workload = lru_cache(None)(self._make_workload)
+        self.plan = lru_cache(None)(self._compile)
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.scratch))
+
+    def _make_workload(self, recipe: Recipe) -> Workload:
+        return recipe(self.new_folder())
+
+    def _compile(self, recipe: Recipe, flags: str) -> Path:
+        plan = self.new_folder() / "model.plan"
+        capture("tilefuse", "compile", self.workload(recipe).model, "-o", plan, *flags.split())
+        return plan
 
 
-def onnx_runtimes(workload: Workload, threads: int, folder: Path) -> list[Contender]:
-    """Every setting that may be ONNX Runtime's best."""
-    models = {"as exported": workload.model}
-    if workload.is_bert:
-        models["optimized offline"] = with_fused_transformer_ops(workload.model, folder)
-    contenders = []
-    for name, model in models.items():
-        command: list[str | Path] = [sys.executable, "-m", "bench.onnxruntime_worker", model]
-        command += ["-i", workload.inputs, "--threads", str(threads)]
-        capture(*command, "--save", folder / "output.npy")
-        contenders.append(Contender(name, command, np.load(folder / "output.npy")))
-    return contenders
+@dataclass(frozen=True)
+class Tolerance:
+    """How far an output may be from its workload's expected one."""
+
+    largest: float = np.inf  # For any element.
+    relative: float = np.inf  # For the error's norm, as a share of the result's.
+
+    def check(self, actual: Array, expected: Array) -> None:
+        np.testing.assert_equal(actual.shape, expected.shape)
+        error = actual.astype(np.float64) - expected
+        largest, relative = np.abs(error).max(), np.linalg.norm(error) / np.linalg.norm(expected)
+        if not (largest <= self.largest and relative <= self.relative):
+            raise AssertionError(f"the largest error is {largest:.2e} and the relative one {relative:.2e}")
+
+
+class Contender(ABC):
+    @abstractmethod
+    def set_up(self, stage: Stage) -> Command:
+        """Gives a command that, with `--seconds N` added, prints a report in JSON."""
+
+
+@dataclass(frozen=True)
+class Runtime(Contender):
+    """A contender that runs a model. It is timed only if its output is right."""
+
+    recipe: Recipe
+    tolerance: Tolerance
+
+    @abstractmethod
+    def run_command(self, stage: Stage) -> Command: ...
+
+    def time_command(self, stage: Stage) -> Command:
+        return self.run_command(stage)
+
+    def output(self, stage: Stage, inputs: list[str]) -> Array:
+        folder = stage.new_folder()
+        capture(*self.run_command(stage), *input_flags(inputs), "--threads", stage.threads, "-o", folder)
+        (file,) = folder.iterdir()
+        output: Array = np.load(file)
+        return output
+
+    def set_up(self, stage: Stage) -> Command:
+        workload = stage.workload(self.recipe)
+        try:
+            self.tolerance.check(self.output(stage, workload.inputs), workload.expected)
+        except AssertionError as error:
+            sys.exit(f"{self} is wrong: {error}")
+        return [*self.time_command(stage), *input_flags(workload.inputs), "--threads", stage.threads]
+
+
+@dataclass(frozen=True)
+class Tilefuse(Runtime):
+    flags: str = ""  # For `tilefuse compile`.
+
+    def plan(self, stage: Stage) -> Path:
+        return stage.plan(self.recipe, self.flags)
+
+    def run_command(self, stage: Stage) -> Command:
+        return ["tilefuse", "run", self.plan(stage)]
+
+    def time_command(self, stage: Stage) -> Command:
+        return ["tilefuse", "bench", self.plan(stage), "--json"]
+
+
+class OnnxRuntime(Runtime):
+    def run_command(self, stage: Stage) -> Command:
+        return [sys.executable, "-m", "bench.onnxruntime_worker", stage.workload(self.recipe).model]
+
+
+class OpenVino(Runtime):
+    def run_command(self, stage: Stage) -> Command:
+        return [sys.executable, "-m", "bench.openvino_worker", stage.workload(self.recipe).model]
+
+
+@dataclass(frozen=True)
+class ReadProbe(Contender):
+    """Only reads as many bytes as a plan has of weights, so its time is the least that the plan can take."""
+
+    of: Tilefuse
+
+    def set_up(self, stage: Stage) -> Command:
+        source, probe = Path(__file__).with_name("read_probe.cc"), stage.new_folder() / "read_probe"
+        capture(
+            os.environ.get("CXX", "c++"),
+            "-std=c++20",
+            "-O3",
+            "-march=native",
+            "-pthread",
+            source,
+            "-o",
+            probe,
+        )
+        report = json.loads(capture("tilefuse", "inspect", self.of.plan(stage), "--json"))
+        return [probe, str(report["weight_bytes"]), stage.threads]

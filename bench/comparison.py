@@ -1,0 +1,56 @@
+"""A comparison of tilefuse with its peers, and the alternating rounds that measure it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+import numpy as np
+
+from bench.contenders import Contender, Report, Runtime, Stage, Tilefuse, capture
+from bench.worker import Array
+
+
+@dataclass
+class Comparison:
+    name: str
+    ours: Tilefuse
+    peers: dict[str, Runtime]  # Each setting that may be the peer's best, by name.
+    beside: Contender | None = None  # Timed in the same rounds, for a column of its own.
+    figure: str = "median_seconds"  # The field of the reports that is compared.
+
+    def contenders(self) -> list[Contender]:
+        return [*self.peers.values(), self.ours, *filter(None, [self.beside])]
+
+
+@dataclass
+class Result:
+    comparison: Comparison
+    stage: Stage
+    reports: dict[Contender, list[Report]]  # One a round.
+
+    def figures(self, contender: Contender) -> list[float]:
+        return [report[self.comparison.figure] for report in self.reports[contender]]
+
+    def ratios(self, other: Contender) -> Array:
+        """Round by round. Above 1, tilefuse is the faster, or the smaller."""
+        return np.divide(self.figures(other), self.figures(self.comparison.ours))
+
+    def ranked_peers(self) -> list[tuple[str, Runtime]]:
+        return sorted(self.comparison.peers.items(), key=lambda peer: median(self.figures(peer[1])))
+
+    def best_peer(self) -> Runtime:
+        return self.ranked_peers()[0][1]
+
+
+def measure(comparisons: Sequence[Comparison], stage: Stage, rounds: int, seconds: float) -> list[Result]:
+    """A contender that is in several of the comparisons runs once a round for them all."""
+    everyone = list(dict.fromkeys(one for comparison in comparisons for one in comparison.contenders()))
+    commands = {contender: contender.set_up(stage) for contender in everyone}
+    reports: dict[Contender, list[Report]] = {contender: [] for contender in everyone}
+    for turn in range(rounds):
+        for contender in everyone[:: -1 if turn % 2 else 1]:
+            reports[contender].append(json.loads(capture(*commands[contender], "--seconds", str(seconds))))
+    return [Result(comparison, stage, reports) for comparison in comparisons]

@@ -1,0 +1,190 @@
+"""Every comparison that is measured, in the tables that show them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from bench import columns
+from bench.comparison import Comparison, Result
+from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
+from bench.quantized_workloads import (
+    SIZE,
+    chain,
+    example,
+    example_in_float32,
+    float32_layer,
+    fp8_layer,
+    int4_layer,
+    minilm_dynamic_int8,
+    mxfp4_layer,
+)
+from bench.workloads import Recipe, dense_layer, minilm, optimized_offline
+
+Columns = dict[str, Callable[[Result], str]]
+
+FLOAT32 = Tolerance(largest=1e-4)
+# The relative error that each format may cause in a product with normal weights.
+FORMAT_ERRORS = {
+    "int8": 0.015,
+    "int4": 0.12,
+    "mxfp4": 0.14,
+    "nvfp4": 0.12,
+    "mxfp8": 0.04,
+    "fp8": 0.04,
+    "hifloat8": 0.045,
+    "bf16": 0.004,
+}
+# The same for rounding the activations to int8. Along a chain, such errors add in squares.
+ACTIVATION_ERROR = 0.01
+# MiniLM's last hidden state is off by about three times as much as each of its products.
+MINILM_GROWTH = 4
+# At 4 bits, this many weights are 100 MB.
+CHAIN_LENGTH = 12
+ONE_ROW = f"one row, {CHAIN_LENGTH} weights of {SIZE}x{SIZE}"
+MANY_ROWS = f"128x{SIZE}x{SIZE}"
+
+
+@dataclass
+class Table:
+    title: str
+    peer: str
+    comparisons: list[Comparison]
+    extra_columns: Columns = field(default_factory=dict)
+    seconds: float = 0.3  # Of timing, for each contender in each round.
+
+    def all_columns(self) -> Columns:
+        return {
+            "Work": lambda result: result.comparison.name,
+            "tilefuse": columns.ours,
+            self.peer: columns.peer,
+            "Ratio": columns.ratio,
+            "Middle half": columns.middle_half,
+            **self.extra_columns,
+        }
+
+
+def bert_peers(recipe: Recipe, tolerance: Tolerance) -> dict[str, Runtime]:
+    return {
+        "as exported": OnnxRuntime(recipe, tolerance),
+        "optimized offline": OnnxRuntime(partial(optimized_offline, recipe), tolerance),
+    }
+
+
+def float32() -> Table:
+    rows = []
+    for batch, tokens in ((1, 16), (1, 128), (8, 128), (1, 512)):
+        recipe = partial(minilm, batch, tokens)
+        rows.append(
+            Comparison(
+                f"MiniLM, {batch}x{tokens} tokens", Tilefuse(recipe, FLOAT32), bert_peers(recipe, FLOAT32)
+            )
+        )
+    for m, k, n in ((256, 256, 256), (1024, 1024, 1024), (128, 4096, 4096)):
+        recipe = partial(dense_layer, m, k, n)
+        name = f"matmul + bias + LeakyRelu, {m}x{k}x{n}"
+        rows.append(
+            Comparison(name, Tilefuse(recipe, FLOAT32), {"as exported": OnnxRuntime(recipe, FLOAT32)})
+        )
+    main = rows[1]
+    rows.append(Comparison("MiniLM, file to ready session", main.ours, main.peers, figure="load_seconds"))
+    rows.append(Comparison(f"{main.name}, peak memory", main.ours, main.peers, figure="peak_memory_bytes"))
+    extra: Columns = {"Against its other setting": columns.other_settings}
+    return Table("float32", "ONNX Runtime at its best", rows, extra, seconds=0.6)
+
+
+def int8_activations() -> Table:
+    rows = []
+    for size, height, length in ((MANY_ROWS, 128, 1), (ONE_ROW, 1, CHAIN_LENGTH)):
+        tolerance = Tolerance(relative=ACTIVATION_ERROR * length**0.5)
+        int4, mxfp4 = (partial(chain, layer, height, length) for layer in (int4_layer, mxfp4_layer))
+        # It has no MXFP4, so int4 is the peer of both.
+        peer = OnnxRuntime(int4, tolerance)
+        for name, recipe, flags in (("int4", int4, ""), ("mxfp4", mxfp4, "--activations int8")):
+            ours = Tilefuse(recipe, tolerance, flags)
+            probe = ReadProbe(ours) if height == 1 else None
+            rows.append(Comparison(f"{name}, int8 activations, {size}", ours, {"int4": peer}, probe))
+    extra: Columns = {"Share of read bandwidth": columns.share_of_bandwidth}
+    return Table("4-bit weights, int8 activations", "ONNX Runtime's MatMulNBits", rows, extra)
+
+
+def float_activations() -> Table:
+    rows = []
+    for name, layer in (("mxfp4", mxfp4_layer), ("fp8", fp8_layer)):
+        recipe = partial(chain, layer, 1, CHAIN_LENGTH)
+        # A graph written in its own opset reaches the same kernels as the imported file.
+        peer = OpenVino(recipe, FLOAT32)
+        rows.append(
+            Comparison(f"{name}, float activations, {ONE_ROW}", Tilefuse(recipe, FLOAT32), {"imported": peer})
+        )
+    return Table(
+        "Float activations, one row", "OpenVINO", rows, {"Its kernel reads": columns.peer_weight_types}
+    )
+
+
+def formats() -> Table:
+    recipe = partial(chain, float32_layer, 128, 1)
+    rows = [
+        Comparison(
+            f"{name}, float activations, {MANY_ROWS}",
+            Tilefuse(recipe, Tolerance(relative=error), f"--quantize {name}"),
+            {"float32": Tilefuse(recipe, FLOAT32)},
+        )
+        for name, error in FORMAT_ERRORS.items()
+    ]
+    return Table("Float activations, many rows", "tilefuse in float32", rows)
+
+
+def examples() -> Table:
+    rows = []
+    for name, size, error in (
+        ("mxfp4_matmul", "128x256x256", 5e-4),
+        ("hifloat8_matmul", "128x512x256", 1e-5),
+    ):
+        recipe, tolerance = partial(example, name), Tolerance(relative=error)
+        peer = Tilefuse(partial(example_in_float32, name), tolerance)
+        unfused = Tilefuse(recipe, tolerance, "--no-fuse")
+        rows.append(
+            Comparison(f"example {name}, {size}", Tilefuse(recipe, tolerance), {"float32": peer}, unfused)
+        )
+    extra: Columns = {"Against `--no-fuse`": columns.against_beside}
+    return Table("Both operands as run-time inputs", "tilefuse in float32", rows, extra)
+
+
+def quantized_minilm() -> list[Table]:
+    recipe, published = partial(minilm, 1, 128), partial(minilm_dynamic_int8, 1, 128)
+    exact = Tilefuse(recipe, FLOAT32)
+
+    def quantized(name: str, activations: str) -> Tilefuse:
+        error = FORMAT_ERRORS[name] + (ACTIVATION_ERROR if activations == "int8" else 0)
+        flags = f"--quantize {name} --activations {activations}"
+        return Tilefuse(recipe, Tolerance(relative=MINILM_GROWTH * error), flags)
+
+    settings = [(name, "float") for name in FORMAT_ERRORS]
+    settings += [(name, "int8") for name in ("int8", "int4", "mxfp4", "nvfp4")]
+    own_rows = [Comparison("MiniLM unquantized", exact, {"float32": exact})]
+    own_rows += [
+        Comparison(
+            f"MiniLM {name}, {activations} activations", quantized(name, activations), {"float32": exact}
+        )
+        for name, activations in settings
+    ]
+
+    # That file has one scale for a whole tensor of activations, which costs about 0.2.
+    coarse = Tolerance(relative=0.3)
+    peers = bert_peers(published, coarse)
+    peer_rows = [
+        Comparison("MiniLM int8 against dynamic int8", quantized("int8", "int8"), peers),
+        Comparison("MiniLM dynamic int8, the same file", Tilefuse(published, coarse), peers),
+    ]
+
+    extra: Columns = {"Plan": columns.plan_size, "Cosine: lowest, mean": partial(columns.cosines, exact)}
+    with_peer: Columns = {**extra, "Its cosine": partial(columns.cosines, exact, of_peer=True)}
+    return [
+        Table("MiniLM in each format, 1x128 tokens", "tilefuse in float32", own_rows, extra),
+        Table("MiniLM in int8, 1x128 tokens", "ONNX Runtime at its best", peer_rows, with_peer),
+    ]
+
+
+TABLES = [float32(), int8_activations(), float_activations(), formats(), examples(), *quantized_minilm()]
