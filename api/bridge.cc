@@ -12,6 +12,12 @@ const runtime::Device& find_device(std::string_view target) {
   return cpu_device;
 }
 
+void check_dims(const Dims& dims) {
+  for (const auto& [name, size] : dims) {
+    if (size < 0) fail(ErrorKind::kInvalidArgument, "the size of {} is negative", quote(name));
+  }
+}
+
 ir::TensorView view_of(const Tensor& tensor) {
   return ir::TensorView::dense(tensor.type(), ir::Extents(tensor.shape()), tensor.bytes().data());
 }

@@ -22,6 +22,9 @@ namespace api {
 
 const runtime::Device& find_device(std::string_view target);
 
+// Throws kInvalidArgument for a negative size.
+void check_dims(const Dims& dims);
+
 ir::TensorView view_of(const Tensor& tensor);
 // The tensor must be dense.
 Tensor to_public(const ir::Tensor& tensor);

@@ -14,18 +14,51 @@ namespace tilefuse {
 namespace {
 
 ir::Graph read_graph(const std::filesystem::path& model, const ModelOptions& options) {
-  for (const auto& [name, size] : options.dims) {
-    if (size < 0) fail(ErrorKind::kInvalidArgument, "the size of {} is negative", quote(name));
-  }
+  api::check_dims(options.dims);
   return frontend::import_model(model, {options.dims, options.keep_inputs});
 }
 
-runtime::Tuning tuning_of(const CompileOptions& options) {
-  const auto in_range = [](std::string_view what, int64_t value, int64_t limit) {
-    if (value < 0 || value > limit)
-      fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from 0 to {}", what, value, limit);
-    return value;
+int64_t in_range(std::string_view what, int64_t value, int64_t limit) {
+  if (value < 0 || value > limit)
+    fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from 0 to {}", what, value, limit);
+  return value;
+}
+
+std::optional<passes::WeightFormat> weight_format_of(const QuantizeOptions& options) {
+  std::optional<passes::WeightFormat> format;
+  for (const passes::WeightFormat& known : passes::weight_formats()) {
+    if (known.name == options.format) format = known;
+  }
+  if (!format && !options.format.empty()) {
+    fail(ErrorKind::kInvalidArgument, "there is no weight format {}; the formats are {}",
+         quote(options.format), quote_list(weight_formats()));
+  }
+  if (in_range("the block size", options.block_size, INT32_MAX) > 0) {
+    if (!format || format->block_size == ir::Encoding::kWhole)
+      fail(ErrorKind::kInvalidArgument, "a block size needs a weight format that has blocks");
+    format->block_size = options.block_size;
+  }
+  return format;
+}
+
+passes::Precision precision_of(const CompileOptions& all) {
+  const QuantizeOptions& options = all.quantize;
+  passes::Precision precision{.weights = weight_format_of(options), .excluded = options.exclude};
+  if (options.activations != Activations::kAsModelAsks)
+    precision.int8_activations = options.activations == Activations::kInt8;
+  precision.on_layer = [&](const passes::QuantizedLayer& layer, double fraction) {
+    if (all.on_progress) all.on_progress("quantizing weights", fraction);
+    if (!options.on_layer) return;
+    options.on_layer({layer.nodes,
+                      {layer.shape.begin(), layer.shape.end()},
+                      layer.bytes_before,
+                      layer.bytes_after,
+                      layer.relative_error});
   };
+  return precision;
+}
+
+runtime::Tuning tuning_of(const CompileOptions& options) {
   const auto tile = [&](int64_t size) {
     return in_range("a tile's size", size, runtime::Tuning::kMaxTileSize);
   };
@@ -35,6 +68,12 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
 
 }  // namespace
 
+std::vector<std::string> weight_formats() {
+  std::vector<std::string> names;
+  for (const passes::WeightFormat& format : passes::weight_formats()) names.emplace_back(format.name);
+  return names;
+}
+
 Plan compile(const std::filesystem::path& model, const CompileOptions& options) {
   const auto progress = [&](std::string_view stage, double fraction) {
     if (options.on_progress) options.on_progress(stage, fraction);
@@ -43,13 +82,14 @@ Plan compile(const std::filesystem::path& model, const CompileOptions& options) 
       tuning_of(options), [&](int64_t done, int64_t total) {
         progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
       }};
+  const passes::Precision precision = precision_of(options);
   progress("reading the model", 0);
   ir::Graph graph = read_graph(model, options.model);
 
   ir::Remarks remarks;
   runtime::Plan plan = with_context(quote(model.string()), [&] {
     progress("optimizing", 0);
-    passes::optimize(graph, options.fuse, remarks);
+    passes::optimize(graph, options.fuse, precision, remarks);
     if (options.on_graph) options.on_graph(ir::print(graph));
     return schedule::make_plan(std::move(graph), api::find_device("cpu"), scheduling, remarks);
   });

@@ -13,13 +13,14 @@ using runtime::Buffer;
 // The value of every symbol, if `dims` has them all.
 std::optional<std::vector<int64_t>> bind_symbols(const ir::Signature& signature, const Dims& dims) {
   std::vector<int64_t> values(signature.symbols.size(), -1);
+  api::check_dims(dims);
   for (const auto& [name, size] : dims) {
     const auto symbol = std::ranges::find(signature.symbols, name, printable);
     if (symbol == signature.symbols.end()) {
       fail(ErrorKind::kInvalidArgument, "the plan has no symbol {}; it has {}", quote(name),
            quote_list(signature.symbols));
     }
-    if (size < 0) fail(ErrorKind::kInvalidArgument, "the size of {} is negative", quote(name));
+
     values[symbol - signature.symbols.begin()] = size;
   }
   if (std::ranges::contains(values, -1)) return std::nullopt;

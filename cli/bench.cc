@@ -94,7 +94,7 @@ void print_profile(const PlanReport& report, std::span<const double> seconds) {
   std::map<std::string, double> by_op;
   for (size_t i = 0; i < seconds.size(); ++i) {
     const StepReport& step = report.steps[i];
-    const std::string op = step.is_tuned ? step.op : step.op + " (plain)";
+    const std::string op = format_op(step);
     steps.add(
         {fmt::to_string(i), op, format_seconds(seconds[i]), share(seconds[i]), format_nodes(step.nodes)});
     by_op[op] += seconds[i];

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "cli/display.h"
 #include "cli/open_plan.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -18,6 +19,27 @@ void explain(std::span<const Remark> remarks) {
       if (!fused) fmt::println("    because {}", remark.obstacle);
     }
   }
+}
+
+void report_quantization(const std::string& format, std::vector<QuantizedLayer> layers) {
+  constexpr size_t kWorstShown = 5;
+  if (layers.empty())
+    return fmt::println("Quantized nothing: no matmul has a float weight that {} would shrink", format);
+  int64_t before = 0;
+  int64_t after = 0;
+  for (const QuantizedLayer& layer : layers) {
+    before += layer.bytes_before;
+    after += layer.bytes_after;
+  }
+  fmt::println("Quantized {} weight{} to {}: {} before, {} after. The largest errors:", layers.size(),
+               layers.size() == 1 ? "" : "s", format, format_bytes(before), format_bytes(after));
+  std::ranges::stable_sort(layers, std::greater(), &QuantizedLayer::relative_error);
+  Table table({">relative error", "weight", "nodes"});
+  for (const QuantizedLayer& layer : std::span(layers).first(std::min(layers.size(), kWorstShown))) {
+    table.add(
+        {fmt::format("{:.2e}", layer.relative_error), format_list(layer.shape), format_nodes(layer.nodes)});
+  }
+  table.print();
 }
 
 // A slip of the hand must not cost the user a model, or its external weights.
@@ -39,16 +61,19 @@ int compile(const Arguments& arguments) {
   refuse_to_overwrite_other_files(arguments.output);
 
   std::vector<Remark> remarks;
+  std::vector<QuantizedLayer> layers;
   std::string graph;
   CompileOptions options = arguments.compile;
   options.model.dims = arguments.dims;
   if (arguments.explain) options.on_remark = [&](const Remark& remark) { remarks.push_back(remark); };
   if (arguments.print_ir) options.on_graph = [&](std::string_view text) { graph = text; };
+  options.quantize.on_layer = [&](const QuantizedLayer& layer) { layers.push_back(layer); };
   const Plan plan = compile_with_progress(arguments.file, options);
   plan.save(arguments.output);
 
   fmt::print("{}", graph);
   if (arguments.explain) explain(remarks);
+  if (!options.quantize.format.empty()) report_quantization(options.quantize.format, std::move(layers));
   const PlanReport report = plan.report();
   fmt::println("Wrote {}: {} step{}, {} of weights", printable(arguments.output.string()),
                report.steps.size(), report.steps.size() == 1 ? "" : "s", format_bytes(report.weight_bytes));

@@ -33,11 +33,11 @@ Difference measure_difference(const Tensor& actual, const Tensor& expected, doub
     squared_error += error * error;
     if (std::isfinite(y)) squared_norm += y * y;
 
-    // Integers go by their bytes, since float64 cannot tell the largest apart.
+    // Integers also go by their bytes, since float64 cannot tell the largest apart.
     const bool is_close = is_float(actual.type())
                               ? same || (error < kInfinity && error <= atol + rtol * std::abs(y))
-                              : std::ranges::equal(actual.bytes().subspan(i * width, width),
-                                                   expected.bytes().subspan(i * width, width));
+                              : same && std::ranges::equal(actual.bytes().subspan(i * width, width),
+                                                           expected.bytes().subspan(i * width, width));
     if (!is_close && wrong++ == 0)
       difference.mismatch = fmt::format("element {} is {}, but should be {}", i, x, y);
   }

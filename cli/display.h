@@ -16,6 +16,8 @@ std::string format_type(const Tensor& tensor);
 std::string format_dims(const Dims& dims);
 // 12.3 ms
 std::string format_seconds(double seconds);
+// Its op, marked if it has no tuned kernel.
+std::string format_op(const StepReport& step);
 // Enough of the names to find a step in the model.
 std::string format_nodes(std::span<const std::string> nodes);
 

@@ -52,8 +52,7 @@ void print_table(const Plan& plan, const Arguments& arguments) {
   Table table({">step", "op", "result", "tile", ">writes", ">weights", "nodes"});
   for (size_t i = 0; i < report.steps.size(); ++i) {
     const StepReport& step = report.steps[i];
-    table.add({fmt::to_string(i), step.is_tuned ? step.op : step.op + " (plain)",
-               format_type(step.outputs.front().tensor), step.tile,
+    table.add({fmt::to_string(i), format_op(step), format_type(step.outputs.front().tensor), step.tile,
                step.output_bytes ? format_bytes(*step.output_bytes) : "",
                step.weight_bytes > 0 ? format_bytes(step.weight_bytes) : "", format_nodes(step.nodes)});
     if (!step.attributes.empty()) table.add_note(step.attributes);

@@ -111,6 +111,22 @@ class Parser {
             ->type_name("MxNxK"),
         verb.add_option("--split-k", options.split_k, "Sum every matmul's K in this many parts")
             ->check(CLI::Range(1, 256)),
+        verb.add_option("--quantize", options.quantize.format, "Quantize the matmuls' float weights")
+            ->type_name("FORMAT")
+            ->check(CLI::IsMember(weight_formats())),
+        verb.add_option("--block-size", options.quantize.block_size,
+                        "The weights along K that share a scale [default: the format's own]")
+            ->check(CLI::Range(1, INT32_MAX)),
+        add_repeated(verb, "--exclude", "PATTERN", "Leave these nodes' weights and activations as they are",
+                     [&options](const std::string& pattern) { options.quantize.exclude.push_back(pattern); }),
+        verb.add_option_function<std::string>(
+                "--activations",
+                [&options](const std::string& kind) {
+                  options.quantize.activations = kind == "int8" ? Activations::kInt8 : Activations::kFloat;
+                },
+                "What integer and FP4 weights are multiplied by [default: float, unless the model asks]")
+            ->type_name("KIND")
+            ->check(CLI::IsMember({"float", "int8"})),
     };
     for (CLI::Option* flag : flags) {
       flag->group("Compiling")->each([this](const std::string&) { arguments_.has_compile_flags = true; });

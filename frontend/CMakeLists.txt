@@ -4,12 +4,16 @@ add_library(tilefuse_frontend STATIC
   node_view.cc
   onnx_model.cc
   tensor_proto.cc
+  operators/blocks.cc
   operators/elementwise.cc
   operators/indexing.cc
   operators/linear.cc
+  operators/quantized.cc
   operators/reductions.cc
   operators/registry.cc
   operators/shapes.cc
+  operators/tilefuse.cc
+  operators/vendors.cc
 )
 # ONNX::onnx already holds the messages; linking ONNX::onnx_proto too would register them twice.
 target_link_libraries(tilefuse_frontend PUBLIC tilefuse_ir PRIVATE ONNX::onnx protobuf::libprotobuf)

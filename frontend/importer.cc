@@ -221,14 +221,15 @@ class Importer {
     }
 
     ir::Values results;
-    const std::string subject =
-        printable(node.op.domain.empty() ? node.op.type : node.op.domain + "." + node.op.type);
-    attempt(subject, where, [&] {
-      const OperatorImporter* importer = node.op.domain.empty() ? find_operator(node.op.type) : nullptr;
+    const std::string op = node.op.domain.empty() ? node.op.type : node.op.domain + "." + node.op.type;
+    attempt(printable(op), where, [&] {
+      const OperatorImporter* importer = find_operator(op);
       if (!importer) fail(ErrorKind::kUnsupported, "unknown or unsupported operator");
-      if (!scope.opset) fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
+      if (!scope.opset && node.op.domain.empty())
+        fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
       if (!inputs) return;
-      NodeView view(graph_, name, *scope.opset, *inputs, bind_attributes(node, scope), node.outputs.size());
+      NodeView view(graph_, name, scope.opset.value_or(0), *inputs, bind_attributes(node, scope),
+                    node.outputs.size());
       ir::Values values = (*importer)(view).values;
       view.refuse_leftovers();
       for (size_t i = values.size(); i < node.outputs.size(); ++i) {

@@ -38,18 +38,22 @@ SharedBytes read_external(const onnx::TensorProto& proto, uint64_t expected_byte
   return external.read(location, offset, length);
 }
 
-// ONNX keeps narrow types in wider fields, and half-precision floats as their bits.
+// ONNX keeps narrow types in wider fields: floats as their bits, and the smallest types a byte at a time.
 template <class Field>
 ir::Tensor from_field(ElementType type, const ir::Extents& shape, ElementType field_type,
                       const Field& field) {
-  if (field.size() != shape.product()) {
+  const bool is_raw = ir::is_sub_byte(type) || (is_float(type) && bits_of(type) <= 16);
+  const ElementType stored = !is_raw               ? type
+                             : bits_of(type) == 16 ? ElementType::kUint16
+                                                   : ElementType::kUint8;
+  const int64_t count = ir::byte_count(type, shape) / ir::bytes_of(stored);
+  if (field.size() != count) {
     fail(ErrorKind::kInvalidModel, "it holds {} elements, but its shape {} takes {}", field.size(),
-         format_list(shape), shape.product());
+         format_list(shape), count);
   }
-  const bool is_half = type == ElementType::kFloat16 || type == ElementType::kBfloat16;
-  ir::Tensor tensor = ir::Tensor::allocate(is_half ? ElementType::kUint16 : type, shape);
-  ir::copy_elements(ir::TensorView::dense(field_type, shape, field.data()), tensor);
-  tensor.type = type;
+  ir::Tensor tensor = ir::Tensor::allocate(type, shape);
+  ir::copy_elements(ir::TensorView::dense(field_type, {count}, field.data()),
+                    ir::TensorView::dense(stored, {count}, tensor.data));
   return tensor;
 }
 

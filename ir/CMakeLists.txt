@@ -10,6 +10,7 @@ add_library(tilefuse_ir STATIC
   op.cc
   printer.cc
   program.cc
+  quantization.cc
   remarks.cc
   scalar.cc
   signature.cc
@@ -22,6 +23,7 @@ add_library(tilefuse_ir STATIC
   ops/generators.cc
   ops/indexing.cc
   ops/matmul.cc
+  ops/quantized.cc
   ops/reductions.cc
   ops/registry.cc
   ops/views.cc

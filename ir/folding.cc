@@ -6,6 +6,7 @@
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -160,7 +161,8 @@ std::optional<Elements> try_to_fold_sizes(const Node& node) {
 std::optional<Tensor> fold_view(const Node& node) {
   if (!node.op().is_view()) return std::nullopt;
   const Tensor& input = *node.input(0)->constant();
-  const std::optional<Layout> layout = node.op().view(node.input(0)->shape(), {0, shape_of(input.strides)});
+  const std::optional<Layout> layout =
+      node.op().view(node.input(0)->type(), {input.bit / bits_of(input.type), shape_of(input.strides)});
   if (!layout) return std::nullopt;
   return Tensor{layout->bind(node.output()->type(), {}, input.data), input.owner};
 }
@@ -195,7 +197,9 @@ Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
   }
 
   if (std::ranges::all_of(node.inputs(), &Value::constant)) {
-    if (type.bytes().constant_term() > max_bytes) return nullptr;
+    // A quantized matrix is never stored as its values.
+    if (type.bytes().constant_term() > max_bytes || (node.op().as<Dequantize>() && type.rank() >= 2))
+      return nullptr;
     if (std::optional<Tensor> view = fold_view(node)) return graph.add_constant(std::move(*view));
     std::vector<TensorView> inputs;
     for (const Value* input : node.inputs()) inputs.push_back(*input->constant());

@@ -28,8 +28,7 @@ TensorView Layout::bind(const Type& type, Bindings symbols, const std::byte* buf
   TensorView view{type.element, evaluate(type.shape, symbols), evaluate(strides, symbols),
                   const_cast<std::byte*>(buffer)};
   // The offset of an empty view need not lie inside the buffer.
-  if (view.count() != 0) view.data += offset.evaluate(symbols) * bytes_of(type.element);
-  return view;
+  return view.count() == 0 ? view : view.moved(offset.evaluate(symbols));
 }
 
 }  // namespace tilefuse::ir

@@ -52,7 +52,7 @@ class Op {
 
   bool is_view() const { return held_->is_view(); }
   // Where the output lies in the input's buffer, unless only a copy can give it.
-  std::optional<Layout> view(const Shape& input, const Layout& layout) const {
+  std::optional<Layout> view(const Type& input, const Layout& layout) const {
     return held_->view(input, layout);
   }
 
@@ -74,7 +74,7 @@ class Op {
     virtual Types infer(Inference& inference) const = 0;
     virtual void evaluate(const Evaluation& evaluation) const = 0;
     virtual bool is_view() const = 0;
-    virtual std::optional<Layout> view(const Shape& input, const Layout& layout) const = 0;
+    virtual std::optional<Layout> view(const Type& input, const Layout& layout) const = 0;
   };
 
   template <class T>
@@ -107,7 +107,7 @@ struct Op::Holder final : Interface {
     return all;
   }
 
-  std::optional<Layout> view([[maybe_unused]] const Shape& input,
+  std::optional<Layout> view([[maybe_unused]] const Type& input,
                              [[maybe_unused]] const Layout& layout) const override {
     if constexpr (kIsView) return definition.view(input, layout);
     return std::nullopt;

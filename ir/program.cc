@@ -97,7 +97,13 @@ bool Program::fits_float_lanes() const {
   const auto fits = [](const Instruction& value) {
     return is_float32_or_half(value.type) || value.type == ElementType::kBool;
   };
+  const auto is_stored_as_byte = [&](const Instruction& value) {
+    return &value == &instructions_.back() && value.kind == Kind::kApply &&
+           value.function == Function::kCast && bits_of(value.type) == 8 &&
+           fits(instructions_[value.arguments[0]]);
+  };
   for (const Instruction& instruction : instructions_) {
+    if (is_stored_as_byte(instruction)) return true;
     if (instruction.kind != Kind::kInput && !fits(instruction)) return false;
     for (const Register operand : instruction.operands()) {
       const Instruction& source = instructions_[operand];

@@ -56,7 +56,7 @@ class Program {
   // Checks the program against its inputs and the limits, and gives the type of the result.
   ElementType infer(std::span<const ElementType> inputs) const;
   // Whether float32 lanes can hold every value: true of floats up to 32 bits and of bools, and of any
-  // input that is only cast to one of them.
+  // input that is only cast to one of them. The result may also be a cast of such a value to 8 bits.
   bool fits_float_lanes() const;
   // The inputs are broadcast to the output's shape. Each instruction rounds to its own type.
   void evaluate(std::span<const TensorView> inputs, const TensorView& output) const;

@@ -5,6 +5,9 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <limits>
+
+#include "ir/minifloat.h"
 
 namespace tilefuse::ir {
 namespace {
@@ -29,7 +32,7 @@ uint16_t to_bfloat16(float value) {
 
 }  // namespace
 
-Scalar Scalar::load(ElementType type, const std::byte* address) {
+Scalar Scalar::load(ElementType type, const std::byte* address, int bit) {
   switch (type) {
     using enum ElementType;
     case kBool: return integer(read<uint8_t>(address) != 0);
@@ -45,11 +48,15 @@ Scalar Scalar::load(ElementType type, const std::byte* address) {
     case kBfloat16: return real(std::bit_cast<float>(uint32_t{read<uint16_t>(address)} << 16));
     case kFloat32: return real(read<float>(address));
     case kFloat64: return real(read<double>(address));
+    case kUint2:
+    case kUint4: return integer(read_code(address, bit, bits_of(type)));
+    case kInt2: return integer((read_code(address, bit, 2) ^ 2) - 2);
+    case kInt4: return integer((read_code(address, bit, 4) ^ 8) - 8);
+    default: return real(minifloat_of(type)->decode(read_code(address, bit, bits_of(type))));
   }
-  return {};
 }
 
-void Scalar::store(ElementType type, std::byte* address) const {
+void Scalar::store(ElementType type, std::byte* address, int bit) const {
   // A wide integer must not be rounded twice, by way of double.
   const auto as_float = [&] {
     return is_real() ? static_cast<float>(as_real()) : static_cast<float>(as_integer());
@@ -69,6 +76,11 @@ void Scalar::store(ElementType type, std::byte* address) const {
     case kBfloat16: return write(address, to_bfloat16(as_float()));
     case kFloat32: return write(address, as_float());
     case kFloat64: return write(address, as_real());
+    case kInt2:
+    case kInt4:
+    case kUint2:
+    case kUint4: return write_code(address, bit, bits_of(type), static_cast<uint8_t>(as_integer()));
+    default: return write_code(address, bit, bits_of(type), minifloat_of(type)->encode(as_real()));
   }
 }
 
@@ -87,6 +99,26 @@ Integer Scalar::as_integer() const {
   // ONNX leaves NaN and values out of range open; C++ makes them undefined behaviour.
   const double value = std::get<double>(value_);
   return std::isnan(value) ? 0 : static_cast<Integer>(std::clamp(value, -0x1p100, 0x1p100));
+}
+
+Scalar largest_of(ElementType type) {
+  switch (type) {
+    using enum ElementType;
+    case kBool: return Scalar::integer(1);
+    case kFloat16: return Scalar::real(65504);
+    case kBfloat16: return Scalar::real(0x1.FEp127);
+    case kFloat32: return Scalar::real(std::numeric_limits<float>::max());
+    case kFloat64: return Scalar::real(std::numeric_limits<double>::max());
+    default:
+      if (is_float(type)) return Scalar::real(minifloat_of(type)->largest());
+      return Scalar::integer((Integer{1} << (bits_of(type) - (is_signed_integer(type) ? 1 : 0))) - 1);
+  }
+}
+
+Scalar lowest_of(ElementType type) {
+  if (type == ElementType::kFloat8E8m0) return Scalar::real(minifloat_of(type)->decode(0));
+  if (is_float(type)) return Scalar::real(-largest_of(type).as_real());
+  return Scalar::integer(is_signed_integer(type) ? -largest_of(type).as_integer() - 1 : 0);
 }
 
 }  // namespace tilefuse::ir

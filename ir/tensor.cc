@@ -16,23 +16,45 @@ void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int
     std::memcpy(to + i * to_stride * kStep, from + i * from_stride * kStep, kBytes);
 }
 
-// Copies along the last axis, from the given addresses.
-void copy_row(const TensorView& from, const std::byte* source, const TensorView& to, std::byte* target) {
-  const int64_t count = from.shape.back();
-  const int64_t from_stride = from.strides.back();
-  const int64_t to_stride = to.strides.back();
-  const int64_t bytes = bytes_of(from.type);
+// Where one row of a view starts, and how far apart its elements are, both in bits from `data`.
+struct Row {
+  Row(const TensorView& view, const Extents& index)
+      : type(view.type),
+        bits(bits_of(type)),
+        data(view.data),
+        start(view.bit + view.offset_of(index) * bits),
+        step(view.strides.back() * bits) {}
+
+  std::byte* byte(int64_t i) const { return data + ((start + i * step) >> 3); }
+  int bit(int64_t i) const { return static_cast<int>((start + i * step) & 7); }
+  bool is_contiguous() const { return step == bits && bit(0) == 0; }
+
+  ElementType type;
+  int bits;
+  std::byte* data;
+  int64_t start;
+  int64_t step;
+};
+
+void copy_row(const Row& from, const Row& to, int64_t count) {
+  const int bits = from.bits;
   if (from.type != to.type) {
-    const int64_t target_step = to_stride * bytes_of(to.type);
     for (int64_t i = 0; i < count; ++i) {
-      Scalar::load(from.type, source + i * from_stride * bytes).store(to.type, target + i * target_step);
+      Scalar::load(from.type, from.byte(i), from.bit(i)).store(to.type, to.byte(i), to.bit(i));
     }
-  } else if (from_stride == 1 && to_stride == 1) {
-    std::memcpy(target, source, count * bytes);
-  } else {
-    constexpr std::array kByWidth{copy_strided<1>, copy_strided<2>, copy_strided<4>, copy_strided<8>};
-    kByWidth[__builtin_ctzll(bytes)](source, from_stride, target, to_stride, count);
+    return;
   }
+  int64_t done = 0;
+  if (from.is_contiguous() && to.is_contiguous()) {
+    std::memcpy(to.byte(0), from.byte(0), count * bits / 8);
+    done = count * bits / 8 * 8 / bits;
+  } else if (bits >= 8) {
+    constexpr std::array kByWidth{copy_strided<1>, copy_strided<2>, copy_strided<4>, copy_strided<8>};
+    return kByWidth[__builtin_ctz(bits / 8)](from.byte(0), from.step / bits, to.byte(0), to.step / bits,
+                                             count);
+  }
+  for (int64_t i = done; i < count; ++i)
+    write_code(to.byte(i), to.bit(i), bits, read_code(from.byte(i), from.bit(i), bits));
 }
 
 }  // namespace
@@ -51,7 +73,7 @@ int64_t byte_count(ElementType type, const Extents& shape) {
            format_list(shape));
     }
   }
-  return shape.product() == 0 ? 0 : bytes;
+  return bytes_of(type, shape.product());
 }
 
 Extents row_major_strides(const Extents& shape) {
@@ -81,8 +103,20 @@ bool TensorView::is_dense() const {
   return true;
 }
 
+TensorView TensorView::moved(int64_t offset) const {
+  const int64_t bits = bit + offset * bits_of(type);
+  return {type, shape, strides, data + (bits >> 3), static_cast<int>(bits & 7)};
+}
+
+TensorView TensorView::at(const Extents& index) const {
+  TensorView result = moved(offset_of(index));
+  result.shape = Extents(std::span(shape).subspan(index.size()));
+  result.strides = Extents(std::span(strides).subspan(index.size()));
+  return result;
+}
+
 TensorView TensorView::broadcast_to(const Extents& target) const {
-  TensorView result{type, target, Extents::zeros(target.size()), data};
+  TensorView result{type, target, Extents::zeros(target.size()), data, bit};
   const size_t added = target.size() - rank();
   for (size_t axis = 0; axis < rank(); ++axis) {
     if (shape[axis] != 1) result.strides[added + axis] = strides[axis];
@@ -91,9 +125,8 @@ TensorView TensorView::broadcast_to(const Extents& target) const {
 }
 
 TensorView TensorView::narrowed(size_t axis, int64_t start, int64_t size) const {
-  TensorView result = *this;
+  TensorView result = moved(start * strides[axis]);
   result.shape[axis] = size;
-  result.data += start * strides[axis] * bytes_of(type);
   return result;
 }
 
@@ -106,14 +139,18 @@ TensorView TensorView::transposed(std::span<const int64_t> permutation) const {
   return result;
 }
 
+void clear_padding(const TensorView& tensor) {
+  const int64_t bits = tensor.count() * bits_of(tensor.type);
+  if (bits % 8 != 0) tensor.data[bits / 8] = std::byte{0};
+}
+
 void copy_elements(const TensorView& from, const TensorView& to) {
   if (from.count() == 0) return;
   std::array views{from, to};
   coalesce_axes(views, 0, 1);
   const auto& [source, target] = views;
-  for_each_index(source.shape.first(source.rank() - 1), [&](const Extents& row) {
-    copy_row(source, source.address(row), target, target.address(row));
-  });
+  for_each_index(source.shape.first(source.rank() - 1),
+                 [&](const Extents& row) { copy_row({source, row}, {target, row}, source.shape.back()); });
 }
 
 void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_rank) {
@@ -145,7 +182,9 @@ void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_ran
 
 Tensor Tensor::allocate(ElementType type, const Extents& shape) {
   std::shared_ptr<std::byte> memory = allocate_bytes(byte_count(type, shape));
-  return {TensorView::dense(type, shape, memory.get()), memory};
+  Tensor tensor{TensorView::dense(type, shape, memory.get()), memory};
+  clear_padding(tensor);
+  return tensor;
 }
 
 Tensor Tensor::scalar(ElementType type, Scalar value) {
@@ -177,7 +216,9 @@ Tensor Tensor::cast(ElementType target) const {
 }
 
 SharedBytes Tensor::dense_bytes() const {
-  const Tensor tensor = is_dense() ? *this : cast(type);
+  // Part of a last byte may hold another view's elements, which would make equal tensors differ.
+  const bool fills_its_bytes = bit == 0 && count() * bits_of(type) % 8 == 0;
+  const Tensor tensor = is_dense() && fills_its_bytes ? *this : cast(type);
   return {tensor.owner, {tensor.data, static_cast<size_t>(byte_count(type, shape))}};
 }
 

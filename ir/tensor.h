@@ -28,6 +28,7 @@ struct TensorView {
   Extents shape;
   Extents strides;
   std::byte* data = nullptr;
+  int bit = 0;  // Where the first element starts in its byte, if it has fewer than 8 bits.
 
   static TensorView dense(ElementType type, const Extents& shape, const void* data);
 
@@ -41,15 +42,27 @@ struct TensorView {
     for (size_t axis = 0; axis < index.size(); ++axis) offset += index[axis] * strides[axis];
     return offset;
   }
-  std::byte* address(const Extents& index) const { return data + offset_of(index) * bytes_of(type); }
-  Scalar get(const Extents& index) const { return Scalar::load(type, address(index)); }
-  void set(const Extents& index, Scalar value) const { value.store(type, address(index)); }
+  // The same view, starting `offset` elements further on.
+  TensorView moved(int64_t offset) const;
+  // What is left at one index of the leading axes.
+  TensorView at(const Extents& index) const;
+  Scalar get(const Extents& index) const {
+    const int64_t bits = bit + offset_of(index) * bits_of(type);
+    return Scalar::load(type, data + (bits >> 3), static_cast<int>(bits & 7));
+  }
+  void set(const Extents& index, Scalar value) const {
+    const int64_t bits = bit + offset_of(index) * bits_of(type);
+    value.store(type, data + (bits >> 3), static_cast<int>(bits & 7));
+  }
 
   // NumPy's broadcasting, by strides of zero. The shapes must be compatible.
   TensorView broadcast_to(const Extents& target) const;
   TensorView narrowed(size_t axis, int64_t start, int64_t size) const;
   TensorView transposed(std::span<const int64_t> permutation) const;
 };
+
+// Zeroes the last byte of a dense tensor, if its elements leave part of that byte unused.
+void clear_padding(const TensorView& tensor);
 
 // Copies between views of one shape, casting if their types differ.
 void copy_elements(const TensorView& from, const TensorView& to);

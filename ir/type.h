@@ -33,7 +33,9 @@ struct Type {
 
   size_t rank() const { return shape.size(); }
   Size count() const { return product(shape); }
-  Size bytes() const { return count() * bytes_of(element); }
+  Size bytes() const {
+    return is_sub_byte(element) ? floor_div(count() * bits_of(element) + 7, 8) : count() * bytes_of(element);
+  }
 
   friend bool operator==(const Type&, const Type&) = default;
 };

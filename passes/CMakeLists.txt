@@ -2,13 +2,18 @@ add_library(tilefuse_passes STATIC
   fold_constants.cc
   fuse_activations.cc
   fuse_attention.cc
+  fuse_dequantize.cc
   fuse_elementwise.cc
   fuse_normalization.cc
   merge_common_nodes.cc
   merge_projections.cc
   pattern.cc
   pipeline.cc
+  quantize_weights.cc
+  quantized_operand.cc
+  quantizer.cc
   rewriter.cc
   simplify.cc
+  sink_dequantize.cc
 )
-target_link_libraries(tilefuse_passes PUBLIC tilefuse_ir)
+target_link_libraries(tilefuse_passes PUBLIC tilefuse_ir PRIVATE TBB::tbb)

@@ -16,6 +16,11 @@ using ir::Value;
 bool has_one_reader(const Value& value) { return value.uses().size() == 1 && !value.is_graph_output(); }
 bool is_narrow_float(const Value& value) { return ir::is_float32_or_half(value.element()); }
 
+bool is_quantized(const Value& product) {
+  const ir::MatMul& op = *product.producer_as<ir::MatMul>();
+  return op.a.has_scale || op.b.has_scale;
+}
+
 // Queries or keys, with the scale that some exporters put on them instead of on the scores.
 struct Scaled {
   Pattern tensor = such_that(any(), [](const Value& value) { return value.rank() >= 2; });
@@ -73,12 +78,14 @@ Rule attention() {
     if (m[sideways]) return m.decline("the softmax is not along the last axis, or its result is transposed");
     if (!m[product])
       return m.decline("the softmax reads more than a matmul and elementwise ops that only it needs");
+    if (is_quantized(*m[product]) || is_quantized(*m.root()))
+      return m.decline("one of its matmuls has a quantized operand");
     if (!is_narrow_float(*m[q.tensor]) || !is_narrow_float(*m[product]) || !is_narrow_float(*m[v])) {
       return m.decline("it is not in float32, float16 or bfloat16");
     }
     const ir::Values& first_inputs = m[product]->producer()->inputs();
     ir::Values inputs{m[q.tensor], m[k.tensor], m[v]};
-    inputs.insert(inputs.end(), first_inputs.begin() + ir::MatMul::kOperands, first_inputs.end());
+    inputs.insert(inputs.end(), first_inputs.begin() + ir::MatMul().operand_count(), first_inputs.end());
     ir::Program scores = m[product]->producer_as<ir::MatMul>()->epilogue;
     const double query_scale = q.scale(m) * take_out_scale(scores);
     return m.add(ir::Attention{scores, query_scale, k.scale(m), m[guarded] != nullptr}, inputs);

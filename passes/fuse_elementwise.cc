@@ -24,20 +24,28 @@ using ir::Values;
 
 // A node, seen as a program that runs after an optional main computation.
 struct Fusible {
-  Values operands;  // Of the main computation; none for an elementwise node.
+  Values operands;         // Of the main computation; none for an elementwise node.
+  ElementType own_type{};  // Of its result.
   Values sides;
   Program program;
   std::function<ir::Op(Program)> with_program;
 
   bool is_elementwise() const { return operands.empty(); }
+  // An int32 result of narrower operands is a product of codes, which a program may cast to float.
+  bool sums_in_lanes() const {
+    return is_elementwise() || ir::is_float32_or_half(own_type) || own_type != operands[0]->element();
+  }
 };
 
 template <class T>
 std::optional<Fusible> as_host(const Node& node) {
   const T* op = node.op().as<T>();
   if (!op) return std::nullopt;
-  const auto first_side = node.inputs().begin() + T::kOperands;
+  const auto first_side = node.inputs().begin() + op->operand_count();
+  ElementType own_type = node.input(0)->element();
+  if constexpr (std::is_same_v<T, ir::MatMul>) own_type = op->product_type(own_type);
   return Fusible{{node.inputs().begin(), first_side},
+                 own_type,
                  {first_side, node.inputs().end()},
                  op->epilogue,
                  [copy = *op](Program program) mutable {
@@ -50,7 +58,7 @@ std::optional<Fusible> as_fusible(const Node* node) {
   if (!node) return std::nullopt;
   if (std::optional<Program> program = ir::program_of(node->op(), ir::types_of(node->inputs()))) {
     return Fusible{
-        {}, node->inputs(), std::move(*program), [](Program whole) { return ir::Map{std::move(whole)}; }};
+        {}, {}, node->inputs(), std::move(*program), [](Program whole) { return ir::Map{std::move(whole)}; }};
   }
   return as_host<ir::MatMul>(*node).or_else([&] { return as_host<ir::Normalize>(*node); });
 }
@@ -69,7 +77,8 @@ Fusible compose(const Fusible& producer, const Value* link, const Fusible& consu
     }
   }
 
-  Fusible fused{.operands = producer.operands, .with_program = producer.with_program};
+  Fusible fused{
+      .operands = producer.operands, .own_type = producer.own_type, .with_program = producer.with_program};
   const int first_side = producer.is_elementwise() ? 0 : 1;
   std::map<const Value*, Register> registers;
   const auto append_arguments = [&](std::vector<Register> arguments, const Values& inputs) {
@@ -88,7 +97,7 @@ Fusible compose(const Fusible& producer, const Value* link, const Fusible& consu
   };
 
   std::vector<Register> own_result;
-  if (!producer.is_elementwise()) own_result = {fused.program.input(0, producer.operands[0]->element())};
+  if (!producer.is_elementwise()) own_result = {fused.program.input(0, producer.own_type)};
   const std::vector<Register> producer_arguments = append_arguments(own_result, producer.sides);
   registers[link] = fused.program.splice(producer.program, producer_arguments);
   const std::vector<Register> consumer_arguments = append_arguments({}, consumer.sides);
@@ -122,8 +131,7 @@ std::optional<Candidate> consider(const Value* link, Node* consumer) {
     candidate.obstacle =
         fmt::format("broadcasting {} to {} would repeat its work", ir::format_shape(link->shape()),
                     ir::format_shape(consumer->output()->shape()));
-  } else if (!program.fits_float_lanes() ||
-             (!producer->is_elementwise() && !ir::is_float32_or_half(producer->operands[0]->element()))) {
+  } else if (!program.fits_float_lanes() || !producer->sums_in_lanes()) {
     candidate.obstacle = "it computes in integers or float64";
   } else if (program.instructions().size() > Program::kMaxInstructions ||
              candidate.fused.sides.size() >= Program::kMaxInputs) {

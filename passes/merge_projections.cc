@@ -2,9 +2,11 @@
 #include <unordered_set>
 
 #include "ir/ops/elementwise.h"
+#include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/views.h"
 #include "passes/passes.h"
+#include "passes/quantized_operand.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -16,13 +18,13 @@ constexpr std::string_view kFusion = "merged projections";
 
 // (x · weight + bias) * scale, where all but x are constants, and the last two may be absent.
 struct Projection {
-  Value* weight;
+  MatMulParts matmul;
   Value* bias = nullptr;
   Value* scale = nullptr;
   Value* result;
   ir::Origins origins;
 
-  int64_t columns() const { return weight->constant()->shape.back(); }
+  int64_t columns() const { return matmul.b.parts.codes->constant()->shape.back(); }
 };
 
 // If all that happens to the projection is `function` with one constant for each column, takes that in.
@@ -41,17 +43,37 @@ Value* extend(Projection& projection, Function function) {
   return other;
 }
 
+// Whether the weight is a constant matrix whose columns have nothing in common but a zero point.
+bool has_own_columns(const QuantizedOperand& weight) {
+  const ir::Encoding& encoding = weight.encoding;
+  return weight.parts.codes->rank() == 2 &&
+         std::ranges::all_of(encoding.inputs(weight.parts), &Value::constant) &&
+         (!encoding.has_scale || (encoding.block.back() == 1 && !encoding.has_outer_scale));
+}
+
 std::optional<Projection> as_projection(const ir::Use& use) {
   const ir::Node& node = *use.node;
-  const auto* matmul = node.op().as<ir::MatMul>();
-  if (!matmul || !matmul->epilogue.empty() || use.operand != 0 || !node.input(1)->constant() ||
-      node.input(1)->rank() != 2 || !ir::is_float32_or_half(node.output()->element())) {
+  const auto* op = node.op().as<ir::MatMul>();
+  if (!op || !op->epilogue.empty() || use.operand != 0 || !ir::is_float32_or_half(node.output()->element()))
     return std::nullopt;
-  }
-  Projection projection{.weight = node.input(1), .result = node.output(), .origins = node.origins};
+  Projection projection{.matmul = MatMulParts::of(node), .result = node.output(), .origins = node.origins};
+  if (!has_own_columns(projection.matmul.b)) return std::nullopt;
   projection.bias = extend(projection, Function::kAdd);
   projection.scale = extend(projection, Function::kMul);
   return projection;
+}
+
+// Whether two products differ only in their columns. Weights of different depths cannot both suit x, but
+// only a run may show that.
+bool are_alike(const MatMulParts& first, const MatMulParts& second) {
+  const auto can_be_joined = [](const Value* one, const Value* other) {
+    return one == other || (one->rank() == 2 && other->rank() == 2 && one->element() == other->element() &&
+                            one->shape()[0] == other->shape()[0]);
+  };
+  const ir::Encoding& encoding = first.b.encoding;
+  return first.a == second.a && first.op.int8_activations == second.op.int8_activations &&
+         encoding == second.b.encoding &&
+         std::ranges::equal(encoding.inputs(first.b.parts), encoding.inputs(second.b.parts), can_be_joined);
 }
 
 // Why a slice of a merged product would serve this projection worse than a product of its own.
@@ -64,35 +86,51 @@ std::string obstacle(const Projection& projection) {
   return "";
 }
 
-// One part of every projection side by side. `neutral` stands in where a projection lacks that part.
-Value* side_by_side(ir::Graph& graph, std::span<const Projection> projections, Value* Projection::* part,
-                    const ir::Extents& leading_shape, double neutral) {
-  ir::Extents shape = leading_shape;
-  shape.push_back(0);
-  for (const Projection& projection : projections) shape.back() += projection.columns();
-  const ElementType type = projections.front().weight->element();
-  const ir::Tensor joined = ir::Tensor::allocate(type, shape);
-  const ir::Tensor filler = ir::Tensor::scalar(type, ir::Scalar::real(neutral));
-
-  int64_t start = 0;
-  for (const Projection& projection : projections) {
-    std::array<ir::TensorView, 1> source{projection.*part ? *(projection.*part)->constant() : filler};
-    if (leading_shape.empty()) ir::coalesce_axes(source, 0, 1);
-    const ir::TensorView target = joined.narrowed(shape.size() - 1, start, projection.columns());
-    ir::copy_elements(source[0].broadcast_to(target.shape), target);
-    start += projection.columns();
-  }
+// Tensors side by side along their last axis.
+Value* join(ir::Graph& graph, std::span<const ir::TensorView> parts) {
+  ir::Extents shape = parts.front().shape;
+  shape.back() = 0;
+  for (const ir::TensorView& part : parts) shape.back() += part.shape.back();
+  const ir::Tensor joined = ir::Tensor::allocate(parts.front().type, shape);
+  ir::Concat{std::ssize(shape) - 1}.evaluate({parts, std::array<ir::TensorView, 1>{joined}});
   return graph.add_constant(joined);
 }
 
-void merge(ir::Graph& graph, Value* x, std::span<const Projection> projections, const ir::Origins& origins) {
-  const int64_t depth = projections.front().weight->constant()->shape[0];
-  Value* merged = graph.add(ir::MatMul{},
-                            {x, side_by_side(graph, projections, &Projection::weight, {depth}, 0)}, origins);
+QuantizedOperand join_weights(ir::Graph& graph, std::span<const Projection> projections) {
+  QuantizedOperand joined = projections.front().matmul.b;
+  using Parts = ir::Parts<Value*>;
+  for (Value* Parts::* part : {&Parts::codes, &Parts::scale, &Parts::zero_point}) {
+    if (!(joined.parts.*part) || (joined.parts.*part)->rank() == 0) continue;
+    std::vector<ir::TensorView> tensors;
+    for (const Projection& projection : projections)
+      tensors.push_back(*(projection.matmul.b.parts.*part)->constant());
+    joined.parts.*part = join(graph, tensors);
+  }
+  return joined;
+}
+
+// Every projection's bias or scale. `neutral` stands in where a projection has none.
+Value* join_vectors(ir::Graph& graph, std::span<const Projection> projections, Value* Projection::* part,
+                    double neutral) {
+  const ir::Tensor filler =
+      ir::Tensor::scalar(projections.front().result->element(), ir::Scalar::real(neutral));
+  std::vector<ir::TensorView> vectors;
+  for (const Projection& projection : projections) {
+    std::array<ir::TensorView, 1> source{projection.*part ? *(projection.*part)->constant() : filler};
+    ir::coalesce_axes(source, 0, 1);
+    vectors.push_back(source[0].broadcast_to({projection.columns()}));
+  }
+  return join(graph, vectors);
+}
+
+void merge(ir::Graph& graph, std::span<const Projection> projections, const ir::Origins& origins) {
+  MatMulParts matmul = projections.front().matmul;
+  matmul.b = join_weights(graph, projections);
+  Value* merged = matmul.add_to(graph, origins);
   const auto apply = [&](Function function, Value* Projection::* part, double neutral) {
     if (std::ranges::none_of(projections, part)) return;
-    merged = graph.add(ir::Elementwise{function},
-                       {merged, side_by_side(graph, projections, part, {}, neutral)}, origins);
+    merged = graph.add(ir::Elementwise{function}, {merged, join_vectors(graph, projections, part, neutral)},
+                       origins);
   };
   apply(Function::kAdd, &Projection::bias, -0.0);  // Adding +0 would change -0.
   apply(Function::kMul, &Projection::scale, 1);
@@ -110,9 +148,7 @@ bool merge_projections_of(ir::Graph& graph, Value* x, ir::Remarks& remarks) {
   std::vector<Projection> projections;
   for (const ir::Use& use : x->uses()) {
     std::optional<Projection> projection = as_projection(use);
-    // Weights of different depths cannot both suit x, but only a run may show that.
-    if (projection &&
-        (projections.empty() || projection->weight->shape()[0] == projections[0].weight->shape()[0])) {
+    if (projection && (projections.empty() || are_alike(projection->matmul, projections[0].matmul))) {
       projections.push_back(std::move(*projection));
     }
   }
@@ -127,7 +163,7 @@ bool merge_projections_of(ir::Graph& graph, Value* x, ir::Remarks& remarks) {
 
   ir::Origins origins;
   for (const Projection& projection : projections) ir::merge_origins(origins, projection.origins);
-  merge(graph, x, projections, origins);
+  merge(graph, projections, origins);
   remarks.record(kFusion, origins);
   return true;
 }

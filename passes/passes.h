@@ -3,16 +3,21 @@
 
 #include "ir/graph.h"
 #include "ir/remarks.h"
+#include "passes/quantize_weights.h"
 
 namespace tilefuse::passes {
 
 // Computes what depends only on weights and shapes.
 bool fold_constants(ir::Graph& graph, ir::Remarks& remarks);
+// Moves each dequantization past the views and casts between it and a matmul or a gather.
+bool sink_dequantize(ir::Graph& graph, ir::Remarks& remarks);
 // Removes ops that do nothing, and brings the rest into the forms that the fusions look for.
 bool simplify(ir::Graph& graph, ir::Remarks& remarks);
 // Keeps one of each set of equal small constants, and of nodes that do the same to the same inputs.
 bool merge_common_nodes(ir::Graph& graph, ir::Remarks& remarks);
 
+// Gives the codes of a dequantized operand to the matmul or the gather that reads it.
+bool fuse_dequantize(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.
 bool fuse_activations(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises LayerNorm and RMSNorm where they are spelled out.
@@ -28,6 +33,6 @@ bool fuse_elementwise(ir::Graph& graph, ir::Remarks& remarks);
 bool fuse_elementwise_ending_in(ir::Graph& graph, ir::Value* value);
 
 // Runs the clean-ups to a fixed point and then, if `fuse`, the fusions. Verifies the graph after each.
-void optimize(ir::Graph& graph, bool fuse, ir::Remarks& remarks);
+void optimize(ir::Graph& graph, bool fuse, const Precision& precision, ir::Remarks& remarks);
 
 }  // namespace tilefuse::passes

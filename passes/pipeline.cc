@@ -5,7 +5,7 @@
 
 namespace tilefuse::passes {
 
-void optimize(ir::Graph& graph, bool fuse, ir::Remarks& remarks) {
+void optimize(ir::Graph& graph, bool fuse, const Precision& precision, ir::Remarks& remarks) {
   using Pass = bool (*)(ir::Graph&, ir::Remarks&);
   const auto run_to_fixed_point = [&](std::initializer_list<Pass> passes) {
     for (bool changed = true; changed;) {
@@ -18,7 +18,16 @@ void optimize(ir::Graph& graph, bool fuse, ir::Remarks& remarks) {
     }
   };
 
-  run_to_fixed_point({fold_constants, simplify, merge_common_nodes});
+  check_exclusions(graph, precision);
+  choose_activations(graph, precision);
+  // Codes must be recognised before folding can turn them into values.
+  run_to_fixed_point({sink_dequantize, fold_constants, simplify, merge_common_nodes});
+  quantize_weights(graph, precision);
+  // Activations are rounded only inside a matmul that holds the codes.
+  if (fuse || precision.int8_activations == true) {
+    run_to_fixed_point({fuse_dequantize, fold_constants, simplify, merge_common_nodes});
+    settle_activations(graph, remarks);
+  }
   if (!fuse) return;
   // From the most specific to the most general: a Map would hide the patterns from the others.
   run_to_fixed_point({fuse_activations, fuse_normalization});

@@ -21,7 +21,8 @@ bool is_lossless_cast(const Value& value) {
   if (!value.producer_as<ir::Elementwise>()) return false;
   const ElementType from = value.producer()->input(0)->element();
   const ElementType to = value.element();
-  return from == ElementType::kBool || (is_float(from) && is_float(to) && bits_of(from) < bits_of(to));
+  return from == ElementType::kBool ||
+         (is_float(from) && is_float(to) && bits_of(to) >= 32 && bits_of(from) < bits_of(to));
 }
 
 bool reads_only_broadcasts(const ir::Elementwise& /*op*/, const ir::Node& node) {

@@ -68,7 +68,7 @@ void PlanBuilder::check_operands(const Step& step) const {
 
 ValueId PlanBuilder::add_view(const Step& step, ir::Type type) {
   const Value& source = value(step.inputs.front());
-  std::optional<ir::Layout> layout = step.op.view(source.type.shape, source.layout);
+  std::optional<ir::Layout> layout = step.op.view(source.type, source.layout);
   if (!layout) fail(ErrorKind::kInvalidPlan, "{} cannot be a view here", step.op);
   return add_value(std::move(type), source.buffer, std::move(*layout));
 }

@@ -11,7 +11,7 @@ namespace {
 bool overlap(const ir::TensorView& a, const ir::TensorView& b) {
   const auto begin = [](const ir::TensorView& view) { return reinterpret_cast<uintptr_t>(view.data); };
   const auto end = [&](const ir::TensorView& view) {
-    return begin(view) + view.count() * ir::bytes_of(view.type);
+    return begin(view) + ir::bytes_of(view.type, view.count());
   };
   return std::max(begin(a), begin(b)) < std::min(end(a), end(b));
 }

@@ -169,7 +169,7 @@ struct Compiled::Impl {
   runtime::Plan make_plan(const Model& model, const Options& options) const {
     ir::Graph graph = frontend::import_model(model.path());
     ir::Remarks remarks;
-    passes::optimize(graph, /*fuse=*/true, remarks);
+    passes::optimize(graph, /*fuse=*/true, {}, remarks);
     const auto [rows, columns, depth] = options.tile;
     return schedule::make_plan(std::move(graph), device, {.tuning = {options.k_splits, rows, columns, depth}},
                                remarks);

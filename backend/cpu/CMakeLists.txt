@@ -1,5 +1,5 @@
 # The only code that is compiled once for each instruction set. It needs nothing but Highway.
-add_library(tilefuse_simd STATIC simd/primitives.cc)
+add_library(tilefuse_simd STATIC simd/decode.cc simd/integer.cc simd/primitives.cc)
 target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
@@ -7,11 +7,15 @@ target_compile_options(tilefuse_simd PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
 
 add_library(tilefuse_cpu STATIC
   device.cc
+  float_arithmetic.cc
+  integer_arithmetic.cc
+  operand.cc
   panels.cc
   queue.cc
   tiling.cc
   vector_program.cc
   kernels/attention.cc
+  kernels/dequantize.cc
   kernels/map.cc
   kernels/matmul.cc
   kernels/movement.cc

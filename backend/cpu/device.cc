@@ -3,19 +3,14 @@
 #include <cstdlib>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/panels.h"
+#include "backend/cpu/operand.h"
 #include "backend/cpu/queue.h"
+#include "ir/ops/matmul.h"
+#include "ir/ops/quantized.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace tilefuse::cpu {
-namespace {
-
-void check_layout(std::string_view layout) {
-  if (layout != kPanelLayout) fail(ErrorKind::kInvalidPlan, "the CPU has no weight layout {}", quote(layout));
-}
-
-}  // namespace
 
 const Primitives& default_primitives() {
   const char* wanted = std::getenv("TILEFUSE_ISA");
@@ -48,22 +43,36 @@ runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtim
     return result;
   };
   kernel->bind({views(step.inputs), views(step.outputs), *symbols});
-  return {true, kernel->work().tiles[0] > 0 ? kernel->describe_tile() : ""};
+  return {true, std::ranges::max(kernel->work().tiles) > 0 ? kernel->describe_tile() : ""};
 }
 
 std::string_view Device::preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
                                           size_t operand) const {
-  return operand == 1 && is_tuned_matmul(op, inputs) ? kPanelLayout : runtime::kRowMajor;
+  const auto layout_in = [&](const ir::Encoding& encoding, const auto& parts_of) {
+    const ir::Axes positions = ir::all_axes(inputs.size());
+    const ir::Axes own = encoding.inputs(parts_of(std::span(positions)));
+    const auto found = std::ranges::find(own, static_cast<int64_t>(operand));
+    return found == own.end()
+               ? runtime::kRowMajor
+               : encoding.inputs(weight_layouts(encoding, parts_of(inputs)))[found - own.begin()];
+  };
+  if (is_tuned_matmul(op, inputs)) {
+    const ir::MatMul& matmul = *op.as<ir::MatMul>();
+    return layout_in(matmul.b, [&](auto all) { return matmul.right(all); });
+  }
+  if (is_tuned_lookup(op)) {
+    const ir::Lookup& lookup = *op.as<ir::Lookup>();
+    return layout_in(lookup.encoding, [&](auto all) { return lookup.table(all); });
+  }
+  return runtime::kRowMajor;
 }
 
 SharedBytes Device::pack(std::string_view layout, const ir::TensorView& weight) const {
-  check_layout(layout);
-  return pack_panels(weight);
+  return cpu::pack(layout, weight, simd_);
 }
 
 int64_t Device::packed_bytes(std::string_view layout, ElementType type, const ir::Extents& shape) const {
-  check_layout(layout);
-  return panel_bytes(type, shape);
+  return cpu::packed_bytes(layout, type, shape);
 }
 
 }  // namespace tilefuse::cpu

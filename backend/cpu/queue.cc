@@ -56,8 +56,9 @@ class TbbQueue final : public runtime::Queue {
   void run_step(const TiledKernel& kernel) {
     const Work& work = kernel.work();
     float* workspace = reserve_floats(workspace_, work.workspace_floats);
-    for (size_t phase = 0; phase < work.tiles.size() && work.tiles[phase] > 0; ++phase) {
+    for (size_t phase = 0; phase < work.tiles.size(); ++phase) {
       const int64_t tiles = work.tiles[phase];
+      if (tiles == 0) continue;
       const int64_t tasks = std::min(tiles, std::ssize(workers_));
       for (int64_t task = 0; task < tasks; ++task) {
         workers_[task].next_tile.store(tiles * task / tasks, std::memory_order_relaxed);

@@ -19,10 +19,10 @@ struct KernelContext {
   int threads;
 };
 
-// A step's work for the tensors that it is bound to: one or two phases, each a grid of tiles that may
+// A step's work for the tensors that it is bound to: up to three phases, each a grid of tiles that may
 // run in any order and at the same time. Every result must be the same for any number of threads.
 struct Work {
-  std::array<int64_t, 2> tiles{};
+  std::array<int64_t, 3> tiles{};
   int64_t scratch_floats = 0;    // For each thread.
   int64_t workspace_floats = 0;  // Shared by all tiles, to carry results from one phase to the next.
 };

@@ -35,25 +35,33 @@ Grid::Cell Grid::operator[](int64_t index) const {
 Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {
   // A stride that is never taken may as well be the convenient one.
   const int64_t column_stride = view.shape.back() == 1 ? 1 : view.strides.back();
-  return {view.address(batch), view.type, ir::bytes_of(view.type), view.strides[view.rank() - 2],
-          column_stride};
+  const Matrix first{view.data,     view.type, bits_of(view.type), view.strides[view.rank() - 2],
+                     column_stride, view.bit};
+  return first.moved(view.offset_of(batch));
 }
 
-MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning& overrides, int threads) {
+MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& costs,
+                                const runtime::Tuning& overrides, int threads) {
   static const int64_t l1_floats = cache_floats(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
   static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
 
-  // Six rows of a stay in a third of L1 while the panels of b stream past them from L2.
-  const int64_t depth =
-      Partition::even(shape.depth, l1_floats / 3 / 6 / kSumLength * kSumLength, kSumLength).piece;
-  int64_t columns = Partition::even(shape.columns, shape.converts_a ? 256 : 64, 64).piece;
+  // Six rows of float32 stay in a third of L1 while the panels of b stream past them from L2. Integers
+  // take a quarter of the room. A stream is best left unbroken.
+  constexpr int64_t kStreamDepth = 8192;
+  const int64_t depth_unit = costs.integer_group > 0 ? costs.integer_group : kSumLength;
+  const int64_t per_float = costs.integer_group > 0 ? 4 : 1;
+  const int64_t deepest =
+      costs.streams_b ? kStreamDepth : l1_floats / 3 / 6 / kSumLength * kSumLength * per_float;
+  const int64_t depth = Partition::even(shape.depth, deepest, depth_unit).piece;
+  int64_t columns = Partition::even(shape.columns, costs.converts_a ? 256 : 64, 64).piece;
   // If each thread can have rows of its own, they stay in its cache from one step to the next.
   constexpr int64_t kFewestOwnRows = 48;  // Fewer would not repay reading all of b on every thread.
-  const int64_t own_rows = shape.rows / threads >= kFewestOwnRows && !shape.converts_b
+  const int64_t own_rows = shape.rows / threads >= kFewestOwnRows && !costs.converts_b
                                ? ceil_div(shape.rows, threads)
                                : shape.rows;
-  int64_t rows =
-      Partition::even(own_rows, std::min<int64_t>(l2_floats / 2 / depth, shape.converts_b ? 288 : 144)).piece;
+  int64_t rows = Partition::even(own_rows, std::clamp<int64_t>(l2_floats * per_float / 2 / depth, 24,
+                                                               costs.converts_b ? 288 : 144))
+                     .piece;
 
   // Then smaller, until each thread has several tiles and the last to finish leaves the others idle only
   // briefly.
@@ -77,7 +85,7 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning&
   };
   return {pick(overrides.tile_rows, rows, shape.rows),
           padded(pick(overrides.tile_columns, columns, shape.columns)),
-          pick(round_up(overrides.tile_depth, kSumLength), depth, shape.depth)};
+          pick(round_up(overrides.tile_depth, depth_unit), depth, shape.depth)};
 }
 
 }  // namespace tilefuse::cpu

@@ -64,9 +64,17 @@ struct MatMulShape {
   int64_t rows;
   int64_t columns;
   int64_t depth;
-  // Operands that are not float32 in the form that `multiply` reads are converted again by each tile.
-  bool converts_a;
-  bool converts_b;
+};
+
+// What reading the operands costs a tile.
+struct OperandCosts {
+  // Operands that are not in the form that the inner loop reads are converted again by each tile.
+  bool converts_a = false;
+  bool converts_b = false;
+  // A few rows read b just once, straight from memory.
+  bool streams_b = false;
+  // For integer arithmetic, the depth that cannot be divided.
+  int64_t integer_group = 0;
 };
 
 struct MatMulTiles {
@@ -75,6 +83,7 @@ struct MatMulTiles {
   int64_t depth;
 };
 
-MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const runtime::Tuning& overrides, int threads);
+MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& costs,
+                                const runtime::Tuning& overrides, int threads);
 
 }  // namespace tilefuse::cpu

@@ -56,7 +56,7 @@ class Placer {
 
   void place_view(ir::Node* node) {
     const Placement::Place& source = place_of(node->input(0));
-    if (std::optional<ir::Layout> layout = node->op().view(node->input(0)->shape(), source.layout)) {
+    if (std::optional<ir::Layout> layout = node->op().view(node->input(0)->type(), source.layout)) {
       placement_.places[node->output()] = {source.owner, std::move(*layout)};
     } else {
       graph_.set_input(node, 0, dense_copy(node->input(0)));

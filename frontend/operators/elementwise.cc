@@ -1,6 +1,7 @@
 // Arithmetic, comparisons, activations and casts.
 #include <limits>
 
+#include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
 #include "frontend/tensor_proto.h"
 #include "ir/ops/views.h"
@@ -114,10 +115,16 @@ Results is_infinite(NodeView& node) {
 }
 
 Value* cast_to(NodeView& node, ElementType type) {
-  // Both concern only 8-bit floats, which element_type_from_onnx refuses.
-  node.flag("saturate");
-  node.optional_attribute<std::string>("round_mode");
-  return node.cast(node.input(0), type);
+  Value* x = node.input(0);
+  const bool saturates = node.flag("saturate", true);
+  const std::string rounding = node.optional_attribute<std::string>("round_mode").value_or("up");
+  if (type == ElementType::kFloat8E8m0) {
+    if (!saturates || rounding != "up")
+      fail(ErrorKind::kUnsupported, "a cast to {} can only round up and saturate", type);
+  } else if (saturates && is_float(type) && bits_of(type) == 8 && x->element() != type) {
+    x = saturate(node, x->element() == ElementType::kFloat64 ? x : node.cast(x, ElementType::kFloat32), type);
+  }
+  return node.cast(x, type);
 }
 
 // Outside training it drops nothing, whatever its ratio and seed.

@@ -9,18 +9,7 @@ namespace {
 
 using ir::Value;
 
-// A vector is a row on the left and a column on the right; the product loses that axis again.
-Results matmul(NodeView& node) {
-  Value* a = node.input(0);
-  Value* b = node.input(1);
-  Value* left = a->rank() == 1 ? node.reshape(a, {1, a->shape()[0]}) : a;
-  Value* right = b->rank() == 1 ? node.reshape(b, {b->shape()[0], 1}) : b;
-  Value* product = node.add(ir::MatMul{}, {left, right});
-  ir::Shape shape = product->shape();
-  if (a->rank() == 1) shape.erase(shape.end() - 2);
-  if (b->rank() == 1) shape.pop_back();
-  return node.reshape(product, shape);
-}
+Results matmul(NodeView& node) { return multiply(node, node.input(0), node.input(1)); }
 
 Results gemm(NodeView& node) {
   const auto operand = [&](size_t position, std::string_view transposed) {
@@ -56,6 +45,17 @@ Results gemm(NodeView& node) {
 }
 
 }  // namespace
+
+// A vector is a row on the left and a column on the right; the product loses that axis again.
+Value* multiply(NodeView& node, Value* a, Value* b, const ir::MatMul& op) {
+  Value* left = a->rank() == 1 ? node.reshape(a, {1, a->shape()[0]}) : a;
+  Value* right = b->rank() == 1 ? node.reshape(b, {b->shape()[0], 1}) : b;
+  Value* product = node.add(op, {left, right});
+  ir::Shape shape = product->shape();
+  if (a->rank() == 1) shape.erase(shape.end() - 2);
+  if (b->rank() == 1) shape.pop_back();
+  return node.reshape(product, shape);
+}
 
 OperatorTable linear_operators() { return {{"Gemm", gemm}, {"MatMul", matmul}}; }
 

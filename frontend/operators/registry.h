@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "frontend/node_view.h"
+#include "ir/ops/matmul.h"
 
 namespace tilefuse::frontend {
 
@@ -24,14 +25,20 @@ using OperatorTable = std::map<std::string_view, OperatorImporter>;
 // inputs are in half precision, and rounds only the result.
 OperatorImporter in_float32(OperatorImporter importer);
 
+// ONNX's MatMul, which also takes vectors.
+ir::Value* multiply(NodeView& node, ir::Value* a, ir::Value* b, const ir::MatMul& op = {});
+
 // One for each file in this folder.
 OperatorTable elementwise_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();
+OperatorTable quantized_operators();
 OperatorTable reduction_operators();
 OperatorTable shape_operators();
+OperatorTable tilefuse_operators();
+OperatorTable vendor_operators();
 
-// Null if ONNX's own domain has no supported operator of that name.
+// Null if no supported operator has that name. Outside ONNX's own domain, a name is DOMAIN.TYPE.
 const OperatorImporter* find_operator(std::string_view name);
 
 }  // namespace tilefuse::frontend

@@ -31,9 +31,43 @@ struct Remark {
   std::string obstacle;  ///< Why it was not made; empty if it was.
 };
 
+/// How a matmul with integer or FP4 weights treats its float operand.
+enum class Activations {
+  kAsModelAsks,  ///< Floats, but where a node asks for int8, as MatMulNBits can.
+  kFloat,
+  kInt8,  ///< Rounded to int8, with a scale for each row and each block of at most 32 along K.
+};
+
+/// A weight that was quantized while compiling.
+struct QuantizedLayer {
+  std::vector<std::string> nodes;  ///< That read it.
+  std::vector<int64_t> shape;
+  int64_t bytes_before = 0;
+  int64_t bytes_after = 0;
+  double relative_error = 0;  ///< The norm of the change, over that of the weight.
+};
+
+/// The ways to lower precision. By default none is taken.
+struct QuantizeOptions {
+  /// The format for the matmuls' float weights: one of weight_formats(), or empty to leave them.
+  std::string format;
+  /// The values along K that share a scale; for "fp8" and "hifloat8", along N too. 0 is the format's own.
+  int64_t block_size = 0;
+  Activations activations = Activations::kAsModelAsks;
+  /// Nodes that keep their weights and activations as the model has them. Each is a shell pattern, for a
+  /// whole name or for parts of one between slashes, and must match some node.
+  std::vector<std::string> exclude;
+
+  std::function<void(const QuantizedLayer&)> on_layer;
+};
+
+/// "int8", "int4", "mxfp4", "nvfp4", "mxfp8", "fp8", "hifloat8" and "bf16". Later releases may add more.
+std::vector<std::string> weight_formats();
+
 struct CompileOptions {
   ModelOptions model;
   bool fuse = true;
+  QuantizeOptions quantize;
 
   /// The tile of every matmul, rounded to what the kernel can do. 0 leaves a size to the device.
   /// Tiles never change a result.

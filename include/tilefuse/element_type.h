@@ -19,12 +19,24 @@ enum class ElementType {
   kUint32 = 12,
   kUint64 = 13,
   kBfloat16 = 16,
+  kFloat8E4m3fn = 17,
+  kFloat8E4m3fnuz = 18,
+  kFloat8E5m2 = 19,
+  kFloat8E5m2fnuz = 20,
+  kUint4 = 21,
+  kInt4 = 22,
+  kFloat4E2m1 = 23,
+  kFloat8E8m0 = 24,
+  kUint2 = 25,
+  kInt2 = 26,
+  kHifloat8 = 255,  ///< ONNX lacks it, so no input or output of a model has it.
 };
 
-/// NumPy's name for the type, such as "float32".
+/// NumPy's or ml_dtypes' name for the type, such as "float32" or "float8_e4m3fn".
 std::string_view name_of(ElementType type);
 
-/// The bits that one element takes in memory. A bool takes 8.
+/// The bits that one element takes in memory. A bool takes 8. Types of fewer bits are packed as in
+/// ONNX: in row-major order, from the low bits of each byte up.
 int bits_of(ElementType type);
 
 bool is_float(ElementType type);

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 
 #include "ir/ops/elementwise.h"
 #include "support/error.h"
@@ -10,12 +12,31 @@
 namespace tilefuse::ir {
 namespace {
 
-TensorView matrix_at(const TensorView& tensor, const Extents& batch) {
-  const size_t rows = tensor.rank() - 2;
-  return {tensor.type,
-          {tensor.shape[rows], tensor.shape[rows + 1]},
-          {tensor.strides[rows], tensor.strides[rows + 1]},
-          tensor.address(batch)};
+// Integer products take this many values of k at a time, so a scale must hold for a multiple of it.
+constexpr int64_t kIntegerStep = 8;
+
+bool suits_integer_products(const Encoding& encoding, const Parts<Type>& operand, int64_t depth_block) {
+  const ElementType codes = operand.codes.element;
+  const bool has_whole_zero =
+      !encoding.has_zero_point || (is_integer(codes) && operand.zero_point.element == codes);
+  return encoding.has_scale && has_integer_products(codes) && has_whole_zero &&
+         depth_block % kIntegerStep == 0;
+}
+
+Tensor rounded_to_int8(const Tensor& exact, int64_t block) {
+  Tensor rounded = exact.cast(ElementType::kFloat32);
+  const int64_t depth = rounded.shape.back();
+  for (int64_t row = 0; row < rounded.count(); row += depth) {
+    for (int64_t k = 0; k < depth; k += block) {
+      const std::span values(reinterpret_cast<float*>(rounded.data) + row + k, std::min(block, depth - k));
+      float largest = 0;
+      for (const float value : values)
+        largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : NAN;
+      if (largest == 0) continue;
+      for (float& value : values) value = std::nearbyint(value / largest * 127) * (largest / 127);
+    }
+  }
+  return rounded;
 }
 
 // Sums in `Wide`: double for floats, and uint64_t, which wraps, for integers.
@@ -68,9 +89,8 @@ Tensor evaluate_product(const TensorView& a, const TensorView& b) {
   const TensorView left = broadcast_batch(a, shape);
   const TensorView right = broadcast_batch(b, shape);
   const auto multiply = is_float(a.type) ? multiply_matrices<double> : multiply_matrices<uint64_t>;
-  for_each_index(batch, [&](const Extents& index) {
-    multiply(matrix_at(left, index), matrix_at(right, index), matrix_at(product, index));
-  });
+  for_each_index(batch,
+                 [&](const Extents& index) { multiply(left.at(index), right.at(index), product.at(index)); });
   return product;
 }
 
@@ -80,15 +100,35 @@ TensorView broadcast_batch(const TensorView& operand, const Extents& result) {
   return operand.broadcast_to(shape);
 }
 
+bool MatMul::is_integer_product(std::span<const Type> inputs) const {
+  return a.rounded == ElementType::kFloat32 && b.rounded == ElementType::kFloat32 &&
+         suits_integer_products(a, left(inputs), a.block_from_end(0)) &&
+         suits_integer_products(b, right(inputs), b.block_from_end(1));
+}
+
+int64_t MatMul::rounding_block(std::span<const Type> inputs) const {
+  const bool is_rounded = int8_activations && is_float32_or_half(product_type(inputs[0].element)) &&
+                          suits_integer_products(b, right(inputs), b.block_from_end(1)) &&
+                          !is_integer_product(inputs);
+  return is_rounded ? std::gcd(kActivationBlock, b.block_from_end(1)) : 0;
+}
+
 Types MatMul::infer(Inference& inference) const {
-  const std::span<const Type> inputs = inference.inputs_at_least(kOperands);
-  const Type product = infer_product(inference, inputs[0], inputs[1]);
-  return {infer_epilogue(inference, epilogue, product, inputs.subspan(kOperands))};
+  const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
+  const Type product =
+      infer_product(inference, a.infer(inference, left(inputs)), b.infer(inference, right(inputs)));
+  return {infer_epilogue(inference, epilogue, product, inputs.subspan(operand_count()))};
 }
 
 void MatMul::evaluate(const Evaluation& evaluation) const {
-  const Tensor product = evaluate_product(evaluation.inputs[0], evaluation.inputs[1]);
-  evaluate_epilogue(epilogue, product, evaluation.inputs.subspan(kOperands), evaluation.output());
+  Types types;
+  for (const TensorView& input : evaluation.inputs) types.push_back({input.type, shape_of(input.shape)});
+  const Tensor exact = a.values(left(evaluation.inputs));
+  const int64_t block = rounding_block(types);
+  Tensor product =
+      evaluate_product(block > 0 ? rounded_to_int8(exact, block) : exact, b.values(right(evaluation.inputs)));
+  if (product.type != exact.type) product = product.cast(exact.type);
+  evaluate_epilogue(epilogue, product, evaluation.inputs.subspan(operand_count()), evaluation.output());
 }
 
 }  // namespace tilefuse::ir

@@ -1,17 +1,49 @@
 #pragma once
 
 #include "ir/op.h"
+#include "ir/quantization.h"
 
 namespace tilefuse::ir {
 
-// epilogue(a · b, sides...), where a is [..., M, K], b is [..., K, N] and the leading axes broadcast.
+// epilogue(decode(a) · decode(b), sides...), where a is [..., M, K], b is [..., K, N] and the leading axes
+// broadcast. The inputs are a, b, the parameters of a's encoding, those of b's, and the sides.
 // This is the only matmul. It has no flags for transposition, since every operand may be a strided view.
 struct MatMul {
   static constexpr std::string_view kName = "MatMul";
-  static constexpr size_t kOperands = 2;
-  Program epilogue;
+  // Rounded activations share a scale for at most this many values of k.
+  static constexpr int64_t kActivationBlock = 32;
 
-  void fields(this auto& self, const auto& visit) { visit("epilogue", self.epilogue); }
+  Program epilogue;
+  Encoding a;
+  Encoding b;
+  // Lets a be rounded to int8, where b's codes allow integer products: see rounding_block.
+  bool int8_activations = false;
+
+  void fields(this auto& self, const auto& visit) {
+    visit("epilogue", self.epilogue);
+    self.a.fields(visit, "a_");
+    self.b.fields(visit, "b_");
+    visit("int8_activations", self.int8_activations);
+  }
+
+  size_t operand_count() const { return 2 + a.parameter_count() + b.parameter_count(); }
+  template <class T>
+  Parts<T> left(std::span<const T> inputs) const {
+    return a.parts(inputs[0], inputs.subspan(2));
+  }
+  template <class T>
+  Parts<T> right(std::span<const T> inputs) const {
+    return b.parts(inputs[1], inputs.subspan(2 + a.parameter_count()));
+  }
+  // The type of the product, before the epilogue.
+  ElementType product_type(ElementType first_input) const { return a.has_scale ? a.decoded : first_input; }
+
+  // Whether the operands' codes can be multiplied as integers just as they are.
+  bool is_integer_product(std::span<const Type> inputs) const;
+  // If a is rounded, the number of values of k that share a scale; otherwise 0. In each such block, a
+  // becomes round(a / largest * 127) * (largest / 127), and all NaN if it holds NaN or an infinity.
+  int64_t rounding_block(std::span<const Type> inputs) const;
+
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
 };

@@ -17,11 +17,8 @@ constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // The lowest or the highest value of a type.
 Scalar extreme(ElementType type, bool highest) {
-  if (is_float(type)) return Scalar::real(highest ? kInfinity : -kInfinity);
-  if (type == ElementType::kBool) return Scalar::integer(highest);
-  const Integer span = Integer{1} << bits_of(type);
-  const Integer lowest = Scalar::integer(-1).cast(type).as_integer() < 0 ? -span / 2 : 0;
-  return Scalar::integer(highest ? lowest + span - 1 : lowest);
+  if (is_float(type) && bits_of(type) > 8) return Scalar::real(highest ? kInfinity : -kInfinity);
+  return highest ? largest_of(type) : lowest_of(type);
 }
 
 Type require_float_rows(const Type& input) {
@@ -38,9 +35,9 @@ void transform_rows(const TensorView& input, const TensorView& output, const Tra
   std::vector<double> row(input.shape.back());
   const TensorView wide = TensorView::dense(ElementType::kFloat64, {input.shape.back()}, row.data());
   for_each_index(input.shape.first(input.rank() - 1), [&](const Extents& index) {
-    copy_elements({input.type, wide.shape, {input.strides.back()}, input.address(index)}, wide);
+    copy_elements(input.at(index), wide);
     transform(row);
-    copy_elements(wide, {output.type, wide.shape, {output.strides.back()}, output.address(index)});
+    copy_elements(wide, output.at(index));
   });
 }
 
@@ -83,10 +80,10 @@ void Reduce::evaluate(const Evaluation& evaluation) const {
     if (!std::ranges::contains(axes, axis)) group.shape[axis] = 1;
   }
   for_each_index(output.shape, [&](const Extents& index) {
-    group.data = evaluation.inputs[0].address(index);
+    const TensorView members = group.moved(group.offset_of(index));
     Scalar total = identity;
     for_each_index(group.shape,
-                   [&](const Extents& member) { total = ir::apply(combine, {total, group.get(member)}); });
+                   [&](const Extents& member) { total = ir::apply(combine, {total, members.get(member)}); });
     if (reduction == Reduction::kMean)
       total = ir::apply(Function::kDiv, {total, Scalar::integer(group.count())});
     output.set(index, total);
@@ -122,8 +119,9 @@ void Softmax::evaluate(const Evaluation& evaluation) const {
 }
 
 Types Normalize::infer(Inference& inference) const {
-  const std::span<const Type> inputs = inference.inputs_at_least(kOperands);
-  return {infer_epilogue(inference, epilogue, require_float_rows(inputs[0]), inputs.subspan(kOperands))};
+  const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
+  return {
+      infer_epilogue(inference, epilogue, require_float_rows(inputs[0]), inputs.subspan(operand_count()))};
 }
 
 void Normalize::evaluate(const Evaluation& evaluation) const {
@@ -137,7 +135,7 @@ void Normalize::evaluate(const Evaluation& evaluation) const {
         std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0) / count + epsilon);
     for (double& x : row) x /= deviation;
   });
-  evaluate_epilogue(epilogue, normalized, evaluation.inputs.subspan(kOperands), evaluation.output());
+  evaluate_epilogue(epilogue, normalized, evaluation.inputs.subspan(operand_count()), evaluation.output());
 }
 
 }  // namespace tilefuse::ir

@@ -59,7 +59,7 @@ struct Softmax {
 // `centered` (LayerNorm) and x itself if not (RMSNorm). The scale and the bias are in the epilogue.
 struct Normalize {
   static constexpr std::string_view kName = "Normalize";
-  static constexpr size_t kOperands = 1;
+  static constexpr size_t operand_count() { return 1; }
   double epsilon = 0;
   bool centered = true;
   Program epilogue;

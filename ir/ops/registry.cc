@@ -4,6 +4,7 @@
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
+#include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -36,8 +37,9 @@ template <class... Ops>
 constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
-    kEntriesOf<Attention, Broadcast, Concat, Copy, CumulativeSum, Elementwise, Gather, GatherElements,
-               GatherNd, Iota, Map, MatMul, Normalize, Reduce, Reshape, Sizes, Slice, Softmax, Transpose>;
+    kEntriesOf<Attention, Broadcast, Concat, Copy, CumulativeSum, Dequantize, Elementwise, Gather,
+               GatherElements, GatherNd, Iota, Lookup, Map, MatMul, Normalize, Reduce, Reinterpret, Reshape,
+               Sizes, Slice, Softmax, Transpose>;
 
 }  // namespace
 

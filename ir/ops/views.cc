@@ -50,16 +50,18 @@ Types Reshape::infer(Inference& inference) const {
 void Reshape::evaluate(const Evaluation& evaluation) const {
   const TensorView& input = evaluation.inputs[0];
   const TensorView& output = evaluation.output();
-  if (output.is_dense()) return copy_elements(input, TensorView::dense(input.type, input.shape, output.data));
+  if (output.is_dense())
+    return copy_elements(input,
+                         {input.type, input.shape, row_major_strides(input.shape), output.data, output.bit});
   int64_t position = 0;
   for_each_index(input.shape, [&](const Extents& index) {
     output.set(index_at(output.shape, position++), input.get(index));
   });
 }
 
-std::optional<Layout> Reshape::view(const Shape& input, const Layout& layout) const {
+std::optional<Layout> Reshape::view(const Type& input, const Layout& layout) const {
   // The new axes must divide up the runs, and never straddle two of them.
-  std::vector<Run> runs = runs_of(input, layout);
+  std::vector<Run> runs = runs_of(input.shape, layout);
   if (runs.empty()) runs.push_back({1, 1});
   Layout result{layout.offset, std::vector<Size>(shape.size())};
   Size covered = 1;
@@ -87,7 +89,7 @@ void Transpose::evaluate(const Evaluation& evaluation) const {
   copy_elements(evaluation.inputs[0].transposed(permutation), evaluation.output());
 }
 
-std::optional<Layout> Transpose::view(const Shape& /*input*/, const Layout& layout) const {
+std::optional<Layout> Transpose::view(const Type& /*input*/, const Layout& layout) const {
   return Layout{layout.offset, permuted(layout.strides, permutation)};
 }
 
@@ -112,7 +114,7 @@ void Slice::evaluate(const Evaluation& evaluation) const {
   copy_elements(part, output);
 }
 
-std::optional<Layout> Slice::view(const Shape& /*input*/, const Layout& layout) const {
+std::optional<Layout> Slice::view(const Type& /*input*/, const Layout& layout) const {
   Layout result{layout.offset + start * layout.strides[axis], layout.strides};
   result.strides[axis] = layout.strides[axis] * step;
   return result;
@@ -127,15 +129,42 @@ void Broadcast::evaluate(const Evaluation& evaluation) const {
   copy_elements(evaluation.inputs[0].broadcast_to(evaluation.output().shape), evaluation.output());
 }
 
-std::optional<Layout> Broadcast::view(const Shape& input, const Layout& layout) const {
-  Layout result{layout.offset, std::vector<Size>(std::max(input.size(), shape.size()))};
-  for (size_t back = 1; back <= input.size(); ++back) {
-    const Size& size = input[input.size() - back];
+std::optional<Layout> Broadcast::view(const Type& input, const Layout& layout) const {
+  Layout result{layout.offset, std::vector<Size>(std::max(input.rank(), shape.size()))};
+  for (size_t back = 1; back <= input.rank(); ++back) {
+    const Size& size = input.shape[input.rank() - back];
     const bool unchanged = back > shape.size() || broadcast(size, shape[shape.size() - back]) == size;
     // Otherwise the stride must vanish in just those runs where the size is 1.
     const Size moves = unchanged ? 1 : min(max(size - 1, 0), 1);
-    result.strides[result.strides.size() - back] = layout.strides[input.size() - back] * moves;
+    result.strides[result.strides.size() - back] = layout.strides[input.rank() - back] * moves;
   }
+  return result;
+}
+
+Types Reinterpret::infer(Inference& inference) const {
+  Type output = inference.only_input();
+  if (output.element != ElementType::kUint8 || bits_of(codes) > 8 ||
+      (is_sub_byte(codes) && output.rank() == 0)) {
+    fail(ErrorKind::kInvalidModel, "{} cannot be read as codes of {}, which are stored as uint8", output,
+         codes);
+  }
+  output.element = codes;
+  if (is_sub_byte(codes)) output.shape.back() = output.shape.back() * (8 / bits_of(codes));
+  return {output};
+}
+
+void Reinterpret::evaluate(const Evaluation& evaluation) const {
+  const Tensor bytes = Tensor{evaluation.inputs[0]}.cast(ElementType::kUint8);
+  copy_elements(TensorView::dense(codes, evaluation.output().shape, bytes.data), evaluation.output());
+}
+
+std::optional<Layout> Reinterpret::view(const Type& input, const Layout& layout) const {
+  if (!is_sub_byte(codes)) return layout;
+  if (layout.strides.back() != 1 && input.shape.back() != 1) return std::nullopt;
+  const int64_t per_byte = 8 / bits_of(codes);
+  Layout result{layout.offset * per_byte, layout.strides};
+  for (Size& stride : result.strides) stride = stride * per_byte;
+  result.strides.back() = 1;
   return result;
 }
 

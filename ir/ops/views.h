@@ -13,7 +13,7 @@ struct Reshape {
   void fields(this auto& self, const auto& visit) { visit("shape", self.shape); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
-  std::optional<Layout> view(const Shape& input, const Layout& layout) const;
+  std::optional<Layout> view(const Type& input, const Layout& layout) const;
 };
 
 // Axis i of the output is axis permutation[i] of the input.
@@ -24,7 +24,7 @@ struct Transpose {
   void fields(this auto& self, const auto& visit) { visit("permutation", self.permutation); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
-  std::optional<Layout> view(const Shape& input, const Layout& layout) const;
+  std::optional<Layout> view(const Type& input, const Layout& layout) const;
 };
 
 // Positions start, start + step, ... along one axis, `count` in all. None may lie outside it.
@@ -43,7 +43,7 @@ struct Slice {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
-  std::optional<Layout> view(const Shape& input, const Layout& layout) const;
+  std::optional<Layout> view(const Type& input, const Layout& layout) const;
 };
 
 // The input broadcast against `shape`, in both directions, as NumPy does for two operands.
@@ -54,7 +54,18 @@ struct Broadcast {
   void fields(this auto& self, const auto& visit) { visit("shape", self.shape); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
-  std::optional<Layout> view(const Shape& input, const Layout& layout) const;
+  std::optional<Layout> view(const Type& input, const Layout& layout) const;
+};
+
+// Bytes read as codes of at most 8 bits. The last axis grows by the number of codes in a byte.
+struct Reinterpret {
+  static constexpr std::string_view kName = "Reinterpret";
+  ElementType codes = ElementType::kUint8;
+
+  void fields(this auto& self, const auto& visit) { visit("codes", self.codes); }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+  std::optional<Layout> view(const Type& input, const Layout& layout) const;
 };
 
 // The input in a buffer of its own. The scheduler adds it where a view will not do.

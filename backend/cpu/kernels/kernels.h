@@ -12,7 +12,9 @@ using KernelPointer = std::unique_ptr<TiledKernel>;
 
 KernelPointer make_attention(const KernelContext& context);
 KernelPointer make_copy(const KernelContext& context);
+KernelPointer make_dequantize(const KernelContext& context);
 KernelPointer make_gather(const KernelContext& context);
+KernelPointer make_lookup(const KernelContext& context);
 KernelPointer make_map(const KernelContext& context);
 KernelPointer make_matmul(const KernelContext& context);
 KernelPointer make_normalize(const KernelContext& context);
@@ -24,7 +26,8 @@ KernelPointer make_tuned_kernel(const KernelContext& context);
 // The op's own `evaluate`, as a single tile.
 KernelPointer make_plain_kernel(const KernelContext& context);
 
-// Whether make_matmul takes this op, and so can read its weight in panels.
+// Whether make_matmul or make_lookup takes this op, and so can read its weight in panels.
+bool is_tuned_lookup(const ir::Op& op);
 bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs);
 
 }  // namespace tilefuse::cpu

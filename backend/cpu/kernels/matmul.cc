@@ -1,215 +1,237 @@
-// A tile sums its part of the product in float32 scratch, block by block along K, and then runs the
-// epilogue on it while it is still in the cache. With split K, each part of K is a tile of its own, and
-// a second phase adds the parts in order and runs the epilogue.
-#include "ir/ops/matmul.h"
-
+// A tile sums its part of the product in scratch memory, block by block along K, and then runs the epilogue
+// on it while it is still in the cache. With split K, each part of K is a tile of its own, and a last phase
+// adds the parts in order and runs the epilogue.
 #include <fmt/format.h>
 
+#include <ranges>
+
+#include "backend/cpu/arithmetic.h"
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/panels.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
 
 namespace tilefuse::cpu {
 namespace {
 
+bool has_int32_product(const ir::MatMul& op) { return op.a.has_scale && op.a.decoded == ElementType::kInt32; }
+
+template <class Arithmetic>
 class MatMulKernel final : public TiledKernel {
  public:
   MatMulKernel(const KernelContext& context, const ir::MatMul& op)
       : TiledKernel(context),
+        op_(op),
+        a_(context, op.a, op.left<runtime::ValueId>(context.step.inputs)),
+        b_(context, op.b, op.right<runtime::ValueId>(context.step.inputs)),
+        arithmetic_(context, a_, b_),
         epilogue_(op.epilogue, context.simd),
-        is_b_packed_(context.plan.layout_of(context.step.inputs[1]) == kPanelLayout),
-        splits_(context.step.tuning.k_splits),
-        views_(1 + context.step.inputs.size()) {}
+        splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
+        side_count_(context.step.inputs.size() - op.operand_count()),
+        views_(1 + side_count_ + a_.views().size() + b_.views().size()) {}
 
   void run(const Tile& tile) const override {
+    if (tile.phase == kPrepare) return arithmetic_.prepare(tile);
     const int64_t cells = grid_.count();
     const Grid::Cell cell = grid_[tile.index % cells];
-    float* sums = splits_ == 1 ? tile.scratch + sums_offset_ : tile.workspace + tile.index * tile_floats();
-    if (tile.phase == 0)
-      return multiply(cell, Range{0, depth_}.share(tile.index / cells, splits_), sums, tile.scratch);
+    float* sums = splits_ == 1 ? tile.scratch + sums_offset_
+                               : tile.workspace + parts_offset_ + tile.index * tile_floats();
+    if (tile.phase == kMultiply) return multiply(cell, part_of_depth(tile.index / cells), sums, tile);
 
     const Loop add = simd().find_loop(ir::Function::kAdd, ElementType::kFloat32);
     for (int64_t part = 1; part < splits_; ++part) {
       add(Lanes::of(sums, tiles_.columns), Lanes::of(sums + part * cells * tile_floats(), tiles_.columns), {},
           cell.rows.size, padded(cell.columns.size), sums, tiles_.columns);
     }
-    const ProgramInputs inputs(Matrix::of_floats(sums, tiles_.columns), sides(), cell);
-    epilogue_.run(inputs, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell), tile.scratch);
+    const ProgramInputs inputs(as_matrix(sums), sides(), cell);
+    epilogue_.run(inputs, cell.rows.size, cell.columns.size, output_at(cell), tile.scratch);
   }
 
   std::string describe_tile() const override {
-    return fmt::format("{}x{}x{}{}", tiles_.rows, tiles_.columns, tiles_.depth,
-                       splits_ > 1 ? fmt::format(", K in {}", splits_) : "");
+    return fmt::format("{}x{}x{}{}{}", tiles_.rows, tiles_.columns, tiles_.depth,
+                       splits_ > 1 ? fmt::format(", K in {}", splits_) : "",
+                       std::is_same_v<Arithmetic, IntegerArithmetic> ? ", int8" : "");
   }
 
  private:
-  static constexpr size_t kOutput = 0;
-  static constexpr size_t kA = 1;
-  static constexpr size_t kB = 2;
-  static constexpr size_t kFirstSide = 3;
+  enum Phase : size_t { kPrepare, kMultiply, kAddParts };
 
-  std::span<const ir::TensorView> sides() const { return std::span(views_).subspan(kFirstSide); }
+  std::span<const ir::TensorView> sides() const { return std::span(views_).subspan(1, side_count_); }
   int64_t tile_floats() const { return tiles_.rows * tiles_.columns; }
 
-  // Puts all tensors on the axes [batch..., rows, last], where b has a stride of 0 along the rows, and
+  // A single column is repeated if a side input is wider.
+  Matrix as_matrix(const float* sums) const {
+    Matrix matrix = Matrix::of_floats(sums, tiles_.columns);
+    matrix.column_stride = repeats_column_ ? 0 : 1;
+    return matrix;
+  }
+
+  Matrix output_at(const Grid::Cell& cell) const {
+    Matrix output = matrix_at(views_.front(), cell);
+    if (output.type == ElementType::kInt32)
+      output.type = ElementType::kFloat32;  // Its sums are moved as bits.
+    return output;
+  }
+
+  Range part_of_depth(int64_t part) const {
+    const int64_t unit = arithmetic_.depth_unit();
+    const Range units = Range{0, ceil_div(depth_, unit)}.share(part, splits_);
+    return {units.begin * unit, std::min(units.size * unit, depth_ - units.begin * unit)};
+  }
+
+  // Puts all tensors on the axes [batch..., rows, last], where b's have a stride of 0 along the rows, and
   // merges what can be merged: against a shared weight, the whole batch becomes more rows.
   void align_views(const ir::Evaluation& tensors) {
     const ir::Extents& shape = tensors.output().shape;
     const size_t row_axis = shape.size() - 2;
-    views_[kOutput] = tensors.output();
-    for (size_t i = kFirstSide; i < views_.size(); ++i) views_[i] = tensors.inputs[i - 1].broadcast_to(shape);
+    const auto over_the_rows = [&](const ir::TensorView& view) {
+      ir::TensorView aligned = ir::broadcast_batch(view, shape);
+      aligned.shape[row_axis] = shape[row_axis];
+      return aligned;
+    };
+    const auto one_row = [&](const ir::TensorView& view) {
+      return over_the_rows(view.narrowed(view.rank() - 2, 0, 1));
+    };
+    views_.front() = tensors.output();
+    const auto of_a =
+        std::ranges::transform(tensors.inputs.last(side_count_), views_.begin() + 1,
+                               [&](const ir::TensorView& side) { return side.broadcast_to(shape); })
+            .out;
+    const auto of_b = std::ranges::transform(a_.views(), of_a, over_the_rows).out;
+    std::ranges::transform(b_.views(), of_b, one_row);
 
-    ir::Extents a_shape = shape;
-    depth_ = a_shape.back() = tensors.inputs[0].shape.back();
-    views_[kA] = tensors.inputs[0].broadcast_to(a_shape);
-
-    ir::TensorView b = tensors.inputs[1];
-    const int64_t b_columns = b.shape.back();
-    if (is_b_packed_) {
-      b.shape.back() = padded(b_columns);
-      b.strides = ir::row_major_strides(b.shape);
-      b.strides[b.rank() - 2] = kPanel;
-      b.shape.back() = b_columns;
-    }
-    b_depth_stride_ = b.strides[b.rank() - 2];
-    views_[kB] = b.narrowed(b.rank() - 2, 0, 1).broadcast_to(shape);
-    // A single column is broadcast if a side input is wider. Then it has to be converted like any other.
-    b_panel_stride_ = views_[kB].strides.back() * (is_b_packed_ ? depth_ * kPanel : kPanel);
-    is_b_ready_ = is_b_packed_ && b.type == ElementType::kFloat32 && b_columns == shape.back();
-
-    ir::coalesce_axes(views_, 1, 2);
+    const auto varies_by_row = [](const ir::TensorView& view) { return view.strides[view.rank() - 2] != 0; };
+    const bool keeps_rows = a_.block_rows != 1 && a_.block_rows < shape[row_axis];
+    ir::coalesce_axes(views_, keeps_rows ? 2 : 1, 2);
     // With a single row, the axis that is left in its place may be one along which b changes.
-    if (shape[row_axis] == 1 && views_[kB].strides[views_[kB].rank() - 2] != 0) {
+    if (std::any_of(of_b, views_.end(), varies_by_row)) {
       for (ir::TensorView& view : views_) {
         view.shape.push_back(std::exchange(view.shape.back(), 1));
         view.strides.push_back(std::exchange(view.strides.back(), 0));
       }
     }
+
+    if (!keeps_rows) a_.block_rows = std::any_of(of_a + 1, of_b, varies_by_row) ? 1 : kEndless;
+    std::copy(of_a, of_b, a_.views().begin());
+    for (auto [own, aligned] : std::views::zip(b_.views(), std::span(of_b, views_.end()))) {
+      aligned.strides[aligned.rank() - 2] = own.strides[own.rank() - 2];
+      own = aligned;
+    }
   }
 
   Work divide(const ir::Evaluation& tensors) override {
+    a_.bind(op_.left(tensors.inputs));
+    b_.bind(op_.right(tensors.inputs));
+    depth_ = tensors.inputs[0].shape.back();
+    repeats_column_ = tensors.inputs[1].shape.back() != tensors.output().shape.back();
     align_views(tensors);
-    const ir::Extents& shape = views_[kOutput].shape;
-    const ir::Extents batch = shape.first(shape.size() - 2);
-    const int64_t rows = shape[batch.size()];
-    is_a_ready_ = matrix_at(views_[kA], ir::Extents()).has_float_rows();
-    tiles_ = choose_matmul_tiles({batch.product() * splits_, rows, shape.back(), ceil_div(depth_, splits_),
-                                  !is_a_ready_, !is_b_ready_},
-                                 step().tuning, threads());
-    grid_ = {batch, {rows, tiles_.rows}, {shape.back(), tiles_.columns}};
+
+    const ir::Extents& extents = views_.front().shape;
+    const ProductShape shape{extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(),
+                             depth_};
+    const OperandCosts costs = arithmetic_.bind(shape);
+    const int64_t longest_part =
+        part_of_depth(splits_ - 1).size + (splits_ > 1 ? arithmetic_.depth_unit() : 0);
+    tiles_ = choose_matmul_tiles({shape.batch.product() * splits_, shape.rows, shape.columns, longest_part},
+                                 costs, step().tuning, threads());
+    grid_ = {shape.batch, {shape.rows, tiles_.rows}, {shape.columns, tiles_.columns}};
 
     ScratchLayout scratch;
     scratch.take(epilogue_.scratch_floats());
     sums_offset_ = scratch.take(tile_floats());
-    a_offset_ = scratch.take(is_a_ready_ ? 0 : tiles_.rows * padded(tiles_.depth));
-    b_offset_ = scratch.take(is_b_ready_ ? 0 : tiles_.depth * tiles_.columns);
-    const int64_t cells = grid_.count();
-    if (splits_ == 1) return {{cells}, scratch.size()};
-    return {{cells * splits_, cells}, scratch.size(), cells * splits_ * tile_floats()};
+    Work work = arithmetic_.plan(tiles_, scratch);
+    work.scratch_floats = scratch.size();
+    work.tiles[kMultiply] = grid_.count() * splits_;
+    if (splits_ > 1) {
+      work.tiles[kAddParts] = grid_.count();
+      parts_offset_ = work.workspace_floats;
+      work.workspace_floats += work.tiles[kMultiply] * tile_floats();
+    }
+    return work;
   }
 
   // Sums the cell over one range of K and, unless K is split, finishes it.
-  void multiply(const Grid::Cell& cell, Range depth, float* sums, float* scratch) const {
-    const Matrix a = matrix_at(views_[kA], cell.batch).at(cell.rows.begin, depth.begin);
-    PanelRow b{matrix_at(views_[kB], cell.batch), b_panel_stride_};
-    b.first.row_stride = b_depth_stride_;
-    b = b.at(depth.begin, 0);
-
-    Product product{.rows = cell.rows.size,
-                    .panels = ceil_div(cell.columns.size, kPanel),
-                    .c = sums,
-                    .c_stride = tiles_.columns};
+  void multiply(const Grid::Cell& cell, Range depth, float* sums, const Tile& tile) const {
+    const Grid::Cell own{cell.batch, cell.rows, repeats_column_ ? Range{0, 1} : cell.columns};
     const Partition blocks{depth.size, tiles_.depth};
-    const int64_t last_block = std::max<int64_t>(blocks.count() - 1, 0);  // An empty K still clears the sums.
-    for (int64_t block = 0; block <= last_block; ++block) {
-      const Range k = blocks[block];
-      product.depth = k.size;
-      product.accumulate = block > 0;
-      set_a(product, a.at(0, k.begin), scratch + a_offset_);
-      set_b(product, b.at(k.begin, cell.columns.begin), cell.columns.size, scratch + b_offset_);
-      if (is_b_ready_) {
-        // After this tile's last block, the thread will most likely take the tile to its right.
-        const int64_t right = cell.columns.begin + tiles_.columns;
-        const Range next = blocks[block < last_block ? block + 1 : 0];
-        const int64_t column = block < last_block             ? cell.columns.begin
-                               : right < grid_.columns.extent ? right
-                                                              : 0;
-        product.next_b = b.at(next.begin, column).first.floats();
-        product.next_depth = next.size;
-      }
-      block == last_block&& splits_ == 1 ? multiply_and_finish(product, cell, scratch)
-                                         : simd().multiply(product);
+    const auto block_at = [&](int64_t index) {
+      return Range{depth.begin + blocks[index].begin, blocks[index].size};
+    };
+    const int64_t last = std::max<int64_t>(blocks.count() - 1, 0);  // An empty K still clears the sums.
+    // After this tile's last block, the thread will most likely take the tile to its right.
+    const int64_t right = cell.columns.begin + tiles_.columns;
+    const int64_t next_column = right < grid_.columns.extent && !repeats_column_ ? right : 0;
+
+    for (int64_t index = 0; index <= last; ++index) {
+      const bool is_last = index == last;
+      const auto loaded =
+          arithmetic_.load({own, block_at(index), index == 0, block_at(is_last ? 0 : index + 1),
+                            is_last ? next_column : own.columns.begin},
+                           tile);
+      if (is_last && splits_ == 1) return multiply_and_finish(loaded, cell, sums, index > 0, tile.scratch);
+      loaded.multiply({0, cell.rows.size}, 0, 1, sums);
     }
-  }
-
-  void set_a(Product& product, const Matrix& block, float* scratch) const {
-    product.a = is_a_ready_ ? block.floats() : scratch;
-    product.a_stride = is_a_ready_ ? block.row_stride : padded(product.depth);
-    if (!is_a_ready_) simd().load(block, product.rows, product.depth, scratch, product.a_stride);
-  }
-
-  void set_b(Product& product, const PanelRow& block, int64_t columns, float* scratch) const {
-    product.b = is_b_ready_ ? block.first.floats() : scratch;
-    product.b_stride = is_b_ready_ ? block.panel_stride : product.depth * kPanel;
-    if (!is_b_ready_) block.load(simd(), product.depth, columns, scratch);
   }
 
   // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
   // tensors have been on their way while the sums were made.
-  void multiply_and_finish(const Product& whole, const Grid::Cell& cell, float* scratch) const {
+  void multiply_and_finish(const typename Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
+                           bool has_earlier_sums, float* scratch) const {
     constexpr int64_t kStripRows = 24;
-    const Partition strips = Partition::even(whole.rows, kStripRows, /*whole register tiles*/ 6);
+    const Partition strips = Partition::even(cell.rows.size, kStripRows, Arithmetic::kRegisterRows);
     const int64_t columns = cell.columns.size;
-    ProgramInputs inputs(Matrix::of_floats(whole.c, whole.c_stride), sides(), cell);
-    Matrix output = matrix_at(views_[kOutput], cell);
+    ProgramInputs inputs(as_matrix(sums), sides(), cell);
+    Matrix output = output_at(cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
-    Product part = whole;
     for (int64_t index = 0; index < strips.count(); ++index) {
-      part.rows = strips[index].size;
-      part.next_depth = Range{0, whole.next_depth}.share(index, strips.count()).size;
-      prefetch<Intent::kWrite>(output, part.rows, columns);
-      for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, part.rows, columns);
-      simd().multiply(part);
-      inputs.matrices().front() = Matrix::of_floats(part.c, part.c_stride);
-      epilogue_.run(inputs, part.rows, columns, output, scratch);
+      const int64_t rows = strips[index].size;
+      prefetch<Intent::kWrite>(output, rows, columns);
+      for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, rows, columns);
+      loaded.multiply(strips[index], index, strips.count(), sums);
+      inputs.matrices().front() = as_matrix(sums);
+      epilogue_.run(inputs, rows, columns, output, scratch);
 
-      part.a += part.rows * part.a_stride;
-      if (part.accumulate) part.c += part.rows * part.c_stride;  // Otherwise each strip reuses the first's.
-      part.next_b += part.next_depth * kPanel;
-      output = output.at(part.rows, 0);
-      for (Matrix& side : side_inputs) side = side.at(part.rows, 0);
+      if (has_earlier_sums) sums += rows * tiles_.columns;  // Otherwise each strip reuses the first's.
+      output = output.at(rows, 0);
+      for (Matrix& side : side_inputs) side = side.at(rows, 0);
     }
   }
 
+  const ir::MatMul& op_;
+  Operand a_;
+  Operand b_;
+  Arithmetic arithmetic_;
   VectorProgram epilogue_;
-  bool is_b_packed_;
   int64_t splits_;
+  size_t side_count_;
 
-  std::vector<ir::TensorView> views_;
+  std::vector<ir::TensorView> views_;  // The output, the sides, a's and b's.
   int64_t depth_ = 0;
-  int64_t b_depth_stride_ = 0;
-  int64_t b_panel_stride_ = 0;
-  // Whether `multiply` can read an operand where it is.
-  bool is_a_ready_ = false;
-  bool is_b_ready_ = false;
+  bool repeats_column_ = false;
   MatMulTiles tiles_{};
   Grid grid_;
   int64_t sums_offset_ = 0;
-  int64_t a_offset_ = 0;
-  int64_t b_offset_ = 0;
+  int64_t parts_offset_ = 0;
 };
 
 }  // namespace
 
 bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs) {
   const auto* matmul = op.as<ir::MatMul>();
-  return matmul && ir::is_float32_or_half(inputs[0].element) && matmul->epilogue.fits_float_lanes();
+  if (!matmul || !matmul->epilogue.fits_float_lanes()) return false;
+  if (!has_int32_product(*matmul)) return ir::is_float32_or_half(matmul->product_type(inputs[0].element));
+  // An int32 product is one exact sum of bytes.
+  return matmul->is_integer_product(inputs) && bits_of(inputs[0].element) == 8 &&
+         bits_of(inputs[1].element) == 8 && matmul->a.block_from_end(0) == ir::Encoding::kWhole &&
+         matmul->b.block_from_end(1) == ir::Encoding::kWhole;
 }
 
 KernelPointer make_matmul(const KernelContext& context) {
-  if (!is_tuned_matmul(context.step.op, context.plan.types_of(context.step.inputs))) return nullptr;
-  return std::make_unique<MatMulKernel>(context, *context.step.op.as<ir::MatMul>());
+  const ir::Types inputs = context.plan.types_of(context.step.inputs);
+  if (!is_tuned_matmul(context.step.op, inputs)) return nullptr;
+  const ir::MatMul& op = *context.step.op.as<ir::MatMul>();
+  if (op.is_integer_product(inputs) || op.rounding_block(inputs) > 0)
+    return std::make_unique<MatMulKernel<IntegerArithmetic>>(context, op);
+  return std::make_unique<MatMulKernel<FloatArithmetic>>(context, op);
 }
 
 }  // namespace tilefuse::cpu

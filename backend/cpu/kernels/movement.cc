@@ -9,12 +9,6 @@
 namespace tilefuse::cpu {
 namespace {
 
-// The axes of `view` from `first` on, at one index of those before.
-ir::TensorView trailing_axes(const ir::TensorView& view, size_t first) {
-  return {view.type, ir::Extents(std::span(view.shape).subspan(first)),
-          ir::Extents(std::span(view.strides).subspan(first)), view.data};
-}
-
 // Copy, and Concat, which is one copy for each of its inputs.
 class CopyKernel final : public TiledKernel {
  public:
@@ -74,7 +68,8 @@ class GatherKernel final : public TiledKernel {
     ir::TensorView from = source_slice_;
     ir::TensorView to = target_slice_;
     const bool is_dense = from.is_dense() && to.is_dense();
-    const int64_t bytes = from.count() * ir::bytes_of(from.type);
+    const int64_t width = ir::bytes_of(from.type);
+    const int64_t bytes = from.count() * width;
 
     const Range lookups = lookups_[tile.index];
     for (int64_t lookup = lookups.begin; lookup < lookups.begin + lookups.size; ++lookup) {
@@ -82,8 +77,8 @@ class GatherKernel final : public TiledKernel {
       const ir::Scalar index = indices.get(ir::Extents(std::span(target).subspan(axis_)));
       ir::Extents source = target.first(axis_);
       source.push_back(ir::resolve_index(index, data.shape[axis_]));
-      from.data = data.address(source);
-      to.data = tensors_.output().address(target);
+      from.data = data.data + data.offset_of(source) * width;
+      to.data = tensors_.output().data + tensors_.output().offset_of(target) * width;
       if (is_dense) {
         std::memcpy(to.data, from.data, bytes);
       } else {
@@ -98,8 +93,8 @@ class GatherKernel final : public TiledKernel {
     constexpr int64_t kLookupCost = 64;  // In elements copied.
     tensors_ = tensors;
     lookup_shape_ = tensors.output().shape.first(axis_ + tensors.inputs[1].rank());
-    source_slice_ = trailing_axes(tensors.inputs[0], axis_ + 1);
-    target_slice_ = trailing_axes(tensors.output(), lookup_shape_.size());
+    source_slice_ = tensors.inputs[0].at(ir::Extents::zeros(axis_ + 1));
+    target_slice_ = tensors.output().at(ir::Extents::zeros(lookup_shape_.size()));
     lookups_ =
         Partition::even(lookup_shape_.product(), kTileElements / (source_slice_.count() + kLookupCost));
     return {.tiles = {lookups_.count()}};

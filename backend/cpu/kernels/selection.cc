@@ -7,7 +7,10 @@ class PlainKernel final : public TiledKernel {
  public:
   using TiledKernel::TiledKernel;
 
-  void run(const Tile& /*tile*/) const override { step().op.evaluate(tensors_); }
+  void run(const Tile& /*tile*/) const override {
+    for (const ir::TensorView& output : tensors_.outputs) ir::clear_padding(output);
+    step().op.evaluate(tensors_);
+  }
 
  private:
   Work divide(const ir::Evaluation& tensors) override {
@@ -21,8 +24,10 @@ class PlainKernel final : public TiledKernel {
 }  // namespace
 
 KernelPointer make_tuned_kernel(const KernelContext& context) {
+  // Tiles could meet in the middle of a byte.
+  if (ir::is_sub_byte(context.plan.values[context.step.outputs.front()].type.element)) return nullptr;
   for (const auto make : {make_matmul, make_attention, make_normalize, make_softmax, make_reduce, make_map,
-                          make_gather, make_copy}) {
+                          make_dequantize, make_lookup, make_gather, make_copy}) {
     if (KernelPointer kernel = make(context)) return kernel;
   }
   return nullptr;

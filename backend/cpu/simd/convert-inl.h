@@ -8,58 +8,68 @@
 
 #include <hwy/highway.h>
 
-#include "backend/cpu/simd/half-inl.h"
+#include "backend/cpu/simd/codecs-inl.h"
+#include "ir/scalar.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-template <class T>
-constexpr bool kIsHalf = hwy::IsSpecialFloat<T>();
+// Reads a panel's elements from a row of a matrix, in the form that a codec takes.
+template <class Stored, int kBits>
+class RowReader {
+ public:
+  using Elements = std::array<Stored, kPanel>;
 
-// bool stands for a byte that is zero or not. Reading that as a C++ bool would be undefined.
-template <class T>
-using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
+  explicit RowReader(const Matrix& row) : row_(row) {}
 
-template <class T>
-HWY_INLINE Vector widen(const Stored<T>* from) {
-  if constexpr (std::is_same_v<T, float>) {
-    return read(from);
-  } else if constexpr (kIsHalf<T>) {
-    return from_half<T>(hn::LoadU(Halves<T>(), from));
-  } else {
-    std::array<float, kLanes> lanes;
-    for (int64_t i = 0; i < kLanes; ++i) lanes[i] = static_cast<float>(static_cast<T>(from[i]));
-    return read(lanes.data());
+  bool is_dense() const { return row_.column_stride == 1 && (kBits >= 8 || (kBits == 4 && row_.bit == 0)); }
+
+  HWY_INLINE const Stored* dense(int64_t column, Elements& spare) const {
+    if constexpr (kBits >= 8) {
+      return reinterpret_cast<const Stored*>(row_.data) + column;
+    } else {
+      const hn::Full128<uint16_t> pairs;
+      const auto bytes = hn::PromoteTo(
+          pairs, hn::LoadU(hn::Full64<uint8_t>(), reinterpret_cast<const uint8_t*>(row_.data) + column / 2));
+      const auto nibbles = hn::And(hn::Or(bytes, hn::ShiftLeft<4>(bytes)), hn::Set(pairs, 0x0F0F));
+      hn::StoreU(hn::BitCast(hn::Full128<uint8_t>(), nibbles), hn::Full128<uint8_t>(), spare.data());
+      return spare.data();
+    }
   }
-}
 
-template <class T>
-HWY_INLINE void narrow(Vector value, Stored<T>* to) {
-  if constexpr (std::is_same_v<T, float>) {
-    write(value, to);
-  } else if constexpr (kIsHalf<T>) {
-    hn::StoreU(to_half<T>(value), Halves<T>(), to);
-  } else {
-    const hn::Rebind<uint8_t, Floats> bytes;
-    hn::StoreU(hn::DemoteTo(bytes, hn::ConvertTo(kWords, value)), bytes, to);
+  HWY_INLINE Stored at(int64_t column) const {
+    if constexpr (kBits >= 8) {
+      return reinterpret_cast<const Stored*>(row_.data)[column * row_.column_stride];
+    } else {
+      const Matrix element = row_.at(0, column);
+      return ir::read_code(element.data, element.bit, kBits);
+    }
   }
-}
 
-template <class T>
+ private:
+  Matrix row_;
+};
+
+template <class Codec, int kBits = 8 * sizeof(typename Codec::Stored)>
 void load_as(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  const int64_t step = from.column_stride;
-  const int64_t dense_columns = step == 1 ? columns / kPanel * kPanel : 0;
-  const auto* source = reinterpret_cast<const Stored<T>*>(from.data);
-  for (int64_t row = 0; row < rows; ++row, source += from.row_stride, to += to_stride) {
+  using Reader = RowReader<typename Codec::Stored, kBits>;
+  const Matrix source = from;  // A copy, which the stores cannot alias.
+  for (int64_t row = 0; row < rows; ++row, to += to_stride) {
+    const Reader reader(source.at(row, 0));
     int64_t column = 0;
-    for (; column < dense_columns; column += kPanel) {
-      for (int64_t i = column; i < column + kPanel; i += kLanes) write(widen<T>(source + i), to + i);
+    for (typename Reader::Elements spare; reader.is_dense() && column + kPanel <= columns; column += kPanel) {
+      const Panel panel = Codec::decode(reader.dense(column, spare));
+      for (int64_t v = 0; v < kPanelVectors; ++v) write(panel[v], to + column + v * kLanes);
     }
     for (; column < columns; column += kPanel) {
-      std::array<Stored<T>, kPanel> gathered{};
+      typename Reader::Elements gathered{};
       const int64_t count = std::min(kPanel, columns - column);
-      for (int64_t i = 0; i < count; ++i) gathered[i] = source[(column + i) * step];
-      for (int64_t i = 0; i < kPanel; i += kLanes) write(widen<T>(gathered.data() + i), to + column + i);
+      for (int64_t i = 0; i < count; ++i) gathered[i] = reader.at(column + i);
+      const Panel panel = Codec::decode(gathered.data());
+      for (int64_t v = 0; v < kPanelVectors; ++v) {
+        const auto is_inside = hn::FirstN(kFloats, std::max<int64_t>(count - v * kLanes, 0));
+        write(hn::IfThenElseZero(is_inside, panel[v]), to + column + v * kLanes);
+      }
     }
   }
 }
@@ -88,57 +98,103 @@ inline void load_transposed(const Matrix& from, int64_t rows, int64_t columns, f
   }
 }
 
-inline void load_floats(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  if (from.row_stride != 1 || from.column_stride == 1)
-    return load_as<float>(from, rows, columns, to, to_stride);
-  const int64_t whole_rows = rows / 4 * 4;
-  const int64_t whole_columns = columns / kPanel * kPanel;
-  load_transposed(from, whole_rows, whole_columns, to, to_stride);
-  load_as<float>(from.at(0, whole_columns), whole_rows, columns - whole_columns, to + whole_columns,
-                 to_stride);
-  load_as<float>(from.at(whole_rows, 0), rows - whole_rows, columns, to + whole_rows * to_stride, to_stride);
-}
-
 inline auto loader_of(ElementType type) -> decltype(Primitives::load) {
   switch (type) {
     using enum ElementType;
-    case kFloat32: return load_floats;
-    case kFloat16: return load_as<hwy::float16_t>;
-    case kBfloat16: return load_as<hwy::bfloat16_t>;
-    case kFloat64: return load_as<double>;
-    case kBool: return load_as<bool>;
-    case kInt8: return load_as<int8_t>;
-    case kInt16: return load_as<int16_t>;
-    case kInt32: return load_as<int32_t>;
-    case kInt64: return load_as<int64_t>;
-    case kUint8: return load_as<uint8_t>;
-    case kUint16: return load_as<uint16_t>;
-    case kUint32: return load_as<uint32_t>;
-    case kUint64: return load_as<uint64_t>;
+    case kFloat64: return load_as<Native<double>>;
+    case kFloat32: return load_as<Native<float>>;
+    case kFloat16: return load_as<Native<hwy::float16_t>>;
+    case kBfloat16: return load_as<Native<hwy::bfloat16_t>>;
+    case kFloat8E4m3fn: return load_as<E4m3>;
+    case kFloat8E4m3fnuz: return load_as<ByTable<kFloat8E4m3fnuz>>;
+    case kFloat8E5m2: return load_as<E5m2>;
+    case kFloat8E5m2fnuz: return load_as<ByTable<kFloat8E5m2fnuz>>;
+    case kFloat8E8m0: return load_as<E8m0>;
+    case kHifloat8: return load_as<Hifloat8>;
+    case kFloat4E2m1: return load_as<E2m1, 4>;
+    case kBool: return load_as<Native<bool>>;
+    case kInt2: return load_as<SmallInteger<2>, 2>;
+    case kInt4: return load_as<SmallInteger<8>, 4>;
+    case kInt8: return load_as<Native<int8_t>>;
+    case kInt16: return load_as<Native<int16_t>>;
+    case kInt32: return load_as<Native<int32_t>>;
+    case kInt64: return load_as<Native<int64_t>>;
+    case kUint2: return load_as<Native<uint8_t>, 2>;
+    case kUint4: return load_as<Native<uint8_t>, 4>;
+    case kUint8: return load_as<Native<uint8_t>>;
+    case kUint16: return load_as<Native<uint16_t>>;
+    case kUint32: return load_as<Native<uint32_t>>;
+    case kUint64: return load_as<Native<uint64_t>>;
   }
   __builtin_trap();
 }
 
 inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  loader_of(from.type)(from, rows, columns, to, to_stride);
+  const auto load_rows = loader_of(from.type);
+  if (from.row_stride != 1 || from.column_stride == 1) return load_rows(from, rows, columns, to, to_stride);
+
+  // The columns are the dense axis. Other types than float32 are decoded along it first, a piece at a time.
+  constexpr int64_t kPieceRows = 128;
+  alignas(64) std::array<float, kPanel * kPieceRows> decoded;
+  const int64_t whole_rows = rows / 4 * 4;
+  const int64_t whole_columns = columns / kPanel * kPanel;
+  for (int64_t column = 0; column < whole_columns; column += kPanel) {
+    for (int64_t row = 0; row < whole_rows; row += kPieceRows) {
+      const int64_t count = std::min(kPieceRows, whole_rows - row);
+      Matrix piece = from.at(row, column).transposed();
+      if (piece.type != ElementType::kFloat32) {
+        load_rows(piece, kPanel, count, decoded.data(), kPieceRows);
+        piece = Matrix::of_floats(decoded.data(), kPieceRows);
+      }
+      load_transposed(piece.transposed(), count, kPanel, to + row * to_stride + column, to_stride);
+    }
+  }
+  if (whole_columns < columns)
+    load_rows(from.at(0, whole_columns), whole_rows, columns - whole_columns, to + whole_columns, to_stride);
+  load_rows(from.at(whole_rows, 0), rows - whole_rows, columns, to + whole_rows * to_stride, to_stride);
+}
+
+// uint8_t stands for both integers of 8 bits, which wrap alike, and for bool.
+template <class T>
+HWY_INLINE void narrow(Vector value, T* to) {
+  if constexpr (std::is_same_v<T, float>) {
+    write(value, to);
+  } else if constexpr (hwy::IsSpecialFloat<T>()) {
+    hn::StoreU(to_half<T>(value), Halves<T>(), to);
+  } else {
+    // What is too large to convert is a multiple of 256.
+    const auto whole =
+        hn::ConvertInRangeTo(kWords, hn::IfThenElseZero(hn::Lt(hn::Abs(value), splat(0x1p31F)), value));
+    const hn::Rebind<uint8_t, Floats> bytes;
+    hn::StoreU(hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), whole)), bytes, to);
+  }
 }
 
 template <class T>
 void store_as(const float* from, int64_t from_stride, int64_t rows, int64_t columns, const Matrix& to) {
   const int64_t step = to.column_stride;
   const int64_t dense_columns = step == 1 ? columns / kPanel * kPanel : 0;
-  auto* target = reinterpret_cast<Stored<T>*>(to.data);
+  auto* target = reinterpret_cast<T*>(to.data);
   for (int64_t row = 0; row < rows; ++row, from += from_stride, target += to.row_stride) {
     int64_t column = 0;
     for (; column < dense_columns; column += kPanel) {
-      for (int64_t i = column; i < column + kPanel; i += kLanes) narrow<T>(read(from + i), target + i);
+      for (int64_t i = column; i < column + kPanel; i += kLanes) narrow(read(from + i), target + i);
     }
     for (; column < columns; column += kPanel) {
-      std::array<Stored<T>, kPanel> narrowed;
-      for (int64_t i = 0; i < kPanel; i += kLanes) narrow<T>(read(from + column + i), narrowed.data() + i);
+      std::array<T, kPanel> narrowed;
+      for (int64_t i = 0; i < kPanel; i += kLanes) narrow(read(from + column + i), narrowed.data() + i);
       const int64_t count = std::min(kPanel, columns - column);
       for (int64_t i = 0; i < count; ++i) target[(column + i) * step] = narrowed[i];
     }
+  }
+}
+
+inline void store_minifloats(const float* from, int64_t from_stride, int64_t rows, int64_t columns,
+                             const Matrix& to) {
+  const ir::Minifloat& format = *ir::minifloat_of(to.type);
+  for (int64_t row = 0; row < rows; ++row, from += from_stride) {
+    for (int64_t column = 0; column < columns; ++column)
+      *to.at(row, column).data = std::byte{format.encode(from[column])};
   }
 }
 
@@ -146,7 +202,8 @@ inline void store(const float* from, int64_t from_stride, int64_t rows, int64_t 
   const auto storer = to.type == ElementType::kFloat32    ? store_as<float>
                       : to.type == ElementType::kFloat16  ? store_as<hwy::float16_t>
                       : to.type == ElementType::kBfloat16 ? store_as<hwy::bfloat16_t>
-                                                          : store_as<bool>;
+                      : ir::minifloat_of(to.type)         ? store_minifloats
+                                                          : store_as<uint8_t>;
   storer(from, from_stride, rows, columns, to);
 }
 

@@ -18,10 +18,8 @@ using Halves = hn::Rebind<Half, Floats>;
 
 // Where the CPU cannot convert float16, Highway's stand-in has neither infinity nor NaN.
 template <class Half>
-constexpr bool kConvertsByHand =
-    std::is_same_v<Half, hwy::float16_t> && (HWY_TARGET & (HWY_AVX3 | HWY_AVX2 | HWY_ALL_NEON)) == 0;
-
-inline constexpr hn::RebindToSigned<Floats> kWords;
+constexpr bool kConvertsByHand = std::is_same_v<Half, hwy::float16_t> &&
+                                 (HWY_TARGET & (HWY_AVX3_DL | HWY_AVX3 | HWY_AVX2 | HWY_ALL_NEON)) == 0;
 
 template <class Half>
 HWY_INLINE Vector from_half(hn::Vec<Halves<Half>> half) {

@@ -1,4 +1,4 @@
-// The register tile that every matrix product runs on.
+// The product of float32 operands.
 #if defined(TILEFUSE_SIMD_MULTIPLY_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_MULTIPLY_INL_H
 #undef TILEFUSE_SIMD_MULTIPLY_INL_H
@@ -8,7 +8,7 @@
 
 #include <hwy/highway.h>
 
-#include "backend/cpu/simd/vector-inl.h"
+#include "backend/cpu/simd/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
@@ -22,60 +22,10 @@ inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
 // Each turn of the inner loop takes this many values of k, and prefetches once for each panel.
 inline constexpr int64_t kUnroll = 4;
 
-// With only one register to spare, GCC reorders the unrolled loop until a sum spills. This keeps the order.
-HWY_INLINE Vector pinned(Vector sum) {
-#if HWY_TARGET == HWY_AVX2
-  asm volatile("" : "+x"(sum.raw));
-#endif
-  return sum;
-}
-
 struct Prefetch {
-  const float* next;
+  const std::byte* next;
+  int64_t panel_bytes;
   int64_t step;
-};
-
-template <int64_t kRows, int64_t kPanels>
-class Tile {
- public:
-  HWY_INLINE Tile() {
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = splat(0);
-    }
-  }
-
-  // Adds the product of one column of a and one row of b.
-  HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
-    std::array<Vector, kVectors> weights;
-#pragma GCC unroll 4
-    for (int64_t v = 0; v < kVectors; ++v)
-      weights[v] = read(b + v / kPanelVectors * b_stride + v % kPanelVectors * kLanes);
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) {
-      const Vector factor = splat(a[row * a_stride]);
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v)
-        sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
-    }
-  }
-
-  template <bool kAccumulate>
-  HWY_INLINE void store(float* c, int64_t c_stride) const {
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) {
-        write(kAccumulate ? hn::Add(read(c + v * kLanes), sums_[row][v]) : sums_[row][v], c + v * kLanes);
-      }
-    }
-  }
-
- private:
-  static constexpr int64_t kVectors = kPanels * kPanelVectors;
-
-  std::array<std::array<Vector, kVectors>, kRows> sums_;
 };
 
 // kRows rows from `row` on, and all the panels from `panel` on: kPanels at a time, then fewer.
@@ -86,7 +36,7 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     const float* a = product.a + row * a_stride;
     const float* b = product.b + panel * b_stride;
-    const float* next = prefetch.next + panel * b_stride;
+    const std::byte* next = prefetch.next + panel * prefetch.panel_bytes;
     float* c = product.c + row * product.c_stride + panel * kPanel;
 
     bool accumulate = product.accumulate;
@@ -97,15 +47,14 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
       remaining -= count;
       for (; count >= kUnroll; count -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
         for (int64_t p = 0; p < kPanels; ++p)
-          __builtin_prefetch(next + p * b_stride, 0, /*to the L2 cache*/ 2);
+          __builtin_prefetch(next + p * prefetch.panel_bytes, 0, /*to the L2 cache*/ 2);
         next += prefetch.step;
 #pragma GCC unroll 4
         for (int64_t k = 0; k < kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
       }
 #pragma GCC unroll 1
       for (int64_t k = 0; k < count; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
-      accumulate ? tile.template store<true>(c, product.c_stride)
-                 : tile.template store<false>(c, product.c_stride);
+      tile.store(c, product.c_stride, accumulate);
       accumulate = true;
     } while (remaining > 0);
   }
@@ -127,9 +76,11 @@ inline void multiply(const Product& product) {
   const int64_t fewest = product.rows / tiles;
   const int64_t taller_tiles = product.rows % tiles;
   // Each tile fetches its share of the next b, at most a cache line a turn.
-  Prefetch prefetch{product.b, 0};
-  if (const int64_t turns = tiles * (product.depth / kUnroll); product.next_b && turns > 0) {
-    prefetch = {product.next_b, std::min(kPanel, (product.next_depth * kPanel + turns - 1) / turns)};
+  constexpr int64_t kLineBytes = 64;
+  Prefetch prefetch{reinterpret_cast<const std::byte*>(product.b), 0, 0};
+  if (const int64_t turns = tiles * (product.depth / kUnroll); product.next_bytes > 0 && turns > 0) {
+    prefetch = {product.next.data, product.next.panel_bytes,
+                std::min(kLineBytes, (product.next_bytes + turns - 1) / turns)};
   }
 
   for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {

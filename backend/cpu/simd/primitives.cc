@@ -8,11 +8,9 @@
 #include <utility>
 #include <vector>
 
-// Each target costs compile time, so only these are kept: AVX-512, AVX2 and SSE2 on x86, and NEON on Arm.
-// SVE's vectors cannot be held in arrays.
-#define HWY_DISABLED_TARGETS                                                                       \
-  (HWY_AVX10_2 | HWY_AVX3_SPR | HWY_AVX3_ZEN4 | HWY_AVX3_DL | HWY_SSE4 | HWY_SSSE3 | HWY_ALL_SVE | \
-   HWY_NEON_BF16 | HWY_NEON)
+#include "backend/cpu/simd/targets.h"
+#include "ir/minifloat.h"
+#include "ir/scalar.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/simd/primitives.cc"
@@ -21,20 +19,37 @@
 #include <hwy/highway.h>
 
 #include "backend/cpu/simd/convert-inl.h"
+#include "backend/cpu/simd/entries-inl.h"
 #include "backend/cpu/simd/loops-inl.h"
 #include "backend/cpu/simd/multiply-inl.h"
 #include "backend/cpu/simd/rows-inl.h"
 
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-constexpr std::string_view kName = HWY_TARGET == HWY_AVX3             ? "avx512"
+constexpr std::string_view kName = HWY_TARGET == HWY_AVX3_DL          ? "avx512vnni"
+                                   : HWY_TARGET == HWY_AVX3           ? "avx512"
                                    : HWY_TARGET == HWY_AVX2           ? "avx2"
                                    : HWY_TARGET == HWY_SSE2           ? "sse2"
+                                   : HWY_TARGET == HWY_NEON_BF16      ? "neondot"
                                    : (HWY_TARGET & HWY_ALL_NEON) != 0 ? "neon"
                                                                       : "generic";
 
-constexpr Primitives kPrimitives{kName,   multiply,     load,  store,    find_loop,
-                                 largest, exponentiate, scale, normalize};
+constexpr Primitives kPrimitives{kName,
+                                 multiply,
+                                 load,
+                                 store,
+                                 find_loop,
+                                 largest,
+                                 exponentiate,
+                                 scale,
+                                 normalize,
+                                 pack_quads,
+                                 unpack_quads,
+                                 apply_scales,
+                                 find_packed_multiply,
+                                 group_bytes,
+                                 encode_row,
+                                 multiply_integers};
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 

@@ -10,6 +10,7 @@
 #include <span>
 #include <string_view>
 
+#include "backend/cpu/simd/packed.h"
 #include "ir/function.h"
 #include "tilefuse/element_type.h"
 
@@ -24,18 +25,20 @@ constexpr int64_t padded(int64_t columns) { return (columns + kPanel - 1) / kPan
 struct Matrix {
   std::byte* data;
   ElementType type;
-  int64_t element_bytes;
+  int64_t element_bits;
   int64_t row_stride;
   int64_t column_stride;
+  int bit = 0;  // Where the first element starts in its byte.
 
   static Matrix of_floats(const float* data, int64_t row_stride) {
-    return {reinterpret_cast<std::byte*>(const_cast<float*>(data)), ElementType::kFloat32, sizeof(float),
-            row_stride, 1};
+    return {reinterpret_cast<std::byte*>(const_cast<float*>(data)), ElementType::kFloat32, 32, row_stride, 1};
   }
-  Matrix at(int64_t row, int64_t column) const {
-    return {data + (row * row_stride + column * column_stride) * element_bytes, type, element_bytes,
-            row_stride, column_stride};
+  Matrix moved(int64_t elements) const {
+    const int64_t bits = bit + elements * element_bits;
+    return {data + (bits >> 3), type, element_bits, row_stride, column_stride, static_cast<int>(bits & 7)};
   }
+  Matrix at(int64_t row, int64_t column) const { return moved(row * row_stride + column * column_stride); }
+  Matrix transposed() const { return {data, type, element_bits, column_stride, row_stride, bit}; }
   // Whether each row is an array of floats already.
   bool has_float_rows() const { return type == ElementType::kFloat32 && column_stride == 1; }
   float* floats() const { return reinterpret_cast<float*>(data); }
@@ -58,10 +61,15 @@ struct Product {
   float* c;  // [rows][panels * kPanel]
   int64_t c_stride;
   bool accumulate;
-  // Weights to fetch into the cache along the way: `next_depth` rows of each panel, laid out like b.
-  const float* next_b = nullptr;
-  int64_t next_depth = 0;
+  // Weights to fetch into the cache along the way: `next_bytes` of each panel.
+  PackedCodes next{};
+  int64_t next_bytes = 0;
 };
+
+// The same product, with b decoded in registers: for at most kFewRows rows, and a depth and blocks that
+// are positive multiples of kStep.
+using PackedMultiply = void (*)(const Product& product, const PackedCodes& b, const Scales& scales);
+inline constexpr int64_t kFewRows = 4;
 
 // An operand of a Loop. A row stride of 0 repeats one row; a column mask of 0 repeats one panel.
 struct Lanes {
@@ -84,7 +92,7 @@ struct Primitives {
   void (*multiply)(const Product& product);
   // Converts to float32, and pads each row with zeros.
   void (*load)(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
-  // Converts to float32, float16, bfloat16 or bool.
+  // Converts to float32, float16, bfloat16 or a type of 8 bits.
   void (*store)(const float* from, int64_t from_stride, int64_t rows, int64_t columns, const Matrix& to);
   // Null for a function that has no vector form. `result` matters only to kCast, which rounds to it.
   Loop (*find_loop)(ir::Function function, ElementType result);
@@ -96,6 +104,20 @@ struct Primitives {
   void (*scale)(float* row, int64_t count, float factor);
   // ir::Normalize without its epilogue. The row must be padded with zeros.
   void (*normalize)(float* row, int64_t columns, float epsilon, bool centered);
+
+  // Between one panel of quads and [depth][kPanel] of float32, where the depth is rounded up to kStep. The
+  // first takes the codes' bits as numbers, and the second gives their values.
+  void (*pack_quads)(const float* numbers, int64_t depth, ElementType codes, uint32_t* to);
+  void (*unpack_quads)(const PackedCodes& codes, int64_t depth, float* to);
+  void (*apply_scales)(float* values, int64_t rows, int64_t padded_columns, int64_t stride,
+                       const Scales& scales);
+  // Null for codes that are only decoded into scratch memory.
+  PackedMultiply (*find_packed_multiply)(ElementType codes, bool has_zeros);
+
+  // The length of an encoded group, with its header.
+  int64_t (*group_bytes)(int64_t group, ElementType weights);
+  void (*encode_row)(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
+  void (*multiply_integers)(const IntegerProduct& product);
 };
 
 // The tables that this CPU can run, from the fastest to the baseline.

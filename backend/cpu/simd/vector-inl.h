@@ -18,13 +18,32 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::CappedTag<float, kPanel>;
 using Vector = hn::Vec<Floats>;
 
+using WordVector = hn::Vec<hn::RebindToSigned<Floats>>;
+
 inline constexpr Floats kFloats;
+inline constexpr hn::RebindToSigned<Floats> kWords;
 inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 inline constexpr int64_t kPanelVectors = kPanel / kLanes;
 
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector read(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void write(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
+
+// Where vector v of some panels starts, if their lanes are of type Lane.
+template <class Lane, class T>
+HWY_INLINE const T* vector_at(const T* first, int64_t panel_stride, int64_t v) {
+  constexpr auto kVectorStride = static_cast<int64_t>(kLanes * sizeof(Lane) / sizeof(T));
+  return first + v / kPanelVectors * panel_stride + v % kPanelVectors * kVectorStride;
+}
+
+// With few registers to spare, GCC reorders an unrolled loop until a sum spills. This keeps the order.
+template <class V>
+HWY_INLINE V pinned(V sum) {
+#if HWY_TARGET == HWY_AVX2
+  asm volatile("" : "+x"(sum.raw));
+#endif
+  return sum;
+}
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

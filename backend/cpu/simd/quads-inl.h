@@ -1,0 +1,98 @@
+// What both kinds of arithmetic need to read weights in quads, and their scales.
+#if defined(TILEFUSE_SIMD_QUADS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TILEFUSE_SIMD_QUADS_INL_H
+#undef TILEFUSE_SIMD_QUADS_INL_H
+#else
+#define TILEFUSE_SIMD_QUADS_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tilefuse::cpu::HWY_NAMESPACE {
+
+using Bytes = hn::Repartition<uint8_t, Floats>;
+inline constexpr Bytes kBytes;
+
+inline constexpr int64_t kWordRowBytes = kPanel * sizeof(uint32_t);
+
+// One row is bound by memory, and the hardware's prefetcher starts afresh on each page.
+HWY_INLINE void prefetch_weights(const std::byte* current) {
+  constexpr int64_t kDistance = 2048;
+  __builtin_prefetch(current + kDistance);
+}
+
+// The three kinds of quads. `half` gives the unsigned numbers of the first or the last four k of a step.
+struct ByteQuads {
+  static constexpr int64_t kStepBytes = 2 * kWordRowBytes;
+
+  static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
+    return hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(step + which * kWordRowBytes));
+  }
+};
+
+struct NibbleQuads {
+  static constexpr int64_t kStepBytes = kWordRowBytes;
+
+  static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
+    const WordVector words = hn::BitCast(kWords, ByteQuads::half(step, 0));
+    return hn::BitCast(kBytes,
+                       hn::And(which == 0 ? words : hn::ShiftRight<4>(words), hn::Set(kWords, 0x0F0F0F0F)));
+  }
+};
+
+struct Fp4Quads {
+  static constexpr int64_t kStepBytes = kWordRowBytes;
+
+  static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
+    const auto twice_plus_12 =
+        hn::Dup128VecFromValues(kBytes, 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
+    return hn::TableLookupBytes(twice_plus_12, NibbleQuads::half(step, which));
+  }
+};
+
+// Picks one of three things by the kind of quads that holds `codes`.
+template <class T>
+T for_quads_of(ElementType codes, T bytes, T nibbles, T fp4) {
+  return codes == ElementType::kFloat4E2m1 ? fp4 : Quads::of(codes).has_nibbles() ? nibbles : bytes;
+}
+
+// Follows the scales and zeros of some panels along k.
+class ScaleCursor {
+ public:
+  HWY_INLINE ScaleCursor(const Scales& all, int64_t panel)
+      : all_(all),
+        scales_(all.scales.data + panel * all.scales.panel_stride),
+        left_(all.left_in_first_block),
+        zeros_(all.zeros.data ? all.zeros.data + panel * all.zeros.panel_stride : nullptr) {}
+
+  HWY_INLINE bool has_zeros() const { return zeros_ != nullptr; }
+  HWY_INLINE Vector scale(int64_t v) const {
+    return read(vector_at<float>(scales_, all_.scales.panel_stride, v));
+  }
+  HWY_INLINE Vector zero(int64_t v) const {
+    return read(vector_at<float>(zeros_, all_.zeros.panel_stride, v));
+  }
+
+  // `depth` must not reach past the end of the block.
+  HWY_INLINE void advance(int64_t depth) {
+    if ((left_ -= depth) > 0) return;
+    left_ = all_.block;
+    scales_ += kPanel;
+    if (zeros_) zeros_ += kPanel;
+    prefetch_weights(reinterpret_cast<const std::byte*>(scales_));
+  }
+
+ private:
+  const Scales& all_;
+  const float* scales_;
+  int64_t left_;
+  const float* zeros_;
+};
+
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,70 @@
+// The float32 sums that stay in registers while a product runs along k.
+#if defined(TILEFUSE_SIMD_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TILEFUSE_SIMD_TILE_INL_H
+#undef TILEFUSE_SIMD_TILE_INL_H
+#else
+#define TILEFUSE_SIMD_TILE_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tilefuse::cpu::HWY_NAMESPACE {
+
+template <int64_t kRows, int64_t kPanels>
+class Tile {
+ public:
+  static constexpr int64_t kVectors = kPanels * kPanelVectors;
+
+  HWY_INLINE Tile() {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = splat(0);
+    }
+  }
+
+  // Adds the product of one column of a and one row of weights.
+  HWY_INLINE void add(const float* a, int64_t a_stride, const std::array<Vector, kVectors>& weights) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Vector factor = splat(a[row * a_stride]);
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
+    }
+  }
+
+  // The same for a row of float32 panels.
+  HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
+    std::array<Vector, kVectors> weights;
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
+    add(a, a_stride, weights);
+  }
+
+  HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) const {
+    accumulate ? store<true>(c, c_stride) : store<false>(c, c_stride);
+  }
+
+ private:
+  template <bool kAccumulate>
+  HWY_INLINE void store(float* c, int64_t c_stride) const {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        write(kAccumulate ? hn::Add(read(c + v * kLanes), sums_[row][v]) : sums_[row][v], c + v * kLanes);
+      }
+    }
+  }
+
+  std::array<std::array<Vector, kVectors>, kRows> sums_;
+};
+
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

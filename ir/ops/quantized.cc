@@ -1,0 +1,35 @@
+#include "ir/ops/quantized.h"
+
+#include "ir/ops/indexing.h"
+#include "support/error.h"
+
+namespace tilefuse::ir {
+
+Types Dequantize::infer(Inference& inference) const {
+  if (!encoding.has_scale) fail(ErrorKind::kInvalidModel, "it has no scale");
+  return {encoding.infer(inference, operand(inference.inputs(1 + encoding.parameter_count())))};
+}
+
+void Dequantize::evaluate(const Evaluation& evaluation) const {
+  encoding.decode(operand(evaluation.inputs), evaluation.output());
+}
+
+Types Lookup::infer(Inference& inference) const {
+  const std::span<const Type> inputs = inference.inputs(2 + encoding.parameter_count());
+  const Type values = encoding.infer(inference, table(inputs));
+  const Type& indices = inputs[1];
+  if (!encoding.has_scale || values.rank() != 2 || !is_integer(indices.element)) {
+    fail(ErrorKind::kInvalidModel, "{} cannot be looked up in {}", indices, values);
+  }
+  Shape shape = indices.shape;
+  shape.push_back(values.shape[0]);
+  return {{values.element, shape}};
+}
+
+void Lookup::evaluate(const Evaluation& evaluation) const {
+  const Tensor values = encoding.values(table(evaluation.inputs));
+  const TensorView rows = values.transposed(Axes{1, 0});
+  Gather{}.evaluate({std::array{rows, evaluation.inputs[1]}, evaluation.outputs});
+}
+
+}  // namespace tilefuse::ir

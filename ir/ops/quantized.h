@@ -1,0 +1,39 @@
+// Ops that turn codes into numbers. Quantizing needs none of its own: it is a division, a rounding and a
+// cast.
+#pragma once
+
+#include "ir/op.h"
+#include "ir/quantization.h"
+
+namespace tilefuse::ir {
+
+// The values of (codes, parameters...).
+struct Dequantize {
+  static constexpr std::string_view kName = "Dequantize";
+  Encoding encoding;
+
+  void fields(this auto& self, const auto& visit) { self.encoding.fields(visit); }
+  template <class T>
+  Parts<T> operand(std::span<const T> inputs) const {
+    return encoding.parts(inputs[0], inputs.subspan(1));
+  }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+// output[j..., k] = values[k, indices[j...]], from (codes, indices, parameters...). An embedding is a
+// column here, so that the table can be the very weight that a matmul reads.
+struct Lookup {
+  static constexpr std::string_view kName = "Lookup";
+  Encoding encoding;
+
+  void fields(this auto& self, const auto& visit) { self.encoding.fields(visit); }
+  template <class T>
+  Parts<T> table(std::span<const T> inputs) const {
+    return encoding.parts(inputs[0], inputs.subspan(2));
+  }
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+}  // namespace tilefuse::ir

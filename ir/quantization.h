@@ -1,0 +1,85 @@
+// How a tensor of codes stands for numbers:
+//
+//   value = (code - zero_point) * (scale * outer_scale)
+//
+// with one scale for each block of codes. Dequantize, MatMul and Lookup all read their operands this way.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "ir/inference.h"
+#include "ir/tensor.h"
+
+namespace tilefuse::ir {
+
+// An operand's inputs. T is a value, a type or a view; whatever the Encoding lacks is left empty.
+template <class T>
+struct Parts {
+  T codes;
+  T scale{};        // Of the codes' rank, with one entry for each block.
+  T zero_point{};   // Of the scale's shape, or a scalar.
+  T outer_scale{};  // A scalar, by which NVFP4's 8-bit scales are multiplied.
+
+  friend bool operator==(const Parts&, const Parts&) = default;
+};
+
+struct Encoding {
+  // An extent in `block` that covers its whole axis.
+  static constexpr int64_t kWhole = 0;
+
+  bool has_scale = false;  // If not, the operand is a plain tensor, and nothing below counts.
+  Axes block;              // An extent for each axis. The last block may be short.
+  ElementType decoded = ElementType::kFloat32;
+  bool has_zero_point = false;
+  bool has_outer_scale = false;
+  // A half-precision type that the values go through first, as when a model casts them to a wider one.
+  ElementType rounded = ElementType::kFloat32;
+
+  // `prefix` tells the operands of one op apart.
+  void fields(this auto& self, const auto& visit, const std::string& prefix = "") {
+    visit(prefix + "scaled", self.has_scale);
+    if (!self.has_scale) return;
+    visit(prefix + "block", self.block);
+    visit(prefix + "decoded", self.decoded);
+    visit(prefix + "zero_point", self.has_zero_point);
+    visit(prefix + "outer_scale", self.has_outer_scale);
+    visit(prefix + "rounded", self.rounded);
+  }
+
+  // The inputs that it takes besides the codes.
+  size_t parameter_count() const { return has_scale ? 1 + has_zero_point + has_outer_scale : 0; }
+  // The extent along an axis, counted from the last.
+  int64_t block_from_end(size_t back) const {
+    return back < block.size() ? block[block.size() - 1 - back] : kWhole;
+  }
+
+  template <class T>
+  Parts<T> parts(const T& codes, std::span<const T> parameters) const {
+    if (!has_scale) return {codes};
+    return {codes, parameters[0], has_zero_point ? parameters[1] : T(),
+            has_outer_scale ? parameters[parameter_count() - 1] : T()};
+  }
+  // The codes, and then the parameters.
+  template <class T>
+  std::vector<T> inputs(const Parts<T>& all) const {
+    std::vector<T> present{all.codes};
+    if (has_scale) present.push_back(all.scale);
+    if (has_scale && has_zero_point) present.push_back(all.zero_point);
+    if (has_scale && has_outer_scale) present.push_back(all.outer_scale);
+    return present;
+  }
+
+  // Checks the parts against each other, and gives the type of the values.
+  Type infer(Inference& inference, const Parts<Type>& all) const;
+  void decode(const Parts<TensorView>& all, const TensorView& values) const;
+  // A plain operand is its own values.
+  Tensor values(const Parts<TensorView>& all) const;
+
+  friend bool operator==(const Encoding&, const Encoding&) = default;
+};
+
+// The shape of the scales for codes of this shape.
+Shape blocks_of(const Shape& codes, const Axes& block);
+
+}  // namespace tilefuse::ir

@@ -1,0 +1,171 @@
+#include "passes/quantize_weights.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <map>
+
+#include "ir/ops/indexing.h"
+#include "passes/quantized_operand.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::passes {
+namespace {
+
+using ir::Node;
+using ir::Value;
+
+// A shell pattern for the whole name, or for some of its parts between slashes.
+bool names(const std::string& pattern, const std::string& name) {
+  const auto matches = [&](const std::string& whole) {
+    return fnmatch(whole.c_str(), name.c_str(), FNM_LEADING_DIR) == 0;
+  };
+  return name == pattern || matches(pattern) || matches("*/" + pattern);
+}
+
+bool is_named(const Node& node, const std::string& pattern) {
+  return std::ranges::any_of(node.origins, [&](const std::string& name) { return names(pattern, name); });
+}
+
+bool is_excluded(const Node& node, const Precision& precision) {
+  return std::ranges::any_of(precision.excluded,
+                             [&](const std::string& pattern) { return is_named(node, pattern); });
+}
+
+bool same_matrix(const ir::TensorView& a, const ir::TensorView& b) {
+  if (a.type != b.type || a.shape != b.shape) return false;
+  if (a.data == b.data && a.strides == b.strides) return true;
+  const ir::Tensor row_of_a = ir::Tensor::allocate(a.type, {a.shape[1]});
+  const ir::Tensor row_of_b = ir::Tensor::allocate(a.type, {a.shape[1]});
+  for (int64_t row = 0; row < a.shape[0]; ++row) {
+    ir::copy_elements(a.at({row}), row_of_a);
+    ir::copy_elements(b.at({row}), row_of_b);
+    if (row_of_a.dense_bytes().text() != row_of_b.dense_bytes().text()) return false;
+  }
+  return true;
+}
+
+void set_activations(ir::Graph& graph, const Node& node, bool int8) {
+  MatMulParts matmul = MatMulParts::of(node);
+  matmul.op.int8_activations = int8;
+  graph.replace(node.output(), matmul.add_to(graph, node.origins));
+}
+
+class WeightQuantizer {
+ public:
+  WeightQuantizer(ir::Graph& graph, const Precision& precision)
+      : graph_(graph), precision_(precision), format_(precision.weights.value()) {}
+
+  void run() {
+    std::vector<Value*> weights;
+    for (Node* node : graph_.sorted_nodes()) {
+      if (is_excluded(*node, precision_)) continue;
+      if (node->op().as<ir::MatMul>() && would_shrink(*node->input(1))) {
+        if (readers_[node->input(1)].empty()) weights.push_back(node->input(1));
+        readers_[node->input(1)].push_back(node);
+      }
+      const auto* gather = node->op().as<ir::Gather>();
+      if (gather && gather->axis == 0 && node->input(0)->rank() == 2) lookups_.push_back(node);
+    }
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const QuantizedLayer layer = replace(weights[i]);
+      if (precision_.on_layer)
+        precision_.on_layer(layer, static_cast<double>(i + 1) / static_cast<double>(weights.size()));
+    }
+  }
+
+ private:
+  bool would_shrink(const Value& weight) const {
+    return weight.constant() && weight.constant()->count() > 0 && ir::is_float32_or_half(weight.element()) &&
+           bits_of(weight.element()) > bits_of(format_.codes);
+  }
+
+  QuantizedLayer replace(Value* weight) {
+    const ir::Tensor exact = *weight->constant();
+    QuantizedLayer layer{.shape = exact.shape, .bytes_before = ir::byte_count(exact.type, exact.shape)};
+    for (const Node* reader : readers_[weight]) ir::merge_origins(layer.nodes, reader->origins);
+    const QuantizedWeight quantized =
+        with_context(ir::describe(layer.nodes), [&] { return quantize(exact, format_); });
+    layer.relative_error = quantized.relative_error;
+
+    ir::Values inputs;
+    for (const ir::Tensor& part : quantized.encoding.inputs(quantized.parts)) {
+      inputs.push_back(graph_.add_constant(part));
+      layer.bytes_after += ir::byte_count(part.type, part.shape);
+    }
+    const QuantizedOperand operand{quantized.encoding,
+                                   quantized.encoding.parts<Value*>(inputs[0], std::span(inputs).subspan(1))};
+    for (Node* reader : readers_[weight]) feed(reader, 1, operand);
+    for (Node* lookup : lookups_) {
+      const ir::Tensor* table = lookup->input(0)->constant();
+      if (!table || !same_matrix(table->transposed(ir::Axes{1, 0}), exact)) continue;
+      QuantizedOperand rows = operand;
+      rows.transpose(graph_);
+      feed(lookup, 0, rows);
+      ir::merge_origins(layer.nodes, lookup->origins);
+    }
+    return layer;
+  }
+
+  void feed(Node* reader, size_t position, const QuantizedOperand& operand) {
+    Value* old = reader->input(position);
+    graph_.set_input(reader, position, operand.dequantize(graph_, reader->origins));
+    graph_.erase_if_unused(old);
+  }
+
+  ir::Graph& graph_;
+  const Precision& precision_;
+  const WeightFormat& format_;
+  std::map<const Value*, std::vector<Node*>> readers_;
+  std::vector<Node*> lookups_;
+};
+
+}  // namespace
+
+void check_exclusions(const ir::Graph& graph, const Precision& precision) {
+  const std::vector<Node*> nodes = graph.sorted_nodes();
+  for (const std::string& pattern : precision.excluded) {
+    if (std::ranges::any_of(nodes, [&](const Node* node) { return is_named(*node, pattern); })) continue;
+    ir::Origins matmuls;
+    for (const Node* node : nodes) {
+      if (node->op().as<ir::MatMul>()) ir::merge_origins(matmuls, node->origins);
+    }
+    fail(ErrorKind::kInvalidArgument, "no node matches the exclusion {}; the matmuls are {}", quote(pattern),
+         quote_list(matmuls));
+  }
+}
+
+void quantize_weights(ir::Graph& graph, const Precision& precision) {
+  if (precision.weights) WeightQuantizer(graph, precision).run();
+}
+
+void choose_activations(ir::Graph& graph, const Precision& precision) {
+  if (!precision.int8_activations) return;
+  for (const Node* node : graph.sorted_nodes()) {
+    if (node->op().as<ir::MatMul>() && !is_excluded(*node, precision))
+      set_activations(graph, *node, *precision.int8_activations);
+  }
+}
+
+void settle_activations(ir::Graph& graph, ir::Remarks& remarks) {
+  constexpr std::string_view kFusion = "int8 activations";
+  for (const Node* node : graph.sorted_nodes()) {
+    const auto* op = node->op().as<ir::MatMul>();
+    if (!op || !op->int8_activations) continue;
+    const ir::Types types = ir::types_of(node->inputs());
+    if (op->rounding_block(types) > 0 || op->is_integer_product(types)) {
+      remarks.record(kFusion, node->origins);
+      continue;
+    }
+    if (op->b.has_scale || node->input(1)->constant()) {
+      remarks.record(kFusion, node->origins,
+                     ir::has_integer_products(types[1].element)
+                         ? "its blocks along K are no multiple of 8, or its zero points are not codes"
+                         : fmt::format("its weight is {}, not integers or FP4", types[1].element));
+    }
+    set_activations(graph, *node, false);
+  }
+}
+
+}  // namespace tilefuse::passes

@@ -1,0 +1,54 @@
+#include "passes/quantized_operand.h"
+
+#include <algorithm>
+
+#include "ir/ops/quantized.h"
+#include "ir/ops/views.h"
+
+namespace tilefuse::passes {
+
+using ir::Value;
+
+std::optional<QuantizedOperand> QuantizedOperand::of(const Value* value) {
+  const auto* op = value->producer_as<ir::Dequantize>();
+  if (!op) return std::nullopt;
+  return QuantizedOperand{op->encoding, op->operand<Value*>(value->producer()->inputs())};
+}
+
+std::vector<Value**> QuantizedOperand::block_parameters() {
+  std::vector<Value**> all;
+  if (encoding.has_scale) all.push_back(&parts.scale);
+  if (encoding.has_zero_point && parts.zero_point->rank() > 0) all.push_back(&parts.zero_point);
+  return all;
+}
+
+void QuantizedOperand::transpose(ir::Graph& graph) {
+  std::ranges::reverse(encoding.block);
+  parts.codes = graph.add(ir::Transpose{{1, 0}}, {parts.codes});
+  for (Value** part : block_parameters()) *part = graph.add(ir::Transpose{{1, 0}}, {*part});
+}
+
+Value* QuantizedOperand::dequantize(ir::Graph& graph, const ir::Origins& origins) const {
+  return graph.add(ir::Dequantize{encoding}, encoding.inputs(parts), origins);
+}
+
+MatMulParts MatMulParts::of(const ir::Node& node) {
+  const ir::MatMul& op = *node.op().as<ir::MatMul>();
+  const ir::Values& inputs = node.inputs();
+  return {op,
+          {op.a, op.left<Value*>(inputs)},
+          {op.b, op.right<Value*>(inputs)},
+          {inputs.begin() + op.operand_count(), inputs.end()}};
+}
+
+Value* MatMulParts::add_to(ir::Graph& graph, const ir::Origins& origins) const {
+  ir::Values inputs{a.parts.codes, b.parts.codes};
+  for (const QuantizedOperand* operand : {&a, &b}) {
+    const ir::Values own = operand->encoding.inputs(operand->parts);
+    inputs.insert(inputs.end(), own.begin() + 1, own.end());
+  }
+  inputs.insert(inputs.end(), sides.begin(), sides.end());
+  return graph.add(ir::MatMul{op.epilogue, a.encoding, b.encoding, op.int8_activations}, inputs, origins);
+}
+
+}  // namespace tilefuse::passes

@@ -1,0 +1,33 @@
+// Rounds a float weight to a format of fewer bits.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "ir/quantization.h"
+
+namespace tilefuse::passes {
+
+struct WeightFormat {
+  std::string_view name;
+  ElementType codes;
+  ElementType scale;
+  int64_t block_size;      // Along K.
+  bool has_square_blocks;  // Otherwise a block lies in one column.
+  // Where a block's most extreme value may be put, in codes. The one that loses least is taken. A
+  // negative one asks for a signed scale, so that the integers' longer side is the one in use.
+  std::vector<float> targets;
+};
+
+std::span<const WeightFormat> weight_formats();
+
+struct QuantizedWeight {
+  ir::Encoding encoding;
+  ir::Parts<ir::Tensor> parts;
+  double relative_error;  // The norm of the difference, over that of the weight.
+};
+
+// `weight` is [..., K, N]. Throws kInvalidModel if it holds NaN or an infinity.
+QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format);
+
+}  // namespace tilefuse::passes
