@@ -100,6 +100,8 @@ class IntegerArithmetic {
   int64_t row_of_ones() const { return shape_.batch.product() * shape_.rows; }
   RowEncoding row_encoding() const;
   void take_codes(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const;
+  PackedCodes pack_block(const OperandMatrix& b, Range depth, Range columns, float* scratch) const;
+  void widen_b(IntegerProduct& product, std::byte* scratch) const;
 
   const Primitives& simd_;
   const Operand& a_;
@@ -113,10 +115,12 @@ class IntegerArithmetic {
   int64_t group_bytes_ = 0;
   int64_t row_bytes_ = 0;
   Grid rows_to_encode_;
+  bool widens_b_ = false;
   int64_t tile_columns_ = 0;
   int64_t row_offset_ = 0;
   int64_t decode_offset_ = 0;
   int64_t b_offset_ = 0;
+  int64_t widened_offset_ = 0;
   int64_t scales_offset_ = 0;
   int64_t column_sums_offset_ = 0;
 };

@@ -52,6 +52,9 @@ Work IntegerArithmetic::plan(const MatMulTiles& tiles, ScratchLayout& scratch) {
   row_offset_ = scratch.take(depth);
   decode_offset_ = scratch.take(a_.decode_scratch_floats(depth));
   b_offset_ = scratch.take(b_.is_packed() ? 0 : quad_rows(b_.codes(), tiles.depth) * tiles.columns);
+  constexpr int64_t kFewestRowsToWiden = 12;
+  widens_b_ = Quads::of(b_.codes()).has_nibbles() && tiles.rows >= kFewestRowsToWiden;
+  widened_offset_ = scratch.take(widens_b_ ? quad_rows(ElementType::kUint8, tiles.depth) * tiles.columns : 0);
   scales_offset_ = scratch.take(b_.scales_scratch_floats(tiles.depth, tiles.columns));
   column_sums_offset_ = scratch.take(needs_column_sums_ ? ceil_div(tiles.depth, group_) * tiles.columns : 0);
   const int64_t bytes = ir::byte_count(ElementType::kUint8, {row_of_ones() + 1, row_bytes_});
@@ -108,6 +111,23 @@ void IntegerArithmetic::take_codes(const OperandMatrix& a, int64_t row, std::byt
   }
 }
 
+PackedCodes IntegerArithmetic::pack_block(const OperandMatrix& b, Range depth, Range columns, float* scratch) const {
+  auto* words = reinterpret_cast<uint32_t*>(scratch);
+  const int64_t panel_words = quad_rows(b_.codes(), depth.size) * kPanel;
+  for (int64_t column = 0; column < columns.size; column += kPanel, words += panel_words) {
+    pack_quad_panel(simd_, b.codes().at(depth.begin, columns.begin + column), depth.size, std::min(kPanel, columns.size - column), words);
+  }
+  return {reinterpret_cast<std::byte*>(scratch), b_.codes(), panel_words * static_cast<int64_t>(sizeof(uint32_t))};
+}
+
+void IntegerArithmetic::widen_b(IntegerProduct& product, std::byte* scratch) const {
+  PackedCodes panel = std::exchange(product.b, {scratch, b_.codes(), product.depth * kPanel});
+  for (int64_t index = 0; index < product.panels; ++index, panel.data += panel.panel_bytes) {
+    simd_.widen_nibbles(panel, product.depth, scratch + index * product.b.panel_bytes);
+  }
+  product.is_b_widened = true;
+}
+
 IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, const Tile& tile) const {
   const auto& [batch, rows, columns] = block.cell;
   const Range k = block.depth;
@@ -128,18 +148,8 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
 
   const OperandMatrix b = b_.at(batch);
   product.scales = b.scales(k, columns, tile.scratch + scales_offset_);
-  if (b_.is_packed()) {
-    product.b = b.packed(k.begin, columns.begin);
-  } else {
-    auto* words = reinterpret_cast<uint32_t*>(tile.scratch + b_offset_);
-    const int64_t panel_words = quad_rows(b_.codes(), k.size) * kPanel;
-    product.b = {reinterpret_cast<std::byte*>(words), b_.codes(),
-                 panel_words * static_cast<int64_t>(sizeof(uint32_t))};
-    for (int64_t column = 0; column < columns.size; column += kPanel, words += panel_words) {
-      pack_quad_panel(simd_, b.codes().at(k.begin, columns.begin + column), k.size,
-                      std::min(kPanel, columns.size - column), words);
-    }
-  }
+  product.b = b_.is_packed() ? b.packed(k.begin, columns.begin) : pack_block(b, k, columns, tile.scratch + b_offset_);
+  if (widens_b_) widen_b(product, reinterpret_cast<std::byte*>(tile.scratch + widened_offset_));
 
   if (needs_column_sums_) {
     IntegerProduct of_ones = product;

@@ -150,6 +150,12 @@ Scales OperandMatrix::scales(Range rows, Range columns, float* scratch) const {
   };
   if (operand_.encoding_.has_scale) result.scales = rows_of(Operand::kScale);
   if (operand_.has_zeros()) result.zeros = rows_of(Operand::kZero);
+  if (operand_.layouts_[Operand::kScale] == kPanelLayout) {
+    const PanelRow& stored = parts_[Operand::kScale];
+    const Matrix next = stored.at(blocks.begin, columns.begin + padded(columns.size));
+    result.upcoming = {next.data, next.type, stored.panel_stride * next.element_bits / 8};
+    result.upcoming_row_bytes = kPanel * next.element_bits / 8;
+  }
   return result;
 }
 

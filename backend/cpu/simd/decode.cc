@@ -2,6 +2,7 @@
 // decode in registers. Both scale each weight and then multiply, so their bits are the same.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "backend/cpu/simd/primitives.h"
@@ -23,27 +24,73 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// A reader gives a panel's code values, less a shared zero point, for each k of a step.
-template <class Kind>
-class QuadReader {
+// A reader takes one step of some panels, and calls `take(k, v, values)` with the codes' values, less a shared
+// zero point. Each vector v gets its k in order.
+
+// Every value of a nibble is a bfloat16, so two tables give its two bytes.
+class NibbleReader {
  public:
-  static constexpr int64_t kStepBytes = Kind::kStepBytes;
+  static constexpr int64_t kStepBytes = NibbleQuads::kStepBytes;
 
-  HWY_INLINE QuadReader(ElementType codes, int32_t zero)
-      : bias_(splat(static_cast<float>(Quads::of(codes).offset) * Quads::of(codes).unit +
-                    static_cast<float>(zero))) {}
-
-  HWY_INLINE Panel read(const std::byte* step, int64_t k) const {
-    Panel panel;
-    for (int64_t v = 0; v < kPanelVectors; ++v) {
-      const auto quad =
-          hn::BitCast(hn::RebindToUnsigned<Floats>(), Kind::half(vector_at<uint32_t>(step, 0, v), k / 4));
-      const WordVector shifted = hn::BitCast(kWords, hn::ShiftRightSame(quad, static_cast<int>(k % 4 * 8)));
-      const Vector number = hn::ConvertTo(kFloats, hn::And(shifted, hn::Set(kWords, 0xFF)));
-      panel[v] =
-          std::is_same_v<Kind, Fp4Quads> ? hn::MulSub(number, splat(0.5F), bias_) : hn::Sub(number, bias_);
+  HWY_INLINE NibbleReader(ElementType codes, int32_t zero) {
+    const ir::Minifloat* minifloat = ir::minifloat_of(codes);
+    std::array<uint8_t, 16> low;
+    std::array<uint8_t, 16> high;
+    for (int nibble = 0; nibble < 16; ++nibble) {
+      const float value = minifloat ? minifloat->decode(nibble) : static_cast<float>(nibble - Quads::of(codes).offset - zero);
+      low[nibble] = std::bit_cast<uint32_t>(value) >> 16;
+      high[nibble] = std::bit_cast<uint32_t>(value) >> 24;
     }
-    return panel;
+    low_ = hn::LoadDup128(kBytes, low.data());
+    high_ = hn::LoadDup128(kBytes, high.data());
+  }
+
+  template <int64_t kVectors, class Take>
+  HWY_INLINE void read(const std::byte* step, int64_t panel_bytes, Take& take) const {
+    // Interleaving the two bytes then leaves each column's lane with two consecutive k.
+    const auto by_pairs = hn::Dup128VecFromValues(kBytes, 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+#pragma GCC unroll 2
+    for (int64_t k = 0; k < kStep; k += 4) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const auto nibbles = hn::TableLookupBytes(NibbleQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4), by_pairs);
+        const auto low = hn::TableLookupBytes(low_, nibbles);
+        const auto high = hn::TableLookupBytes(high_, nibbles);
+        take_pair(hn::InterleaveLower(kBytes, low, high), k, v, take);
+        take_pair(hn::InterleaveUpper(kBytes, low, high), k + 2, v, take);
+      }
+    }
+  }
+
+ private:
+  template <class Take>
+  static HWY_INLINE void take_pair(hn::Vec<Bytes> halves, int64_t k, int64_t v, Take& take) {
+    const WordVector pair = hn::BitCast(kWords, halves);
+    take(k, v, hn::BitCast(kFloats, hn::ShiftLeft<16>(pair)));
+    take(k + 1, v, hn::BitCast(kFloats, hn::And(pair, hn::Set(kWords, ~0xFFFF))));
+  }
+
+  hn::Vec<Bytes> low_;
+  hn::Vec<Bytes> high_;
+};
+
+class ByteReader {
+ public:
+  static constexpr int64_t kStepBytes = ByteQuads::kStepBytes;
+
+  HWY_INLINE ByteReader(ElementType codes, int32_t zero) : bias_(splat(static_cast<float>(Quads::of(codes).offset + zero))) {}
+
+  template <int64_t kVectors, class Take>
+  HWY_INLINE void read(const std::byte* step, int64_t panel_bytes, Take& take) const {
+#pragma GCC unroll 8
+    for (int k = 0; k < kStep; ++k) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const auto quad = hn::BitCast(hn::RebindToUnsigned<Floats>(), ByteQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4));
+        const WordVector shifted = hn::BitCast(kWords, hn::ShiftRightSame(quad, k % 4 * 8));
+        take(k, v, hn::Sub(hn::ConvertTo(kFloats, k % 4 == 3 ? shifted : hn::And(shifted, hn::Set(kWords, 0xFF))), bias_));
+      }
+    }
   }
 
  private:
@@ -57,23 +104,45 @@ struct CodeReader {
 
   HWY_INLINE CodeReader(ElementType /*codes*/, int32_t /*zero*/) {}
 
-  HWY_INLINE Panel read(const std::byte* step, int64_t k) const {
-    return Codec::decode(reinterpret_cast<const Stored*>(step) + k * kPanel);
+  template <int64_t kVectors, class Take>
+  HWY_INLINE void read(const std::byte* step, int64_t panel_bytes, Take& take) const {
+#pragma GCC unroll 8
+    for (int64_t k = 0; k < kStep; ++k) {
+#pragma GCC unroll 4
+      for (int64_t p = 0; p < kVectors / kPanelVectors; ++p) {
+        const Panel panel = Codec::decode(reinterpret_cast<const Stored*>(step + p * panel_bytes) + k * kPanel);
+        for (int64_t v = 0; v < kPanelVectors; ++v) take(k, p * kPanelVectors + v, panel[v]);
+      }
+    }
   }
 };
 
-template <class Kind>
-void unpack_as(const PackedCodes& codes, int64_t depth, float* to) {
-  const QuadReader<Kind> reader(codes.type, 0);
-  const std::byte* step = codes.data;
-  for (; depth > 0; depth -= kStep, step += Kind::kStepBytes) {
-#pragma GCC unroll 8
-    for (int64_t k = 0; k < kStep; ++k, to += kPanel) {
-      const Panel panel = reader.read(step, k);
-      for (int64_t v = 0; v < kPanelVectors; ++v) write(panel[v], to + v * kLanes);
-    }
+struct Store {
+  float* to;
+
+  HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) const { write(values, to + k * kPanel + v * kLanes); }
+};
+
+template <class Reader>
+void unpack_with(const PackedCodes& codes, int64_t depth, float* to) {
+  const Reader reader(codes.type, 0);
+  Store store{to};
+  for (const std::byte* step = codes.data; depth > 0; depth -= kStep, step += Reader::kStepBytes, store.to += kStep * kPanel) {
+    reader.template read<kPanelVectors>(step, 0, store);
   }
 }
+
+template <bool kHasZeros, int64_t kRows, int64_t kPanels>
+struct ScaleAndAdd {
+  Tile<kRows, kPanels> tile;
+  const ScaleCursor<kPanels>& cursor;
+  const float* a;
+  int64_t a_stride;
+
+  HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) {
+    tile.add(a + k, a_stride, v, hn::Mul(kHasZeros ? hn::Sub(values, cursor.zero(v)) : values, cursor.scale(v)));
+  }
+};
 
 // Each sum waits for the last one, so the multipliers need at least four in flight.
 template <int64_t kRows>
@@ -85,31 +154,17 @@ HWY_NOINLINE void multiply_few(const Product& product, const PackedCodes& codes,
   const Reader reader(codes.type, kHasZeros ? 0 : scales.shared_zero);
   const int64_t panel_bytes = codes.panel_bytes;
   for (; panel + kPanels <= product.panels; panel += kPanels) {
-    const float* a = product.a;
     const std::byte* b = codes.data + panel * panel_bytes;
-    ScaleCursor cursor(scales, panel);
+    ScaleCursor<kPanels> cursor(scales, panel);
     for (int64_t done = 0; done < product.depth; done += kSumLength) {
-      Tile<kRows, kPanels> tile;
-      for (int64_t left = std::min(kSumLength, product.depth - done); left > 0; left -= kStep) {
-        for (int64_t p = 0; p < kPanels; ++p) {
-          for (int64_t line = 0; line < Reader::kStepBytes; line += kWordRowBytes)
-            prefetch_weights(b + p * panel_bytes + line);
-        }
-#pragma GCC unroll 8
-        for (int64_t k = 0; k < kStep; ++k) {
-          std::array<Vector, kPanels * kPanelVectors> weights;
-#pragma GCC unroll 4
-          for (int64_t v = 0; v < kPanels * kPanelVectors; ++v) {
-            const Vector code = reader.read(b + v / kPanelVectors * panel_bytes, k)[v % kPanelVectors];
-            weights[v] = hn::Mul(kHasZeros ? hn::Sub(code, cursor.zero(v)) : code, cursor.scale(v));
-          }
-          tile.add(a + k, product.a_stride, weights);
-        }
-        a += kStep;
+      ScaleAndAdd<kHasZeros, kRows, kPanels> run{{}, cursor, product.a + done, product.a_stride};
+      for (const float* end = run.a + std::min(kSumLength, product.depth - done); run.a != end; run.a += kStep) {
+        prefetch_step<kPanels, Reader::kStepBytes>(b, panel_bytes);
+        reader.template read<kPanels * kPanelVectors>(b, panel_bytes, run);
         b += Reader::kStepBytes;
         cursor.advance(kStep);
       }
-      tile.store(product.c + panel * kPanel, product.c_stride, product.accumulate || done > 0);
+      run.tile.store(product.c + panel * kPanel, product.c_stride, product.accumulate || done > 0);
     }
   }
   if constexpr (kPanels > 1) {
@@ -151,7 +206,7 @@ void pack_quads(const float* numbers, int64_t depth, ElementType codes, uint32_t
 }
 
 void unpack_quads(const PackedCodes& codes, int64_t depth, float* to) {
-  for_quads_of(codes.type, unpack_as<ByteQuads>, unpack_as<NibbleQuads>, unpack_as<Fp4Quads>)(codes, depth,
+  (Quads::of(codes.type).has_nibbles() ? unpack_with<NibbleReader> : unpack_with<ByteReader>)(codes, depth,
                                                                                               to);
 }
 
@@ -178,12 +233,8 @@ void apply_scales(float* values, int64_t rows, int64_t padded_columns, int64_t s
 
 PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros) {
   if (ir::has_integer_products(codes)) {
-    if (has_zeros) {
-      return for_quads_of<PackedMultiply>(codes, multiply_packed<QuadReader<ByteQuads>, true>,
-                                          multiply_packed<QuadReader<NibbleQuads>, true>, nullptr);
-    }
-    return for_quads_of(codes, multiply_packed<QuadReader<ByteQuads>>,
-                        multiply_packed<QuadReader<NibbleQuads>>, multiply_packed<QuadReader<Fp4Quads>>);
+    if (Quads::of(codes).has_nibbles()) return has_zeros ? multiply_packed<NibbleReader, true> : multiply_packed<NibbleReader>;
+    return has_zeros ? multiply_packed<ByteReader, true> : multiply_packed<ByteReader>;
   }
   if (has_zeros) return nullptr;
   switch (codes) {

@@ -20,6 +20,7 @@ PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros);
 
 int64_t group_bytes(int64_t group, ElementType weights);
 void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
+void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to);
 void multiply_integers(const IntegerProduct& product);
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

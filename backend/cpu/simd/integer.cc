@@ -85,6 +85,8 @@ struct Wide : ByteQuads {
   static HWY_INLINE WordVector total(WordVector sum) { return sum; }
 };
 
+struct WidenedNibbles : ByteQuads {};
+
 using ForBytes = std::conditional_t<kHasDot, Dot<ByteQuads>, Wide>;
 template <class Kind>
 using ForNibbles = std::conditional_t<kHasDot, Dot<Kind>, Pairs<Kind>>;
@@ -102,9 +104,10 @@ HWY_INLINE T fetch(const std::byte* address) {
   return value;
 }
 
-template <class Method, int64_t kRows, int64_t kVectors>
+template <class Method, int64_t kRows, int64_t kPanels>
 class GroupSums {
  public:
+  static constexpr int64_t kVectors = kPanels * kPanelVectors;
   static constexpr int64_t kActivationBytes = Method::kParts * sizeof(int32_t);  // Of a step.
 
   HWY_INLINE GroupSums(const std::byte* headers, int64_t a_stride) : headers_(headers), a_stride_(a_stride) {
@@ -113,6 +116,8 @@ class GroupSums {
   }
 
   HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes) {
+    // Widened weights are in the cache already.
+    if constexpr (!std::is_base_of_v<WidenedNibbles, Method>) prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes);
 #pragma GCC unroll 4
     for (int64_t part = 0; part < Method::kParts; ++part) {
       std::array<WordVector, kVectors> weights;
@@ -131,7 +136,7 @@ class GroupSums {
   }
 
   // Adds the sums to c, where nothing is left to correct.
-  HWY_INLINE void scale_into(float* c, int64_t c_stride, const ScaleCursor& cursor) const {
+  HWY_INLINE void scale_into(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor) const {
     std::array<Vector, kVectors> scales;
     for (int64_t v = 0; v < kVectors; ++v) scales[v] = cursor.scale(v);
 #pragma GCC unroll 8
@@ -144,7 +149,7 @@ class GroupSums {
   }
 
   // The same for any product. `column_sums` and `exact` may be null.
-  HWY_INLINE void finish(float* c, int64_t c_stride, const ScaleCursor& cursor, const int32_t* column_sums,
+  HWY_INLINE void finish(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor, const int32_t* column_sums,
                          int32_t* exact) const {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) {
@@ -179,7 +184,7 @@ class GroupSums {
 
 template <class Method, int64_t kRows, int64_t kPanels>
 HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int64_t panel) {
-  using Sums = GroupSums<Method, kRows, kPanels * kPanelVectors>;
+  using Sums = GroupSums<Method, kRows, kPanels>;
   const int64_t a_stride = product.a_stride;
   const int64_t c_stride = product.c_stride;
   const int64_t panel_bytes = product.b.panel_bytes;
@@ -188,27 +193,31 @@ HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int6
   const std::byte* b = product.b.data + panel * panel_bytes;
   const int64_t corner = row * c_stride + panel * kPanel;
   float* c = product.c + corner;
-  ScaleCursor cursor(product.scales, panel);
-  const bool is_simple = !cursor.has_zeros() && !product.column_sums && !product.exact;
+  ScaleCursor<kPanels> cursor(product.scales, panel);
+  int64_t left = product.depth;
 
-  for (int64_t left = product.depth, index = 0; left > 0; left -= group, ++index) {
+  // Nearly every quantized model has these groups, and their loop is short enough for its overhead to show.
+  constexpr int64_t kUsualGroup = 32;
+  if (group == kUsualGroup && !cursor.has_zeros() && !product.column_sums && !product.exact) {
+    for (; left >= kUsualGroup; left -= kUsualGroup) {
+      Sums sums(a, a_stride);
+      a += sizeof(GroupHeader);
+#pragma GCC unroll 4
+      for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes) sums.add_step(a, b, panel_bytes);
+      sums.scale_into(c, c_stride, cursor);
+      cursor.advance(kUsualGroup);
+    }
+  }
+
+  for (int64_t index = 0; left > 0; left -= group, ++index) {
     Sums sums(a, a_stride);
     a += sizeof(GroupHeader);
-    const std::byte* end = a + std::min(left, group) / kStep * Sums::kActivationBytes;
-    do {
-      for (int64_t p = 0; p < kPanels; ++p) {
-        for (int64_t line = 0; line < Method::kStepBytes; line += kWordRowBytes)
-          prefetch_weights(b + p * panel_bytes + line);
-      }
-      sums.add_step(a, b, panel_bytes);
-      b += Method::kStepBytes;
-    } while ((a += Sums::kActivationBytes) != end);
-
-    if (HWY_LIKELY(is_simple)) {
+#pragma GCC unroll 1
+    for (int64_t k = std::min(left, group); k > 0; k -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes) sums.add_step(a, b, panel_bytes);
+    if (!cursor.has_zeros() && !product.column_sums && !product.exact) {
       sums.scale_into(c, c_stride, cursor);
     } else {
-      sums.finish(c, c_stride, cursor,
-                  product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
+      sums.finish(c, c_stride, cursor, product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
                   product.exact ? product.exact + index * product.rows * c_stride + corner : nullptr);
     }
     cursor.advance(group);
@@ -230,6 +239,18 @@ void multiply_panels(const IntegerProduct& product, int64_t panel) {
     }
   }
   if constexpr (kPanels > 1) multiply_panels<Method, 1>(product, panel);
+}
+
+template <class Kind>
+void widen_as(const std::byte* step, int64_t depth, std::byte* to) {
+  for (; depth > 0; depth -= kStep, step += Kind::kStepBytes) {
+    prefetch_step<1, Kind::kStepBytes>(step, 0);
+    for (int64_t half = 0; half < 2; ++half) {
+      for (int64_t v = 0; v < kPanelVectors; ++v, to += sizeof(WordVector)) {
+        hn::StoreU(Kind::half(vector_at<uint32_t>(step, 0, v), half), kBytes, reinterpret_cast<uint8_t*>(to));
+      }
+    }
+  }
 }
 
 // Activations are encoded in vectors of at most one step.
@@ -308,9 +329,16 @@ void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, st
   (is_wide(encoding.weights) ? encode_groups<!kHasDot> : encode_groups<false>)(row, depth, encoding, to);
 }
 
+void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to) {
+  (codes.type == ElementType::kFloat4E2m1 ? widen_as<Fp4Quads> : widen_as<NibbleQuads>)(codes.data, depth, to);
+}
+
 void multiply_integers(const IntegerProduct& product) {
-  for_quads_of(product.b.type, multiply_panels<ForBytes>, multiply_panels<ForNibbles<NibbleQuads>>,
-               multiply_panels<ForNibbles<Fp4Quads>>)(product, 0);
+  const auto multiply = !Quads::of(product.b.type).has_nibbles()     ? multiply_panels<ForBytes>
+                        : product.is_b_widened                       ? multiply_panels<ForNibbles<WidenedNibbles>>
+                        : product.b.type == ElementType::kFloat4E2m1 ? multiply_panels<ForNibbles<Fp4Quads>>
+                                                                     : multiply_panels<ForNibbles<NibbleQuads>>;
+  multiply(product, 0);
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

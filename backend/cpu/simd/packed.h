@@ -55,6 +55,9 @@ struct Scales {
   int64_t row_stride;
   int64_t block;
   int64_t left_in_first_block;
+  // The stored scales of the panels that come next, to fetch into the cache along the way.
+  PackedCodes upcoming{};
+  int64_t upcoming_row_bytes = 0;
 };
 
 // An integer product takes a row of activations in groups along k. Each is this header and then its codes,
@@ -86,6 +89,7 @@ struct IntegerProduct {
   const std::byte* a;
   int64_t a_stride;
   PackedCodes b;
+  bool is_b_widened = false;  // By widen_nibbles.
   Scales scales;
   float* c;
   int64_t c_stride;

@@ -48,8 +48,7 @@ constexpr Primitives kPrimitives{kName,
                                  apply_scales,
                                  find_packed_multiply,
                                  group_bytes,
-                                 encode_row,
-                                 multiply_integers};
+                                 encode_row, widen_nibbles, multiply_integers};
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 

@@ -19,9 +19,12 @@ inline constexpr Bytes kBytes;
 inline constexpr int64_t kWordRowBytes = kPanel * sizeof(uint32_t);
 
 // One row is bound by memory, and the hardware's prefetcher starts afresh on each page.
-HWY_INLINE void prefetch_weights(const std::byte* current) {
+template <int64_t kPanels, int64_t kStepBytes>
+HWY_INLINE void prefetch_step(const std::byte* current, int64_t panel_bytes) {
   constexpr int64_t kDistance = 2048;
-  __builtin_prefetch(current + kDistance);
+  for (int64_t p = 0; p < kPanels; ++p) {
+    for (int64_t line = 0; line < kStepBytes; line += kWordRowBytes) __builtin_prefetch(current + p * panel_bytes + line + kDistance);
+  }
 }
 
 // The three kinds of quads. `half` gives the unsigned numbers of the first or the last four k of a step.
@@ -53,28 +56,18 @@ struct Fp4Quads {
   }
 };
 
-// Picks one of three things by the kind of quads that holds `codes`.
-template <class T>
-T for_quads_of(ElementType codes, T bytes, T nibbles, T fp4) {
-  return codes == ElementType::kFloat4E2m1 ? fp4 : Quads::of(codes).has_nibbles() ? nibbles : bytes;
-}
-
 // Follows the scales and zeros of some panels along k.
+template <int64_t kPanels>
 class ScaleCursor {
  public:
   HWY_INLINE ScaleCursor(const Scales& all, int64_t panel)
-      : all_(all),
-        scales_(all.scales.data + panel * all.scales.panel_stride),
-        left_(all.left_in_first_block),
-        zeros_(all.zeros.data ? all.zeros.data + panel * all.zeros.panel_stride : nullptr) {}
+      : all_(all), scales_(all.scales.data + panel * all.scales.panel_stride),
+        zeros_(all.zeros.data ? all.zeros.data + panel * all.zeros.panel_stride : nullptr),
+        upcoming_(all.upcoming.data + panel * all.upcoming.panel_bytes), left_(all.left_in_first_block) {}
 
   HWY_INLINE bool has_zeros() const { return zeros_ != nullptr; }
-  HWY_INLINE Vector scale(int64_t v) const {
-    return read(vector_at<float>(scales_, all_.scales.panel_stride, v));
-  }
-  HWY_INLINE Vector zero(int64_t v) const {
-    return read(vector_at<float>(zeros_, all_.zeros.panel_stride, v));
-  }
+  HWY_INLINE Vector scale(int64_t v) const { return read(vector_at<float>(scales_, all_.scales.panel_stride, v)); }
+  HWY_INLINE Vector zero(int64_t v) const { return read(vector_at<float>(zeros_, all_.zeros.panel_stride, v)); }
 
   // `depth` must not reach past the end of the block.
   HWY_INLINE void advance(int64_t depth) {
@@ -82,14 +75,16 @@ class ScaleCursor {
     left_ = all_.block;
     scales_ += kPanel;
     if (zeros_) zeros_ += kPanel;
-    prefetch_weights(reinterpret_cast<const std::byte*>(scales_));
+    for (int64_t p = 0; p < kPanels; ++p) __builtin_prefetch(upcoming_ + p * all_.upcoming.panel_bytes, 0, /*to the L2 cache*/ 2);
+    upcoming_ += all_.upcoming_row_bytes;
   }
 
  private:
   const Scales& all_;
   const float* scales_;
-  int64_t left_;
   const float* zeros_;
+  const std::byte* upcoming_;
+  int64_t left_;
 };
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

@@ -26,23 +26,23 @@ class Tile {
     }
   }
 
-  // Adds the product of one column of a and one row of weights.
-  HWY_INLINE void add(const float* a, int64_t a_stride, const std::array<Vector, kVectors>& weights) {
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) {
-      const Vector factor = splat(a[row * a_stride]);
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v)
-        sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
-    }
-  }
-
-  // The same for a row of float32 panels.
+  // Adds the product of one column of a and one row of b.
   HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
     std::array<Vector, kVectors> weights;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
-    add(a, a_stride, weights);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Vector factor = splat(a[row * a_stride]);
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
+    }
+  }
+
+  // The same for one vector of that row.
+  HWY_INLINE void add(const float* a, int64_t a_stride, int64_t v, Vector weights) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) sums_[row][v] = pinned(hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]));
   }
 
   HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) const {
