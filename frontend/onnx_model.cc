@@ -4,6 +4,7 @@
 #include <onnx/onnx_pb.h>
 
 #include <limits>
+#include <ranges>
 
 #include "frontend/tensor_proto.h"
 #include "support/error.h"
@@ -38,11 +39,6 @@ void parse_binary(std::string_view bytes, onnx::ModelProto& model) {
 
 std::string normal_domain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
 
-template <class Repeated>
-auto to_vector(const Repeated& repeated) {
-  return std::vector<typename Repeated::value_type>(repeated.begin(), repeated.end());
-}
-
 class Converter {
  public:
   Converter(std::shared_ptr<const onnx::ModelProto> proto, const std::filesystem::path& path)
@@ -58,9 +54,9 @@ class Converter {
     for (const onnx::TensorProto& weight : graph.initializer())
       model.initializers[weight.name()] = tensor(weight);
     for (const onnx::FunctionProto& source : proto_->functions()) {
-      OnnxFunction function{to_vector(source.input()), attributes(source.attribute_proto()),
-                            body(source.node(), source.opset_import())};
-      function.body.outputs = to_vector(source.output());
+      OnnxFunction function{std::ranges::to<std::vector>(source.input()),
+                            attributes(source.attribute_proto()), body(source.node(), source.opset_import())};
+      function.body.outputs = std::ranges::to<std::vector>(source.output());
       model.functions[{normal_domain(source.domain()), source.name(), source.overload()}] =
           std::move(function);
     }
@@ -83,8 +79,8 @@ class Converter {
       case onnx::AttributeProto::INT: return source.i();
       case onnx::AttributeProto::FLOAT: return source.f();
       case onnx::AttributeProto::STRING: return source.s();
-      case onnx::AttributeProto::INTS: return to_vector(source.ints());
-      case onnx::AttributeProto::FLOATS: return to_vector(source.floats());
+      case onnx::AttributeProto::INTS: return std::ranges::to<std::vector>(source.ints());
+      case onnx::AttributeProto::FLOATS: return std::ranges::to<std::vector>(source.floats());
       case onnx::AttributeProto::TENSOR: return tensor(source.t());
       default: return std::monostate();
     }
@@ -106,8 +102,8 @@ class Converter {
       const bool named = !node.name().empty() || node.output().empty();
       result.nodes.push_back({named ? node.name() : fmt::format("{}:{}", node.op_type(), node.output(0)),
                               {normal_domain(node.domain()), node.op_type(), node.overload()},
-                              to_vector(node.input()),
-                              to_vector(node.output()),
+                              std::ranges::to<std::vector>(node.input()),
+                              std::ranges::to<std::vector>(node.output()),
                               attributes(node.attribute())});
     }
     return result;

@@ -34,6 +34,13 @@ std::string format_attributes(const Attributes& attributes);
 void parse(std::string_view name, ElementType& type);
 void parse(std::string_view name, Function& function);
 
+// For an op's `fields`: one that is neither saved nor printed while it has its default.
+template <class Field>
+void visit_optional(const auto& visit, std::string_view name, Field& field,
+                    const std::remove_const_t<Field>& usual = {}) {
+  if (!std::is_const_v<Field> || field != usual) visit(name, field);
+}
+
 template <class Field>
 Attribute::Value to_attribute(const Field& field) {
   if constexpr (std::is_enum_v<Field>) {

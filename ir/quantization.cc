@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "support/error.h"
 #include "support/text.h"
@@ -16,6 +18,20 @@ Shape blocks_of(const Shape& codes, const Axes& block) {
         block[axis] == Encoding::kWhole ? 1 : floor_div(codes[axis] + (block[axis] - 1), block[axis]));
   }
   return shape;
+}
+
+void rotate_blocks(float* values, int64_t count, int64_t stride, float factor) {
+  std::array<float, kRotationBlock> block;
+  for (; count >= kRotationBlock; count -= kRotationBlock, values += kRotationBlock * stride) {
+    for (int64_t i = 0; i < kRotationBlock; ++i) block[i] = values[i * stride] * factor;
+    for (int64_t distance = 1; distance < kRotationBlock; distance *= 2) {
+      for (int64_t i = 0; i < kRotationBlock; ++i) {
+        if ((i & distance) == 0)
+          block[i] += std::exchange(block[i + distance], block[i] - block[i + distance]);
+      }
+    }
+    for (int64_t i = 0; i < kRotationBlock; ++i) values[i * stride] = block[i];
+  }
 }
 
 Type Encoding::infer(Inference& inference, const Parts<Type>& all) const {

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "ir/attributes.h"
 #include "ir/inference.h"
 #include "ir/tensor.h"
 
@@ -38,13 +39,13 @@ struct Encoding {
 
   // `prefix` tells the operands of one op apart.
   void fields(this auto& self, const auto& visit, const std::string& prefix = "") {
-    visit(prefix + "scaled", self.has_scale);
+    visit_optional(visit, prefix + "scaled", self.has_scale);
     if (!self.has_scale) return;
     visit(prefix + "block", self.block);
-    visit(prefix + "decoded", self.decoded);
-    visit(prefix + "zero_point", self.has_zero_point);
-    visit(prefix + "outer_scale", self.has_outer_scale);
-    visit(prefix + "rounded", self.rounded);
+    visit_optional(visit, prefix + "decoded", self.decoded, ElementType::kFloat32);
+    visit_optional(visit, prefix + "zero_point", self.has_zero_point);
+    visit_optional(visit, prefix + "outer_scale", self.has_outer_scale);
+    visit_optional(visit, prefix + "rounded", self.rounded, ElementType::kFloat32);
   }
 
   // The inputs that it takes besides the codes.
@@ -78,6 +79,12 @@ struct Encoding {
 
   friend bool operator==(const Encoding&, const Encoding&) = default;
 };
+
+// Multiplies each whole block of kRotationBlock values by `factor` and by Hadamard's matrix H, whose entries
+// are 1 and -1. As H H = 32 I, a product is unchanged if one operand takes a factor of 1/32 and the other
+// of 1. But an outlier is spread over its block, and no longer costs its neighbours their precision.
+inline constexpr int64_t kRotationBlock = 32;
+void rotate_blocks(float* values, int64_t count, int64_t stride, float factor);
 
 // The shape of the scales for codes of this shape.
 Shape blocks_of(const Shape& codes, const Axes& block);

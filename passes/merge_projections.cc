@@ -72,7 +72,7 @@ bool are_alike(const MatMulParts& first, const MatMulParts& second) {
   };
   const ir::Encoding& encoding = first.b.encoding;
   return first.a == second.a && first.op.int8_activations == second.op.int8_activations &&
-         encoding == second.b.encoding &&
+         first.op.rotated == second.op.rotated && encoding == second.b.encoding &&
          std::ranges::equal(encoding.inputs(first.b.parts), encoding.inputs(second.b.parts), can_be_joined);
 }
 

@@ -85,8 +85,14 @@ class WeightQuantizer {
     const ir::Tensor exact = *weight->constant();
     QuantizedLayer layer{.shape = exact.shape, .bytes_before = ir::byte_count(exact.type, exact.shape)};
     for (const Node* reader : readers_[weight]) ir::merge_origins(layer.nodes, reader->origins);
+    std::vector<Node*> tied = lookups_;
+    std::erase_if(tied, [&](const Node* lookup) {
+      const ir::Tensor* table = lookup->input(0)->constant();
+      return !table || !same_matrix(table->transposed(ir::Axes{1, 0}), exact);
+    });
+    const bool rotates = tied.empty() && gains_by_rotation(readers_[weight]);
     const QuantizedWeight quantized =
-        with_context(ir::describe(layer.nodes), [&] { return quantize(exact, format_); });
+        with_context(ir::describe(layer.nodes), [&] { return quantize(exact, format_, rotates); });
     layer.relative_error = quantized.relative_error;
 
     ir::Values inputs;
@@ -96,16 +102,29 @@ class WeightQuantizer {
     }
     const QuantizedOperand operand{quantized.encoding,
                                    quantized.encoding.parts<Value*>(inputs[0], std::span(inputs).subspan(1))};
-    for (Node* reader : readers_[weight]) feed(reader, 1, operand);
-    for (Node* lookup : lookups_) {
-      const ir::Tensor* table = lookup->input(0)->constant();
-      if (!table || !same_matrix(table->transposed(ir::Axes{1, 0}), exact)) continue;
+    for (Node* reader : readers_[weight]) rotates ? fuse_rotated(*reader, operand) : feed(reader, 1, operand);
+    for (Node* lookup : tied) {
       QuantizedOperand rows = operand;
       rows.transpose(graph_);
       feed(lookup, 0, rows);
       ir::merge_origins(layer.nodes, lookup->origins);
     }
     return layer;
+  }
+
+  // Against weights of fewer bits, the activations' rounding is too small an error to matter.
+  bool gains_by_rotation(std::span<Node* const> matmuls) const {
+    const auto rounds = [](const Node* node) { return node->op().as<ir::MatMul>()->int8_activations; };
+    return format_.codes == ElementType::kInt8 && format_.block_size % ir::MatMul::kIntegerStep == 0 &&
+           std::ranges::all_of(matmuls, rounds);
+  }
+
+  // A rotated weight means nothing without its matmul, so it is never a value of its own.
+  void fuse_rotated(const Node& reader, const QuantizedOperand& weight) {
+    MatMulParts matmul = MatMulParts::of(reader);
+    matmul.b = weight;
+    matmul.op.rotated = true;
+    graph_.replace(reader.output(), matmul.add_to(graph_, reader.origins));
   }
 
   void feed(Node* reader, size_t position, const QuantizedOperand& operand) {

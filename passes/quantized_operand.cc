@@ -48,7 +48,10 @@ Value* MatMulParts::add_to(ir::Graph& graph, const ir::Origins& origins) const {
     inputs.insert(inputs.end(), own.begin() + 1, own.end());
   }
   inputs.insert(inputs.end(), sides.begin(), sides.end());
-  return graph.add(ir::MatMul{op.epilogue, a.encoding, b.encoding, op.int8_activations}, inputs, origins);
+  ir::MatMul whole = op;
+  whole.a = a.encoding;
+  whole.b = b.encoding;
+  return graph.add(whole, inputs, origins);
 }
 
 }  // namespace tilefuse::passes

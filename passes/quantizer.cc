@@ -20,6 +20,18 @@ std::span<float> floats_of(const ir::Tensor& dense) {
   return {reinterpret_cast<float*>(dense.data), static_cast<size_t>(dense.count())};
 }
 
+void rotate_columns(const ir::Tensor& dense) {
+  const int64_t depth = dense.shape[dense.rank() - 2];
+  const int64_t columns = dense.shape.back();
+  for (int64_t first = 0; first < dense.count(); first += depth * columns) {
+    tbb::parallel_for(int64_t{0}, depth / ir::kRotationBlock, [&](int64_t band) {
+      float* row = floats_of(dense).data() + first + band * ir::kRotationBlock * columns;
+      for (int64_t column = 0; column < columns; ++column)
+        ir::rotate_blocks(row + column, ir::kRotationBlock, columns, 1);
+    });
+  }
+}
+
 // The nearest code to a number, for a type of at most 8 bits.
 class Rounder {
  public:
@@ -160,7 +172,7 @@ double narrow(const ir::Tensor& weight, ElementType type, QuantizedWeight& resul
 // HiFloat8 is at its most precise below 16.
 std::span<const WeightFormat> weight_formats() {
   static const std::array<WeightFormat, 8> formats{{
-      {"int8", kInt8, kBfloat16, 32, false, {127}},
+      {"int8", kInt8, kBfloat16, 32, false, {127, 126, 125, 124}},
       {"int4", kInt4, kBfloat16, 32, false, {-8, -7.5, -7, -8.5}},
       {"mxfp4", kFloat4E2m1, kFloat8E8m0, 32, false, {6, 12}},
       {"nvfp4", kFloat4E2m1, kFloat8E4m3fn, 16, false, {6, 4, 6.5}},
@@ -172,8 +184,9 @@ std::span<const WeightFormat> weight_formats() {
   return formats;
 }
 
-QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format) {
+QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format, bool rotates) {
   const ir::Tensor exact = ir::Tensor{weight}.cast(kFloat32);
+  if (rotates) rotate_columns(exact);
   double squared_norm = 0;
   float largest = 0;
   for (const float value : floats_of(exact)) {

@@ -27,7 +27,8 @@ struct QuantizedWeight {
   double relative_error;  // The norm of the difference, over that of the weight.
 };
 
-// `weight` is [..., K, N]. Throws kInvalidModel if it holds NaN or an infinity.
-QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format);
+// `weight` is [..., K, N], and is first rotated along K if so asked. Throws kInvalidModel if it holds NaN or
+// an infinity.
+QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format, bool rotates);
 
 }  // namespace tilefuse::passes

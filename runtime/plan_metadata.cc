@@ -1,6 +1,7 @@
 #include "runtime/plan_metadata.h"
 
 #include <map>
+#include <ranges>
 
 #include "runtime/plan.pb.h"
 #include "runtime/plan_builder.h"
@@ -26,11 +27,6 @@ Stored number_in(const auto& table, auto value) {
 const auto& at(const auto& table, uint64_t index) {
   if (index >= table.size()) fail(ErrorKind::kInvalidPlan, "an index, {}, is out of range", index);
   return table[index];
-}
-
-template <class Repeated>
-auto to_vector(const Repeated& repeated) {
-  return std::vector<typename Repeated::value_type>(repeated.begin(), repeated.end());
 }
 
 template <class Enumeration>
@@ -211,8 +207,9 @@ class Decoder {
         source.length() > available - source.offset()) {
       fail(ErrorKind::kInvalidPlan, "a weight is misaligned, or lies outside the file");
     }
-    return {parsed<ElementType>(source.element_type()), ir::Extents(to_vector(source.shape())),
-            source.layout(), weights.slice(source.offset(), source.length())};
+    return {parsed<ElementType>(source.element_type()),
+            ir::Extents(std::ranges::to<std::vector>(source.shape())), source.layout(),
+            weights.slice(source.offset(), source.length())};
   }
 
   static ir::Program program(const schema::Program& source) {
@@ -224,7 +221,8 @@ class Decoder {
       } else if (instruction.has_literal()) {
         result.literal(instruction.literal(), type);
       } else {
-        result.apply(parsed<ir::Function>(instruction.function()), to_vector(instruction.operands()), type);
+        result.apply(parsed<ir::Function>(instruction.function()),
+                     std::ranges::to<std::vector>(instruction.operands()), type);
       }
     }
     return result;
@@ -235,7 +233,7 @@ class Decoder {
       case schema::Attribute::kInteger: return source.integer();
       case schema::Attribute::kReal: return source.real();
       case schema::Attribute::kWord: return source.word();
-      case schema::Attribute::kIntegers: return to_vector(source.integers().values());
+      case schema::Attribute::kIntegers: return std::ranges::to<std::vector>(source.integers().values());
       case schema::Attribute::kSize: return at(sizes_, source.size());
       case schema::Attribute::kSizes: return shape(source.sizes().values());
       case schema::Attribute::kProgram: return program(source.program());
@@ -251,10 +249,10 @@ class Decoder {
     for (const schema::Destination& destination : source.destinations()) {
       const Buffer buffer = destination.has_output() ? Buffer{Buffer::Kind::kOutput, destination.output()}
                                                      : Buffer{Buffer::Kind::kSlot, destination.slot()};
-      destinations.push_back({buffer, to_vector(destination.axis_order())});
+      destinations.push_back({buffer, std::ranges::to<std::vector>(destination.axis_order())});
     }
-    return {ir::make_op(source.op(), attributes), to_vector(source.inputs()), std::move(destinations),
-            to_vector(source.nodes()),
+    return {ir::make_op(source.op(), attributes), std::ranges::to<std::vector>(source.inputs()),
+            std::move(destinations), std::ranges::to<std::vector>(source.nodes()),
             Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth()}};
   }
 

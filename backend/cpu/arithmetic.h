@@ -99,6 +99,7 @@ class IntegerArithmetic {
   // The row after all of a's. Its product is the sums of b's columns.
   int64_t row_of_ones() const { return shape_.batch.product() * shape_.rows; }
   RowEncoding row_encoding() const;
+  void round_values(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const;
   void take_codes(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const;
   PackedCodes pack_block(const OperandMatrix& b, Range depth, Range columns, float* scratch) const;
   void widen_b(IntegerProduct& product, std::byte* scratch) const;
@@ -107,6 +108,7 @@ class IntegerArithmetic {
   const Operand& a_;
   const Operand& b_;
   int64_t rounding_block_;
+  bool rotates_;
   bool gives_int32_;
   bool needs_column_sums_;
 

@@ -28,6 +28,7 @@ IntegerArithmetic::IntegerArithmetic(const KernelContext& context, const Operand
       a_(a),
       b_(b),
       rounding_block_(op_of(context).rounding_block(context.plan.types_of(context.step.inputs))),
+      rotates_(op_of(context).rotated),
       gives_int32_(context.plan.values[context.step.outputs[0]].type.element == ElementType::kInt32),
       needs_column_sums_(rounding_block_ == 0 && (a.encoding().has_zero_point || shift_of(a.codes()) != 0)) {}
 
@@ -70,23 +71,27 @@ void IntegerArithmetic::prepare(const Tile& tile) const {
   const Grid::Cell cell = rows_to_encode_[tile.index];
   const OperandMatrix a = a_.at(cell.batch);
   const int64_t first_row = tile.index / rows_to_encode_.rows.count() * shape_.rows;
-  float* values = tile.scratch + row_offset_;
+
   for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
     std::byte* to = encoded_row(tile, first_row + row);
-    if (rounding_block_ == 0) {
-      take_codes(a, row, to, tile.scratch);
-    } else if (const Matrix stored = a.codes().first.at(row, 0);
-               a_.is_plain_float() && stored.has_float_rows()) {
-      simd_.encode_row(stored.floats(), shape_.depth, row_encoding(), to);
-    } else {
-      a.decode({row, 1}, {0, shape_.depth}, values, padded(shape_.depth), tile.scratch + decode_offset_);
-      simd_.encode_row(values, shape_.depth, row_encoding(), to);
-    }
+    rounding_block_ > 0 ? round_values(a, row, to, tile.scratch) : take_codes(a, row, to, tile.scratch);
   }
   if (needs_column_sums_ && tile.index == 0) {
-    std::fill_n(values, shape_.depth, 1);
-    simd_.encode_row(values, shape_.depth, row_encoding(), encoded_row(tile, row_of_ones()));
+    float* ones = tile.scratch + row_offset_;
+    std::fill_n(ones, shape_.depth, 1);
+    simd_.encode_row(ones, shape_.depth, row_encoding(), encoded_row(tile, row_of_ones()));
   }
+}
+
+void IntegerArithmetic::round_values(const OperandMatrix& a, int64_t row, std::byte* to,
+                                     float* scratch) const {
+  float* own = scratch + row_offset_;
+  const Matrix stored = a.codes().first.at(row, 0);
+  const float* values = a_.is_plain_float() && stored.has_float_rows() ? stored.floats() : own;
+  if (values == own)
+    a.decode({row, 1}, {0, shape_.depth}, own, padded(shape_.depth), scratch + decode_offset_);
+  if (rotates_) simd_.rotate_row(std::exchange(values, own), shape_.depth, own);
+  simd_.encode_row(values, shape_.depth, row_encoding(), to);
 }
 
 void IntegerArithmetic::take_codes(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const {
@@ -111,13 +116,16 @@ void IntegerArithmetic::take_codes(const OperandMatrix& a, int64_t row, std::byt
   }
 }
 
-PackedCodes IntegerArithmetic::pack_block(const OperandMatrix& b, Range depth, Range columns, float* scratch) const {
+PackedCodes IntegerArithmetic::pack_block(const OperandMatrix& b, Range depth, Range columns,
+                                          float* scratch) const {
   auto* words = reinterpret_cast<uint32_t*>(scratch);
   const int64_t panel_words = quad_rows(b_.codes(), depth.size) * kPanel;
   for (int64_t column = 0; column < columns.size; column += kPanel, words += panel_words) {
-    pack_quad_panel(simd_, b.codes().at(depth.begin, columns.begin + column), depth.size, std::min(kPanel, columns.size - column), words);
+    pack_quad_panel(simd_, b.codes().at(depth.begin, columns.begin + column), depth.size,
+                    std::min(kPanel, columns.size - column), words);
   }
-  return {reinterpret_cast<std::byte*>(scratch), b_.codes(), panel_words * static_cast<int64_t>(sizeof(uint32_t))};
+  return {reinterpret_cast<std::byte*>(scratch), b_.codes(),
+          panel_words * static_cast<int64_t>(sizeof(uint32_t))};
 }
 
 void IntegerArithmetic::widen_b(IntegerProduct& product, std::byte* scratch) const {
@@ -148,7 +156,8 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
 
   const OperandMatrix b = b_.at(batch);
   product.scales = b.scales(k, columns, tile.scratch + scales_offset_);
-  product.b = b_.is_packed() ? b.packed(k.begin, columns.begin) : pack_block(b, k, columns, tile.scratch + b_offset_);
+  product.b =
+      b_.is_packed() ? b.packed(k.begin, columns.begin) : pack_block(b, k, columns, tile.scratch + b_offset_);
   if (widens_b_) widen_b(product, reinterpret_cast<std::byte*>(tile.scratch + widened_offset_));
 
   if (needs_column_sums_) {

@@ -12,21 +12,19 @@
 namespace tilefuse::ir {
 namespace {
 
-// Integer products take this many values of k at a time, so a scale must hold for a multiple of it.
-constexpr int64_t kIntegerStep = 8;
-
 bool suits_integer_products(const Encoding& encoding, const Parts<Type>& operand, int64_t depth_block) {
   const ElementType codes = operand.codes.element;
   const bool has_whole_zero =
       !encoding.has_zero_point || (is_integer(codes) && operand.zero_point.element == codes);
   return encoding.has_scale && has_integer_products(codes) && has_whole_zero &&
-         depth_block % kIntegerStep == 0;
+         depth_block % MatMul::kIntegerStep == 0;
 }
 
-Tensor rounded_to_int8(const Tensor& exact, int64_t block) {
+Tensor rounded_to_int8(const Tensor& exact, int64_t block, bool rotates) {
   Tensor rounded = exact.cast(ElementType::kFloat32);
   const int64_t depth = rounded.shape.back();
   for (int64_t row = 0; row < rounded.count(); row += depth) {
+    if (rotates) rotate_blocks(reinterpret_cast<float*>(rounded.data) + row, depth, 1, 1.0F / kRotationBlock);
     for (int64_t k = 0; k < depth; k += block) {
       const std::span values(reinterpret_cast<float*>(rounded.data) + row + k, std::min(block, depth - k));
       float largest = 0;
@@ -101,7 +99,7 @@ TensorView broadcast_batch(const TensorView& operand, const Extents& result) {
 }
 
 bool MatMul::is_integer_product(std::span<const Type> inputs) const {
-  return a.rounded == ElementType::kFloat32 && b.rounded == ElementType::kFloat32 &&
+  return !rotated && a.rounded == ElementType::kFloat32 && b.rounded == ElementType::kFloat32 &&
          suits_integer_products(a, left(inputs), a.block_from_end(0)) &&
          suits_integer_products(b, right(inputs), b.block_from_end(1));
 }
@@ -117,6 +115,8 @@ Types MatMul::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
   const Type product =
       infer_product(inference, a.infer(inference, left(inputs)), b.infer(inference, right(inputs)));
+  if (rotated && rounding_block(inputs) == 0)
+    fail(ErrorKind::kInvalidModel, "it is rotated, but does not round its activations");
   return {infer_epilogue(inference, epilogue, product, inputs.subspan(operand_count()))};
 }
 
@@ -125,8 +125,8 @@ void MatMul::evaluate(const Evaluation& evaluation) const {
   for (const TensorView& input : evaluation.inputs) types.push_back({input.type, shape_of(input.shape)});
   const Tensor exact = a.values(left(evaluation.inputs));
   const int64_t block = rounding_block(types);
-  Tensor product =
-      evaluate_product(block > 0 ? rounded_to_int8(exact, block) : exact, b.values(right(evaluation.inputs)));
+  Tensor product = evaluate_product(block > 0 ? rounded_to_int8(exact, block, rotated) : exact,
+                                    b.values(right(evaluation.inputs)));
   if (product.type != exact.type) product = product.cast(exact.type);
   evaluate_epilogue(epilogue, product, evaluation.inputs.subspan(operand_count()), evaluation.output());
 }

@@ -12,18 +12,23 @@ struct MatMul {
   static constexpr std::string_view kName = "MatMul";
   // Rounded activations share a scale for at most this many values of k.
   static constexpr int64_t kActivationBlock = 32;
+  // Integer products take this many values of k at a time, so a scale must hold for a multiple of it.
+  static constexpr int64_t kIntegerStep = 8;
 
   Program epilogue;
   Encoding a;
   Encoding b;
   // Lets a be rounded to int8, where b's codes allow integer products: see rounding_block.
   bool int8_activations = false;
+  // Says that b was stored after rotate_blocks along K. Then a is rotated to match before it is rounded.
+  bool rotated = false;
 
   void fields(this auto& self, const auto& visit) {
     visit("epilogue", self.epilogue);
     self.a.fields(visit, "a_");
     self.b.fields(visit, "b_");
-    visit("int8_activations", self.int8_activations);
+    visit_optional(visit, "int8_activations", self.int8_activations);
+    visit_optional(visit, "rotated", self.rotated);
   }
 
   size_t operand_count() const { return 2 + a.parameter_count() + b.parameter_count(); }

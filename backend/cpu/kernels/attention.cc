@@ -40,6 +40,7 @@ class AttentionKernel final : public TiledKernel {
       : TiledKernel(context),
         op_(op),
         scores_(op.scores, context.simd),
+        only_adds_mask_(only_adds_mask(op.scores)),
         sides_(context.step.inputs.size() - ir::Attention::kOperands) {}
 
   void run(const Tile& tile) const override {
@@ -154,7 +155,7 @@ class AttentionKernel final : public TiledKernel {
 
   // A padding mask is the same for all queries, and zero for most chunks.
   bool leaves_scores_alone(const Grid::Cell& cell, Range keys, const Scratch& scratch) const {
-    if (!only_adds_mask(op_.scores)) return op_.scores.empty();
+    if (!only_adds_mask_) return op_.scores.empty();
     const Matrix mask = matrix_at(sides_.front(), cell.batch).at(0, keys.begin);
     if (mask.row_stride != 0) return false;
     simd().load(mask, 1, keys.size, scratch.scores, 0);
@@ -220,6 +221,7 @@ class AttentionKernel final : public TiledKernel {
 
   const ir::Attention& op_;
   VectorProgram scores_;
+  bool only_adds_mask_;
 
   ir::TensorView q_;
   ir::TensorView k_;

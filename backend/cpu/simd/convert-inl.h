@@ -132,7 +132,8 @@ inline auto loader_of(ElementType type) -> decltype(Primitives::load) {
 inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   const auto load_rows = loader_of(from.type);
   // A packed panel is as good as one long row.
-  if (from.column_stride == 1 && from.row_stride == columns && to_stride == columns) return load_rows(from, 1, rows * columns, to, 0);
+  if (from.column_stride == 1 && from.row_stride == columns && to_stride == columns)
+    return load_rows(from, 1, rows * columns, to, 0);
   if (from.row_stride != 1 || from.column_stride == 1) return load_rows(from, rows, columns, to, to_stride);
 
   // The columns are the dense axis. Other types than float32 are decoded along it first, a piece at a time.

@@ -24,8 +24,8 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// A reader takes one step of some panels, and calls `take(k, v, values)` with the codes' values, less a shared
-// zero point. Each vector v gets its k in order.
+// A reader takes one step of some panels, and calls `take(k, v, values)` with the codes' values, less a
+// shared zero point. Each vector v gets its k in order.
 
 // Every value of a nibble is a bfloat16, so two tables give its two bytes.
 class NibbleReader {
@@ -37,7 +37,8 @@ class NibbleReader {
     std::array<uint8_t, 16> low;
     std::array<uint8_t, 16> high;
     for (int nibble = 0; nibble < 16; ++nibble) {
-      const float value = minifloat ? minifloat->decode(nibble) : static_cast<float>(nibble - Quads::of(codes).offset - zero);
+      const float value =
+          minifloat ? minifloat->decode(nibble) : static_cast<float>(nibble - Quads::of(codes).offset - zero);
       low[nibble] = std::bit_cast<uint32_t>(value) >> 16;
       high[nibble] = std::bit_cast<uint32_t>(value) >> 24;
     }
@@ -48,12 +49,14 @@ class NibbleReader {
   template <int64_t kVectors, class Take>
   HWY_INLINE void read(const std::byte* step, int64_t panel_bytes, Take& take) const {
     // Interleaving the two bytes then leaves each column's lane with two consecutive k.
-    const auto by_pairs = hn::Dup128VecFromValues(kBytes, 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-#pragma GCC unroll 2
+    const auto by_pairs =
+        hn::Dup128VecFromValues(kBytes, 0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+#pragma GCC unroll 1  // Unrolled, it spills.
     for (int64_t k = 0; k < kStep; k += 4) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
-        const auto nibbles = hn::TableLookupBytes(NibbleQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4), by_pairs);
+        const auto nibbles = hn::TableLookupBytes(
+            NibbleQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4), by_pairs);
         const auto low = hn::TableLookupBytes(low_, nibbles);
         const auto high = hn::TableLookupBytes(high_, nibbles);
         take_pair(hn::InterleaveLower(kBytes, low, high), k, v, take);
@@ -78,7 +81,8 @@ class ByteReader {
  public:
   static constexpr int64_t kStepBytes = ByteQuads::kStepBytes;
 
-  HWY_INLINE ByteReader(ElementType codes, int32_t zero) : bias_(splat(static_cast<float>(Quads::of(codes).offset + zero))) {}
+  HWY_INLINE ByteReader(ElementType codes, int32_t zero)
+      : bias_(splat(static_cast<float>(Quads::of(codes).offset + zero))) {}
 
   template <int64_t kVectors, class Take>
   HWY_INLINE void read(const std::byte* step, int64_t panel_bytes, Take& take) const {
@@ -86,9 +90,12 @@ class ByteReader {
     for (int k = 0; k < kStep; ++k) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
-        const auto quad = hn::BitCast(hn::RebindToUnsigned<Floats>(), ByteQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4));
+        const auto quad = hn::BitCast(hn::RebindToUnsigned<Floats>(),
+                                      ByteQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4));
         const WordVector shifted = hn::BitCast(kWords, hn::ShiftRightSame(quad, k % 4 * 8));
-        take(k, v, hn::Sub(hn::ConvertTo(kFloats, k % 4 == 3 ? shifted : hn::And(shifted, hn::Set(kWords, 0xFF))), bias_));
+        take(k, v,
+             hn::Sub(hn::ConvertTo(kFloats, k % 4 == 3 ? shifted : hn::And(shifted, hn::Set(kWords, 0xFF))),
+                     bias_));
       }
     }
   }
@@ -110,7 +117,8 @@ struct CodeReader {
     for (int64_t k = 0; k < kStep; ++k) {
 #pragma GCC unroll 4
       for (int64_t p = 0; p < kVectors / kPanelVectors; ++p) {
-        const Panel panel = Codec::decode(reinterpret_cast<const Stored*>(step + p * panel_bytes) + k * kPanel);
+        const Panel panel =
+            Codec::decode(reinterpret_cast<const Stored*>(step + p * panel_bytes) + k * kPanel);
         for (int64_t v = 0; v < kPanelVectors; ++v) take(k, p * kPanelVectors + v, panel[v]);
       }
     }
@@ -120,14 +128,17 @@ struct CodeReader {
 struct Store {
   float* to;
 
-  HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) const { write(values, to + k * kPanel + v * kLanes); }
+  HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) const {
+    write(values, to + k * kPanel + v * kLanes);
+  }
 };
 
 template <class Reader>
 void unpack_with(const PackedCodes& codes, int64_t depth, float* to) {
   const Reader reader(codes.type, 0);
   Store store{to};
-  for (const std::byte* step = codes.data; depth > 0; depth -= kStep, step += Reader::kStepBytes, store.to += kStep * kPanel) {
+  for (const std::byte* step = codes.data; depth > 0;
+       depth -= kStep, step += Reader::kStepBytes, store.to += kStep * kPanel) {
     reader.template read<kPanelVectors>(step, 0, store);
   }
 }
@@ -140,7 +151,8 @@ struct ScaleAndAdd {
   int64_t a_stride;
 
   HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) {
-    tile.add(a + k, a_stride, v, hn::Mul(kHasZeros ? hn::Sub(values, cursor.zero(v)) : values, cursor.scale(v)));
+    tile.add(a + k, a_stride, v,
+             hn::Mul(kHasZeros ? hn::Sub(values, cursor.zero(v)) : values, cursor.scale(v)));
   }
 };
 
@@ -158,7 +170,8 @@ HWY_NOINLINE void multiply_few(const Product& product, const PackedCodes& codes,
     ScaleCursor<kPanels> cursor(scales, panel);
     for (int64_t done = 0; done < product.depth; done += kSumLength) {
       ScaleAndAdd<kHasZeros, kRows, kPanels> run{{}, cursor, product.a + done, product.a_stride};
-      for (const float* end = run.a + std::min(kSumLength, product.depth - done); run.a != end; run.a += kStep) {
+      for (const float* end = run.a + std::min(kSumLength, product.depth - done); run.a != end;
+           run.a += kStep) {
         prefetch_step<kPanels, Reader::kStepBytes>(b, panel_bytes);
         reader.template read<kPanels * kPanelVectors>(b, panel_bytes, run);
         b += Reader::kStepBytes;
@@ -233,7 +246,8 @@ void apply_scales(float* values, int64_t rows, int64_t padded_columns, int64_t s
 
 PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros) {
   if (ir::has_integer_products(codes)) {
-    if (Quads::of(codes).has_nibbles()) return has_zeros ? multiply_packed<NibbleReader, true> : multiply_packed<NibbleReader>;
+    if (Quads::of(codes).has_nibbles())
+      return has_zeros ? multiply_packed<NibbleReader, true> : multiply_packed<NibbleReader>;
     return has_zeros ? multiply_packed<ByteReader, true> : multiply_packed<ByteReader>;
   }
   if (has_zeros) return nullptr;

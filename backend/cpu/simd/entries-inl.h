@@ -19,6 +19,7 @@ void apply_scales(float* values, int64_t rows, int64_t padded_columns, int64_t s
 PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros);
 
 int64_t group_bytes(int64_t group, ElementType weights);
+void rotate_row(const float* from, int64_t depth, float* to);
 void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
 void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to);
 void multiply_integers(const IntegerProduct& product);

@@ -117,7 +117,8 @@ class GroupSums {
 
   HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes) {
     // Widened weights are in the cache already.
-    if constexpr (!std::is_base_of_v<WidenedNibbles, Method>) prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes);
+    if constexpr (!std::is_base_of_v<WidenedNibbles, Method>)
+      prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes);
 #pragma GCC unroll 4
     for (int64_t part = 0; part < Method::kParts; ++part) {
       std::array<WordVector, kVectors> weights;
@@ -149,8 +150,8 @@ class GroupSums {
   }
 
   // The same for any product. `column_sums` and `exact` may be null.
-  HWY_INLINE void finish(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor, const int32_t* column_sums,
-                         int32_t* exact) const {
+  HWY_INLINE void finish(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor,
+                         const int32_t* column_sums, int32_t* exact) const {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) {
       const GroupHeader& group = header(row);
@@ -203,7 +204,8 @@ HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int6
       Sums sums(a, a_stride);
       a += sizeof(GroupHeader);
 #pragma GCC unroll 4
-      for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes) sums.add_step(a, b, panel_bytes);
+      for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
+        sums.add_step(a, b, panel_bytes);
       sums.scale_into(c, c_stride, cursor);
       cursor.advance(kUsualGroup);
     }
@@ -213,11 +215,14 @@ HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int6
     Sums sums(a, a_stride);
     a += sizeof(GroupHeader);
 #pragma GCC unroll 1
-    for (int64_t k = std::min(left, group); k > 0; k -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes) sums.add_step(a, b, panel_bytes);
+    for (int64_t k = std::min(left, group); k > 0;
+         k -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
+      sums.add_step(a, b, panel_bytes);
     if (!cursor.has_zeros() && !product.column_sums && !product.exact) {
       sums.scale_into(c, c_stride, cursor);
     } else {
-      sums.finish(c, c_stride, cursor, product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
+      sums.finish(c, c_stride, cursor,
+                  product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
                   product.exact ? product.exact + index * product.rows * c_stride + corner : nullptr);
     }
     cursor.advance(group);
@@ -233,6 +238,12 @@ constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
 template <class Method, int64_t kPanels = kMostPanels>
 void multiply_panels(const IntegerProduct& product, int64_t panel) {
   constexpr auto kByRowCount = by_row_count<Method, kPanels>(std::make_index_sequence<kMostRows>());
+  // One row has registers to spare, and memory delivers more over two streams than over one.
+  constexpr int64_t kStreams = 2;
+  if constexpr (kMostPanels < kStreams) {
+    for (; product.rows == 1 && panel + kStreams <= product.panels; panel += kStreams)
+      multiply_tile<Method, 1, kStreams>(product, 0, panel);
+  }
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     for (int64_t row = 0; row < product.rows; row += kMostRows) {
       kByRowCount[std::min(kMostRows, product.rows - row) - 1](product, row, panel);
@@ -258,6 +269,21 @@ using StepFloats = hn::CappedTag<float, kStep>;
 constexpr StepFloats kStepFloats;
 constexpr hn::RebindToSigned<StepFloats> kStepWords;
 constexpr int64_t kStepLanes = hn::MaxLanes(kStepFloats);
+
+// Of each two lanes kDistance apart, the first gets their sum and the second their difference.
+template <int kDistance>
+HWY_INLINE hn::Vec<StepFloats> butterfly(hn::Vec<StepFloats> own, hn::Vec<StepFloats> partner) {
+  const auto is_second =
+      hn::RebindMask(kStepFloats, hn::TestBit(hn::Iota(kStepWords, 0), hn::Set(kStepWords, kDistance)));
+  return hn::MulAdd(own, hn::IfThenElse(is_second, hn::Set(kStepFloats, -1), hn::Set(kStepFloats, 1)),
+                    partner);
+}
+
+HWY_INLINE hn::Vec<StepFloats> rotate_lanes(hn::Vec<StepFloats> x) {
+  x = butterfly<1>(x, hn::Reverse2(kStepFloats, x));
+  x = butterfly<2>(x, hn::Per4LaneBlockShuffle<1, 0, 3, 2>(x));
+  return kStepLanes > 4 ? butterfly<4>(x, hn::SwapAdjacentBlocks(x)) : x;
+}
 
 // NaN if there is one or an infinity. As integers, their bits are above those of every finite magnitude.
 HWY_INLINE float largest_magnitude(const float* values, int64_t count) {
@@ -325,19 +351,45 @@ int64_t group_bytes(int64_t group, ElementType weights) {
   return static_cast<int64_t>(sizeof(GroupHeader)) + group * (is_wide(weights) ? 2 : 1);
 }
 
+void rotate_row(const float* from, int64_t depth, float* to) {
+  constexpr int64_t kBlock = 32;
+  constexpr int64_t kVectors = kBlock / kStepLanes;
+  for (; depth >= kBlock; depth -= kBlock, from += kBlock, to += kBlock) {
+    std::array<hn::Vec<StepFloats>, kVectors> block;
+    for (int64_t v = 0; v < kVectors; ++v) {
+      block[v] = rotate_lanes(
+          hn::Mul(hn::LoadU(kStepFloats, from + v * kStepLanes), hn::Set(kStepFloats, 1.0F / kBlock)));
+    }
+#pragma GCC unroll 4
+    for (int64_t distance = 1; distance < kVectors; distance *= 2) {
+#pragma GCC unroll 8
+      for (int64_t v = 0; v < kVectors; ++v) {
+        if ((v & distance) != 0) continue;
+        const auto difference = hn::Sub(block[v], block[v + distance]);
+        block[v] = hn::Add(block[v], block[v + distance]);
+        block[v + distance] = difference;
+      }
+    }
+    for (int64_t v = 0; v < kVectors; ++v) hn::StoreU(block[v], kStepFloats, to + v * kStepLanes);
+  }
+  std::memmove(to, from, depth * sizeof(float));
+}
+
 void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to) {
   (is_wide(encoding.weights) ? encode_groups<!kHasDot> : encode_groups<false>)(row, depth, encoding, to);
 }
 
 void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to) {
-  (codes.type == ElementType::kFloat4E2m1 ? widen_as<Fp4Quads> : widen_as<NibbleQuads>)(codes.data, depth, to);
+  (codes.type == ElementType::kFloat4E2m1 ? widen_as<Fp4Quads> : widen_as<NibbleQuads>)(codes.data, depth,
+                                                                                        to);
 }
 
 void multiply_integers(const IntegerProduct& product) {
-  const auto multiply = !Quads::of(product.b.type).has_nibbles()     ? multiply_panels<ForBytes>
-                        : product.is_b_widened                       ? multiply_panels<ForNibbles<WidenedNibbles>>
-                        : product.b.type == ElementType::kFloat4E2m1 ? multiply_panels<ForNibbles<Fp4Quads>>
-                                                                     : multiply_panels<ForNibbles<NibbleQuads>>;
+  const auto multiply = !Quads::of(product.b.type).has_nibbles() ? multiply_panels<ForBytes>
+                        : product.is_b_widened                   ? multiply_panels<ForNibbles<WidenedNibbles>>
+                        : product.b.type == ElementType::kFloat4E2m1
+                            ? multiply_panels<ForNibbles<Fp4Quads>>
+                            : multiply_panels<ForNibbles<NibbleQuads>>;
   multiply(product, 0);
 }
 

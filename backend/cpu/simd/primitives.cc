@@ -48,7 +48,10 @@ constexpr Primitives kPrimitives{kName,
                                  apply_scales,
                                  find_packed_multiply,
                                  group_bytes,
-                                 encode_row, widen_nibbles, multiply_integers};
+                                 rotate_row,
+                                 encode_row,
+                                 widen_nibbles,
+                                 multiply_integers};
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 

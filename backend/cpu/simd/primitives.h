@@ -116,6 +116,8 @@ struct Primitives {
 
   // The length of an encoded group, with its header.
   int64_t (*group_bytes)(int64_t group, ElementType weights);
+  // ir::rotate_blocks with a factor of 1/32, bit for bit. `to` may be `from`.
+  void (*rotate_row)(const float* from, int64_t depth, float* to);
   void (*encode_row)(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
   // Gives each nibble of one panel a byte, which saves work where many rows will read it.
   void (*widen_nibbles)(const PackedCodes& codes, int64_t depth, std::byte* to);

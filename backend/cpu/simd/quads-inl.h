@@ -23,7 +23,8 @@ template <int64_t kPanels, int64_t kStepBytes>
 HWY_INLINE void prefetch_step(const std::byte* current, int64_t panel_bytes) {
   constexpr int64_t kDistance = 2048;
   for (int64_t p = 0; p < kPanels; ++p) {
-    for (int64_t line = 0; line < kStepBytes; line += kWordRowBytes) __builtin_prefetch(current + p * panel_bytes + line + kDistance);
+    for (int64_t line = 0; line < kStepBytes; line += kWordRowBytes)
+      __builtin_prefetch(current + p * panel_bytes + line + kDistance);
   }
 }
 
@@ -41,8 +42,8 @@ struct NibbleQuads {
 
   static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
     const WordVector words = hn::BitCast(kWords, ByteQuads::half(step, 0));
-    return hn::BitCast(kBytes,
-                       hn::And(which == 0 ? words : hn::ShiftRight<4>(words), hn::Set(kWords, 0x0F0F0F0F)));
+    return hn::BitCast(
+        kBytes, hn::And(hn::ShiftRightSame(words, static_cast<int>(4 * which)), hn::Set(kWords, 0x0F0F0F0F)));
   }
 };
 
@@ -61,13 +62,19 @@ template <int64_t kPanels>
 class ScaleCursor {
  public:
   HWY_INLINE ScaleCursor(const Scales& all, int64_t panel)
-      : all_(all), scales_(all.scales.data + panel * all.scales.panel_stride),
+      : all_(all),
+        scales_(all.scales.data + panel * all.scales.panel_stride),
         zeros_(all.zeros.data ? all.zeros.data + panel * all.zeros.panel_stride : nullptr),
-        upcoming_(all.upcoming.data + panel * all.upcoming.panel_bytes), left_(all.left_in_first_block) {}
+        upcoming_(all.upcoming.data + panel * all.upcoming.panel_bytes),
+        left_(all.left_in_first_block) {}
 
   HWY_INLINE bool has_zeros() const { return zeros_ != nullptr; }
-  HWY_INLINE Vector scale(int64_t v) const { return read(vector_at<float>(scales_, all_.scales.panel_stride, v)); }
-  HWY_INLINE Vector zero(int64_t v) const { return read(vector_at<float>(zeros_, all_.zeros.panel_stride, v)); }
+  HWY_INLINE Vector scale(int64_t v) const {
+    return read(vector_at<float>(scales_, all_.scales.panel_stride, v));
+  }
+  HWY_INLINE Vector zero(int64_t v) const {
+    return read(vector_at<float>(zeros_, all_.zeros.panel_stride, v));
+  }
 
   // `depth` must not reach past the end of the block.
   HWY_INLINE void advance(int64_t depth) {
@@ -75,7 +82,8 @@ class ScaleCursor {
     left_ = all_.block;
     scales_ += kPanel;
     if (zeros_) zeros_ += kPanel;
-    for (int64_t p = 0; p < kPanels; ++p) __builtin_prefetch(upcoming_ + p * all_.upcoming.panel_bytes, 0, /*to the L2 cache*/ 2);
+    for (int64_t p = 0; p < kPanels; ++p)
+      __builtin_prefetch(upcoming_ + p * all_.upcoming.panel_bytes, 0, /*to the L2 cache*/ 2);
     upcoming_ += all_.upcoming_row_bytes;
   }
 

@@ -35,14 +35,16 @@ class Tile {
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_stride]);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
+      for (int64_t v = 0; v < kVectors; ++v)
+        sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
     }
   }
 
   // The same for one vector of that row.
   HWY_INLINE void add(const float* a, int64_t a_stride, int64_t v, Vector weights) {
 #pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) sums_[row][v] = pinned(hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]));
+    for (int64_t row = 0; row < kRows; ++row)
+      sums_[row][v] = hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]);
   }
 
   HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) const {
