@@ -5,11 +5,14 @@ add_executable(tilefuse_tests
   backend/attention_test.cc
   backend/kernels_test.cc
   backend/matmul_test.cc
+  backend/packed_simd_test.cc
+  backend/quantized_matmul_test.cc
   backend/schedule_test.cc
   backend/simd_test.cc
   frontend/files_test.cc
   frontend/operators_test.cc
   ir/graph_test.cc
+  ir/minifloat_test.cc
   ir/size_test.cc
   passes/clean_up_test.cc
   passes/fusion_test.cc

@@ -56,6 +56,8 @@ Tensor normal(const Shape& shape, ElementType type, double scale) {
   return values.cast(type);
 }
 
+int random_below(int limit) { return static_cast<int>(generator()() % limit); }
+
 Tensor tensor_of(const Shape& shape, const std::vector<double>& values, ElementType type) {
   const Tensor wide(ElementType::kFloat64, shape);
   if (values.size() != wide.element_count()) throw std::logic_error("the values do not fill the shape");
@@ -73,16 +75,22 @@ std::string bytes_of(const Tensor& tensor) {
 }
 
 std::string onnx_type(ElementType type) {
-  return type == ElementType::kFloat32   ? "float"
-         : type == ElementType::kFloat64 ? "double"
-                                         : std::string(name_of(type));
+  if (type == ElementType::kFloat32) return "float";
+  if (type == ElementType::kFloat64) return "double";
+  if (type == ElementType::kFloat4E2m1) return "float4e2m1";
+  if (type == ElementType::kFloat8E8m0) return "float8e8m0";
+  std::string name(name_of(type));
+  std::erase(name, '_');
+  return name;
 }
 
 std::string weight(const std::string& name, const Tensor& tensor) {
-  // The text syntax gives half-precision floats by their bits.
-  const bool is_half = is_float(tensor.type()) && bits_of(tensor.type()) == 16;
-  const std::string elements = is_half ? fmt::format("{}", fmt::join(tensor.elements<uint16_t>(), ","))
-                                       : fmt::format("{}", fmt::join(values_of(tensor), ","));
+  // The text syntax gives half-precision floats by their bits, and smaller types by their bytes.
+  const int bits = bits_of(tensor.type());
+  const bool is_raw = bits < 8 || (is_float(tensor.type()) && bits <= 16);
+  const std::string elements = !is_raw      ? fmt::format("{}", fmt::join(values_of(tensor), ","))
+                               : bits == 16 ? fmt::format("{}", fmt::join(tensor.elements<uint16_t>(), ","))
+                                            : fmt::format("{}", fmt::join(tensor.elements<uint8_t>(), ","));
   const std::string shape = tensor.shape().empty() ? "" : fmt::format("[{}]", fmt::join(tensor.shape(), ","));
   return fmt::format("{}{} {} = {{{}}}", onnx_type(tensor.type()), shape, name, elements);
 }
@@ -130,7 +138,8 @@ testing::AssertionResult fails(const std::function<void()>& body, ErrorKind kind
 Model::Model(const std::string& graph, int opset)
     : path_(folder_.write(
           "model.onnxtxt",
-          fmt::format(R"(<ir_version: 10, opset_import: ["" : {}, "local" : 1]> model {})", opset, graph))) {}
+          fmt::format(R"(<ir_version: 10, opset_import: ["" : {}, "local" : 1, "ai.tilefuse" : 1]> model {})",
+                      opset, graph))) {}
 
 Strings Model::steps(bool with_attributes, const CompileOptions& options) const {
   Strings texts;
@@ -169,7 +178,7 @@ struct Compiled::Impl {
   runtime::Plan make_plan(const Model& model, const Options& options) const {
     ir::Graph graph = frontend::import_model(model.path());
     ir::Remarks remarks;
-    passes::optimize(graph, /*fuse=*/true, {}, remarks);
+    passes::optimize(graph, /*fuse=*/true, {.int8_activations = options.int8_activations}, remarks);
     const auto [rows, columns, depth] = options.tile;
     return schedule::make_plan(std::move(graph), device, {.tuning = {options.k_splits, rows, columns, depth}},
                                remarks);

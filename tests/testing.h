@@ -42,6 +42,7 @@ std::string read_file(const std::filesystem::path& path);
 
 // Each test sees the same numbers in every run.
 Tensor normal(const Shape& shape, ElementType type = ElementType::kFloat32, double scale = 1);
+int random_below(int limit);
 Tensor tensor_of(const Shape& shape, const std::vector<double>& values,
                  ElementType type = ElementType::kFloat32);
 std::vector<double> values_of(const Tensor& tensor);
@@ -89,6 +90,7 @@ class Compiled {
     int threads = 2;
     int64_t k_splits = 0;
     std::array<int64_t, 3> tile{};
+    bool int8_activations = false;
   };
 
   Compiled(const Model& model, const cpu::Primitives& simd, const Options& options);

@@ -1,7 +1,6 @@
 // The inner loops on each instruction set, against scalar C++. This file needs only the table of
 // primitives and GoogleTest, so that it can also be built for another architecture.
 #include <gtest/gtest.h>
-#include <sys/mman.h>
 
 #include <bit>
 #include <cmath>
@@ -10,47 +9,17 @@
 #include <random>
 #include <vector>
 
-#include "backend/cpu/simd/primitives.h"
+#include "tests/backend/guarded.h"
+#include "tests/codes.h"
 
 namespace tilefuse::cpu {
 namespace {
 
 using ir::Function;
+using test::same_number;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
-
-// Elements that end at a page which may not be touched.
-template <class T>
-class Guarded {
- public:
-  explicit Guarded(int64_t count, T fill = {}) : bytes_((count * sizeof(T) / kPage + 2) * kPage) {
-    mapping_ = static_cast<std::byte*>(
-        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(mapping_ + bytes_ - kPage, kPage, PROT_NONE);
-    elements = {reinterpret_cast<T*>(mapping_ + bytes_ - kPage) - count, static_cast<size_t>(count)};
-    for (T& element : elements) element = fill;
-  }
-  Guarded(const Guarded&) = delete;
-  Guarded& operator=(const Guarded&) = delete;
-  ~Guarded() { munmap(mapping_, bytes_); }
-
-  T* data() const { return elements.data(); }
-  T& operator[](int64_t i) const { return elements[i]; }
-  Matrix matrix(ElementType type, int64_t row_stride, int64_t column_stride) const {
-    return {reinterpret_cast<std::byte*>(data()), type, sizeof(T), row_stride, column_stride};
-  }
-
-  std::span<T> elements;
-
- private:
-  static constexpr size_t kPage = 1 << 16;
-
-  size_t bytes_;
-  std::byte* mapping_;
-};
-
-bool same(double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); }
 
 float from_float16(int bits) {
   const int exponent = bits >> 10 & 31;
@@ -100,8 +69,8 @@ TEST_P(Simd, MultipliesEveryPartialTile) {
         const Guarded<float> a(rows * depth), b(columns * depth), c(rows * columns, accumulate ? 3 : kNan);
         fill_with_integers(a.elements);
         fill_with_integers(b.elements);
-        simd().multiply({rows, panels, depth, a.data(), depth, b.data(), depth * kPanel, c.data(), columns,
-                         accumulate, b.data(), depth});
+        simd().multiply(
+            {rows, panels, depth, a.data(), depth, b.data(), depth * kPanel, c.data(), columns, accumulate});
         for (int64_t i = 0; i < rows * columns; ++i) {
           const int64_t column = i % columns;
           float expected = accumulate ? 3 : 0;
@@ -159,8 +128,8 @@ TEST_P(Simd, ConvertsEveryHalfPrecisionValue) {
     simd().load(codes.matrix(type, 0, 1), 1, kCodes, values.data(), 0);
     simd().store(values.data(), 0, 1, kCodes, again.matrix(type, 0, 1));
     for (int code = 0; code < kCodes; ++code) {
-      ASSERT_TRUE(same(values[code], decode(code))) << code;
-      ASSERT_TRUE(same(decode(again[code]), decode(code))) << code;
+      ASSERT_TRUE(same_number(values[code], decode(code))) << code;
+      ASSERT_TRUE(same_number(decode(again[code]), decode(code))) << code;
     }
 
     // Halfway between two neighbours, the even one wins; past the largest value comes infinity.
@@ -216,7 +185,7 @@ TEST_P(Simd, TranscendentalsHoldOverAllOfFloat32) {
     const std::vector<float> out = run_loop(one.function, x);
     for (size_t i = 0; i < x.size(); ++i) {
       const double exact = one.exact(x[i]);
-      if (same(out[i], static_cast<float>(exact))) continue;
+      if (same_number(out[i], static_cast<float>(exact))) continue;
       ASSERT_TRUE(std::isfinite(x[i]))
           << static_cast<int>(one.function) << " of " << x[i] << " is " << out[i];
       ASSERT_LE(std::abs(out[i] - exact),
@@ -256,7 +225,7 @@ TEST_P(Simd, ExactFunctionsKeepNanAndInfinity) {
   for (const auto& [function, exact] : cases) {
     const std::vector<float> out = run_loop(function, x, y);
     for (size_t i = 0; i < x.size(); ++i) {
-      ASSERT_TRUE(same(out[i], exact(x[i], y[i])))
+      ASSERT_TRUE(same_number(out[i], exact(x[i], y[i])))
           << static_cast<int>(function) << " of " << x[i] << ", " << y[i];
     }
   }

@@ -1,0 +1,227 @@
+// The inner loops for quantized operands, against scalar C++. Like simd_test.cc, it can be built on its own.
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <random>
+#include <vector>
+
+#include "ir/element_type.h"
+#include "tests/backend/guarded.h"
+#include "tests/codes.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+using namespace test;
+using enum ElementType;
+using Codes = std::vector<int>;
+
+int64_t whole_steps(int64_t depth) { return (depth + kStep - 1) / kStep * kStep; }
+
+class PackedSimd : public testing::TestWithParam<const Primitives*> {
+ protected:
+  static const Primitives& simd() { return *GetParam(); }
+
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+
+  Codes random_codes(int64_t size, CodeType codes) {
+    Codes all(size);
+    for (int& code : all) {
+      do code = below(codes.count());
+      while (!(std::abs(value_of_code(codes.type, code)) < 1000));
+    }
+    return all;
+  }
+
+  std::vector<float> normal(int64_t size) {
+    std::vector<float> values(size);
+    for (float& value : values) value = std::normal_distribution<float>()(random_);
+    return values;
+  }
+
+  // Codes in the order [panels][depth][kPanel], as the packed layout for their type holds them.
+  struct Packed {
+    Packed(const Codes& all, CodeType codes, int64_t panels, int64_t depth)
+        : panel_bytes(whole_steps(depth) * kPanel * std::max(codes.bits, 4) / 8),
+          bytes(panels * panel_bytes),
+          view{bytes.data(), codes.type, panel_bytes} {
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        const auto own = std::span(all).subspan(panel * depth * kPanel, depth * kPanel);
+        std::byte* to = bytes.data() + panel * panel_bytes;
+        if (ir::has_integer_products(codes.type)) {
+          std::vector<float> numbers(own.begin(), own.end());
+          numbers.resize(whole_steps(depth) * kPanel);
+          simd().pack_quads(numbers.data(), depth, codes.type, reinterpret_cast<uint32_t*>(to));
+        } else {
+          for (const int code : own) *to++ = static_cast<std::byte>(code);
+        }
+      }
+    }
+
+    int64_t panel_bytes;
+    Guarded<std::byte> bytes;
+    PackedCodes view;
+  };
+
+ private:
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
+};
+
+TEST_P(PackedSimd, LoadsEveryCodeInEveryArrangement) {
+  std::vector<CodeType> types(kIntegerProductTypes.begin(), kIntegerProductTypes.end());
+  types.insert(types.end(), kFloat8Types.begin(), kFloat8Types.end());
+  constexpr int64_t kRows = 21, kColumns = 37;
+  for (const CodeType codes : types) {
+    for (const auto& [row_stride, column_stride] :
+         {std::pair<int64_t, int64_t>{kColumns, 1}, {1, kRows}, {2 * kColumns, 2}}) {
+      const int64_t count = (kRows - 1) * row_stride + (kColumns - 1) * column_stride + 1;
+      const auto code_at = [&](int64_t i) {
+        return static_cast<int>(i / column_stride * 7 + i % column_stride) % codes.count();
+      };
+      const Guarded<uint8_t> source((count * codes.bits + 7) / 8);
+      for (int64_t i = 0; i < count; ++i) source[i * codes.bits / 8] |= code_at(i) << (i * codes.bits % 8);
+      Matrix matrix = source.matrix(codes.type, row_stride, column_stride);
+      matrix.element_bits = codes.bits;
+
+      const Guarded<float> block(kRows * padded(kColumns), 99);
+      simd().load(matrix, kRows, kColumns, block.data(), padded(kColumns));
+      for (int64_t i = 0; i < kRows * padded(kColumns); ++i) {
+        const int64_t row = i / padded(kColumns), column = i % padded(kColumns);
+        const int code = code_at(row * row_stride + column * column_stride);
+        ASSERT_PRED2(same_number, block[i], column < kColumns ? value_of_code(codes.type, code) : 0)
+            << "type " << static_cast<int>(codes.type) << ", code " << code;
+      }
+    }
+  }
+}
+
+TEST_P(PackedSimd, StoresBytesAsACastDoes) {
+  std::vector<float> values{0, 1.9F, -1.9F, 127, -128, 255, 256, 300, -129, 1e10F, -1e10F, NAN};
+  values.resize(kPanel);
+  const Guarded<uint8_t> bytes(12);
+  simd().store(values.data(), 0, 1, 12, bytes.matrix(kUint8, 0, 1));
+  EXPECT_EQ(std::vector<int>(bytes.elements.begin(), bytes.elements.end()),
+            (Codes{0, 1, 255, 127, 128, 255, 0, 44, 127, 0, 0, 0}));
+}
+
+TEST_P(PackedSimd, FewRowsGetTheBitsOfDecodingFirst) {
+  std::vector<CodeType> types(kIntegerProductTypes.begin(), kIntegerProductTypes.end());
+  types.insert(types.end(), {{kFloat8E4m3fn, 8}, {kFloat8E5m2, 8}, {kHifloat8, 8}});
+  constexpr int64_t kDepth = 152, kBlock = 24, kFirstBlock = 16, kBlocks = 7;
+  for (const CodeType codes : types) {
+    for (int64_t turn = 0; turn < kFewRows * 5; ++turn) {
+      const int64_t rows = 1 + turn % kFewRows, panels = 1 + turn / kFewRows, columns = panels * kPanel;
+      const bool is_integer_type = ir::has_integer_products(codes.type) && codes.type != kFloat4E2m1;
+      const bool has_zeros = is_integer_type && turn % 3 == 0;
+      const int shared_zero = is_integer_type && !has_zeros ? 1 : 0;
+      const Codes all = random_codes(kDepth * columns, codes);
+      const std::vector<float> a = normal(rows * kDepth), scales = normal(kBlocks * columns),
+                               zeros = normal(kBlocks * columns);
+
+      std::vector<float> weights(all.size()), expected(rows * columns), actual(rows * columns);
+      for (int64_t i = 0; i < std::ssize(all); ++i) {
+        const int64_t block = (i / kPanel % kDepth + kBlock - kFirstBlock) / kBlock;
+        const int64_t at = (i / kPanel / kDepth * kBlocks + block) * kPanel + i % kPanel;
+        const float zero = has_zeros ? zeros[at] : static_cast<float>(shared_zero);
+        weights[i] = (static_cast<float>(value_of_code(codes.type, all[i])) - zero) * scales[at];
+      }
+      Product product{rows,           panels,          kDepth,          a.data(), kDepth,
+                      weights.data(), kDepth * kPanel, expected.data(), columns,  false};
+      simd().multiply(product);
+
+      product.c = actual.data();
+      const Scales parameters{{scales.data(), kBlocks * kPanel},
+                              {has_zeros ? zeros.data() : nullptr, kBlocks * kPanel},
+                              shared_zero,
+                              kPanel,
+                              kBlock,
+                              kFirstBlock};
+      simd().find_packed_multiply(codes.type, has_zeros)(product, Packed(all, codes, panels, kDepth).view,
+                                                         parameters);
+      ASSERT_EQ(actual, expected) << "type " << static_cast<int>(codes.type) << ", " << rows << " x "
+                                  << columns;
+    }
+  }
+}
+
+TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
+  for (const CodeType codes : kIntegerProductTypes) {
+    for (int64_t turn = 0; turn < 9 * 6 * 4; ++turn) {
+      const int64_t rows = 1 + turn % 9, panels = 1 + turn / 9 % 6, columns = panels * kPanel;
+      const int64_t group = std::array{32, 8, 24, codes.bits == 8 ? 72 : 32}[turn / 54],
+                    depth = 65 + turn % 7;
+      const int64_t groups = (depth + group - 1) / group;
+      // Every other turn has only the codes that are likeliest to overflow a narrow sum.
+      const bool is_extreme = turn % 2 == 0;
+      Codes all = random_codes(depth * columns, codes);
+      std::vector<float> a(rows * depth);
+      for (size_t i = 0; i < a.size(); ++i)
+        a[i] = static_cast<float>(!is_extreme ? below(256) - 128 : i / depth % 2 == 0 ? -128 : 127);
+      for (size_t i = 0; is_extreme && i < all.size(); ++i)
+        all[i] = std::array{0, codes.count() / 2 - 1, codes.count() / 2, codes.count() - 1}[i % 4];
+      const int zero =
+          codes.type == kFloat4E2m1 ? 0 : static_cast<int>(value_of_code(codes.type, below(codes.count())));
+
+      const int64_t row_bytes = groups * simd().group_bytes(group, codes.type);
+      const Guarded<std::byte> encoded(rows * row_bytes);
+      for (int64_t row = 0; row < rows; ++row)
+        simd().encode_row(&a[row * depth], depth, {group, codes.type, zero, false},
+                          &encoded[row * row_bytes]);
+      const Packed packed(all, codes, panels, depth);
+      const std::vector<float> scale(kPanel, 0.25);
+      const Guarded<float> c(rows * columns, 3);
+      IntegerProduct product{.rows = rows,
+                             .panels = panels,
+                             .depth = whole_steps(depth),
+                             .group = group,
+                             .a = encoded.data(),
+                             .a_stride = row_bytes,
+                             .b = packed.view,
+                             .scales = {{scale.data(), 0}, {}, zero, kPanel, 1000 * group, 1000 * group},
+                             .c = c.data(),
+                             .c_stride = columns};
+      const Guarded<std::byte> widened(columns * product.depth);
+      if (codes.bits < 8 && turn % 3 == 0) {
+        for (int64_t panel = 0; panel < panels; ++panel) {
+          simd().widen_nibbles({packed.view.data + panel * packed.panel_bytes, codes.type}, product.depth,
+                               &widened[panel * kPanel * product.depth]);
+        }
+        product.b = {widened.data(), codes.type, kPanel * product.depth};
+        product.is_b_widened = true;
+      }
+      simd().multiply_integers(product);
+
+      for (int64_t i = 0; i < rows * columns; ++i) {
+        const int64_t column = i % columns;
+        double sum = 0;
+        for (int64_t k = 0; k < depth; ++k) {
+          sum += a[i / columns * depth + k] *
+                 (value_of_code(codes.type, all[(column / kPanel * depth + k) * kPanel + column % kPanel]) -
+                  zero);
+        }
+        ASSERT_EQ(c[i], 3 + sum / 4) << "type " << static_cast<int>(codes.type) << ", turn " << turn << " at "
+                                     << i;
+      }
+    }
+  }
+}
+
+TEST_P(PackedSimd, RotatesWholeBlocksByHadamardsMatrix) {
+  constexpr int64_t kDepth = 75;
+  const Guarded<float> row(kDepth), rotated(kDepth);
+  for (float& value : row.elements) value = static_cast<float>(below(2001) - 1000);
+  simd().rotate_row(row.data(), kDepth, rotated.data());
+  for (unsigned i = 0; i < kDepth; ++i) {
+    float sum = 0;
+    for (unsigned j = 0; j < 32 && i < 64; ++j)
+      sum += row[i / 32 * 32 + j] * (std::popcount(i & j) % 2 == 0 ? 1.0F : -1.0F);
+    EXPECT_EQ(rotated[i], i < 64 ? sum / 32 : row[i]) << i;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(EachInstructionSet, PackedSimd,
+                         testing::ValuesIn(supported_primitives().begin(), supported_primitives().end()),
+                         [](const auto& test) { return std::string(test.param->name); });
+
+}  // namespace
+}  // namespace tilefuse::cpu
