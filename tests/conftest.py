@@ -1,9 +1,13 @@
 """Fixtures for the tests that drive the built command from outside."""
 
+import functools
 import subprocess
 
+import numpy as np
 import onnx
 import pytest
+
+from tests.command.model import Model
 
 
 def pytest_addoption(parser):
@@ -42,3 +46,14 @@ def save_model(tmp_path):
         return "model.onnx"
 
     return save
+
+
+@pytest.fixture
+def build(tilefuse, tmp_path):
+    """Makes a Model in the test's folder, in place of any earlier one."""
+    return functools.partial(Model, tilefuse, tmp_path)
+
+
+@pytest.fixture
+def random():
+    return np.random.default_rng(0)

@@ -4,11 +4,11 @@ import json
 import subprocess
 
 import numpy as np
-import onnxruntime
 import pytest
-from tokenizers import Tokenizer
 
-from models.fetch import MINILM, fetch_file, fetch_model
+from models.fetch import MINILM, fetch_model
+from models.sentences import tokenize
+from tests.real.peer import open_peer
 
 LAYERS = 6
 SENTENCES = [
@@ -34,18 +34,7 @@ def plan(command, model, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def peer(model):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-
-
-def tokenize(sentences):
-    tokenizer = Tokenizer.from_file(str(fetch_file(MINILM, "tokenizer.json")))
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(512)
-    encodings = tokenizer.encode_batch(sentences)
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    return {name: np.array([getattr(one, field) for one in encodings]) for name, field in fields.items()}
+    return open_peer(model)
 
 
 @pytest.fixture
