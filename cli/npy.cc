@@ -95,8 +95,9 @@ Tensor parse_npy(std::string_view bytes) {
   descriptor = descriptor.substr(0, descriptor.find_first_of("'\""));
   const auto* entry = std::ranges::find(kTypeCodes, descriptor.substr(1), &TypeCode::code);
   if (entry == kTypeCodes.end()) {
-    refuse(fmt::format("its elements, {}, are not plain numbers; for bfloat16, use a .pb file or float64",
-                       quote(descriptor)));
+    refuse(fmt::format(
+        "its elements, {}, are not plain numbers; for bfloat16 and smaller types, use a .pb file or float64",
+        quote(descriptor)));
   }
   const std::vector<int64_t> shape = parse_shape(value_of(header, "shape"));
   const size_t width = bits_of(entry->type) / 8;

@@ -78,6 +78,10 @@ void run_reference(const Arguments& arguments) {
     fail(ErrorKind::kInvalidArgument, "--reference runs a model, but {} is a plan",
          quote(arguments.file.string()));
   }
+  const QuantizeOptions& quantize = arguments.compile.quantize;
+  if (!quantize.format.empty() || quantize.activations == Activations::kInt8) {
+    fail(ErrorKind::kInvalidArgument, "--reference runs a model as it is, so it cannot quantize");
+  }
   const Reference reference(arguments.file, arguments.compile.model);
   const std::vector<Tensor> inputs =
       require_all(read_inputs(arguments.inputs, reference.inputs()), reference.inputs());

@@ -70,6 +70,9 @@ class NodeView {
   ir::Value* sizes(const ir::Shape& shape, std::vector<ir::Size> elements);
 
   // Demands on sizes that the ops themselves do not make.
+  void check(const ir::Op& op, const ir::Values& inputs) {
+    op.infer(ir::types_of(inputs), origins_, graph_.signature().checks);
+  }
   void require_broadcasts_to(const ir::Value* part, const ir::Value* whole);
   void require_equal(const ir::Size& a, const ir::Size& b, std::string_view complaint) {
     inference().require_equal(a, b, complaint);

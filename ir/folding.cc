@@ -197,8 +197,7 @@ Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
   }
 
   if (std::ranges::all_of(node.inputs(), &Value::constant)) {
-    // A quantized matrix is never stored as its values.
-    if (type.bytes().constant_term() > max_bytes || (node.op().as<Dequantize>() && type.rank() >= 2))
+    if (type.bytes().constant_term() > max_bytes || (node.op().as<Dequantize>() && is_kept_as_codes(type)))
       return nullptr;
     if (std::optional<Tensor> view = fold_view(node)) return graph.add_constant(std::move(*view));
     std::vector<TensorView> inputs;

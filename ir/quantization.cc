@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "support/error.h"
 #include "support/text.h"
@@ -26,8 +25,10 @@ void rotate_blocks(float* values, int64_t count, int64_t stride, float factor) {
     for (int64_t i = 0; i < kRotationBlock; ++i) block[i] = values[i * stride] * factor;
     for (int64_t distance = 1; distance < kRotationBlock; distance *= 2) {
       for (int64_t i = 0; i < kRotationBlock; ++i) {
-        if ((i & distance) == 0)
-          block[i] += std::exchange(block[i + distance], block[i] - block[i + distance]);
+        if ((i & distance) != 0) continue;
+        const float difference = block[i] - block[i + distance];
+        block[i] += block[i + distance];
+        block[i + distance] = difference;
       }
     }
     for (int64_t i = 0; i < kRotationBlock; ++i) values[i * stride] = block[i];

@@ -16,48 +16,24 @@ void copy_strided(const std::byte* from, int64_t from_stride, std::byte* to, int
     std::memcpy(to + i * to_stride * kStep, from + i * from_stride * kStep, kBytes);
 }
 
-// Where one row of a view starts, and how far apart its elements are, both in bits from `data`.
-struct Row {
-  Row(const TensorView& view, const Extents& index)
-      : type(view.type),
-        bits(bits_of(type)),
-        data(view.data),
-        start(view.bit + view.offset_of(index) * bits),
-        step(view.strides.back() * bits) {}
+}  // namespace
 
-  std::byte* byte(int64_t i) const { return data + ((start + i * step) >> 3); }
-  int bit(int64_t i) const { return static_cast<int>((start + i * step) & 7); }
-  bool is_contiguous() const { return step == bits && bit(0) == 0; }
-
-  ElementType type;
-  int bits;
-  std::byte* data;
-  int64_t start;
-  int64_t step;
-};
-
-void copy_row(const Row& from, const Row& to, int64_t count) {
-  const int bits = from.bits;
-  if (from.type != to.type) {
-    for (int64_t i = 0; i < count; ++i) {
-      Scalar::load(from.type, from.byte(i), from.bit(i)).store(to.type, to.byte(i), to.bit(i));
-    }
+void Row::copy_to(const Row& to, int64_t count) const {
+  if (type_ != to.type_) {
+    for (int64_t i = 0; i < count; ++i) to.set(i, get(i));
     return;
   }
   int64_t done = 0;
-  if (from.is_contiguous() && to.is_contiguous()) {
-    std::memcpy(to.byte(0), from.byte(0), count * bits / 8);
-    done = count * bits / 8 * 8 / bits;
-  } else if (bits >= 8) {
+  if (is_contiguous() && to.is_contiguous()) {
+    std::memcpy(to.byte(0), byte(0), count * bits_ / 8);
+    done = count * bits_ / 8 * 8 / bits_;
+  } else if (bits_ >= 8) {
     constexpr std::array kByWidth{copy_strided<1>, copy_strided<2>, copy_strided<4>, copy_strided<8>};
-    return kByWidth[__builtin_ctz(bits / 8)](from.byte(0), from.step / bits, to.byte(0), to.step / bits,
-                                             count);
+    return kByWidth[__builtin_ctz(bits_ / 8)](byte(0), step_ / bits_, to.byte(0), to.step_ / bits_, count);
   }
   for (int64_t i = done; i < count; ++i)
-    write_code(to.byte(i), to.bit(i), bits, read_code(from.byte(i), from.bit(i), bits));
+    write_code(to.byte(i), to.bit(i), bits_, read_code(byte(i), bit(i), bits_));
 }
-
-}  // namespace
 
 void check_rank(size_t rank) {
   if (rank > kMaxRank) fail(ErrorKind::kUnsupported, "a tensor has {} axes; the limit is {}", rank, kMaxRank);
@@ -150,7 +126,7 @@ void copy_elements(const TensorView& from, const TensorView& to) {
   coalesce_axes(views, 0, 1);
   const auto& [source, target] = views;
   for_each_index(source.shape.first(source.rank() - 1),
-                 [&](const Extents& row) { copy_row({source, row}, {target, row}, source.shape.back()); });
+                 [&](const Extents& row) { Row(source, row).copy_to({target, row}, source.shape.back()); });
 }
 
 void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_rank) {

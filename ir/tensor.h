@@ -61,6 +61,34 @@ struct TensorView {
   TensorView transposed(std::span<const int64_t> permutation) const;
 };
 
+// The elements along a view's last axis, for loops that should not pay for an index at each.
+class Row {
+ public:
+  Row() = default;
+  Row(const TensorView& view, const Extents& index)
+      : type_(view.type),
+        bits_(bits_of(type_)),
+        data_(view.data),
+        start_(view.bit + view.offset_of(index) * bits_),
+        step_(view.strides.back() * bits_) {}
+
+  Scalar get(int64_t i) const { return Scalar::load(type_, byte(i), bit(i)); }
+  void set(int64_t i, Scalar value) const { value.store(type_, byte(i), bit(i)); }
+  // Casts if the types differ.
+  void copy_to(const Row& to, int64_t count) const;
+
+ private:
+  std::byte* byte(int64_t i) const { return data_ + ((start_ + i * step_) >> 3); }
+  int bit(int64_t i) const { return static_cast<int>((start_ + i * step_) & 7); }
+  bool is_contiguous() const { return step_ == bits_ && bit(0) == 0; }
+
+  ElementType type_{};
+  int bits_ = 0;
+  std::byte* data_ = nullptr;
+  int64_t start_ = 0;  // This and the step count bits.
+  int64_t step_ = 0;
+};
+
 // Zeroes the last byte of a dense tensor, if its elements leave part of that byte unused.
 void clear_padding(const TensorView& tensor);
 

@@ -7,11 +7,13 @@ add_library(tilefuse_passes STATIC
   fuse_normalization.cc
   merge_common_nodes.cc
   merge_projections.cc
+  move_past.cc
   pattern.cc
   pipeline.cc
   quantize_weights.cc
   quantized_operand.cc
   quantizer.cc
+  reblock.cc
   rewriter.cc
   simplify.cc
   sink_dequantize.cc

@@ -101,7 +101,7 @@ bool fuse_into_gather(ir::Graph& graph, const Node& node, ir::Remarks& remarks) 
   remarks.record("dequantize + gather", origins);
 
   const bool gathers_rows = node.op().as<ir::Gather>()->axis == 0;
-  if (gathers_rows) table->transpose(graph);
+  if (gathers_rows) table = table->transposed(graph);
   ir::Values inputs = table->encoding.inputs(table->parts);
   inputs.insert(inputs.begin() + 1, node.input(1));
   Value* result = graph.add(ir::Lookup{table->encoding}, inputs, origins);

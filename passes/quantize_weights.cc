@@ -52,47 +52,74 @@ void set_activations(ir::Graph& graph, const Node& node, bool int8) {
   graph.replace(node.output(), matmul.add_to(graph, node.origins));
 }
 
+// The constant that `value` is, or that it merely widens; otherwise null.
+const Value* float_weight(const Value* value) {
+  const std::optional<QuantizedOperand> cast = QuantizedOperand::of(value);
+  if (cast && cast->encoding.parameter_count() == 1 && cast->parts.scale->scalar() == 1)
+    value = cast->parts.codes;
+  return value->constant() && ir::is_float32_or_half(value->element()) ? value : nullptr;
+}
+
+ir::TensorView transposed(const ir::TensorView& matrix) { return matrix.transposed(ir::Axes{1, 0}); }
+
 class WeightQuantizer {
  public:
   WeightQuantizer(ir::Graph& graph, const Precision& precision)
       : graph_(graph), precision_(precision), format_(precision.weights.value()) {}
 
   void run() {
-    std::vector<Value*> weights;
+    std::vector<Operand> operands;
     for (Node* node : graph_.sorted_nodes()) {
       if (is_excluded(*node, precision_)) continue;
-      if (node->op().as<ir::MatMul>() && would_shrink(*node->input(1))) {
-        if (readers_[node->input(1)].empty()) weights.push_back(node->input(1));
-        readers_[node->input(1)].push_back(node);
+      if (const std::optional<Operand> operand = weight_of(*node)) {
+        if (readers_[*operand].empty()) operands.push_back(*operand);
+        readers_[*operand].push_back(node);
       }
       const auto* gather = node->op().as<ir::Gather>();
       if (gather && gather->axis == 0 && node->input(0)->rank() == 2) lookups_.push_back(node);
     }
-    for (size_t i = 0; i < weights.size(); ++i) {
-      const QuantizedLayer layer = replace(weights[i]);
+    for (size_t i = 0; i < operands.size(); ++i) {
+      const QuantizedLayer layer = replace(operands[i]);
       if (precision_.on_layer)
-        precision_.on_layer(layer, static_cast<double>(i + 1) / static_cast<double>(weights.size()));
+        precision_.on_layer(layer, static_cast<double>(i + 1) / static_cast<double>(operands.size()));
     }
   }
 
  private:
-  bool would_shrink(const Value& weight) const {
-    return weight.constant() && weight.constant()->count() > 0 && ir::is_float32_or_half(weight.element()) &&
-           bits_of(weight.element()) > bits_of(format_.codes);
+  // A value, and the side of a product that it is on, which decides the axis of its blocks.
+  using Operand = std::pair<const Value*, size_t>;
+  static constexpr size_t kLeft = 0;
+  static constexpr size_t kRight = 1;
+
+  std::optional<Operand> weight_of(const Node& node) const {
+    if (!node.op().as<ir::MatMul>()) return std::nullopt;
+    for (const size_t side : {kRight, kLeft}) {
+      const Value* weight = float_weight(node.input(side));
+      if (!weight || weight->constant()->count() == 0 || bits_of(weight->element()) <= bits_of(format_.codes))
+        continue;
+      if (side == kRight || weight->rank() == 2) return Operand{node.input(side), side};
+    }
+    return std::nullopt;
   }
 
-  QuantizedLayer replace(Value* weight) {
-    const ir::Tensor exact = *weight->constant();
-    QuantizedLayer layer{.shape = exact.shape, .bytes_before = ir::byte_count(exact.type, exact.shape)};
-    for (const Node* reader : readers_[weight]) ir::merge_origins(layer.nodes, reader->origins);
+  QuantizedLayer replace(const Operand& operand) {
+    const auto [value, side] = operand;
+    const std::vector<Node*>& readers = readers_[operand];
+    const ir::Tensor stored = *float_weight(value)->constant();
+    const ir::TensorView exact = side == kRight ? ir::TensorView(stored) : transposed(stored);
+    QuantizedLayer layer{.shape = stored.shape, .bytes_before = ir::byte_count(stored.type, stored.shape)};
+    for (const Node* reader : readers) ir::merge_origins(layer.nodes, reader->origins);
+
     std::vector<Node*> tied = lookups_;
     std::erase_if(tied, [&](const Node* lookup) {
-      const ir::Tensor* table = lookup->input(0)->constant();
-      return !table || !same_matrix(table->transposed(ir::Axes{1, 0}), exact);
+      const Value* table = float_weight(lookup->input(0));
+      return !table || lookup->output()->element() != value->element() ||
+             !same_matrix(transposed(*table->constant()), exact);
     });
-    const bool rotates = tied.empty() && gains_by_rotation(readers_[weight]);
-    const QuantizedWeight quantized =
+    const bool rotates = side == kRight && tied.empty() && gains_by_rotation(readers);
+    QuantizedWeight quantized =
         with_context(ir::describe(layer.nodes), [&] { return quantize(exact, format_, rotates); });
+    quantized.encoding.decoded = value->element();
     layer.relative_error = quantized.relative_error;
 
     ir::Values inputs;
@@ -100,13 +127,17 @@ class WeightQuantizer {
       inputs.push_back(graph_.add_constant(part));
       layer.bytes_after += ir::byte_count(part.type, part.shape);
     }
-    const QuantizedOperand operand{quantized.encoding,
-                                   quantized.encoding.parts<Value*>(inputs[0], std::span(inputs).subspan(1))};
-    for (Node* reader : readers_[weight]) rotates ? fuse_rotated(*reader, operand) : feed(reader, 1, operand);
+    const QuantizedOperand weight{quantized.encoding,
+                                  quantized.encoding.parts<Value*>(inputs[0], std::span(inputs).subspan(1))};
+    for (Node* reader : readers) {
+      if (rotates) {
+        fuse_rotated(*reader, weight);
+      } else {
+        feed(reader, side, side == kRight ? weight : weight.transposed(graph_));
+      }
+    }
     for (Node* lookup : tied) {
-      QuantizedOperand rows = operand;
-      rows.transpose(graph_);
-      feed(lookup, 0, rows);
+      feed(lookup, 0, weight.transposed(graph_));
       ir::merge_origins(layer.nodes, lookup->origins);
     }
     return layer;
@@ -136,7 +167,7 @@ class WeightQuantizer {
   ir::Graph& graph_;
   const Precision& precision_;
   const WeightFormat& format_;
-  std::map<const Value*, std::vector<Node*>> readers_;
+  std::map<Operand, std::vector<Node*>> readers_;
   std::vector<Node*> lookups_;
 };
 
@@ -177,7 +208,9 @@ void settle_activations(ir::Graph& graph, ir::Remarks& remarks) {
       remarks.record(kFusion, node->origins);
       continue;
     }
-    if (op->b.has_scale || node->input(1)->constant()) {
+    if (op->a.has_scale && !op->b.has_scale) {
+      remarks.record(kFusion, node->origins, "its quantized operand is on the left");
+    } else if (op->b.has_scale || node->input(1)->constant()) {
       remarks.record(kFusion, node->origins,
                      ir::has_integer_products(types[1].element)
                          ? "its blocks along K are no multiple of 8, or its zero points are not codes"

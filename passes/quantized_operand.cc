@@ -15,6 +15,13 @@ std::optional<QuantizedOperand> QuantizedOperand::of(const Value* value) {
   return QuantizedOperand{op->encoding, op->operand<Value*>(value->producer()->inputs())};
 }
 
+QuantizedOperand QuantizedOperand::unscaled(ir::Graph& graph, Value* codes, ElementType decoded) {
+  const ir::Tensor one = ir::Tensor::scalar(ElementType::kFloat32, ir::Scalar::real(1));
+  const ir::Axes block(codes->rank(), ir::Encoding::kWhole);
+  const ir::Extents blocks = ir::evaluate(ir::blocks_of(codes->shape(), block), {});
+  return {{true, block, decoded}, {codes, graph.add_constant({one.broadcast_to(blocks), one.owner})}};
+}
+
 std::vector<Value**> QuantizedOperand::block_parameters() {
   std::vector<Value**> all;
   if (encoding.has_scale) all.push_back(&parts.scale);
@@ -22,10 +29,12 @@ std::vector<Value**> QuantizedOperand::block_parameters() {
   return all;
 }
 
-void QuantizedOperand::transpose(ir::Graph& graph) {
-  std::ranges::reverse(encoding.block);
-  parts.codes = graph.add(ir::Transpose{{1, 0}}, {parts.codes});
-  for (Value** part : block_parameters()) *part = graph.add(ir::Transpose{{1, 0}}, {*part});
+QuantizedOperand QuantizedOperand::transposed(ir::Graph& graph) const {
+  QuantizedOperand result = *this;
+  std::ranges::reverse(result.encoding.block);
+  result.parts.codes = graph.add(ir::Transpose{{1, 0}}, {parts.codes});
+  for (Value** part : result.block_parameters()) *part = graph.add(ir::Transpose{{1, 0}}, {*part});
+  return result;
 }
 
 Value* QuantizedOperand::dequantize(ir::Graph& graph, const ir::Origins& origins) const {

@@ -15,10 +15,13 @@ struct QuantizedOperand {
   // What `value` is made from, if a Dequantize makes it.
   static std::optional<QuantizedOperand> of(const ir::Value* value);
 
+  // Codes that stand for themselves.
+  static QuantizedOperand unscaled(ir::Graph& graph, ir::Value* codes, ElementType decoded);
+
   // The scale, and the zero point unless that is a scalar.
   std::vector<ir::Value**> block_parameters();
   // Of a matrix.
-  void transpose(ir::Graph& graph);
+  QuantizedOperand transposed(ir::Graph& graph) const;
   ir::Value* dequantize(ir::Graph& graph, const ir::Origins& origins) const;
 
   friend bool operator==(const QuantizedOperand&, const QuantizedOperand&) = default;

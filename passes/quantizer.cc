@@ -47,6 +47,13 @@ class Rounder {
   }
   float decode(int code) const { return minifloat_ ? minifloat_->decode(code) : static_cast<float>(code); }
 
+  // The nearest code of less magnitude, for a code that is not zero.
+  int toward_zero(int code) const {
+    float x = decode(code);
+    while (encode(x) == code) x -= x / 256;
+    return encode(x);
+  }
+
  private:
   const ir::Minifloat* minifloat_;
   float lowest_;
@@ -62,10 +69,12 @@ struct Attempt {
 
 class BlockQuantizer {
  public:
-  BlockQuantizer(const WeightFormat& format, float outer_scale)
+  // No code may stand for more than `limit`, which the weight's own type could not hold.
+  BlockQuantizer(const WeightFormat& format, float outer_scale, float limit)
       : format_(format),
         rounder_(format.codes),
         outer_scale_(outer_scale),
+        limit_(limit),
         largest_scale_(ir::largest_of(format.scale).as_real()) {}
 
   const Attempt& best_for(std::span<const float> values) {
@@ -85,7 +94,9 @@ class BlockQuantizer {
     latest_.codes.resize(values.size());
     latest_.squared_error = 0;
     for (size_t i = 0; i < values.size(); ++i) {
-      const int code = latest_.codes[i] = rounder_.encode(scale == 0 ? 0 : values[i] / scale);
+      int& code = latest_.codes[i] = rounder_.encode(scale == 0 ? 0 : values[i] / scale);
+      if (std::abs(rounder_.decode(code) * scale) > limit_) [[unlikely]]
+        code = rounder_.toward_zero(code);
       latest_.squared_error += square(rounder_.decode(code) * scale - values[i]);
     }
   }
@@ -93,6 +104,7 @@ class BlockQuantizer {
   const WeightFormat& format_;
   Rounder rounder_;
   float outer_scale_;
+  float limit_;
   double largest_scale_;
   Attempt best_;
   Attempt latest_;
@@ -125,7 +137,7 @@ double quantize_band(BlockQuantizer quantizer, const ir::TensorView& weight, int
 }
 
 // Fills in the codes and the scales, and gives the squared error.
-double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, float outer_scale,
+double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, const BlockQuantizer& quantizer,
                        QuantizedWeight& result) {
   // Rows start on a byte, so that no two threads write to one.
   ir::Extents padded = weight.shape;
@@ -144,8 +156,8 @@ double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, flo
       return tensor.at(index.first(k_axis))
           .narrowed(0, k, std::min(format.block_size, weight.shape[k_axis] - k));
     };
-    errors[position] = quantize_band({format, outer_scale}, band_of(weight), result.encoding.block.back(),
-                                     band_of(codes), scales.at(index));
+    errors[position] = quantize_band(quantizer, band_of(weight), result.encoding.block.back(), band_of(codes),
+                                     scales.at(index));
   });
   return std::accumulate(errors.begin(), errors.end(), 0.0);
 }
@@ -213,8 +225,11 @@ QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& forma
     result.encoding.has_outer_scale = true;
     result.parts.outer_scale = ir::Tensor::scalar(kFloat32, ir::Scalar::real(outer_scale));
   }
-  const double squared_error = format.targets.empty() ? narrow(exact, format.codes, result)
-                                                      : quantize_blocks(exact, format, outer_scale, result);
+  // A rotated weight is larger than the model's, but is never rounded to its type.
+  const auto limit = static_cast<float>(ir::largest_of(rotates ? kFloat32 : weight.type).as_real());
+  const double squared_error = format.targets.empty()
+                                   ? narrow(exact, format.codes, result)
+                                   : quantize_blocks(exact, format, {format, outer_scale, limit}, result);
   result.relative_error = squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm);
   return result;
 }

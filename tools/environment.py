@@ -50,17 +50,22 @@ def ensure_tools() -> None:
     _keep_current(PREFIX, ROOT / "environment.yml", _create_conda_environment)
 
 
+def ensure_arm_compiler() -> Path:
+    _keep_current(BUILD / "arm", ROOT / "tests" / "long" / "arm.yml", _create_conda_environment)
+    return BUILD / "arm" / "bin" / "aarch64-conda-linux-gnu-g++"
+
+
 def ensure_peers() -> None:
     """Installs the runtimes that tilefuse is compared with, apart from its own dependencies."""
 
-    def install(requirements: Path) -> None:
+    def install(folder: Path, requirements: Path) -> None:
         options = ["--quiet", "--no-deps", "--root-user-action=ignore"]
-        run(PYTHON, "-m", "pip", "install", *options, "--target", PEERS, "-r", requirements, progress=True)
+        run(PYTHON, "-m", "pip", "install", *options, "--target", folder, "-r", requirements, progress=True)
 
     _keep_current(PEERS, ROOT / "bench" / "requirements.txt", install)
 
 
-def _keep_current(folder: Path, recipe: Path, install: Callable[[Path], None]) -> None:
+def _keep_current(folder: Path, recipe: Path, install: Callable[[Path, Path], None]) -> None:
     # The stamp is written last, so an interrupted install starts again. It holds the path because an
     # environment cannot be moved.
     stamp = folder / ".recipe"
@@ -70,11 +75,11 @@ def _keep_current(folder: Path, recipe: Path, install: Callable[[Path], None]) -
     announce(f"Installing {recipe.relative_to(ROOT)} into {folder.relative_to(ROOT)}")
     shutil.rmtree(folder, ignore_errors=True)
     BUILD.mkdir(exist_ok=True)
-    install(recipe)
+    install(folder, recipe)
     stamp.write_text(wanted)
 
 
-def _create_conda_environment(recipe: Path) -> None:
+def _create_conda_environment(folder: Path, recipe: Path) -> None:
     dependencies = recipe.read_text().partition("dependencies:")[2]
     specs = re.findall(r"^\s*- (\S+)", dependencies, re.MULTILINE)
     manager = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
@@ -83,7 +88,7 @@ def _create_conda_environment(recipe: Path) -> None:
         command = [manager, "create", "--yes", "--override-channels", "--channel=conda-forge", "--prefix"]
     else:
         command = [_python_with_rattler(), ROOT / "tools" / "rattler_install.py"]
-    subprocess.run([*command, PREFIX, *specs], stdout=sys.stderr, check=True)
+    subprocess.run([*command, folder, *specs], stdout=sys.stderr, check=True)
 
 
 def _python_with_rattler() -> Path:

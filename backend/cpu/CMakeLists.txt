@@ -11,6 +11,7 @@ add_library(tilefuse_cpu STATIC
   integer_arithmetic.cc
   operand.cc
   panels.cc
+  product_views.cc
   queue.cc
   tiling.cc
   vector_program.cc

@@ -88,7 +88,7 @@ class IntegerArithmetic {
     const Primitives* simd_;
     IntegerProduct product_;
     bool is_first_;
-    bool gives_int32_;
+    bool stores_int32_;
   };
   Loaded load(const ProductBlock& block, const Tile& tile) const;
 
@@ -109,7 +109,7 @@ class IntegerArithmetic {
   const Operand& b_;
   int64_t rounding_block_;
   bool rotates_;
-  bool gives_int32_;
+  bool stores_int32_;
   bool needs_column_sums_;
 
   ProductShape shape_{};

@@ -11,11 +11,11 @@ const ir::MatMul& op_of(const KernelContext& context) { return *context.step.op.
 float shift_of(ElementType codes) { return codes == ElementType::kUint8 ? 128 : 0; }
 
 // The longest run along K whose exact sum may be taken before any scale applies.
-int64_t choose_group(int64_t a_block, const Operand& b, int64_t depth, bool gives_int32) {
+int64_t choose_group(int64_t a_block, const Operand& b, int64_t depth) {
   constexpr int64_t kMostNibbles = 32;
   constexpr int64_t kMostBytes = 1 << 15;  // Times 255 squared, it still fits int32.
   const int64_t whole = round_up(std::max<int64_t>(depth, 1), kStep);
-  if (gives_int32) return whole;
+  if (b.encoding().decoded == ElementType::kInt32) return whole;
   const int64_t limit = Quads::of(b.codes()).has_nibbles() ? kMostNibbles : kMostBytes;
   const int64_t shared = std::gcd(a_block, b.encoding().block_from_end(1));
   return std::min(whole, shared == ir::Encoding::kWhole || shared > limit ? std::gcd(shared, limit) : shared);
@@ -29,13 +29,13 @@ IntegerArithmetic::IntegerArithmetic(const KernelContext& context, const Operand
       b_(b),
       rounding_block_(op_of(context).rounding_block(context.plan.types_of(context.step.inputs))),
       rotates_(op_of(context).rotated),
-      gives_int32_(context.plan.values[context.step.outputs[0]].type.element == ElementType::kInt32),
+      stores_int32_(context.plan.values[context.step.outputs[0]].type.element == ElementType::kInt32),
       needs_column_sums_(rounding_block_ == 0 && (a.encoding().has_zero_point || shift_of(a.codes()) != 0)) {}
 
 OperandCosts IntegerArithmetic::bind(const ProductShape& shape) {
   shape_ = shape;
   const int64_t a_block = rounding_block_ > 0 ? rounding_block_ : a_.encoding().block_from_end(0);
-  group_ = choose_group(a_block, b_, shape.depth, b_.encoding().decoded == ElementType::kInt32);
+  group_ = choose_group(a_block, b_, shape.depth);
   group_bytes_ = simd_.group_bytes(group_, b_.codes());
   // An odd number of cache lines, so that the rows of a tile do not compete for one set.
   row_bytes_ = round_up(ceil_div(shape.depth, group_) * group_bytes_, kAlignment) | kAlignment;
@@ -74,7 +74,11 @@ void IntegerArithmetic::prepare(const Tile& tile) const {
 
   for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
     std::byte* to = encoded_row(tile, first_row + row);
-    rounding_block_ > 0 ? round_values(a, row, to, tile.scratch) : take_codes(a, row, to, tile.scratch);
+    if (rounding_block_ > 0) {
+      round_values(a, row, to, tile.scratch);
+    } else {
+      take_codes(a, row, to, tile.scratch);
+    }
   }
   if (needs_column_sums_ && tile.index == 0) {
     float* ones = tile.scratch + row_offset_;
@@ -90,8 +94,8 @@ void IntegerArithmetic::round_values(const OperandMatrix& a, int64_t row, std::b
   const float* values = a_.is_plain_float() && stored.has_float_rows() ? stored.floats() : own;
   if (values == own)
     a.decode({row, 1}, {0, shape_.depth}, own, padded(shape_.depth), scratch + decode_offset_);
-  if (rotates_) simd_.rotate_row(std::exchange(values, own), shape_.depth, own);
-  simd_.encode_row(values, shape_.depth, row_encoding(), to);
+  if (rotates_) simd_.rotate_row(values, shape_.depth, own);
+  simd_.encode_row(rotates_ ? own : values, shape_.depth, row_encoding(), to);
 }
 
 void IntegerArithmetic::take_codes(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const {
@@ -144,7 +148,7 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
   Loaded loaded;
   loaded.simd_ = &simd_;
   loaded.is_first_ = block.is_first;
-  loaded.gives_int32_ = gives_int32_;
+  loaded.stores_int32_ = stores_int32_;
   IntegerProduct& product =
       loaded.product_ = {.panels = ceil_div(columns.size, kPanel),
                          .depth = round_up(k.size, kStep),
@@ -175,7 +179,7 @@ void IntegerArithmetic::Loaded::multiply(Range rows, int64_t /*index*/, int64_t 
   part.rows = rows.size;
   part.a += rows.begin * part.a_stride;
   part.c = c;
-  if (gives_int32_) part.exact = reinterpret_cast<int32_t*>(c);
+  if (stores_int32_) part.exact = reinterpret_cast<int32_t*>(c);
   if (is_first_) std::fill_n(c, rows.size * part.c_stride, 0);
   if (part.depth > 0) simd_->multiply_integers(part);
 }

@@ -114,9 +114,10 @@ void OperandMatrix::spread(Part part, Range row_blocks, Range columns, float* to
   load(part, row_blocks, blocks, scratch, padded(blocks.size));
   for (int64_t row = 0; row < row_blocks.size; ++row, to += to_stride, scratch += padded(blocks.size)) {
     // Whole panels are quickest to fill. The next block, or the next row, mends what that overruns.
-    int64_t end = (blocks.begin + 1) * extent - columns.begin;
-    for (int64_t block = 0, lane = 0; block < blocks.size; ++block, lane = std::exchange(end, end + extent)) {
-      for (; lane < std::min(end, columns.size); lane += kPanel)
+    for (int64_t block = 0; block < blocks.size; ++block) {
+      const int64_t start = (blocks.begin + block) * extent - columns.begin;
+      const int64_t end = std::min(start + extent, columns.size);
+      for (int64_t lane = std::max<int64_t>(start, 0); lane < end; lane += kPanel)
         std::fill_n(to + lane, kPanel, scratch[block]);
     }
   }

@@ -52,37 +52,40 @@ Value* dequantize(NodeView& node, ir::Parts<Value*> parts, ir::Axes block, Eleme
 
   ir::Shape unblocked(rank, 1);
   for (size_t axis = 0; axis < rank; ++axis) {
-    const ir::Size& size = parts.codes->shape()[axis];
+    if (block[axis] != kBroadcast) continue;
     const auto varying =
         std::ranges::find_if(parameters, [&](const auto& one) { return (*one.second)->shape()[axis] != 1; });
-    if (block[axis] == 1 && varying != parameters.end()) {
-      unblocked[axis] = size == 1 ? (*varying->second)->shape()[axis] : size;
-    } else if (block[axis] == 1 || (size.constant() > 0 && size.constant() <= block[axis])) {
-      block[axis] = ir::Encoding::kWhole;
-    }
+    block[axis] = varying == parameters.end() ? ir::Encoding::kWhole : 1;
+    const ir::Size& size = parts.codes->shape()[axis];
+    if (varying != parameters.end()) unblocked[axis] = size == 1 ? (*varying->second)->shape()[axis] : size;
   }
   parts.codes = spread(node, parts.codes, unblocked);
   for (const auto& [role, parameter] : parameters) {
     *parameter = with_context(std::string(role), [&] { return spread(node, *parameter, unblocked); });
   }
 
-  const ir::Encoding encoding{true, std::move(block), to, parts.zero_point != nullptr};
+  ir::Encoding encoding{true, std::move(block), to, parts.zero_point != nullptr};
+  // First as the model gives it, so that an error speaks of the model's own block.
+  node.check(ir::Dequantize{encoding}, encoding.inputs(parts));
+  for (size_t axis = 0; axis < rank; ++axis) {
+    const std::optional<int64_t> size = parts.codes->shape()[axis].constant();
+    if (size > 0 && size <= encoding.block[axis]) encoding.block[axis] = ir::Encoding::kWhole;
+  }
   return node.add(ir::Dequantize{encoding}, encoding.inputs(parts));
 }
 
 ir::Axes align_to_axis(NodeView& node, ir::Parts<Value*>& parts, int64_t axis, int64_t block_size) {
   const ir::Shape& x = parts.codes->shape();
-  ir::Axes block(x.size(), 1);
+  ir::Axes block(x.size(), block_size > 0 ? 1 : ir::Encoding::kWhole);
   ir::Shape aligned;
-  if (parts.scale->type().count() == 1 && (block_size == 0 || parts.scale->rank() == 0)) {
+  if (parts.scale->type().count() == 1 && block_size == 0) {
     if (parts.zero_point)
       node.require_equal(parts.zero_point->type().count(), 1,
                          "the zero point has more elements than the scale");
   } else {
     axis = resolve_axis(axis, x.size());
     block[axis] = std::max<int64_t>(block_size, 1);
-    aligned = block_size > 0 ? ir::blocks_of(x, block) : ir::Shape(x.size(), 1);
-    if (block_size == 0) aligned[axis] = x[axis];
+    aligned = ir::blocks_of(x, block);
     const ir::Shape stored = block_size > 0 ? aligned : ir::Shape{x[axis]};
     require_shape(node, parts.scale, "scale", stored);
     if (parts.zero_point) require_shape(node, parts.zero_point, "zero point", stored);

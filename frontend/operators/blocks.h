@@ -6,8 +6,11 @@
 
 namespace tilefuse::frontend {
 
-// (codes - zero_point) * scale. `block` has an extent for each axis of the codes. The scale and the zero
-// point, which may be null, broadcast along the axes where that is 1.
+// In the place of a block's extent: the codes and their parameters broadcast along this axis.
+inline constexpr int64_t kBroadcast = INT64_MIN;
+
+// (codes - zero_point) * scale, where the zero point may be null. `block` has an entry for each axis of the
+// codes.
 ir::Value* dequantize(NodeView& node, ir::Parts<ir::Value*> parts, ir::Axes block, ElementType to);
 
 // An ONNX operator's scale and zero point, as `dequantize` takes them: for the whole of x, for each

@@ -29,7 +29,9 @@ void require_zero_point_type(const Value* zero_point, ElementType codes) {
 Results dequantize_linear(NodeView& node) {
   ir::Parts<Value*> parts = parts_of(node);
   const ir::Axes block = align(node, parts);
-  if (is_integer(parts.codes->element())) require_zero_point_type(parts.zero_point, parts.codes->element());
+  const ElementType codes = parts.codes->element();
+  if (is_float(codes) && bits_of(codes) > 8) fail(ErrorKind::kInvalidModel, "it cannot dequantize {}", codes);
+  require_zero_point_type(parts.zero_point, codes);
   const ElementType to = type_attribute(node, "output_dtype").value_or(parts.scale->element());
   if (!ir::is_float32_or_half(to)) {
     fail(ErrorKind::kInvalidModel, "its result would be {}: set output_dtype to float, float16 or bfloat16",
@@ -113,27 +115,35 @@ Value* by_line(NodeView& node, Value* parameter, std::string_view role, const Va
   return parameter;
 }
 
-Value* less_zero_point(NodeView& node, Value* codes, Value* zero_point, Side side) {
-  require_type(codes, "operand", {kInt8, kUint8});
+Value* less_zero_point(NodeView& node, Value* codes, Value* zero_point, Side side, ElementType to) {
   require_zero_point_type(zero_point, codes->element());
   if (zero_point) zero_point = by_line(node, zero_point, "zero point", codes, side);
-  Value* one = node.constant(ir::Tensor::scalar(kInt32, ir::Scalar::integer(1)));
-  return dequantize(node, {codes, one, zero_point}, ir::Axes(codes->rank(), 1), kInt32);
+  Value* one = node.constant(ir::Tensor::scalar(to, ir::Scalar::integer(1)));
+  return dequantize(node, {codes, one, zero_point}, ir::Axes(codes->rank(), kBroadcast), to);
+}
+
+// (a - a_zero) · (b - b_zero), in int32 unless one of them is FP8.
+Value* multiply_codes(NodeView& node, Value* a, Value* a_zero, Value* b, Value* b_zero) {
+  const ElementType to = is_float(a->element()) || is_float(b->element()) ? kFloat32 : kInt32;
+  Value* left = less_zero_point(node, a, a_zero, Side::kLeft, to);
+  return multiply(node, left, less_zero_point(node, b, b_zero, Side::kRight, to));
 }
 
 Results matmul_integer(NodeView& node) {
-  Value* a = less_zero_point(node, node.input(0), node.optional_input(2), Side::kLeft);
-  return multiply(node, a, less_zero_point(node, node.input(1), node.optional_input(3), Side::kRight));
+  for (const size_t operand : {0, 1}) require_type(node.input(operand), "operand", {kInt8, kUint8});
+  return multiply_codes(node, node.input(0), node.optional_input(2), node.input(1), node.optional_input(3));
 }
 
 Results qlinear_matmul(NodeView& node) {
   const auto scale_of = [&](size_t operand, Side side) {
     return node.cast(by_line(node, node.input(operand + 1), "scale", node.input(operand), side), kFloat32);
   };
-  Value* a = less_zero_point(node, node.input(0), node.input(2), Side::kLeft);
-  Value* product = multiply(node, a, less_zero_point(node, node.input(3), node.input(5), Side::kRight));
+  for (const size_t codes : {0, 3, 7}) {
+    require_type(node.input(codes), codes == 7 ? "result" : "operand",
+                 {kInt8, kUint8, kFloat8E4m3fn, kFloat8E4m3fnuz, kFloat8E5m2, kFloat8E5m2fnuz});
+  }
+  Value* product = multiply_codes(node, node.input(0), node.input(2), node.input(3), node.input(5));
   Value* zero_point = by_line(node, node.input(7), "zero point", product, Side::kLeft);
-  require_type(zero_point, "result", {kInt8, kUint8});
   Value* scale = node.cast(by_line(node, node.input(6), "scale", product, Side::kLeft), kFloat32);
   Value* both = node.apply(kMul, {scale_of(0, Side::kLeft), scale_of(3, Side::kRight)});
   Value* factor = node.apply(kDiv, {both, scale});

@@ -27,9 +27,9 @@ Results dequantize_blocks(NodeView& node) {
   Value* codes = in_format(node, 0, "format", {{"hifloat8", kHifloat8}, {"float4e2m1x2", kFloat4E2m1}});
   Value* scale = in_format(node, 1, "scale_format", {{"e8m0", kFloat8E8m0}});
   ir::Axes block = node.optional_attribute<ir::Axes>("block").value_or(ir::Axes());
-  if (block.size() > codes->rank())
-    fail(ErrorKind::kInvalidModel, "its block {} has more axes than {}", format_list(block), codes->type());
-  block.insert(block.begin(), codes->rank() - block.size(), 1);
+  if (block.size() > codes->rank() || std::ranges::any_of(block, [](int64_t extent) { return extent < 0; }))
+    fail(ErrorKind::kInvalidModel, "its block {} does not suit {}", format_list(block), codes->type());
+  block.insert(block.begin(), codes->rank() - block.size(), kBroadcast);
   const ElementType to = type_attribute(node, "to").value_or(kFloat32);
   if (!ir::is_float32_or_half(to)) fail(ErrorKind::kUnsupported, "it cannot give {}", to);
   return dequantize(node, {codes, scale, node.optional_input(2)}, block, to);
@@ -51,6 +51,8 @@ Results from_nz(NodeView& node) {
   const int64_t rows = resolve_axis(-4, x->rank());
   const std::vector<ir::Size> size = require_sizes(node.input(1), "size");
   if (size.size() != 2) fail(ErrorKind::kInvalidModel, "its size is {}, not a pair", node.input(1)->type());
+  for (const ir::Size& extent : size) node.require_at_most(0, extent, "its size is negative");
+  node.require_at_most(1, x->shape().back(), "its input's last axis, c0, is empty");
   ir::Shape stored = x->shape();
   stored[rows] = floor_div(size[1] + stored.back() - 1, stored.back());
   stored[rows + 1] = floor_div(size[0] + (kNzRows - 1), kNzRows);

@@ -55,6 +55,9 @@ Results matmul_n_bits(NodeView& node) {
   if (ir::bytes_of(codes, block_size) * 8 != block_size * bits_of(codes)) {
     fail(ErrorKind::kUnsupported, "a block_size of {} does not fill whole bytes", block_size);
   }
+  const int64_t accuracy = node.integer("accuracy_level", 0);
+  if (accuracy < 0 || accuracy > kInt8Level)
+    fail(ErrorKind::kInvalidModel, "there is no accuracy_level {}", accuracy);
   if (node.flag("weight_prepacked"))
     fail(ErrorKind::kUnsupported, "weights that are packed for CUDA are not supported");
   if (const Value* groups = node.optional_input(4)) require_groups_in_order(groups, depth, block_size);
@@ -73,7 +76,7 @@ Results matmul_n_bits(NodeView& node) {
   }
 
   Value* weight = node.add(ir::Transpose{{1, 0}}, {dequantize(node, parts, {1, block_size}, x->element())});
-  Value* y = multiply(node, x, weight, {.int8_activations = node.integer("accuracy_level", 0) == kInt8Level});
+  Value* y = multiply(node, x, weight, {.int8_activations = accuracy == kInt8Level});
   Value* bias = node.optional_input(5);
   if (bias) require_shape(node, bias, "bias", {columns});
   return bias ? node.apply(kAdd, {y, bias}) : y;
@@ -86,12 +89,22 @@ Results gather_block_quantized(NodeView& node) {
   if (zero_point) require_type(zero_point, "zero point", {codes->element()});
   const int64_t gather_axis = resolve_axis(node.integer("gather_axis", 0), codes->rank());
   const int64_t quantize_axis = resolve_axis(node.integer("quantize_axis", 1), codes->rank());
-  ir::Axes block(codes->rank(), 1);
+  if (bits_of(codes->element()) > 8 || codes->element() == kBool)
+    fail(ErrorKind::kUnsupported, "its data is {}, not codes", codes->element());
+  // Only FP8 and FP4 may share scales along the other axes, or take a whole axis as one block.
+  const bool is_minifloat = is_float(codes->element());
+  ir::Axes block(codes->rank(), is_minifloat ? kBroadcast : 1);
   block[quantize_axis] = node.integer("block_size", 128);
+  if (block[quantize_axis] < (is_minifloat ? 0 : 1))
+    fail(ErrorKind::kInvalidModel, "its block_size is {}", block[quantize_axis]);
   if (scale->rank() != codes->rank())
     fail(ErrorKind::kInvalidModel, "the scale is {}, but the data is {}", scale->type(), codes->type());
 
   const ElementType packed = unsigned_codes(node);
+  if (is_integer(codes->element()) && codes->element() != kUint8 &&
+      bits_of(packed) != bits_of(codes->element())) {
+    fail(ErrorKind::kInvalidModel, "bits is {}, but its data is {}", bits_of(packed), codes->element());
+  }
   if (codes->element() == kUint8) {
     codes = unpack(node, codes, packed, codes->shape().back() * (8 / bits_of(packed)));
     if (zero_point) {
@@ -123,7 +136,8 @@ Results npu_weight_quant_matmul(NodeView& node) {
     require_shape(node, offset, "antiquant_offset", node.input(2)->shape());
   }
   const ir::Parts<Value*> parts{weight, node.input(2), offset ? node.apply(kNeg, {offset}) : nullptr};
-  const ir::Axes block{extent_attribute(node, "antiquant_group_size", ir::Encoding::kWhole), 1};
+  const int64_t group = extent_attribute(node, "antiquant_group_size", ir::Encoding::kWhole);
+  const ir::Axes block{group, group == ir::Encoding::kWhole ? kBroadcast : 1};
   Value* y = multiply(node, x, dequantize(node, parts, block, x->element()));
 
   const auto combine = [&](ir::Function function, size_t position, std::string_view role) {
@@ -134,7 +148,11 @@ Results npu_weight_quant_matmul(NodeView& node) {
     y = node.apply(function, {node.cast(y, kFloat32), node.cast(other, kFloat32)});
   };
   combine(kAdd, 6, "bias");
-  node.integer("dtype", 0);  // The exporter derives it from whether there is a quant_scale.
+  // In CANN's numbering. The exporter writes 1 for any float, and 2 for int8.
+  const int64_t implied = unless_empty(4) ? 2 : 1;
+  if (const int64_t dtype = node.integer("dtype", implied); dtype != implied && dtype != -1) {
+    fail(ErrorKind::kUnsupported, "its dtype is {}, but its inputs imply {}", dtype, implied);
+  }
   if (!unless_empty(4)) {
     if (unless_empty(5)) fail(ErrorKind::kInvalidModel, "it has a quant_offset, but no quant_scale");
     return node.cast(y, x->element());

@@ -24,13 +24,22 @@ Types Elementwise::infer(Inference& inference) const {
 
 void Elementwise::evaluate(const Evaluation& evaluation) const {
   const TensorView& output = evaluation.output();
+  if (output.count() == 0) return;
   const size_t count = evaluation.inputs.size();
-  std::array<TensorView, kMaxArity> inputs;
-  for (size_t i = 0; i < count; ++i) inputs[i] = evaluation.inputs[i].broadcast_to(output.shape);
+  std::array<TensorView, kMaxArity + 1> views;  // The inputs, and then the output.
+  for (size_t i = 0; i < count; ++i) views[i] = evaluation.inputs[i].broadcast_to(output.shape);
+  views[count] = output;
+  coalesce_axes(std::span(views).first(count + 1), 0, 1);
+
+  const Extents& shape = views[count].shape;
+  std::array<Row, kMaxArity + 1> rows;
   Arguments arguments;
-  for_each_index(output.shape, [&](const Extents& index) {
-    for (size_t i = 0; i < count; ++i) arguments[i] = inputs[i].get(index);
-    output.set(index, ir::apply(function, arguments));
+  for_each_index(shape.first(shape.size() - 1), [&](const Extents& index) {
+    for (size_t i = 0; i <= count; ++i) rows[i] = {views[i], index};
+    for (int64_t column = 0; column < shape.back(); ++column) {
+      for (size_t i = 0; i < count; ++i) arguments[i] = rows[i].get(column);
+      rows[count].set(column, ir::apply(function, arguments));
+    }
   });
 }
 

@@ -125,8 +125,10 @@ void MatMul::evaluate(const Evaluation& evaluation) const {
   for (const TensorView& input : evaluation.inputs) types.push_back({input.type, shape_of(input.shape)});
   const Tensor exact = a.values(left(evaluation.inputs));
   const int64_t block = rounding_block(types);
+  Encoding weights = b;
+  if (block > 0) weights.decoded = ElementType::kFloat32;  // Integer products take the codes as they are.
   Tensor product = evaluate_product(block > 0 ? rounded_to_int8(exact, block, rotated) : exact,
-                                    b.values(right(evaluation.inputs)));
+                                    weights.values(right(evaluation.inputs)));
   if (product.type != exact.type) product = product.cast(exact.type);
   evaluate_epilogue(epilogue, product, evaluation.inputs.subspan(operand_count()), evaluation.output());
 }

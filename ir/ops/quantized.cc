@@ -5,6 +5,11 @@
 
 namespace tilefuse::ir {
 
+bool is_kept_as_codes(const Type& values) {
+  constexpr int64_t kLongestBias = 1 << 16;
+  return values.rank() >= 2 || values.count().constant() > kLongestBias;
+}
+
 Types Dequantize::infer(Inference& inference) const {
   if (!encoding.has_scale) fail(ErrorKind::kInvalidModel, "it has no scale");
   return {encoding.infer(inference, operand(inference.inputs(1 + encoding.parameter_count())))};

@@ -7,6 +7,10 @@
 
 namespace tilefuse::ir {
 
+// Whether a constant Dequantize that gives this type is left to the run. A bias or a scalar is folded, but a
+// weight is never stored as its values.
+bool is_kept_as_codes(const Type& values);
+
 // The values of (codes, parameters...).
 struct Dequantize {
   static constexpr std::string_view kName = "Dequantize";

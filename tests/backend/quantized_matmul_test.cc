@@ -218,6 +218,20 @@ TEST_P(QuantizedMatMul, EveryCodeOfAScale) {
   }
 }
 
+TEST_P(QuantizedMatMul, ALargeScaleAndASmallOneDoNotOverflowOnTheWay) {
+  const auto sixes = [](const Shape& shape, double scale) {
+    return Operand{CodeMatrix({kFloat4E2m1, 4}, shape, [](int64_t) { return 7; }),
+                   {0, 0},
+                   filled({1, 1}, scale),
+                   {},
+                   false};
+  };
+  for (const double scale : {0x1p124, 0x1p-124}) {
+    const Product product(sixes({2, 32}, scale), sixes({32, 3}, 1 / scale));
+    EXPECT_TRUE(is_close(Compiled(product.model(), simd()).run(product.feed()), filled({2, 3}, 32 * 36), 0));
+  }
+}
+
 TEST_P(QuantizedMatMul, AnyBlocksOfEitherOperandInAnyArrangement) {
   const std::vector<CodeType> types = all_code_types();
   const auto extent = [] { return std::array<int64_t, 8>{0, 1, 3, 8, 16, 24, 32, 128}[random_below(8)]; };

@@ -278,3 +278,20 @@ def test_errors_name_the_node(build, node, word):
     message = build(f"[culprit] y = {node}", tensors, "x q").refusal()
     assert "culprit" in message
     assert word in message
+
+
+@pytest.mark.parametrize(
+    ("node", "codes_shape", "scale_shape"),
+    [
+        ("ai.tilefuse.Dequantize<block = [1, 32]>(x, s)", (40, 64), (1, 2)),
+        ("ai.tilefuse.Dequantize<block = [1, 32]>(x, s)", (1, 64), (5, 2)),
+        ("ai.tilefuse.Dequantize<block = [1, 0]>(x, s)", (40, 64), ()),
+        ("DequantizeLinear<block_size = 32>(x, s)", (40, 64), ()),
+        ("com.microsoft.GatherBlockQuantized<block_size = 32>(x, i, s)", (8, 64), (1, 2)),
+    ],
+)
+def test_a_scale_does_not_broadcast_along_a_blocked_axis(build, random, node, codes_shape, scale_shape):
+    tensors = {"x": codes(random, codes_shape, "int4"), "s": scales(random, scale_shape), "i": np.array([0])}
+    message = build(f"[culprit] y = {node}", tensors).refusal()
+    assert "'culprit'" in message
+    assert "scale" in message

@@ -12,6 +12,7 @@ from tests.command.codes import (
     n_bits_weight,
     normal,
     product,
+    relative_error,
     scales,
 )
 from tests.command.model import onnx_type
@@ -99,6 +100,65 @@ def test_a_spelled_out_dequantization_fuses(build, random, scaling):
     assert_one_matmul(model.inspect(), "wide centred d y")
     assert len(model.plan_bytes()) < 1.5 * w.size
     assert_right_every_way(model, product(x, ((w - zero_point) * scale).reshape(DEPTH, -1)))
+
+
+# From the codes w, a scale s and an offset z for each column, to the weight b; and the same in NumPy.
+SPELLINGS = {
+    "offset": ("c = Cast<to = 1>(w) d = Add(c, z) b = Mul(d, s)", lambda w, s, z: (w + z) * s),
+    "divisor": ("c = Cast<to = 1>(w) b = Div(c, s)", lambda w, s, z: w / s),
+    "int32": (
+        "c = Cast<to = 6>(w) i = Cast<to = 6>(z) d = Sub(c, i) f = Cast<to = 1>(d) b = Mul(f, s)",
+        lambda w, s, z: (w - z) * s,
+    ),
+    "by way of half": ("c = Cast<to = 10>(w) f = Cast<to = 1>(c) b = Mul(f, s)", lambda w, s, z: w * s),
+    "second scale": ("c = DequantizeLinear(w, s) b = Mul(c, third)", lambda w, s, z: w * s / 3),
+    "flat": (
+        "f = Reshape(w, flat) c = Cast<to = 1>(f) d = Mul(c, third) b = Reshape(d, matrix)",
+        lambda w, s, z: w / 3,
+    ),
+    "inner axis": (
+        "h = Reshape(w, heads) t = Slice(s, zero, width) c = DequantizeLinear<axis = 2>(h, t) b = Reshape(c, matrix)",
+        lambda w, s, z: w * np.tile(s[:64], 6),
+    ),
+    "concat": (
+        "p, q = Split<axis = 1, num_outputs = 2>(w) c = DequantizeLinear(p, third) d = DequantizeLinear(q, two) "
+        "b = Concat<axis = 1>(c, d)",
+        lambda w, s, z: w * np.repeat([1 / 3, 2], 192),
+    ),
+    "expand": ("c = DequantizeLinear(w, s) b = Expand(c, batch)", lambda w, s, z: (w * s)[None]),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_other_spellings_keep_the_weight_packed(build, random, spelling):
+    nodes, values = SPELLINGS[spelling]
+    x, w = normal(random, (3, DEPTH)), codes(random, (DEPTH, 384), "int8")
+    scale, offset = scales(random, 384), np.rint(9 * normal(random, 384))
+    tensors = {"x": x, "w": w, "s": scale, "z": offset, "third": np.float32(1 / 3), "two": np.float32(2)}
+    shapes = {
+        "flat": [-1],
+        "matrix": [DEPTH, -1],
+        "heads": [DEPTH, 6, 64],
+        "batch": [1, 1, 1],
+        "zero": [0],
+        "width": [64],
+    }
+    model = build(
+        f"{nodes} y = MatMul(x, b)", tensors | {name: np.array(one) for name, one in shapes.items()}
+    )
+    assert_one_matmul(model.inspect(), "c b y")
+    assert len(model.plan_bytes()) < 1.1 * w.size
+    assert_right_every_way(model, product(x, values(w.astype(np.float64), scale, offset)))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_half_precision_weight_that_is_cast_stays_small_and_can_be_quantized(build, random, dtype):
+    x, w = normal(random, (3, DEPTH)), normal(random, (DEPTH, COLUMNS), dtype)
+    model = build("b = Cast<to = 1>(w) y = MatMul(x, b)", {"x": x, "w": w})
+    assert model.inspect()["weight_bytes"] < 2.1 * w.size
+    assert_right_every_way(model, product(x, w))
+    assert model.inspect("--quantize", "int8")["weight_bytes"] < 1.1 * w.size
+    assert relative_error(model.run_plan(), product(x, w)) < 0.01
 
 
 @pytest.mark.parametrize("chosen", [np.int64(2), np.array([3, 0])])

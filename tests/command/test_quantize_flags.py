@@ -202,3 +202,29 @@ def test_an_embedding_that_differs_from_the_head_is_not_tied(build, random):
         "h = Gather(table, x) y = MatMul(h, head)", {"x": x, "table": table, "head": head}, "x", "h y"
     )
     assert_same(model.run("--quantize", "int4")[0], table[x])
+
+
+def test_a_weight_on_the_left_has_its_blocks_along_k(build, random):
+    # Rows of very different sizes would swamp each other in blocks that ran down the columns.
+    w, x = (
+        normal(random, (64, 256)) * np.float32(4) ** np.arange(-32, 32, dtype=np.float32)[:, None],
+        normal(random, (256, 40)),
+    )
+    model = build("y = MatMul(w, x)", {"x": x, "w": w})
+    assert model.inspect("--quantize", "int8")["weight_bytes"] < 1.1 * w.size
+    assert max(map(relative_error, model.run_plan(), product(w, x))) < 0.01
+
+
+def test_an_outlier_among_int8_activations_leaves_its_neighbours_their_precision(build, random):
+    x, w = normal(random, (9, 75)), normal(random, (75, 64))
+    x[:, 7], w[7] = 60, 0
+    model = build("y = MatMul(x, w)", {"x": x, "w": w})
+    flags = ["--quantize", "int8", "--activations", "int8"]
+    assert "rotated=1" in model.inspect(*flags)["steps"][0]["attributes"]
+    # Unrotated, the steps of 60 / 127 in one block of the three would cost 0.09.
+    assert relative_error(model.run_plan(), product(x, w)) < 0.05
+
+
+def test_the_reference_run_refuses_to_quantize(build, random):
+    model = build("y = MatMul(x, w)", {"x": normal(random, (2, 32)), "w": normal(random, (32, 2))})
+    assert "cannot quantize" in model.refusal("--reference", "--quantize", "int4")

@@ -6,10 +6,26 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from ml_dtypes import float8_e8m0fnu
 from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = sorted((ROOT / "tests" / "runtime" / "plans").iterdir())
+
+
+class DequantizeLinear(DequantizeLinear_25):
+    op_domain = ""
+
+
+class TRT_MXFP8DequantizeLinear(OpRun):  # noqa: N801
+    op_domain = "trt"
+
+    def _run(self, x, scale, axis, block_size):
+        return (
+            x.astype(np.float32) * np.repeat(scale.view(float8_e8m0fnu).astype(np.float32), block_size, axis),
+        )
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -18,10 +34,12 @@ def test_it_runs(tilefuse, tmp_path, folder):
     np.savez(tmp_path / "inputs.npz", **inputs)
     tilefuse("inspect", folder / "model.plan", "--verify")
     tilefuse("run", folder / "model.plan", "-i", "inputs.npz", "-o", ".")
-    evaluator = ReferenceEvaluator(onnx.parser.parse_model((folder / "model.onnxtxt").read_text()))
+    model = onnx.parser.parse_model((folder / "model.onnxtxt").read_text())
+    evaluator = ReferenceEvaluator(model, new_ops=[DequantizeLinear, TRT_MXFP8DequantizeLinear])
     for name, expected in zip(evaluator.output_names, evaluator.run(None, inputs)):
+        tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.
         np.testing.assert_allclose(
-            np.load(tmp_path / f"{name}.npy"), expected, rtol=0, atol=1e-5, err_msg=name
+            np.load(tmp_path / f"{name}.npy"), expected, rtol=0, atol=tolerance, err_msg=name
         )
 
 

@@ -94,7 +94,7 @@ def test_inspect_gives_steps_sizes_and_tiles(tilefuse, save_model, plan):
     unfused = json.loads(tilefuse("inspect", "model.onnx", "--json", "--no-fuse", "--dim", "rows=8").stdout)
     assert (len(unfused["steps"]), unfused["arena_bytes"]) == (3, 128)
     table = tilefuse("inspect", "model.onnx", "--tile", "5x7x1", "--split-k", 2, "--dim", "rows=9").stdout
-    assert re.search(r"0  MatMul  float32\[rows, 2\]  5x16x1, K in 2 +72 B +136 B  mm, bias, act", table)
+    assert re.search(r"0  MatMul  float32\[rows, 2\]  5x16x2, K in 2 +72 B +136 B  mm, bias, act", table)
     assert "(plain)" in tilefuse("inspect", save_model("(int32[1] x) => (y) { y = Neg(x) }")).stdout
 
 

@@ -3,11 +3,10 @@
 // adds the parts in order and runs the epilogue.
 #include <fmt/format.h>
 
-#include <ranges>
-
 #include "backend/cpu/arithmetic.h"
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/prefetch.h"
+#include "backend/cpu/product_views.h"
 #include "backend/cpu/vector_program.h"
 
 namespace tilefuse::cpu {
@@ -26,8 +25,8 @@ class MatMulKernel final : public TiledKernel {
         arithmetic_(context, a_, b_),
         epilogue_(op.epilogue, context.simd),
         splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
-        side_count_(context.step.inputs.size() - op.operand_count()),
-        views_(1 + side_count_ + a_.views().size() + b_.views().size()) {}
+
+        views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
 
   void run(const Tile& tile) const override {
     if (tile.phase == kPrepare) return arithmetic_.prepare(tile);
@@ -42,7 +41,7 @@ class MatMulKernel final : public TiledKernel {
       add(Lanes::of(sums, tiles_.columns), Lanes::of(sums + part * cells * tile_floats(), tiles_.columns), {},
           cell.rows.size, padded(cell.columns.size), sums, tiles_.columns);
     }
-    const ProgramInputs inputs(as_matrix(sums), sides(), cell);
+    const ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
     epilogue_.run(inputs, cell.rows.size, cell.columns.size, output_at(cell), tile.scratch);
   }
 
@@ -55,7 +54,6 @@ class MatMulKernel final : public TiledKernel {
  private:
   enum Phase : size_t { kPrepare, kMultiply, kAddParts };
 
-  std::span<const ir::TensorView> sides() const { return std::span(views_).subspan(1, side_count_); }
   int64_t tile_floats() const { return tiles_.rows * tiles_.columns; }
 
   // A single column is repeated if a side input is wider.
@@ -66,7 +64,7 @@ class MatMulKernel final : public TiledKernel {
   }
 
   Matrix output_at(const Grid::Cell& cell) const {
-    Matrix output = matrix_at(views_.front(), cell);
+    Matrix output = matrix_at(views_.output(), cell);
     if (output.type == ElementType::kInt32)
       output.type = ElementType::kFloat32;  // Its sums are moved as bits.
     return output;
@@ -78,59 +76,19 @@ class MatMulKernel final : public TiledKernel {
     return {units.begin * unit, std::min(units.size * unit, depth_ - units.begin * unit)};
   }
 
-  // Puts all tensors on the axes [batch..., rows, last], where b's have a stride of 0 along the rows, and
-  // merges what can be merged: against a shared weight, the whole batch becomes more rows.
-  void align_views(const ir::Evaluation& tensors) {
-    const ir::Extents& shape = tensors.output().shape;
-    const size_t row_axis = shape.size() - 2;
-    const auto over_the_rows = [&](const ir::TensorView& view) {
-      ir::TensorView aligned = ir::broadcast_batch(view, shape);
-      aligned.shape[row_axis] = shape[row_axis];
-      return aligned;
-    };
-    const auto one_row = [&](const ir::TensorView& view) {
-      return over_the_rows(view.narrowed(view.rank() - 2, 0, 1));
-    };
-    views_.front() = tensors.output();
-    const auto of_a =
-        std::ranges::transform(tensors.inputs.last(side_count_), views_.begin() + 1,
-                               [&](const ir::TensorView& side) { return side.broadcast_to(shape); })
-            .out;
-    const auto of_b = std::ranges::transform(a_.views(), of_a, over_the_rows).out;
-    std::ranges::transform(b_.views(), of_b, one_row);
-
-    const auto varies_by_row = [](const ir::TensorView& view) { return view.strides[view.rank() - 2] != 0; };
-    const bool keeps_rows = a_.block_rows != 1 && a_.block_rows < shape[row_axis];
-    ir::coalesce_axes(views_, keeps_rows ? 2 : 1, 2);
-    // With a single row, the axis that is left in its place may be one along which b changes.
-    if (std::any_of(of_b, views_.end(), varies_by_row)) {
-      for (ir::TensorView& view : views_) {
-        view.shape.push_back(std::exchange(view.shape.back(), 1));
-        view.strides.push_back(std::exchange(view.strides.back(), 0));
-      }
-    }
-
-    if (!keeps_rows) a_.block_rows = std::any_of(of_a + 1, of_b, varies_by_row) ? 1 : kEndless;
-    std::copy(of_a, of_b, a_.views().begin());
-    for (auto [own, aligned] : std::views::zip(b_.views(), std::span(of_b, views_.end()))) {
-      aligned.strides[aligned.rank() - 2] = own.strides[own.rank() - 2];
-      own = aligned;
-    }
-  }
-
   Work divide(const ir::Evaluation& tensors) override {
     a_.bind(op_.left(tensors.inputs));
     b_.bind(op_.right(tensors.inputs));
     depth_ = tensors.inputs[0].shape.back();
     repeats_column_ = tensors.inputs[1].shape.back() != tensors.output().shape.back();
-    align_views(tensors);
+    views_.align(tensors);
 
-    const ir::Extents& extents = views_.front().shape;
+    const ir::Extents& extents = views_.output().shape;
     const ProductShape shape{extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(),
                              depth_};
     const OperandCosts costs = arithmetic_.bind(shape);
     const int64_t longest_part =
-        part_of_depth(splits_ - 1).size + (splits_ > 1 ? arithmetic_.depth_unit() : 0);
+        std::min(depth_, round_up(ceil_div(depth_, splits_), arithmetic_.depth_unit()));
     tiles_ = choose_matmul_tiles({shape.batch.product() * splits_, shape.rows, shape.columns, longest_part},
                                  costs, step().tuning, threads());
     grid_ = {shape.batch, {shape.rows, tiles_.rows}, {shape.columns, tiles_.columns}};
@@ -179,7 +137,7 @@ class MatMulKernel final : public TiledKernel {
     constexpr int64_t kStripRows = 24;
     const Partition strips = Partition::even(cell.rows.size, kStripRows, Arithmetic::kRegisterRows);
     const int64_t columns = cell.columns.size;
-    ProgramInputs inputs(as_matrix(sums), sides(), cell);
+    ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
     Matrix output = output_at(cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
     for (int64_t index = 0; index < strips.count(); ++index) {
@@ -202,9 +160,7 @@ class MatMulKernel final : public TiledKernel {
   Arithmetic arithmetic_;
   VectorProgram epilogue_;
   int64_t splits_;
-  size_t side_count_;
-
-  std::vector<ir::TensorView> views_;  // The output, the sides, a's and b's.
+  ProductViews views_;
   int64_t depth_ = 0;
   bool repeats_column_ = false;
   MatMulTiles tiles_{};

@@ -14,7 +14,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-using Panel = std::array<Vector, kPanelVectors>;
+using Panel = Registers<Vector, kPanelVectors>;
 
 // A type that C++ or Highway has. bool stands for a byte that is zero or not.
 template <class T>

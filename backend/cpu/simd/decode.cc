@@ -201,7 +201,8 @@ void pack_quads(const float* numbers, int64_t depth, ElementType codes, uint32_t
       hn::Set(kWords, static_cast<int32_t>(quads.flip * (quads.has_nibbles() ? 0x11111111U : 0x01010101U)));
   for (; depth > 0; depth -= kStep, numbers += kStep * kPanel, to += kStep / quads.depth_per_word * kPanel) {
     for (int64_t lane = 0; lane < kPanel; lane += kLanes) {
-      std::array halves{hn::Zero(kWords), hn::Zero(kWords)};
+      Registers<WordVector, 2> halves;
+      halves.fill(hn::Zero(kWords));
 #pragma GCC unroll 8
       for (int k = 0; k < kStep; ++k) {
         const WordVector number = hn::ConvertInRangeTo(kWords, read(numbers + k * kPanel + lane));

@@ -121,7 +121,7 @@ class GroupSums {
       prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes);
 #pragma GCC unroll 4
     for (int64_t part = 0; part < Method::kParts; ++part) {
-      std::array<WordVector, kVectors> weights;
+      Registers<WordVector, kVectors> weights;
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v)
         weights[v] = Method::weights(vector_at<uint32_t>(b, panel_bytes, v), part);
@@ -138,7 +138,7 @@ class GroupSums {
 
   // Adds the sums to c, where nothing is left to correct.
   HWY_INLINE void scale_into(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor) const {
-    std::array<Vector, kVectors> scales;
+    Registers<Vector, kVectors> scales;
     for (int64_t v = 0; v < kVectors; ++v) scales[v] = cursor.scale(v);
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
@@ -163,8 +163,11 @@ class GroupSums {
           sum = hn::NegMulAdd(hn::ConvertInRangeTo(kWords, cursor.zero(v)), hn::Set(kWords, group.sum), sum);
         if (column_sums)
           sum = hn::NegMulAdd(hn::LoadU(kWords, column_sums + v * kLanes), hn::Set(kWords, group.zero), sum);
-        exact ? hn::StoreU(sum, kWords, exact + offset)
-              : accumulate(sum, splat(group.scale), cursor.scale(v), c + offset);
+        if (exact) {
+          hn::StoreU(sum, kWords, exact + offset);
+        } else {
+          accumulate(sum, splat(group.scale), cursor.scale(v), c + offset);
+        }
       }
     }
   }
@@ -175,12 +178,13 @@ class GroupSums {
   }
 
   static HWY_INLINE void accumulate(WordVector sum, Vector row_scale, Vector column_scales, float* c) {
-    write(hn::MulAdd(hn::Mul(hn::ConvertTo(kFloats, sum), row_scale), column_scales, read(c)), c);
+    // The scales go together first: a large one and a small one must not overflow on the way.
+    write(hn::MulAdd(hn::ConvertTo(kFloats, sum), hn::Mul(row_scale, column_scales), read(c)), c);
   }
 
   const std::byte* headers_;
   int64_t a_stride_;
-  std::array<std::array<WordVector, kVectors>, kRows> sums_;
+  Registers<Registers<WordVector, kVectors>, kRows> sums_;
 };
 
 template <class Method, int64_t kRows, int64_t kPanels>
@@ -355,7 +359,7 @@ void rotate_row(const float* from, int64_t depth, float* to) {
   constexpr int64_t kBlock = 32;
   constexpr int64_t kVectors = kBlock / kStepLanes;
   for (; depth >= kBlock; depth -= kBlock, from += kBlock, to += kBlock) {
-    std::array<hn::Vec<StepFloats>, kVectors> block;
+    Registers<hn::Vec<StepFloats>, kVectors> block;
     for (int64_t v = 0; v < kVectors; ++v) {
       block[v] = rotate_lanes(
           hn::Mul(hn::LoadU(kStepFloats, from + v * kStepLanes), hn::Set(kStepFloats, 1.0F / kBlock)));

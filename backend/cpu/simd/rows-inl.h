@@ -14,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
 inline float largest(const float* row, int64_t count) {
-  std::array<Vector, kPanelVectors> best;
+  Registers<Vector, kPanelVectors> best;
   for (Vector& part : best) part = splat(-std::numeric_limits<float>::infinity());
   for (int64_t column = 0; column < count; column += kPanel) {
     for (int64_t v = 0; v < kPanelVectors; ++v) best[v] = hn::Max(read(row + column + v * kLanes), best[v]);
@@ -35,7 +35,7 @@ struct PanelSum {
     return hn::ReduceSum(kFloats, all);
   }
 
-  std::array<Vector, kPanelVectors> parts;
+  Registers<Vector, kPanelVectors> parts;
 };
 
 inline float exponentiate(float* row, int64_t count, float shift) {

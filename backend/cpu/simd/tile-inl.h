@@ -28,7 +28,7 @@ class Tile {
 
   // Adds the product of one column of a and one row of b.
   HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
-    std::array<Vector, kVectors> weights;
+    Registers<Vector, kVectors> weights;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
 #pragma GCC unroll 8
@@ -63,7 +63,7 @@ class Tile {
     }
   }
 
-  std::array<std::array<Vector, kVectors>, kRows> sums_;
+  Registers<Registers<Vector, kVectors>, kRows> sums_;
 };
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

@@ -25,6 +25,22 @@ inline constexpr hn::RebindToSigned<Floats> kWords;
 inline constexpr int64_t kLanes = hn::MaxLanes(kFloats);
 inline constexpr int64_t kPanelVectors = kPanel / kLanes;
 
+// An array of vectors. std::array's own members would be compiled for the baseline instruction set.
+template <class V, int64_t kCount>
+struct Registers {
+  HWY_INLINE Registers() {}  // NOLINT(modernize-use-equals-default): so would a defaulted constructor.
+
+  HWY_INLINE V& operator[](int64_t index) { return items[index]; }
+  HWY_INLINE const V& operator[](int64_t index) const { return items[index]; }
+  HWY_INLINE V* begin() { return items; }
+  HWY_INLINE V* end() { return items + kCount; }
+  HWY_INLINE void fill(V value) {
+    for (V& item : items) item = value;
+  }
+
+  V items[kCount];
+};
+
 HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector read(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void write(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
