@@ -114,16 +114,26 @@ bool fuse_into_gather(ir::Graph& graph, const Node& node, ir::Remarks& remarks) 
   return true;
 }
 
-}  // namespace
+// Whether a node's Dequantize operands all come from its own ONNX node, as MatMulNBits' does.
+bool owns_its_operands(const Node& node) {
+  return std::ranges::all_of(node.inputs(), [&](const Value* input) {
+    return !input->producer_as<ir::Dequantize>() || input->producer()->origins == node.origins;
+  });
+}
 
-bool fuse_dequantize(ir::Graph& graph, ir::Remarks& remarks) {
+bool fuse(ir::Graph& graph, ir::Remarks& remarks, bool only_within_operators) {
   bool changed = false;
   for (const Node* node : graph.sorted_nodes()) {
-    if (node->is_erased()) continue;
+    if (node->is_erased() || (only_within_operators && !owns_its_operands(*node))) continue;
     if (node->op().as<ir::MatMul>()) changed |= fuse_into_matmul(graph, *node, remarks);
     if (node->op().as<ir::Gather>()) changed |= fuse_into_gather(graph, *node, remarks);
   }
   return changed;
 }
+
+}  // namespace
+
+bool fuse_dequantize(ir::Graph& graph, ir::Remarks& remarks) { return fuse(graph, remarks, false); }
+bool rejoin_quantized_operators(ir::Graph& graph, ir::Remarks& remarks) { return fuse(graph, remarks, true); }
 
 }  // namespace tilefuse::passes

@@ -18,6 +18,8 @@ bool merge_common_nodes(ir::Graph& graph, ir::Remarks& remarks);
 
 // Gives the codes of a dequantized operand to the matmul or the gather that reads it.
 bool fuse_dequantize(ir::Graph& graph, ir::Remarks& remarks);
+// The same, but only where both were one ONNX operator.
+bool rejoin_quantized_operators(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.
 bool fuse_activations(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises LayerNorm and RMSNorm where they are spelled out.

@@ -24,10 +24,10 @@ void optimize(ir::Graph& graph, bool fuse, const Precision& precision, ir::Remar
   run_to_fixed_point({sink_dequantize, fold_constants, simplify, merge_common_nodes});
   quantize_weights(graph, precision);
   // Activations are rounded only inside a matmul that holds the codes.
-  if (fuse || precision.int8_activations == true) {
-    run_to_fixed_point({fuse_dequantize, fold_constants, simplify, merge_common_nodes});
-    settle_activations(graph, remarks);
-  }
+  const Pass take_codes =
+      fuse || precision.int8_activations == true ? fuse_dequantize : rejoin_quantized_operators;
+  run_to_fixed_point({take_codes, fold_constants, simplify, merge_common_nodes});
+  settle_activations(graph, remarks);
   if (!fuse) return;
   // From the most specific to the most general: a Map would hide the patterns from the others.
   run_to_fixed_point({fuse_activations, fuse_normalization});

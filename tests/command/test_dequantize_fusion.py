@@ -303,3 +303,12 @@ def test_a_weight_that_is_also_an_output_is_right_in_both_places(build, random):
     ).run()
     assert_same(d, dequantize(w, scale, (32, 1)))
     assert_close(y, product(x, d))
+
+
+def test_no_fuse_leaves_a_quantized_operator_in_one_piece(build, random):
+    tensors, weight = n_bits_weight(random, DEPTH, COLUMNS, 4, 32)
+    x = normal(random, (3, DEPTH))
+    node = f"y = com.microsoft.MatMulNBits<K = {DEPTH}, N = {COLUMNS}, block_size = 32>(x, w, s)"
+    model = build(node, {"x": x, **tensors})
+    assert_one_matmul(model.inspect("--no-fuse"), "y")
+    assert_close(model.run_plan(), product(x, weight))
