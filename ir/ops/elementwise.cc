@@ -33,12 +33,18 @@ void Elementwise::evaluate(const Evaluation& evaluation) const {
 
   const Extents& shape = views[count].shape;
   std::array<Row, kMaxArity + 1> rows;
-  Arguments arguments;
+  // A batch at a time, since a Scalar is slow to copy just after it was written.
+  std::array<Arguments, 32> arguments;
+  std::array<Scalar, arguments.size()> results;
   for_each_index(shape.first(shape.size() - 1), [&](const Extents& index) {
     for (size_t i = 0; i <= count; ++i) rows[i] = {views[i], index};
-    for (int64_t column = 0; column < shape.back(); ++column) {
-      for (size_t i = 0; i < count; ++i) arguments[i] = rows[i].get(column);
-      rows[count].set(column, ir::apply(function, arguments));
+    for (int64_t first = 0; first < shape.back(); first += std::ssize(results)) {
+      const int64_t size = std::min(std::ssize(results), shape.back() - first);
+      for (size_t i = 0; i < count; ++i) {
+        for (int64_t j = 0; j < size; ++j) new (&arguments[j][i]) Scalar(rows[i].get(first + j));
+      }
+      for (int64_t j = 0; j < size; ++j) new (&results[j]) Scalar(ir::apply(function, arguments[j]));
+      for (int64_t j = 0; j < size; ++j) rows[count].set(first + j, results[j]);
     }
   });
 }
