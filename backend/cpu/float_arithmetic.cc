@@ -50,9 +50,11 @@ FloatArithmetic::Loaded FloatArithmetic::load(const ProductBlock& block, const T
 
   const OperandMatrix b = b_.at(batch);
   if (in_registers_ && k.size > 0) {
-    loaded.in_registers_ = in_registers_;
+    float* scratch = tile.scratch + b_offset_;
+    const std::optional<Scales> drops = rows.size == 1 ? b.exponent_drops(k, columns, scratch) : std::nullopt;
+    loaded.in_registers_ = drops ? simd_.multiply_mxfp4_row : in_registers_;
     loaded.codes_ = b.packed(k.begin, columns.begin);
-    loaded.scales_ = b.scales(k, columns, tile.scratch + b_offset_);
+    loaded.scales_ = drops ? *drops : b.scales(k, columns, scratch);
     return loaded;
   }
   product.b = is_b_ready_ ? b.codes().at(k.begin, columns.begin).floats() : tile.scratch + b_offset_;

@@ -132,8 +132,35 @@ Scales OperandMatrix::scales_from(int64_t row, int64_t row_stride) const {
           .left_in_first_block = block - row % block};
 }
 
-Scales OperandMatrix::scales(Range rows, Range columns, float* scratch) const {
+Scales OperandMatrix::panel_scales_from(Range rows, Range columns) const {
   Scales result = scales_from(rows.begin, kPanel);
+  if (operand_.layouts_[Operand::kScale] == kPanelLayout) {
+    const PanelRow& stored = parts_[Operand::kScale];
+    const Matrix next = stored.at(rows.begin / result.block, columns.begin + padded(columns.size));
+    result.upcoming = {next.data, next.type, stored.panel_stride * next.element_bits / 8};
+    result.upcoming_row_bytes = kPanel * next.element_bits / 8;
+  }
+  return result;
+}
+
+std::optional<Scales> OperandMatrix::exponent_drops(Range rows, Range columns, float* scratch) const {
+  const PanelRow& stored = parts_[Operand::kScale];
+  const bool is_mxfp4 =
+      operand_.codes_ == ElementType::kFloat4E2m1 && operand_.encoding_.parameter_count() == 1 &&
+      operand_.layouts_[Operand::kScale] == kPanelLayout && stored.first.type == ElementType::kFloat8E8m0;
+  if (!is_mxfp4) return std::nullopt;
+  Scales result = panel_scales_from(rows, columns);
+  const Range blocks = blocks_in(rows, result.block);
+  result.scales = {scratch, blocks.size * kPanel};
+  for (int64_t column = 0; column < columns.size; column += kPanel, scratch += result.scales.panel_stride) {
+    const std::byte* codes = stored.at(blocks.begin, columns.begin + column).data;
+    if (!operand_.simd_.load_exponent_drops(codes, result.scales.panel_stride, scratch)) return std::nullopt;
+  }
+  return result;
+}
+
+Scales OperandMatrix::scales(Range rows, Range columns, float* scratch) const {
+  Scales result = panel_scales_from(rows, columns);
   const Range blocks = blocks_in(rows, result.block);
   const int64_t panel_floats = blocks.size * kPanel;
   const auto rows_of = [&](Part part) -> ParameterRows {
@@ -151,12 +178,6 @@ Scales OperandMatrix::scales(Range rows, Range columns, float* scratch) const {
   };
   if (operand_.encoding_.has_scale) result.scales = rows_of(Operand::kScale);
   if (operand_.has_zeros()) result.zeros = rows_of(Operand::kZero);
-  if (operand_.layouts_[Operand::kScale] == kPanelLayout) {
-    const PanelRow& stored = parts_[Operand::kScale];
-    const Matrix next = stored.at(blocks.begin, columns.begin + padded(columns.size));
-    result.upcoming = {next.data, next.type, stored.panel_stride * next.element_bits / 8};
-    result.upcoming_row_bytes = kPanel * next.element_bits / 8;
-  }
   return result;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -74,6 +75,8 @@ class OperandMatrix {
 
   // The scales for some rows and whole panels, in place where they are float32 already.
   Scales scales(Range rows, Range columns, float* scratch) const;
+  // The same for multiply_mxfp4_row, if the operand and these scales suit it.
+  std::optional<Scales> exponent_drops(Range rows, Range columns, float* scratch) const;
   // The parameters of some blocks as they are, with one lane for each.
   void load_scales(Range row_blocks, Range column_blocks, float* to, int64_t to_stride) const;
   void load_zeros(Range row_blocks, Range column_blocks, float* to, int64_t to_stride) const;
@@ -94,6 +97,7 @@ class OperandMatrix {
   // The same with one lane for each column. It may write a panel too far, and needs as much scratch.
   void spread(Part part, Range row_blocks, Range columns, float* to, int64_t to_stride, float* scratch) const;
   Scales scales_from(int64_t row, int64_t row_stride) const;
+  Scales panel_scales_from(Range rows, Range columns) const;
 
   const Operand& operand_;
   std::array<PanelRow, 3> parts_{};

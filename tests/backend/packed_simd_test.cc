@@ -144,6 +144,26 @@ TEST_P(PackedSimd, FewRowsGetTheBitsOfDecodingFirst) {
   }
 }
 
+TEST_P(PackedSimd, OneRowOfMxfp4IsExactUnderEveryScaleThatItAccepts) {
+  constexpr int64_t kPanels = 5, kColumns = kPanels * kPanel;
+  Codes all(kStep * kColumns);
+  for (int64_t column = 0; column < kColumns; ++column)
+    all[(column / kPanel * kStep + column % 7) * kPanel + column % kPanel] = static_cast<int>(column % 16);
+  const Packed packed(all, {kFloat4E2m1, 4}, kPanels, kStep);
+  const std::vector<float> ones(kStep, 1);
+  for (int code = 0; code < 256; ++code) {
+    std::vector<float> drops(kPanel), c(kColumns);
+    const std::vector<std::byte> scales(kPanel, static_cast<std::byte>(code));
+    const bool is_accepted = simd().load_exponent_drops(scales.data(), kPanel, drops.data());
+    ASSERT_EQ(is_accepted, code >= 2 && code <= 252) << code;
+    if (!is_accepted) continue;
+    simd().multiply_mxfp4_row({1, kPanels, kStep, ones.data(), 0, nullptr, 0, c.data(), 0, false},
+                              packed.view, {{drops.data(), 0}, {}, 0, kPanel, 32, 32});
+    for (int column = 0; column < kColumns; ++column)
+      ASSERT_EQ(c[column], std::ldexp(value_of_code(kFloat4E2m1, column % 16), code - 127)) << code;
+  }
+}
+
 TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
   for (const CodeType codes : kIntegerProductTypes) {
     for (int64_t turn = 0; turn < 9 * 6 * 4; ++turn) {

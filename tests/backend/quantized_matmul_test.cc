@@ -293,6 +293,7 @@ TEST_P(QuantizedMatMul, BitsDependOnNeitherOtherRowsNorTilesNorThreadsNorPacking
     for (const bool int8 : {false, true}) {
       if (int8 && codes.bits == 8 && is_float(codes.type)) continue;
       Operand b = Operand::random(codes, {1160, 37}, {32, 1}, codes.type == kUint4);
+      if (codes.type == kFloat4E2m1) b.scale = b.scale.cast(kFloat8E8m0);
       const Model packed = Product({}, b).model();
       Compiled plan(packed, simd(), {.threads = 1, .int8_activations = int8});
       const Tensor y = plan.run({a});

@@ -32,13 +32,15 @@ class NibbleReader {
  public:
   static constexpr int64_t kStepBytes = NibbleQuads::kStepBytes;
 
-  HWY_INLINE NibbleReader(ElementType codes, int32_t zero) {
+  HWY_INLINE NibbleReader(ElementType codes, int32_t zero, float factor = 1) {
     const ir::Minifloat* minifloat = ir::minifloat_of(codes);
     std::array<uint8_t, 16> low;
     std::array<uint8_t, 16> high;
     for (int nibble = 0; nibble < 16; ++nibble) {
-      const float value =
+      const float exact =
           minifloat ? minifloat->decode(nibble) : static_cast<float>(nibble - Quads::of(codes).offset - zero);
+      const float value =
+          exact == 0 ? 0 : exact * factor;  // Never -0, which Scaling::kByExponent could not keep.
       low[nibble] = std::bit_cast<uint32_t>(value) >> 16;
       high[nibble] = std::bit_cast<uint32_t>(value) >> 24;
     }
@@ -68,7 +70,7 @@ class NibbleReader {
  private:
   template <class Take>
   static HWY_INLINE void take_pair(hn::Vec<Bytes> halves, int64_t k, int64_t v, Take& take) {
-    const WordVector pair = hn::BitCast(kWords, halves);
+    const WordVector pair = take.before_widening(v, hn::BitCast(kWords, halves));
     take(k, v, hn::BitCast(kFloats, hn::ShiftLeft<16>(pair)));
     take(k + 1, v, hn::BitCast(kFloats, hn::And(pair, hn::Set(kWords, ~0xFFFF))));
   }
@@ -128,6 +130,7 @@ struct CodeReader {
 struct Store {
   float* to;
 
+  HWY_INLINE WordVector before_widening(int64_t /*v*/, WordVector pair) const { return pair; }
   HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) const {
     write(values, to + k * kPanel + v * kLanes);
   }
@@ -143,16 +146,39 @@ void unpack_with(const PackedCodes& codes, int64_t depth, float* to) {
   }
 }
 
-template <bool kHasZeros, int64_t kRows, int64_t kPanels>
+enum class Scaling {
+  kByProduct,
+  kByProductAfterZero,
+  // The multipliers are what one row runs out of. So MXFP4's values start as large as bfloat16 allows, and a
+  // subtraction lowers two exponents at a time. It saturates, which leaves zero alone.
+  kByExponent,
+};
+
+constexpr int kHighestMxfp4Scale = 125;  // As an exponent: 6 times that power is finite.
+
+struct RaisedMxfp4Reader : NibbleReader {
+  HWY_INLINE RaisedMxfp4Reader(ElementType codes, int32_t zero)
+      : NibbleReader(codes, zero, ir::minifloats::power_of_two(kHighestMxfp4Scale)) {}
+};
+
+template <Scaling kScaling, int64_t kRows, int64_t kPanels>
 struct ScaleAndAdd {
   Tile<kRows, kPanels> tile;
   const ScaleCursor<kPanels>& cursor;
   const float* a;
   int64_t a_stride;
 
+  HWY_INLINE WordVector before_widening(int64_t v, WordVector pair) const {
+    if constexpr (kScaling != Scaling::kByExponent) return pair;
+    const hn::Repartition<uint16_t, Floats> halves;
+    return hn::BitCast(kWords,
+                       hn::SaturatedSub(hn::BitCast(halves, pair), hn::BitCast(halves, cursor.scale(v))));
+  }
+
   HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) {
-    tile.add(a + k, a_stride, v,
-             hn::Mul(kHasZeros ? hn::Sub(values, cursor.zero(v)) : values, cursor.scale(v)));
+    if constexpr (kScaling == Scaling::kByProductAfterZero) values = hn::Sub(values, cursor.zero(v));
+    if constexpr (kScaling != Scaling::kByExponent) values = hn::Mul(values, cursor.scale(v));
+    tile.add(a + k, a_stride, v, values);
   }
 };
 
@@ -160,16 +186,16 @@ struct ScaleAndAdd {
 template <int64_t kRows>
 constexpr int64_t kFewRowPanels = std::max<int64_t>(4 / kRows / kPanelVectors, 1);
 
-template <class Reader, bool kHasZeros, int64_t kRows, int64_t kPanels = kFewRowPanels<kRows>>
+template <class Reader, Scaling kScaling, int64_t kRows, int64_t kPanels = kFewRowPanels<kRows>>
 HWY_NOINLINE void multiply_few(const Product& product, const PackedCodes& codes, const Scales& scales,
                                int64_t panel) {
-  const Reader reader(codes.type, kHasZeros ? 0 : scales.shared_zero);
+  const Reader reader(codes.type, kScaling == Scaling::kByProductAfterZero ? 0 : scales.shared_zero);
   const int64_t panel_bytes = codes.panel_bytes;
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     const std::byte* b = codes.data + panel * panel_bytes;
     ScaleCursor<kPanels> cursor(scales, panel);
     for (int64_t done = 0; done < product.depth; done += kSumLength) {
-      ScaleAndAdd<kHasZeros, kRows, kPanels> run{{}, cursor, product.a + done, product.a_stride};
+      ScaleAndAdd<kScaling, kRows, kPanels> run{{}, cursor, product.a + done, product.a_stride};
       for (const float* end = run.a + std::min(kSumLength, product.depth - done); run.a != end;
            run.a += kStep) {
         prefetch_step<kPanels, Reader::kStepBytes>(b, panel_bytes);
@@ -181,15 +207,15 @@ HWY_NOINLINE void multiply_few(const Product& product, const PackedCodes& codes,
     }
   }
   if constexpr (kPanels > 1) {
-    if (panel < product.panels) multiply_few<Reader, kHasZeros, kRows, 1>(product, codes, scales, panel);
+    if (panel < product.panels) multiply_few<Reader, kScaling, kRows, 1>(product, codes, scales, panel);
   }
 }
 
-template <class Reader, bool kHasZeros = false>
+template <class Reader, Scaling kScaling = Scaling::kByProduct>
 void multiply_packed(const Product& product, const PackedCodes& codes, const Scales& scales) {
   static_assert(kFewRows == 4);
-  constexpr std::array kByRowCount{multiply_few<Reader, kHasZeros, 1>, multiply_few<Reader, kHasZeros, 2>,
-                                   multiply_few<Reader, kHasZeros, 3>, multiply_few<Reader, kHasZeros, 4>};
+  constexpr std::array kByRowCount{multiply_few<Reader, kScaling, 1>, multiply_few<Reader, kScaling, 2>,
+                                   multiply_few<Reader, kScaling, 3>, multiply_few<Reader, kScaling, 4>};
   kByRowCount[product.rows - 1](product, codes, scales, 0);
 }
 
@@ -245,11 +271,32 @@ void apply_scales(float* values, int64_t rows, int64_t padded_columns, int64_t s
   }
 }
 
+bool load_exponent_drops(const std::byte* e8m0, int64_t count, float* to) {
+  constexpr int kHighestCode = 127 + kHighestMxfp4Scale;
+  constexpr int kLowestCode = 2;  // Half of any lower power is subnormal.
+  const hn::RebindToUnsigned<Floats> drops;
+  auto deepest = hn::Zero(drops);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const auto codes = hn::LoadU(hn::Rebind<uint8_t, Floats>(), reinterpret_cast<const uint8_t*>(e8m0) + i);
+    const auto drop =
+        hn::Sub(hn::Set(drops, kHighestCode), hn::PromoteTo(drops, codes));  // A higher code wraps.
+    deepest = hn::Max(deepest, drop);
+    write(hn::BitCast(kFloats, hn::Or(hn::ShiftLeft<7>(drop), hn::ShiftLeft<23>(drop))), to + i);
+  }
+  return hn::ReduceMax(drops, deepest) <= kHighestCode - kLowestCode;
+}
+
+void multiply_mxfp4_row(const Product& product, const PackedCodes& codes, const Scales& drops) {
+  multiply_few<RaisedMxfp4Reader, Scaling::kByExponent, 1>(product, codes, drops, 0);
+}
+
 PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros) {
   if (ir::has_integer_products(codes)) {
     if (Quads::of(codes).has_nibbles())
-      return has_zeros ? multiply_packed<NibbleReader, true> : multiply_packed<NibbleReader>;
-    return has_zeros ? multiply_packed<ByteReader, true> : multiply_packed<ByteReader>;
+      return has_zeros ? multiply_packed<NibbleReader, Scaling::kByProductAfterZero>
+                       : multiply_packed<NibbleReader>;
+    return has_zeros ? multiply_packed<ByteReader, Scaling::kByProductAfterZero>
+                     : multiply_packed<ByteReader>;
   }
   if (has_zeros) return nullptr;
   switch (codes) {

@@ -17,6 +17,8 @@ void pack_quads(const float* numbers, int64_t depth, ElementType codes, uint32_t
 void unpack_quads(const PackedCodes& codes, int64_t depth, float* to);
 void apply_scales(float* values, int64_t rows, int64_t padded_columns, int64_t stride, const Scales& scales);
 PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros);
+bool load_exponent_drops(const std::byte* e8m0, int64_t count, float* to);
+void multiply_mxfp4_row(const Product& product, const PackedCodes& codes, const Scales& drops);
 
 int64_t group_bytes(int64_t group, ElementType weights);
 void rotate_row(const float* from, int64_t depth, float* to);

@@ -113,6 +113,10 @@ struct Primitives {
                        const Scales& scales);
   // Null for codes that are only decoded into scratch memory.
   PackedMultiply (*find_packed_multiply)(ElementType codes, bool has_zeros);
+  // A faster way to the same bits for one row and MXFP4. The first turns E8M0 scales into what the second
+  // takes in their place, unless one of them is at an end of its range.
+  bool (*load_exponent_drops)(const std::byte* e8m0, int64_t count, float* to);
+  PackedMultiply multiply_mxfp4_row;
 
   // The length of an encoded group, with its header.
   int64_t (*group_bytes)(int64_t group, ElementType weights);
