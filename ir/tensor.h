@@ -82,7 +82,7 @@ class Row {
   int bit(int64_t i) const { return static_cast<int>((start_ + i * step_) & 7); }
   bool is_contiguous() const { return step_ == bits_ && bit(0) == 0; }
 
-  ElementType type_{};
+  ElementType type_ = ElementType::kFloat32;
   int bits_ = 0;
   std::byte* data_ = nullptr;
   int64_t start_ = 0;  // This and the step count bits.

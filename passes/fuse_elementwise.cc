@@ -24,8 +24,8 @@ using ir::Values;
 
 // A node, seen as a program that runs after an optional main computation.
 struct Fusible {
-  Values operands;         // Of the main computation; none for an elementwise node.
-  ElementType own_type{};  // Of its result.
+  Values operands;                               // Of the main computation; none for an elementwise node.
+  ElementType own_type = ElementType::kFloat32;  // Of its result.
   Values sides;
   Program program;
   std::function<ir::Op(Program)> with_program;
@@ -57,8 +57,9 @@ std::optional<Fusible> as_host(const Node& node) {
 std::optional<Fusible> as_fusible(const Node* node) {
   if (!node) return std::nullopt;
   if (std::optional<Program> program = ir::program_of(node->op(), ir::types_of(node->inputs()))) {
-    return Fusible{
-        {}, {}, node->inputs(), std::move(*program), [](Program whole) { return ir::Map{std::move(whole)}; }};
+    return Fusible{.sides = node->inputs(),
+                   .program = std::move(*program),
+                   .with_program = [](Program whole) { return ir::Map{std::move(whole)}; }};
   }
   return as_host<ir::MatMul>(*node).or_else([&] { return as_host<ir::Normalize>(*node); });
 }

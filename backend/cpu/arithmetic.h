@@ -28,6 +28,7 @@ struct ProductBlock {
 class FloatArithmetic {
  public:
   static constexpr int64_t kRegisterRows = 6;
+
   FloatArithmetic(const KernelContext& context, const Operand& a, const Operand& b);
 
   // K may be split at multiples of this.
@@ -71,6 +72,7 @@ class FloatArithmetic {
 class IntegerArithmetic {
  public:
   static constexpr int64_t kRegisterRows = 4;
+
   IntegerArithmetic(const KernelContext& context, const Operand& a, const Operand& b);
 
   int64_t depth_unit() const { return group_; }

@@ -66,7 +66,7 @@ class Operand {
 // One matrix of an operand's batch.
 class OperandMatrix {
  public:
-  // The values, padded with finite or NaN lanes to whole panels. If the operand is packed, the columns must
+  // The values, padded with arbitrary lanes to whole panels. If the operand is packed, the columns must
   // lie in one panel; if in quads, also start it, with rows that start a step and room for the last to end
   // one.
   void decode(Range rows, Range columns, float* to, int64_t to_stride, float* scratch) const;

@@ -70,7 +70,11 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& co
   const auto tiles = [&] {
     return shape.batch * ceil_div(shape.rows, rows) * ceil_div(shape.columns, columns);
   };
-  while (tiles() < wanted && rows * std::min(columns, shape.columns) * shape.depth >= 2 * kLeastWork) {
+  // Where both operands are converted, any cut repeats that work, so equal shares are enough.
+  const auto has_enough_tiles = [&] {
+    return tiles() >= wanted || (costs.converts_a && costs.converts_b && tiles() % threads == 0);
+  };
+  while (!has_enough_tiles() && rows * std::min(columns, shape.columns) * shape.depth >= 2 * kLeastWork) {
     if (columns > 64 || (rows < 48 && columns > kPanel)) {
       columns = padded(columns / 2);
     } else if (rows >= 12) {

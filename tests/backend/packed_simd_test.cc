@@ -166,7 +166,7 @@ TEST_P(PackedSimd, OneRowOfMxfp4IsExactUnderEveryScaleThatItAccepts) {
 
 TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
   for (const CodeType codes : kIntegerProductTypes) {
-    for (int64_t turn = 0; turn < 9 * 6 * 4; ++turn) {
+    for (int64_t turn = 0; turn < int64_t{9} * 6 * 4; ++turn) {
       const int64_t rows = 1 + turn % 9, panels = 1 + turn / 9 % 6, columns = panels * kPanel;
       const int64_t group = std::array{32, 8, 24, codes.bits == 8 ? 72 : 32}[turn / 54],
                     depth = 65 + turn % 7;

@@ -117,12 +117,13 @@ SPELLINGS = {
         lambda w, s, z: w / 3,
     ),
     "inner axis": (
-        "h = Reshape(w, heads) t = Slice(s, zero, width) c = DequantizeLinear<axis = 2>(h, t) b = Reshape(c, matrix)",
+        "h = Reshape(w, heads) t = Slice(s, zero, width) "
+        "c = DequantizeLinear<axis = 2>(h, t) b = Reshape(c, matrix)",
         lambda w, s, z: w * np.tile(s[:64], 6),
     ),
     "concat": (
-        "p, q = Split<axis = 1, num_outputs = 2>(w) c = DequantizeLinear(p, third) d = DequantizeLinear(q, two) "
-        "b = Concat<axis = 1>(c, d)",
+        "p, q = Split<axis = 1, num_outputs = 2>(w) c = DequantizeLinear(p, third) "
+        "d = DequantizeLinear(q, two) b = Concat<axis = 1>(c, d)",
         lambda w, s, z: w * np.repeat([1 / 3, 2], 192),
     ),
     "expand": ("c = DequantizeLinear(w, s) b = Expand(c, batch)", lambda w, s, z: (w * s)[None]),

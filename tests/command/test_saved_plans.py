@@ -19,7 +19,7 @@ class DequantizeLinear(DequantizeLinear_25):
     op_domain = ""
 
 
-class TRT_MXFP8DequantizeLinear(OpRun):  # noqa: N801
+class TRT_MXFP8DequantizeLinear(OpRun):
     op_domain = "trt"
 
     def _run(self, x, scale, axis, block_size):

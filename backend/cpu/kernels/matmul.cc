@@ -132,7 +132,7 @@ class MatMulKernel final : public TiledKernel {
 
   // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
   // tensors have been on their way while the sums were made.
-  void multiply_and_finish(const typename Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
+  void multiply_and_finish(const Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
                            bool has_earlier_sums, float* scratch) const {
     constexpr int64_t kStripRows = 24;
     const Partition strips = Partition::even(cell.rows.size, kStripRows, Arithmetic::kRegisterRows);

@@ -61,8 +61,8 @@ HWY_INLINE ShortVector replace_where(ShortVector key, int match, int replacement
   return hn::IfThenElse(hn::Eq(key, shorts(match)), shorts(replacement), otherwise);
 }
 
-// A format whose every value is kUnit times a float16 or a bfloat16. `to_half` gets the codes sign-extended.
-template <class Format, class Half, int kUnit = 1>
+// A format whose every value is kUnit times a float16 or a bfloat16. kToHalf gets the codes sign-extended.
+template <auto kToHalf, class Half, int kUnit = 1>
 struct ByWayOfHalf {
   using Stored = uint8_t;
 
@@ -71,7 +71,7 @@ struct ByWayOfHalf {
     for (size_t i = 0; i < kPanel; i += hn::MaxLanes(kShorts)) {
       const auto codes = hn::LoadU(hn::Rebind<int8_t, Shorts>(), reinterpret_cast<const int8_t*>(from) + i);
       const hn::Rebind<Half, Shorts> tag;
-      hn::Store(hn::BitCast(tag, Format::to_half(hn::PromoteTo(kShorts, codes))), tag, halves.data() + i);
+      hn::Store(hn::BitCast(tag, kToHalf(hn::PromoteTo(kShorts, codes))), tag, halves.data() + i);
     }
     Panel panel = Native<Half>::decode(halves.data());
     if constexpr (kUnit != 1) {
@@ -81,54 +81,49 @@ struct ByWayOfHalf {
   }
 };
 
-struct E5m2 : ByWayOfHalf<E5m2, hwy::float16_t> {
-  static HWY_INLINE ShortVector to_half(ShortVector codes) { return hn::ShiftLeft<8>(codes); }
-};
+HWY_INLINE ShortVector e5m2_to_half(ShortVector codes) { return hn::ShiftLeft<8>(codes); }
+using E5m2 = ByWayOfHalf<e5m2_to_half, hwy::float16_t>;
 
-struct E4m3 : ByWayOfHalf<E4m3, hwy::float16_t, 256> {
-  // The shift leaves the sign in the exponent's top bit too. That bit must be set only for NaN, whose seven
-  // ones are just what makes the sum carry into it.
-  static HWY_INLINE ShortVector to_half(ShortVector codes) {
-    const ShortVector shifted = hn::ShiftLeft<7>(codes);
-    return hn::Xor(shifted, hn::And(hn::Add(shifted, shorts(0x80)), shorts(0x4000)));
-  }
-};
+// The shift leaves the sign in the exponent's top bit too. That bit must be set only for NaN, whose seven
+// ones are just what makes the sum carry into it.
+HWY_INLINE ShortVector e4m3_to_half(ShortVector codes) {
+  const ShortVector shifted = hn::ShiftLeft<7>(codes);
+  return hn::Xor(shifted, hn::And(hn::Add(shifted, shorts(0x80)), shorts(0x4000)));
+}
+using E4m3 = ByWayOfHalf<e4m3_to_half, hwy::float16_t, 256>;
 
-struct E2m1 : ByWayOfHalf<E2m1, hwy::float16_t> {
-  static HWY_INLINE ShortVector to_half(ShortVector codes) {
-    static constexpr std::array<uint8_t, 16> kHighBytes{0x00, 0x38, 0x3C, 0x3E, 0x40, 0x42, 0x44, 0x46,
-                                                        0x80, 0xB8, 0xBC, 0xBE, 0xC0, 0xC2, 0xC4, 0xC6};
-    return hn::ShiftLeft<8>(look_up(kHighBytes, codes));
-  }
-};
+HWY_INLINE ShortVector e2m1_to_half(ShortVector codes) {
+  static constexpr std::array<uint8_t, 16> kHighBytes{0x00, 0x38, 0x3C, 0x3E, 0x40, 0x42, 0x44, 0x46,
+                                                      0x80, 0xB8, 0xBC, 0xBE, 0xC0, 0xC2, 0xC4, 0xC6};
+  return hn::ShiftLeft<8>(look_up(kHighBytes, codes));
+}
+using E2m1 = ByWayOfHalf<e2m1_to_half, hwy::float16_t>;
 
-struct E8m0 : ByWayOfHalf<E8m0, hwy::bfloat16_t> {
-  // A code is the exponent field, but that 2^-127 is subnormal, and that all ones is NaN.
-  static HWY_INLINE ShortVector to_half(ShortVector codes) {
-    const ShortVector power = hn::ShiftLeft<7>(hn::And(codes, shorts(0xFF)));
-    return replace_where(codes, -1, 0x7FC0, hn::Max(power, shorts(0x0040)));
-  }
-};
+// A code is the exponent field, but that 2^-127 is subnormal, and that all ones is NaN.
+HWY_INLINE ShortVector e8m0_to_half(ShortVector codes) {
+  const ShortVector power = hn::ShiftLeft<7>(hn::And(codes, shorts(0xFF)));
+  return replace_where(codes, -1, 0x7FC0, hn::Max(power, shorts(0x0040)));
+}
+using E8m0 = ByWayOfHalf<e8m0_to_half, hwy::bfloat16_t>;
 
-struct Hifloat8 : ByWayOfHalf<Hifloat8, hwy::bfloat16_t> {
-  // Bits 3 to 6 pick a run of eight codes, whose bfloat16 bits are evenly spaced. Where the exponent is
-  // negative, its bits among the low three count downwards, and are flipped.
-  static HWY_INLINE ShortVector to_half(ShortVector codes) {
-    static constexpr std::array<uint8_t, 16> kLeastExponent{104, 127, 128, 126, 129, 130, 125, 124,
-                                                            131, 133, 122, 120, 135, 139, 116, 112};
-    static constexpr std::array<uint8_t, 16> kSpacing{128, 16, 16, 16, 16, 16, 16, 16,
-                                                      32,  32, 32, 32, 64, 64, 64, 64};
-    static constexpr std::array<uint8_t, 16> kFlip{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 0, 0, 6, 6};
-    const ShortVector magnitude = hn::And(codes, shorts(0x7F));
-    const ShortVector run = hn::ShiftRight<3>(magnitude);
-    const ShortVector position = hn::Xor(hn::And(codes, shorts(7)), look_up(kFlip, run));
-    const ShortVector finite =
-        hn::MulAdd(position, look_up(kSpacing, run), hn::ShiftLeft<7>(look_up(kLeastExponent, run)));
-    const ShortVector bits = hn::OrAnd(replace_where(magnitude, 0x6F, 0x7F80, finite), codes, shorts(0x8000));
-    // 0x00 is zero, and 0x80, extended to 0xFF80, becomes NaN.
-    return hn::IfThenElse(hn::Eq(magnitude, shorts(0)), hn::ShiftRight<1>(codes), bits);
-  }
-};
+// Bits 3 to 6 pick a run of eight codes, whose bfloat16 bits are evenly spaced. Where the exponent is
+// negative, its bits among the low three count downwards, and are flipped.
+HWY_INLINE ShortVector hifloat8_to_half(ShortVector codes) {
+  static constexpr std::array<uint8_t, 16> kLeastExponent{104, 127, 128, 126, 129, 130, 125, 124,
+                                                          131, 133, 122, 120, 135, 139, 116, 112};
+  static constexpr std::array<uint8_t, 16> kSpacing{128, 16, 16, 16, 16, 16, 16, 16,
+                                                    32,  32, 32, 32, 64, 64, 64, 64};
+  static constexpr std::array<uint8_t, 16> kFlip{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 0, 0, 6, 6};
+  const ShortVector magnitude = hn::And(codes, shorts(0x7F));
+  const ShortVector run = hn::ShiftRight<3>(magnitude);
+  const ShortVector position = hn::Xor(hn::And(codes, shorts(7)), look_up(kFlip, run));
+  const ShortVector finite =
+      hn::MulAdd(position, look_up(kSpacing, run), hn::ShiftLeft<7>(look_up(kLeastExponent, run)));
+  const ShortVector bits = hn::OrAnd(replace_where(magnitude, 0x6F, 0x7F80, finite), codes, shorts(0x8000));
+  // 0x00 is zero, and 0x80, extended to 0xFF80, becomes NaN.
+  return hn::IfThenElse(hn::Eq(magnitude, shorts(0)), hn::ShiftRight<1>(codes), bits);
+}
+using Hifloat8 = ByWayOfHalf<hifloat8_to_half, hwy::bfloat16_t>;
 
 // A signed integer of fewer than 8 bits.
 template <int kSignBit>

@@ -108,7 +108,7 @@ class ByteReader {
 
 template <class Codec>
 struct CodeReader {
-  using Stored = typename Codec::Stored;
+  using Stored = Codec::Stored;
   static constexpr int64_t kStepBytes = kStep * kPanel * sizeof(Stored);
 
   HWY_INLINE CodeReader(ElementType /*codes*/, int32_t /*zero*/) {}

@@ -36,9 +36,9 @@ struct Quads {
 
 // Panels of a weight, from some k on: of quads if its codes have integer products, else of the codes.
 struct PackedCodes {
-  const std::byte* data;
-  ElementType type;
-  int64_t panel_bytes;
+  const std::byte* data = nullptr;
+  ElementType type = ElementType::kUint8;
+  int64_t panel_bytes = 0;
 };
 
 // Rows of float32 parameters, one for each block along the rows that they apply to.

@@ -24,7 +24,7 @@ constexpr int64_t padded(int64_t columns) { return (columns + kPanel - 1) / kPan
 // Elements of any type, in any arrangement. Strides count elements.
 struct Matrix {
   std::byte* data;
-  ElementType type;
+  ElementType type = ElementType::kFloat32;
   int64_t element_bits;
   int64_t row_stride;
   int64_t column_stride;

@@ -78,7 +78,8 @@ class ScaleCursor {
 
   // `depth` must not reach past the end of the block.
   HWY_INLINE void advance(int64_t depth) {
-    if ((left_ -= depth) > 0) return;
+    left_ -= depth;
+    if (left_ > 0) return;
     left_ = all_.block;
     scales_ += kPanel;
     if (zeros_) zeros_ += kPanel;
