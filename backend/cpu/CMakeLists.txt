@@ -3,7 +3,8 @@ add_library(tilefuse_simd STATIC simd/decode.cc simd/integer.cc simd/primitives.
 target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
-target_compile_options(tilefuse_simd PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O3>)
+set(TILEFUSE_SIMD_OPTIONS -O3 CACHE STRING "Compiler options for the inner loops, but in a debug build")
+target_compile_options(tilefuse_simd PRIVATE "$<$<NOT:$<CONFIG:Debug>>:${TILEFUSE_SIMD_OPTIONS}>")
 
 add_library(tilefuse_cpu STATIC
   device.cc
