@@ -100,7 +100,7 @@ class OperandMatrix {
   Scales panel_scales_from(Range rows, Range columns) const;
 
   const Operand& operand_;
-  std::array<PanelRow, 3> parts_{};
+  std::array<PanelRow, 3> parts_;
   float outer_scale_ = 1;
 };
 

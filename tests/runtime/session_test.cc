@@ -67,6 +67,22 @@ TEST_F(Sessions, AWarmRunAllocatesNothingEvenAsShapesChange) {
   EXPECT_EQ(allocations, before);
 }
 
+TEST_F(Sessions, AWarmRunOfQuantizedProductsAllocatesNothing) {
+  const Model model("(float[m, 64] x) => (y) <" + weight("w", normal({64, 40})) + "> { y = MatMul(x, w) }");
+  const Tensors many{normal({30, 64})}, one{normal({1, 64})};
+  for (const Activations activations : {Activations::kFloat, Activations::kInt8}) {
+    Session session(model.compile({.quantize = {.format = "mxfp4", .activations = activations}}));
+    const int64_t cold = allocations;
+    const Tensors many_out = session.run(many), one_out = session.run(one);
+    if (allocations == cold) GTEST_SKIP() << "allocations are not counted under the sanitizers";
+
+    const int64_t before = allocations;
+    session.run(many, many_out);
+    session.run(one, one_out);
+    EXPECT_EQ(allocations, before);
+  }
+}
+
 TEST_F(Sessions, ManyShareOnePlanFromManyThreads) {
   const Tensors in = inputs(2, 20);
   const std::string expected = bytes_of(Session(plan(), {.threads = 1}).run(in)[0]);
