@@ -11,8 +11,6 @@ OperandCosts FloatArithmetic::bind(const ProductShape& shape) {
                                shape.depth % kStep == 0 && b_.block_rows % kStep == 0 &&
                                b_.encoding().rounded == ElementType::kFloat32;
   in_registers_ = suits_registers ? simd_.find_packed_multiply(b_.codes(), b_.has_zeros()) : nullptr;
-  // Only quads are read less a shared zero point.
-  if (b_.encoding().has_zero_point && !ir::has_integer_products(b_.codes())) in_registers_ = nullptr;
   return {.converts_a = !is_a_ready_,
           .converts_b = !is_b_ready_ && !in_registers_,
           .streams_b = in_registers_ != nullptr};

@@ -25,7 +25,6 @@ class MatMulKernel final : public TiledKernel {
         arithmetic_(context, a_, b_),
         epilogue_(op.epilogue, context.simd),
         splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
-
         views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
 
   void run(const Tile& tile) const override {
