@@ -1,5 +1,7 @@
 """Writes seeded inputs for the quantized examples, as FOLDER/EXAMPLE/INPUT.pb.
 
+An example for several ranks gets different inputs for each, as FOLDER/EXAMPLE/RANK/INPUT.pb.
+
 ./dev exec python -m models.example_inputs build/demo
 """
 
@@ -74,9 +76,9 @@ def to_hifloat8(matrix: Array, block: Pair) -> tuple[Array, Array, Array]:
     return codes[nearest], scale, values[nearest] * spread(scale, block)
 
 
-def operands(rows: int, depth: int, columns: int) -> tuple[Array, Array]:
+def operands(rows: int, depth: int, columns: int, seed: int = 0) -> tuple[Array, Array]:
     """Normal matrices whose product has elements of order 1."""
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     a = random.standard_normal((rows, depth), np.float32)
     return a, random.standard_normal((depth, columns), np.float32) / np.float32(np.sqrt(depth))
 
@@ -90,11 +92,16 @@ def mxfp4_matmul() -> Inputs:
     return Inputs(quantized, {"left": left, "right": right, "bias": bias})
 
 
-def hifloat8_matmul() -> Inputs:
-    left, right = operands(128, 512, 256)
+def hifloat8_matmul(seed: int = 0) -> Inputs:
+    left, right = operands(128, 512, 256, seed)
     a, a_scale, left = to_hifloat8(left, (128, 128))
     b, b_scale, right = to_hifloat8(right, (128, 128))
     return Inputs({"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}, {"left": left, "right": right})
+
+
+def hifloat8_all_reduce() -> list[Inputs]:
+    """The inputs of each of 8 ranks."""
+    return [hifloat8_matmul(seed=rank) for rank in range(8)]
 
 
 EXAMPLES: dict[str, Callable[[], Inputs]] = {"mxfp4_matmul": mxfp4_matmul, "hifloat8_matmul": hifloat8_matmul}
@@ -106,6 +113,8 @@ def main() -> None:
     folder = parser.parse_args().folder
     for name, make in EXAMPLES.items():
         make().save(folder / name)
+    for rank, inputs in enumerate(hifloat8_all_reduce()):
+        inputs.save(folder / "hifloat8_all_reduce" / str(rank))
 
 
 if __name__ == "__main__":
