@@ -16,6 +16,7 @@ dependencies:
   - libprotobuf=7.35
   - libzip=1.12
   - nlohmann_json=3.12
+  - openmpi=5.0
   - tbb-devel=2023.1
   - xxhash=0.8
   # Tests and benchmarks

@@ -1,6 +1,8 @@
 // Between the public types and the inner ones.
 #pragma once
 
+#include <mutex>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -11,11 +13,18 @@
 namespace tilefuse {
 
 struct Plan::Impl {
-  explicit Impl(runtime::Plan compiled);
+  explicit Impl(runtime::Shards compiled, std::optional<uint64_t> known_checksum = {});
 
-  runtime::Plan plan;
+  // For a plan that was never saved, the first call reads all the weights.
+  uint64_t checksum() const;
+
+  runtime::Shards shards;
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
+
+ private:
+  mutable std::mutex mutex_;
+  mutable std::optional<uint64_t> checksum_;
 };
 
 namespace api {

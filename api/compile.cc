@@ -1,10 +1,10 @@
 #include "tilefuse/compile.h"
 
 #include "api/bridge.h"
+#include "api/compiling.h"
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
 #include "frontend/tensor_proto.h"
-#include "ir/interpreter.h"
 #include "ir/printer.h"
 #include "passes/passes.h"
 #include "support/error.h"
@@ -12,11 +12,6 @@
 
 namespace tilefuse {
 namespace {
-
-ir::Graph read_graph(const std::filesystem::path& model, const ModelOptions& options) {
-  api::check_dims(options.dims);
-  return frontend::import_model(model, {options.dims, options.keep_inputs});
-}
 
 int64_t in_range(std::string_view what, int64_t value, int64_t limit) {
   if (value < 0 || value > limit)
@@ -63,10 +58,16 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
     return in_range("a tile's size", size, runtime::Tuning::kMaxTileSize);
   };
   return {in_range("the number of parts of K", options.split_k, runtime::Tuning::kMaxSplits),
-          tile(options.tile_rows), tile(options.tile_columns), tile(options.tile_depth)};
+          tile(options.tile_rows), tile(options.tile_columns), tile(options.tile_depth),
+          in_range("the number of turns", options.comm_turns, runtime::Tuning::kMaxTurns)};
 }
 
 }  // namespace
+
+ir::Graph api::read_graph(const std::filesystem::path& model, const ModelOptions& options) {
+  check_dims(options.dims);
+  return frontend::import_model(model, {options.dims, options.keep_inputs});
+}
 
 std::vector<std::string> weight_formats() {
   std::vector<std::string> names;
@@ -82,48 +83,31 @@ Plan compile(const std::filesystem::path& model, const CompileOptions& options) 
       tuning_of(options), [&](int64_t done, int64_t total) {
         progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
       }};
-  const passes::Precision precision = precision_of(options);
+  if (options.tensor_parallel < 1 || options.tensor_parallel > runtime::kMaxShards) {
+    fail(ErrorKind::kInvalidArgument, "the number of ranks is {}, but must be from 1 to {}",
+         options.tensor_parallel, runtime::kMaxShards);
+  }
+  const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel};
   progress("reading the model", 0);
-  ir::Graph graph = read_graph(model, options.model);
+  ir::Graph graph = api::read_graph(model, options.model);
 
   ir::Remarks remarks;
-  runtime::Plan plan = with_context(quote(model.string()), [&] {
+  runtime::Shards plans = with_context(quote(model.string()), [&] {
     progress("optimizing", 0);
-    passes::optimize(graph, options.fuse, precision, remarks);
-    if (options.on_graph) options.on_graph(ir::print(graph));
-    return schedule::make_plan(std::move(graph), api::find_device("cpu"), scheduling, remarks);
+    auto [shards, replicas] = passes::optimize(std::move(graph), optimizing, remarks);
+    for (const ir::Graph& shard : shards) {
+      if (options.on_graph) options.on_graph(ir::print(shard));
+    }
+    for (const auto& [nodes, weight_bytes, reason] : replicas) {
+      if (options.on_replicated) options.on_replicated({nodes, weight_bytes, reason});
+    }
+    return schedule::make_plans(std::move(shards), api::find_device("cpu"), scheduling, remarks);
   });
   if (options.on_remark) {
     for (const ir::Remark& remark : remarks.all())
       options.on_remark({remark.fusion, remark.nodes, remark.obstacle});
   }
-  return Plan(std::make_shared<const Plan::Impl>(std::move(plan)));
-}
-
-struct Reference::Impl {
-  explicit Impl(ir::Graph imported)
-      : graph(std::move(imported)),
-        inputs(api::to_public(graph.signature().inputs)),
-        outputs(api::to_public(graph.signature().outputs)) {}
-
-  ir::Graph graph;
-  std::vector<TensorInfo> inputs;
-  std::vector<TensorInfo> outputs;
-};
-
-Reference::Reference(const std::filesystem::path& model, const ModelOptions& options)
-    : impl_(std::make_shared<const Impl>(read_graph(model, options))) {}
-
-const std::vector<TensorInfo>& Reference::inputs() const { return impl_->inputs; }
-const std::vector<TensorInfo>& Reference::outputs() const { return impl_->outputs; }
-
-std::vector<Tensor> Reference::run(std::span<const Tensor> inputs) const {
-  std::vector<ir::TensorView> views;
-  for (const Tensor& input : inputs) views.push_back(api::view_of(input));
-  std::vector<Tensor> outputs;
-  for (const ir::Tensor& output : ir::interpret(impl_->graph, views))
-    outputs.push_back(api::to_public(output));
-  return outputs;
+  return Plan(std::make_shared<const Plan::Impl>(std::move(plans)));
 }
 
 Tensor read_onnx_tensor(const std::filesystem::path& path) {

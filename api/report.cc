@@ -2,6 +2,7 @@
 #include <map>
 
 #include "api/bridge.h"
+#include "ir/ops/collective.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -42,7 +43,6 @@ class Reporter {
       }
       result.steps.push_back(report(step));
     }
-    for (const runtime::Weight& weight : plan_.weights) result.weight_bytes += std::ssize(weight.data.bytes);
     if (symbols_) {
       int64_t total = 0;
       for (size_t slot = 0; slot < plan_.slots.size(); ++slot) total += plan_.slot_bytes(slot, *symbols_);
@@ -74,7 +74,8 @@ class Reporter {
                       .attributes = ir::format_attributes(step.op.attributes()),
                       .nodes = step.nodes,
                       .is_tuned = summary.is_tuned,
-                      .tile = summary.tile};
+                      .tile = summary.tile,
+                      .is_collective = ir::is_collective(step.op)};
     for (const runtime::ValueId id : step.inputs) {
       result.inputs.push_back(report(id));
       const Buffer buffer = plan_.values[id].buffer;
@@ -95,8 +96,23 @@ class Reporter {
   std::map<std::pair<Buffer::Kind, uint32_t>, size_t> writers_;  // The last step to write each buffer.
 };
 
+int64_t weight_bytes_of(std::span<const runtime::Plan> plans) {
+  int64_t total = 0;
+  for (const std::span<const std::byte> weight : runtime::distinct_weights(plans))
+    total += std::ssize(weight);
+  return total;
+}
+
 }  // namespace
 
-PlanReport Plan::report(const Dims& dims) const { return Reporter(impl_->plan, dims).report(); }
+PlanReport Plan::report(const Dims& dims, int rank) const {
+  if (rank < 0 || (ranks() > 1 && rank >= ranks()))
+    fail(ErrorKind::kInvalidArgument, "the plan has no rank {}; it is for {}", rank, ranks());
+  PlanReport report = Reporter(runtime::shard_of(impl_->shards, rank), dims).report();
+  report.weight_bytes = weight_bytes_of(impl_->shards);
+  for (const runtime::Plan& shard : impl_->shards)
+    report.rank_weight_bytes.push_back(weight_bytes_of({&shard, 1}));
+  return report;
+}
 
 }  // namespace tilefuse

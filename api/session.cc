@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "api/bridge.h"
-#include "runtime/session.h"
+#include "api/running.h"
 #include "support/error.h"
 
 namespace tilefuse {
 namespace {
 
+using runtime::Trace;
+
 constexpr int kMaxThreads = 4096;
 
-// Reuses `views`, so that a warm run does not allocate.
 std::span<const ir::TensorView> view_all(std::span<const Tensor> tensors,
                                          std::vector<ir::TensorView>& views) {
   views.resize(tensors.size());
@@ -19,30 +19,54 @@ std::span<const ir::TensorView> view_all(std::span<const Tensor> tensors,
   return views;
 }
 
+std::vector<Trace> execute_traced(runtime::Team& team) {
+  std::vector<Trace> traces(team.size());
+  team.execute(traces);
+  return traces;
+}
+
+std::string name_of_track(int track) {
+  if (track >= Trace::kFirstThread) return fmt::format("thread {}", track - Trace::kFirstThread);
+  return track == Trace::kComputeQueue ? "compute queue" : "communication queue";
+}
+
 }  // namespace
 
-struct Session::Impl {
-  Impl(const std::shared_ptr<const runtime::Plan>& compiled, int threads)
-      : plan(*compiled), session(compiled, api::find_device(plan.target), threads) {}
+api::Runner::Runner(std::shared_ptr<const runtime::Shards> shards, runtime::QueueOptions options)
+    : shards_(std::move(shards)),
+      options_(std::move(options)),
+      team_(shards_, find_device(shards_->front().target), options_) {}
 
-  const runtime::Plan& plan;
-  runtime::Session session;
-  std::vector<ir::TensorView> inputs;
-  std::vector<ir::TensorView> outputs;
-};
+std::vector<Tensor> api::Runner::allocate_outputs(std::span<const Tensor> inputs) {
+  return team_.guard([&] {
+    std::vector<Tensor> outputs;
+    for (const ir::Extents& shape : team_.output_shapes(view_all(inputs, inputs_))) {
+      outputs.emplace_back(shards_->front().signature.outputs[outputs.size()].type.element,
+                           std::vector(shape.begin(), shape.end()));
+    }
+    return outputs;
+  });
+}
+
+runtime::Team& api::Runner::bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  team_.guard([&] { team_.bind(view_all(inputs, inputs_), view_all(outputs, outputs_)); });
+  return team_;
+}
 
 Session::Session(const Plan& plan, const SessionOptions& options) {
   if (options.threads < 0 || options.threads > kMaxThreads) {
     fail(ErrorKind::kInvalidArgument, "the number of threads is {}, but must be from 0 to {}",
          options.threads, kMaxThreads);
   }
-  impl_ = std::make_unique<Impl>(std::shared_ptr<const runtime::Plan>(plan.impl_, &plan.impl_->plan),
-                                 options.threads);
+  runtime::QueueOptions queue{options.threads};
+  if (const std::optional<Communicator>& communicator = options.communicator) {
+    queue.communicator = communicator->impl_;
+    if (communicator->size() > 1 && (plan.ranks() > 1 || !options.allow_different_plans))
+      queue.plan_checksum = plan.impl_->checksum();
+  }
+  impl_ =
+      std::make_shared<Impl>(std::shared_ptr<const runtime::Shards>(plan.impl_, &plan.impl_->shards), queue);
 }
-
-Session::Session(Session&&) noexcept = default;
-Session& Session::operator=(Session&&) noexcept = default;
-Session::~Session() = default;
 
 std::vector<Tensor> Session::run(std::span<const Tensor> inputs) {
   std::vector<Tensor> outputs = allocate_outputs(inputs);
@@ -51,22 +75,44 @@ std::vector<Tensor> Session::run(std::span<const Tensor> inputs) {
 }
 
 std::vector<Tensor> Session::allocate_outputs(std::span<const Tensor> inputs) {
-  std::vector<Tensor> outputs;
-  for (const ir::Extents& shape : impl_->session.output_shapes(view_all(inputs, impl_->inputs))) {
-    outputs.emplace_back(impl_->plan.signature.outputs[outputs.size()].type.element,
-                         std::vector(shape.begin(), shape.end()));
-  }
-  return outputs;
+  return impl_->allocate_outputs(inputs);
 }
 
 void Session::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
-  impl_->session.run(view_all(inputs, impl_->inputs), view_all(outputs, impl_->outputs));
+  impl_->bind(inputs, outputs).execute();
 }
 
 std::vector<double> Session::profile(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
-  std::vector<double> seconds(std::ranges::count(impl_->plan.steps, false, &runtime::Step::is_view));
-  impl_->session.run(view_all(inputs, impl_->inputs), view_all(outputs, impl_->outputs), seconds);
+  const std::vector<Trace> traces = execute_traced(impl_->bind(inputs, outputs));
+  std::vector<double> seconds;
+  for (const Trace::Span& span : traces.front().spans()) {
+    if (span.track == Trace::kComputeQueue && span.chunk == Trace::kWholeStep)
+      seconds.push_back(std::chrono::duration<double>(span.end - span.begin).count());
+  }
   return seconds;
 }
+
+std::vector<TraceSpan> Session::trace(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  std::vector<TraceSpan> spans;
+  int rank = impl_->team().first_rank();
+  for (const Trace& trace : execute_traced(impl_->bind(inputs, outputs))) {
+    for (const auto& [track, step, chunk, begin, end] : trace.spans()) {
+      spans.push_back({rank, name_of_track(track), step,
+                       chunk == Trace::kWholeStep ? std::nullopt : std::optional(chunk), begin, end});
+    }
+    ++rank;
+  }
+  return spans;
+}
+
+Capture Session::capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const {
+  const auto captured =
+      std::make_shared<Capture::Impl>(impl_->sibling(), std::vector(inputs.begin(), inputs.end()),
+                                      std::vector(outputs.begin(), outputs.end()));
+  captured->runner.bind(inputs, outputs);
+  return Capture(captured);
+}
+
+void Capture::replay() const { impl_->runner.team().execute(); }
 
 }  // namespace tilefuse

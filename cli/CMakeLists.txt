@@ -10,8 +10,10 @@ add_executable(tilefuse
   main.cc
   npy.cc
   open_plan.cc
+  ranks.cc
   run.cc
+  trace.cc
 )
 target_link_libraries(tilefuse PRIVATE tilefuse::compiler tilefuse_support CLI11::CLI11 nlohmann_json::nlohmann_json ${ZIP_LIBRARY})
 # These are mostly CLI11 and JSON, which take long to optimize and are never hot.
-set_source_files_properties(bench.cc inspect.cc main.cc PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(bench.cc inspect.cc main.cc trace.cc PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <fstream>
 #include <map>
 #include <numeric>
@@ -26,15 +27,21 @@ class Stopwatch {
 };
 
 // Calls `body` for about `seconds`, and at least a few times. Gives the time of each call.
-std::vector<double> time_calls(double seconds, const std::function<void()>& body) {
-  constexpr size_t kFewestCalls = 3;
-  constexpr size_t kMostCalls = 200'000;
+// All ranks must make as many calls, so they go in batches, whose sizes the first rank tells the others.
+std::vector<double> time_calls(const Rank& rank, double seconds, const std::function<void()>& body) {
+  constexpr int kFewestCalls = 3;
+  constexpr double kMostCalls = 200'000;
   std::vector<double> times;
-  for (const Stopwatch total;
-       times.size() < kFewestCalls || (total.seconds() < seconds && times.size() < kMostCalls);) {
-    const Stopwatch call;
-    body();
-    times.push_back(call.seconds());
+  const Stopwatch total;
+  for (int batch = kFewestCalls; batch > 0;) {
+    for (; batch > 0; --batch) {
+      const Stopwatch call;
+      body();
+      times.push_back(call.seconds());
+    }
+    const auto made = static_cast<double>(times.size());
+    const double wanted = std::min({std::ceil(made * seconds / total.seconds()), 2 * made, kMostCalls});
+    batch = std::stoi(rank.communicator.all_gather(fmt::to_string(static_cast<int>(wanted - made))).front());
   }
   return times;
 }
@@ -56,6 +63,7 @@ int64_t peak_memory_bytes() {
 }
 
 struct Measurements {
+  int ranks = 1;
   double load = 0;  // From the file to a ready session.
   double first_run = 0;
   std::vector<double> runs;
@@ -63,21 +71,24 @@ struct Measurements {
   std::vector<double> steps;  // The median of each, with --profile.
 };
 
-Measurements measure(Session& session, std::span<const Tensor> inputs, const Arguments& arguments) {
+Measurements measure(Session& session, std::span<const Tensor> inputs, const Rank& rank) {
+  const Arguments& arguments = rank.arguments;
   constexpr double kWarmUpShare = 0.2;
   const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
-  const auto run_once = [&] { session.run(inputs, outputs); };
-  Measurements result;
+  const std::optional<Capture> capture =
+      arguments.replay ? std::optional(session.capture(inputs, outputs)) : std::nullopt;
+  const auto run_once = [&] { capture ? capture->replay() : session.run(inputs, outputs); };
+  Measurements result{.ranks = rank.communicator.size()};
   const Stopwatch first;
   run_once();
   result.first_run = first.seconds();
-  time_calls(kWarmUpShare * arguments.seconds, run_once);
-  result.runs = time_calls(arguments.seconds, run_once);
+  time_calls(rank, kWarmUpShare * arguments.seconds, run_once);
+  result.runs = time_calls(rank, arguments.seconds, run_once);
   result.peak_memory = peak_memory_bytes();
 
   if (arguments.profile) {
     std::vector<std::vector<double>> samples;
-    time_calls(arguments.seconds, [&] {
+    time_calls(rank, arguments.seconds, [&] {
       const std::vector<double> seconds = session.profile(inputs, outputs);
       samples.resize(seconds.size());
       for (size_t i = 0; i < seconds.size(); ++i) samples[i].push_back(seconds[i]);
@@ -113,8 +124,9 @@ void print_profile(const PlanReport& report, std::span<const double> seconds) {
 void print_text(const Plan& plan, const Measurements& measured) {
   if (!measured.steps.empty()) print_profile(plan.report(), measured.steps);
   const auto at = [&](double fraction) { return format_seconds(quantile(measured.runs, fraction)); };
-  fmt::println("  {} a run (median of {}; 10% under {}, 90% under {}), on {}", at(0.5), measured.runs.size(),
-               at(0.1), at(0.9), instruction_set());
+  fmt::println("  {} a run (median of {}; 10% under {}, 90% under {}), on {}{}", at(0.5),
+               measured.runs.size(), at(0.1), at(0.9), instruction_set(),
+               measured.ranks > 1 ? fmt::format(" and {} ranks", measured.ranks) : "");
   fmt::println("  {} to a ready session, {} for the first run, {} of memory at the peak",
                format_seconds(measured.load), format_seconds(measured.first_run),
                format_bytes(measured.peak_memory));
@@ -125,6 +137,7 @@ Json to_json(const Plan& plan, const Measurements& measured) {
             {"p10_seconds", quantile(measured.runs, 0.1)},
             {"p90_seconds", quantile(measured.runs, 0.9)},
             {"runs", measured.runs.size()},
+            {"ranks", measured.ranks},
             {"load_seconds", measured.load},
             {"first_run_seconds", measured.first_run},
             {"peak_memory_bytes", measured.peak_memory},
@@ -142,15 +155,13 @@ Json to_json(const Plan& plan, const Measurements& measured) {
 
 int bench(const Arguments& arguments) {
   const Stopwatch loading;
-  const Plan plan = open_plan(arguments);
-  Session session(plan, {.threads = arguments.threads});
-  const double load_seconds = loading.seconds();
-
-  const std::vector<Tensor> inputs = make_up_the_rest(read_inputs(arguments.inputs, plan.inputs()),
-                                                      plan.inputs(), arguments.dims, /*batch=*/1);
-  Measurements measured = measure(session, inputs, arguments);
-  measured.load = load_seconds;
-  arguments.json ? print_json(to_json(plan, measured)) : print_text(plan, measured);
+  for_each_rank(arguments, open_plan, [&](const Rank& rank, const Plan& plan) {
+    Session session(plan, rank.session_options());
+    const double load_seconds = loading.seconds();
+    Measurements measured = measure(session, read_or_make_up_inputs(rank, plan.inputs(), /*batch=*/1), rank);
+    measured.load = load_seconds;
+    if (rank.is_first()) arguments.json ? print_json(to_json(plan, measured)) : print_text(plan, measured);
+  });
   return 0;
 }
 

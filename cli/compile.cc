@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "cli/display.h"
 #include "cli/open_plan.h"
@@ -42,6 +43,27 @@ void report_quantization(const std::string& format, std::vector<QuantizedLayer> 
   table.print();
 }
 
+void report_sharding(const PlanReport& report, std::span<const ReplicatedLayer> layers) {
+  const auto [least, most] = std::ranges::minmax(report.rank_weight_bytes);
+  fmt::println(
+      "Sharded over {} ranks, which each read {} of the weights, and meet {} times in a run.",
+      report.rank_weight_bytes.size(),
+      least == most ? format_bytes(most) : fmt::format("{} to {}", format_bytes(least), format_bytes(most)),
+      std::ranges::count(report.steps, true, &StepReport::is_collective));
+  fmt::println("Replicated: the norms, residuals and other light steps between those{}",
+               layers.empty() ? "." : ", and");
+  std::map<std::string, ReplicatedLayer> by_reason;
+  for (const auto& [nodes, weight_bytes, reason] : layers) {
+    ReplicatedLayer& group = by_reason[reason];
+    group.nodes.insert(group.nodes.end(), nodes.begin(), nodes.end());
+    group.weight_bytes += weight_bytes;
+  }
+  for (const auto& [reason, group] : by_reason) {
+    fmt::println("  {}, with {} of weights\n    because {}", quote_list(group.nodes, 4),
+                 format_bytes(group.weight_bytes), reason);
+  }
+}
+
 // A slip of the hand must not cost the user a model, or its external weights.
 void refuse_to_overwrite_other_files(const std::filesystem::path& output) {
   std::error_code ignored;
@@ -62,11 +84,16 @@ int compile(const Arguments& arguments) {
 
   std::vector<Remark> remarks;
   std::vector<QuantizedLayer> layers;
+  std::vector<ReplicatedLayer> replicated;
   std::string graph;
   CompileOptions options = arguments.compile;
   options.model.dims = arguments.dims;
   if (arguments.explain) options.on_remark = [&](const Remark& remark) { remarks.push_back(remark); };
-  if (arguments.print_ir) options.on_graph = [&](std::string_view text) { graph = text; };
+  if (arguments.print_ir)
+    options.on_graph = [&](std::string_view text) {
+      graph += graph.empty() ? text : fmt::format("\n{}", text);
+    };
+  options.on_replicated = [&](const ReplicatedLayer& layer) { replicated.push_back(layer); };
   options.quantize.on_layer = [&](const QuantizedLayer& layer) { layers.push_back(layer); };
   const Plan plan = compile_with_progress(arguments.file, options);
   plan.save(arguments.output);
@@ -75,6 +102,7 @@ int compile(const Arguments& arguments) {
   if (arguments.explain) explain(remarks);
   if (!options.quantize.format.empty()) report_quantization(options.quantize.format, std::move(layers));
   const PlanReport report = plan.report();
+  if (plan.ranks() > 1) report_sharding(report, replicated);
   fmt::println("Wrote {}: {} step{}, {} of weights", printable(arguments.output.string()),
                report.steps.size(), report.steps.size() == 1 ? "" : "s", format_bytes(report.weight_bytes));
   return 0;

@@ -4,6 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <new>
 #include <ranges>
 
 #include "support/text.h"
@@ -35,6 +37,15 @@ std::string format_op(const StepReport& step) { return step.is_tuned ? step.op :
 std::string format_nodes(std::span<const std::string> nodes) {
   if (nodes.size() <= 3) return fmt::to_string(fmt::join(std::views::transform(nodes, printable), ", "));
   return fmt::format("{} and {} more", printable(nodes.front()), nodes.size() - 1);
+}
+
+std::string_view message_of(const std::exception& error) {
+  return dynamic_cast<const std::bad_alloc*>(&error) ? "out of memory" : error.what();
+}
+
+int complain(std::string_view message) {
+  std::fprintf(stderr, "tilefuse: error: %.*s\n", static_cast<int>(message.size()), message.data());
+  return 1;
 }
 
 void Table::print() const {

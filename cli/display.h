@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <map>
 #include <span>
 #include <string>
@@ -20,6 +21,10 @@ std::string format_seconds(double seconds);
 std::string format_op(const StepReport& step);
 // Enough of the names to find a step in the model.
 std::string format_nodes(std::span<const std::string> nodes);
+
+std::string_view message_of(const std::exception& error);
+// Prints an error, and gives the exit status for it.
+int complain(std::string_view message);
 
 // Columns of text, each as wide as its widest cell. A column with no text under its heading is left out.
 class Table {

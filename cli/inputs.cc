@@ -144,8 +144,10 @@ Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch)
   return dims;
 }
 
-std::vector<Tensor> make_up_the_rest(const GivenInputs& given, std::span<const TensorInfo> wanted, Dims dims,
-                                     int64_t batch) {
+std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, std::span<const TensorInfo> wanted,
+                                           int64_t batch) {
+  const GivenInputs given = read_inputs(rank.arguments.inputs, wanted);
+  Dims dims = rank.arguments.dims;
   for (size_t i = 0; i < wanted.size(); ++i) {
     const std::optional<Tensor>& tensor = given[i];
     for (size_t axis = 0; tensor && axis < std::min(tensor->shape().size(), wanted[i].shape.size()); ++axis) {
@@ -163,7 +165,7 @@ std::vector<Tensor> make_up_the_rest(const GivenInputs& given, std::span<const T
   for (size_t i = 0; i < wanted.size(); ++i) {
     const std::optional<Tensor>& tensor = given[i];
     tensors.push_back(tensor ? *tensor : make_up(wanted[i], dims, random));
-    if (tensor) continue;
+    if (tensor || !rank.is_first()) continue;
     fmt::println(stderr, "Made up input {}: {}, {}", quote(wanted[i].name), format_type(tensors.back()),
                  is_float(wanted[i].type) ? "normally distributed" : "all 1");
   }

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "tilefuse/plan.h"
+#include "cli/ranks.h"
 
 namespace tilefuse::cli {
 
@@ -23,7 +23,7 @@ std::vector<Tensor> require_all(const GivenInputs& given, std::span<const Tensor
 Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch);
 
 // Makes up what is missing, the same each time (floats normal, the rest 1), and says so on standard error.
-std::vector<Tensor> make_up_the_rest(const GivenInputs& given, std::span<const TensorInfo> wanted, Dims dims,
-                                     int64_t batch);
+std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, std::span<const TensorInfo> wanted,
+                                           int64_t batch);
 
 }  // namespace tilefuse::cli

@@ -22,14 +22,14 @@ std::vector<std::string> symbols_of(const Plan& plan) {
 }
 
 // The report for made-up sizes, unless the model refuses those and the user asked for none.
-PlanReport example_report(const Plan& plan, const Dims& given, Dims& used) {
-  used = complete_dims(given, plan.inputs(), 1);
+PlanReport example_report(const Plan& plan, const Arguments& arguments, Dims& used) {
+  used = complete_dims(arguments.dims, plan.inputs(), 1);
   try {
-    return plan.report(used);
+    return plan.report(used, arguments.rank);
   } catch (const Error&) {
-    if (!given.empty()) throw;
+    if (!arguments.dims.empty()) throw;
     used.clear();
-    return plan.report();
+    return plan.report({}, arguments.rank);
   }
 }
 
@@ -43,7 +43,7 @@ void print_ports(std::string_view heading, std::span<const TensorInfo> ports) {
 
 void print_table(const Plan& plan, const Arguments& arguments) {
   Dims dims;
-  const PlanReport report = example_report(plan, arguments.dims, dims);
+  const PlanReport report = example_report(plan, arguments, dims);
   print_ports("inputs", plan.inputs());
   print_ports("outputs", plan.outputs());
   if (const auto symbols = symbols_of(plan); !symbols.empty())
@@ -60,6 +60,11 @@ void print_table(const Plan& plan, const Arguments& arguments) {
   table.print();
 
   fmt::println("\n  weights: {}{}", format_bytes(report.weight_bytes), arguments.verify ? ", verified" : "");
+  if (plan.ranks() > 1) {
+    fmt::println("  of which the {} ranks read: {}", plan.ranks(),
+                 fmt::join(report.rank_weight_bytes | std::views::transform(format_bytes), ", "));
+    fmt::println("  The steps are those of rank {}; --rank changes that.", arguments.rank);
+  }
   if (report.arena_bytes) fmt::println("  arena: {}", format_bytes(*report.arena_bytes));
   if (!dims.empty()) fmt::println("  Tiles and bytes are for {}; --dim changes that.", format_dims(dims));
 }
@@ -109,7 +114,8 @@ Json to_json(const Plan& plan, const PlanReport& report) {
           {"steps", steps},
           {"arena_bytes", or_null(report.arena_bytes)},
           {"weight_bytes", report.weight_bytes},
-          {"rank_weight_bytes", Json::array({report.weight_bytes})}};
+          {"ranks", plan.ranks()},
+          {"rank_weight_bytes", report.rank_weight_bytes}};
 }
 
 // A DOT string that shows each line as it is.
@@ -154,9 +160,9 @@ void print_dot(const Plan& plan, const PlanReport& report) {
 int inspect(const Arguments& arguments) {
   const Plan plan = open_plan(arguments);
   if (arguments.json) {
-    print_json(to_json(plan, plan.report(arguments.dims)));
+    print_json(to_json(plan, plan.report(arguments.dims, arguments.rank)));
   } else if (arguments.dot) {
-    print_dot(plan, plan.report(arguments.dims));
+    print_dot(plan, plan.report(arguments.dims, arguments.rank));
   } else {
     print_table(plan, arguments);
   }

@@ -9,8 +9,10 @@ namespace tilefuse::cli {
 using Json = nlohmann::ordered_json;
 
 // Names from a model need not be valid UTF-8, but JSON must be.
-inline void print_json(const Json& json) {
-  fmt::println("{}", json.dump(2, ' ', false, Json::error_handler_t::replace));
+inline std::string format_json(const Json& json, int indent) {
+  return json.dump(indent, ' ', false, Json::error_handler_t::replace);
 }
+
+inline void print_json(const Json& json) { fmt::println("{}", format_json(json, 2)); }
 
 }  // namespace tilefuse::cli

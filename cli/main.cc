@@ -1,11 +1,11 @@
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <csignal>
 #include <cstdio>
-#include <new>
 
+#include "cli/display.h"
 #include "cli/verbs.h"
 #include "support/text.h"
 #include "tilefuse/version.h"
@@ -13,7 +13,6 @@
 namespace tilefuse::cli {
 namespace {
 
-constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
 
 std::optional<int64_t> parse_size(std::string_view text) {
@@ -27,8 +26,10 @@ class Parser {
  public:
   Parser() {
     app_.set_version_flag("--version", [] {
-      return fmt::format("tilefuse {}\nplan format: {}\ninstruction set: {}\nmodules: none", version(),
-                         plan_format_version(), instruction_set());
+      const std::vector<std::string> found = modules();
+      return fmt::format("tilefuse {}\nplan format: {}\ninstruction set: {}\nmodules: {}", version(),
+                         plan_format_version(), instruction_set(),
+                         found.empty() ? "none" : fmt::to_string(fmt::join(found, ", ")));
     });
     app_.require_subcommand(0, 1);
     add_compile();
@@ -82,8 +83,21 @@ class Parser {
   }
 
   void add_threads(CLI::App& verb) {
-    verb.add_option("--threads", arguments_.threads, "Threads to run on [default: one for each core]")
+    verb.add_option("--threads", arguments_.threads, "Threads for each rank [default: share out the cores]")
         ->check(CLI::Range(0, 4096));
+  }
+
+  void add_ranks(CLI::App& verb) {
+    add_threads(verb);
+    verb.add_option(
+            "--ranks", arguments_.ranks,
+            "Ranks to run in this process; {rank} in a path is replaced on each [default: the plan's]")
+        ->check(CLI::Range(1, 256));
+    verb.add_option("--timeout", arguments_.communicator.timeout_seconds,
+                    "How long a rank waits for the others")
+        ->type_name("SECONDS")
+        ->capture_default_str()
+        ->check(CLI::Range(1e-3, 1e9));
   }
 
   void set_tile(const std::string& text) {
@@ -111,6 +125,11 @@ class Parser {
             ->type_name("MxNxK"),
         verb.add_option("--split-k", options.split_k, "Sum every matmul's K in this many parts")
             ->check(CLI::Range(1, 256)),
+        verb.add_option("--tensor-parallel", options.tensor_parallel, "Shard the model over this many ranks")
+            ->check(CLI::Range(1, 256)),
+        verb.add_option("--comm-turns", options.comm_turns,
+                        "The chunks in which a matmul is all-reduced [default: 0, chosen for the link]")
+            ->check(CLI::Range(0, 256)),
         verb.add_option("--quantize", options.quantize.format, "Quantize the matmuls' float weights")
             ->type_name("FORMAT")
             ->check(CLI::IsMember(weight_formats())),
@@ -157,11 +176,15 @@ class Parser {
         ->type_name("DIR");
     verb.add_option("--format", arguments_.format, "NAME.npy, or output_0.pb and so on")
         ->check(CLI::IsMember({"npy", "pb"}));
-    add_threads(verb);
+    add_ranks(verb);
     verb.add_option("--repeat", arguments_.repeat, "Run this many times, and keep the last result")
         ->check(CLI::Range(1, 1 << 30));
+    CLI::Option* trace =
+        verb.add_option("--trace", arguments_.trace, "Write a Perfetto trace of the last run")
+            ->type_name("FILE");
     verb.add_flag("--reference", arguments_.reference,
-                  "Run a model with no pass applied, on each op's plain definition");
+                  "Run a model with no pass applied, on each op's plain definition")
+        ->excludes(trace);
     add_plan_or_model(verb);
   }
 
@@ -170,6 +193,8 @@ class Parser {
     CLI::Option* json = verb.add_flag("--json", arguments_.json, "Print JSON");
     verb.add_flag("--dot", arguments_.dot, "Print a Graphviz graph")->excludes(json);
     verb.add_flag("--verify", arguments_.verify, "Also check the weights against their checksum");
+    verb.add_option("--rank", arguments_.rank, "The rank of a tensor-parallel plan to show")
+        ->check(CLI::NonNegativeNumber);
     add_dims(verb, "The size of a symbol, for the tiles and the bytes");
     add_plan_or_model(verb);
   }
@@ -180,7 +205,7 @@ class Parser {
     verb.add_option("PLAN", arguments_.plan, "A plan compiled from it")->required()->type_name("FILE");
     add_inputs(verb);
     add_dims(verb, "The size of a symbol in the inputs that are made up");
-    add_threads(verb);
+    add_ranks(verb);
     verb.add_option("--tolerance", arguments_.tolerance, "Fail if an output's relative error is larger")
         ->check(CLI::NonNegativeNumber);
   }
@@ -205,7 +230,8 @@ class Parser {
     CLI::App& verb = add_verb("bench", "Time a plan", bench);
     add_inputs(verb);
     add_dims(verb, "The size of a symbol in the inputs that are made up");
-    add_threads(verb);
+    add_ranks(verb);
+    verb.add_flag("--replay", arguments_.replay, "Time the replay of a captured run");
     verb.add_option("--seconds", arguments_.seconds, "How long to keep timing")
         ->capture_default_str()
         ->check(CLI::Range(0.0, 86400.0));
@@ -219,11 +245,6 @@ class Parser {
   int (*verb_)(const Arguments&) = nullptr;
 };
 
-int complain(const char* message) {
-  std::fprintf(stderr, "tilefuse: error: %s\n", message);
-  return kFailure;
-}
-
 }  // namespace
 }  // namespace tilefuse::cli
 
@@ -233,9 +254,7 @@ int main(int argc, char** argv) {
   try {
     const int status = tilefuse::cli::Parser().execute(argc, argv);
     return std::fflush(stdout) == 0 ? status : complain("cannot write to standard output");
-  } catch (const std::bad_alloc&) {
-    return complain("out of memory");
   } catch (const std::exception& error) {
-    return complain(error.what());
+    return complain(tilefuse::cli::message_of(error));
   }
 }

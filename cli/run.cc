@@ -8,6 +8,8 @@
 #include "cli/inputs.h"
 #include "cli/npy.h"
 #include "cli/open_plan.h"
+#include "cli/ranks.h"
+#include "cli/trace.h"
 #include "support/error.h"
 #include "support/text.h"
 #include "tilefuse/session.h"
@@ -69,11 +71,16 @@ void summarize_outputs(std::span<const TensorInfo> infos, std::span<const Tensor
   table.print();
 }
 
-void deliver(const Arguments& arguments, std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
-  arguments.output.empty() ? summarize_outputs(infos, outputs) : write_outputs(arguments, infos, outputs);
+// Nothing is written unless every rank has come this far.
+void deliver(const Rank& rank, std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
+  rank.communicator.barrier("the end of its runs");
+  if (!rank.is_first() && !names_rank(rank.given.output)) return;
+  rank.arguments.output.empty() ? summarize_outputs(infos, outputs)
+                                : write_outputs(rank.arguments, infos, outputs);
 }
 
-void run_reference(const Arguments& arguments) {
+void run_reference(const Rank& rank) {
+  const Arguments& arguments = rank.arguments;
   if (is_meant_as_plan(arguments.file)) {
     fail(ErrorKind::kInvalidArgument, "--reference runs a model, but {} is a plan",
          quote(arguments.file.string()));
@@ -86,23 +93,26 @@ void run_reference(const Arguments& arguments) {
   const std::vector<Tensor> inputs =
       require_all(read_inputs(arguments.inputs, reference.inputs()), reference.inputs());
   std::vector<Tensor> outputs;
-  for (int turn = 0; turn < arguments.repeat; ++turn) outputs = reference.run(inputs);
-  deliver(arguments, reference.outputs(), outputs);
+  for (int turn = 0; turn < arguments.repeat; ++turn) outputs = reference.run(inputs, rank.communicator);
+  deliver(rank, reference.outputs(), outputs);
 }
 
-void run_plan(const Arguments& arguments) {
-  const Plan plan = open_plan(arguments);
+void run_plan(const Rank& rank, const Plan& plan) {
+  const Arguments& arguments = rank.arguments;
+  Session session(plan, rank.session_options());
   const std::vector<Tensor> inputs = require_all(read_inputs(arguments.inputs, plan.inputs()), plan.inputs());
-  Session session(plan, {.threads = arguments.threads});
   const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
-  for (int turn = 0; turn < arguments.repeat; ++turn) session.run(inputs, outputs);
-  deliver(arguments, plan.outputs(), outputs);
+  for (int turn = 1; turn < arguments.repeat; ++turn) session.run(inputs, outputs);
+  arguments.trace.empty() ? session.run(inputs, outputs)
+                          : run_and_trace(rank, plan, session, inputs, outputs);
+  deliver(rank, plan.outputs(), outputs);
 }
 
 }  // namespace
 
 int run(const Arguments& arguments) {
-  arguments.reference ? run_reference(arguments) : run_plan(arguments);
+  arguments.reference ? for_each_rank(arguments, run_reference)
+                      : for_each_rank(arguments, open_plan, run_plan);
   return 0;
 }
 

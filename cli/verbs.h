@@ -16,12 +16,15 @@ struct Arguments {
   std::filesystem::path plan;  // For compare, which takes both.
   std::vector<std::filesystem::path> folders;
   std::filesystem::path output;
+  std::filesystem::path trace;
   std::vector<std::string> inputs;
 
   CompileOptions compile;
   bool has_compile_flags = false;
   Dims dims;
   int threads = 0;
+  std::optional<int> ranks;
+  CommunicatorOptions communicator;
 
   bool explain = false;
   bool print_ir = false;
@@ -31,6 +34,8 @@ struct Arguments {
   bool json = false;
   bool dot = false;
   bool verify = false;
+  int rank = 0;
+  bool replay = false;
   bool profile = false;
   double seconds = 1;
   double rtol = 1e-3;

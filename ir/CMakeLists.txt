@@ -19,6 +19,7 @@ add_library(tilefuse_ir STATIC
   type.cc
   verifier.cc
   ops/attention.cc
+  ops/collective.cc
   ops/elementwise.cc
   ops/generators.cc
   ops/indexing.cc

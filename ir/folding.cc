@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/interpreter.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
@@ -192,7 +193,7 @@ Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
   const Type& type = node.output()->type();
   const auto is_known = [](const Value* input) { return input->constant() || input->producer_as<Sizes>(); };
   if (node.outputs().size() != 1 || !fixed(type.shape) || !std::ranges::all_of(node.inputs(), is_known) ||
-      has_symbolic_attribute(node.op())) {
+      has_symbolic_attribute(node.op()) || is_collective(node.op())) {
     return nullptr;
   }
 

@@ -112,7 +112,7 @@ void Graph::erase_dead_code() {
   for (Value& value : values_) erase_if_unused(&value);
 }
 
-std::vector<Node*> Graph::sorted_nodes() const {
+std::vector<Node*> Graph::sorted_nodes(Values first) const {
   // Depth first, with a stack of its own: a deep model would overflow the thread's.
   struct Frame {
     Node* node;
@@ -124,8 +124,9 @@ std::vector<Node*> Graph::sorted_nodes() const {
   const auto enter = [&](const Value* value) {
     if (value->producer_ && seen.insert(value->producer_).second) stack.push_back({value->producer_, 0});
   };
-  for (const Value* output : outputs_) {
-    enter(output);
+  first.insert(first.end(), outputs_.begin(), outputs_.end());
+  for (const Value* root : first) {
+    enter(root);
     while (!stack.empty()) {
       Frame& frame = stack.back();
       if (frame.next_operand < frame.node->inputs_.size()) {

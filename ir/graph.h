@@ -118,7 +118,8 @@ class Graph {
   void erase_dead_code();
 
   // The nodes that the outputs depend on, each after its inputs. The order depends on the structure alone.
-  std::vector<Node*> sorted_nodes() const;
+  // The producers of `first` come as early as they can, in that order.
+  std::vector<Node*> sorted_nodes(Values first = {}) const;
 
  private:
   static void link(Node* node, size_t operand);

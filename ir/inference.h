@@ -59,6 +59,8 @@ class Inference {
   std::span<const Type> inputs(size_t count) const;
   std::span<const Type> inputs_at_least(size_t count) const;
   const Type& only_input() const { return inputs(1).front(); }
+  // For an op that is made of others.
+  Inference with_inputs(std::span<const Type> inputs) const { return {inputs, origins_, checks_}; }
 
   void require_equal(const Size& a, const Size& b, std::string_view complaint);
   void require_at_most(const Size& a, const Size& b, std::string_view complaint);

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "ir/ops/collective.h"
 #include "support/error.h"
 
 namespace tilefuse::ir {
@@ -15,7 +16,8 @@ std::vector<Tensor> evaluate_node(const Node& node, std::span<const TensorView> 
   return outputs;
 }
 
-std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> inputs) {
+std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> inputs,
+                              const GatherRanks& gather_ranks) {
   std::vector<int64_t> symbols(graph.signature().symbols.size());
   graph.signature().bind(inputs, symbols);
 
@@ -29,6 +31,11 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> in
   for (const Node* node : graph.sorted_nodes()) {
     std::vector<TensorView> operands;
     for (const Value* input : node->inputs()) operands.push_back(tensor_of(input));
+    Tensor combined;
+    if (const auto* reduce = node->op().as<AllReduce>(); reduce && gather_ranks) {
+      const std::vector<Tensor> parts = gather_ranks(*node, operands[0]);
+      operands[0] = combined = reduce->combine(std::vector<TensorView>(parts.begin(), parts.end()));
+    }
     std::vector<Tensor> results = with_context([&] { return describe(node->origins); },
                                                [&] { return evaluate_node(*node, operands, symbols); });
     for (size_t i = 0; i < results.size(); ++i) live[node->outputs()[i]] = std::move(results[i]);

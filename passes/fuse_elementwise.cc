@@ -1,11 +1,12 @@
 // Each elementwise node swallows the nodes that feed only it, one at a time. Swallowing another
-// elementwise node gives a Map; swallowing a matmul or a norm gives that op with a longer epilogue.
+// elementwise node gives a Map; swallowing a matmul, a norm or an all-reduce makes its epilogue longer.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <map>
 #include <ranges>
 
+#include "ir/ops/collective.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
@@ -61,7 +62,9 @@ std::optional<Fusible> as_fusible(const Node* node) {
                    .program = std::move(*program),
                    .with_program = [](Program whole) { return ir::Map{std::move(whole)}; }};
   }
-  return as_host<ir::MatMul>(*node).or_else([&] { return as_host<ir::Normalize>(*node); });
+  return as_host<ir::MatMul>(*node).or_else([&] { return as_host<ir::Normalize>(*node); }).or_else([&] {
+    return as_host<ir::AllReduce>(*node);
+  });
 }
 
 bool is_elementwise(const Node* node) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "ir/ops/collective.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
@@ -83,6 +84,8 @@ std::string obstacle(const Projection& projection) {
   const ir::Node* next = projection.result->sole_consumer();
   if (next && next->op().as<ir::Elementwise>())
     return "it would lose its own epilogue, " + ir::describe(next->origins);
+  if (next && next->op().as<ir::AllReduce>())
+    return "it would lose its all-reduce, " + ir::describe(next->origins);
   return "";
 }
 

@@ -4,6 +4,7 @@
 #include "ir/graph.h"
 #include "ir/remarks.h"
 #include "passes/quantize_weights.h"
+#include "passes/sharding.h"
 
 namespace tilefuse::passes {
 
@@ -31,10 +32,26 @@ bool merge_projections(ir::Graph& graph, ir::Remarks& remarks);
 // Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
 bool fuse_elementwise(ir::Graph& graph, ir::Remarks& remarks);
 
+// Moves an all-reduce above a reshape that parts it from its matmul.
+bool hoist_all_reduce(ir::Graph& graph, ir::Remarks& remarks);
+// Joins a matmul and the all-reduce after it. It comes last, since the other passes do not know the result.
+bool fuse_all_reduce(ir::Graph& graph, ir::Remarks& remarks);
+
 // The same as fuse_elementwise, but only for the ops that lead up to `value`.
 bool fuse_elementwise_ending_in(ir::Graph& graph, ir::Value* value);
 
-// Runs the clean-ups to a fixed point and then, if `fuse`, the fusions. Verifies the graph after each.
-void optimize(ir::Graph& graph, bool fuse, const Precision& precision, ir::Remarks& remarks);
+struct Options {
+  bool fuse = true;
+  Precision precision;
+  int ranks = 1;  // To shard the model over.
+};
+
+struct Optimized {
+  std::vector<ir::Graph> shards;  // One for each rank.
+  std::vector<Replica> replicas;
+};
+
+// Runs the clean-ups to a fixed point, and then the fusions and the sharding. Verifies a graph after each.
+Optimized optimize(ir::Graph graph, const Options& options, ir::Remarks& remarks);
 
 }  // namespace tilefuse::passes

@@ -4,36 +4,67 @@
 #include "passes/passes.h"
 
 namespace tilefuse::passes {
+namespace {
 
-void optimize(ir::Graph& graph, bool fuse, const Precision& precision, ir::Remarks& remarks) {
-  using Pass = bool (*)(ir::Graph&, ir::Remarks&);
-  const auto run_to_fixed_point = [&](std::initializer_list<Pass> passes) {
-    for (bool changed = true; changed;) {
-      changed = false;
-      for (const Pass pass : passes) {
-        if (!pass(graph, remarks)) continue;
-        ir::verify(graph);
-        changed = true;
-      }
+using Pass = bool (*)(ir::Graph&, ir::Remarks&);
+
+void run_to_fixed_point(std::initializer_list<Pass> passes, ir::Graph& graph, ir::Remarks& remarks) {
+  for (bool changed = true; changed;) {
+    changed = false;
+    for (const Pass pass : passes) {
+      if (!pass(graph, remarks)) continue;
+      ir::verify(graph);
+      changed = true;
     }
-  };
+  }
+}
 
+// What sharding needs to find: weights as codes in their matmuls, and norms and attention as single ops.
+void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
+  const auto run = [&](std::initializer_list<Pass> passes) { run_to_fixed_point(passes, graph, remarks); };
+  const Precision& precision = options.precision;
   check_exclusions(graph, precision);
   choose_activations(graph, precision);
   // Codes must be recognised before folding can turn them into values.
-  run_to_fixed_point({sink_dequantize, fold_constants, simplify, merge_common_nodes});
+  run({sink_dequantize, fold_constants, simplify, merge_common_nodes});
   quantize_weights(graph, precision);
   // Activations are rounded only inside a matmul that holds the codes.
   const Pass take_codes =
-      fuse || precision.int8_activations == true ? fuse_dequantize : rejoin_quantized_operators;
-  run_to_fixed_point({take_codes, fold_constants, simplify, merge_common_nodes});
+      options.fuse || precision.int8_activations == true ? fuse_dequantize : rejoin_quantized_operators;
+  run({take_codes, fold_constants, simplify, merge_common_nodes});
   settle_activations(graph, remarks);
-  if (!fuse) return;
+  if (!options.fuse) return;
   // From the most specific to the most general: a Map would hide the patterns from the others.
-  run_to_fixed_point({fuse_activations, fuse_normalization});
-  run_to_fixed_point({fuse_attention});
-  run_to_fixed_point({merge_projections});
-  run_to_fixed_point({fuse_elementwise, fold_constants, simplify});
+  run({fuse_activations, fuse_normalization});
+  run({fuse_attention});
+}
+
+void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
+  const auto run = [&](std::initializer_list<Pass> passes) { run_to_fixed_point(passes, graph, remarks); };
+  if (options.ranks > 1) run({fold_constants, simplify, merge_common_nodes});
+  if (!options.fuse) return;
+  run({hoist_all_reduce});
+  run({merge_projections});
+  run({fuse_elementwise, fold_constants, simplify});
+  run({fuse_all_reduce});
+}
+
+}  // namespace
+
+Optimized optimize(ir::Graph graph, const Options& options, ir::Remarks& remarks) {
+  optimize_model(graph, options, remarks);
+  Optimized result;
+  if (options.ranks == 1) {
+    result.shards.push_back(std::move(graph));
+  } else {
+    const Sharding sharding = choose_sharding(graph, options.ranks, remarks);
+    for (int rank = 0; rank < options.ranks; ++rank)
+      result.shards.push_back(make_shard(graph, sharding, rank));
+    result.replicas = sharding.replicas;
+    graph = {};  // Lets each weight go once the shards have packed or merged it.
+  }
+  for (ir::Graph& shard : result.shards) optimize_shard(shard, options, remarks);
+  return result;
 }
 
 }  // namespace tilefuse::passes

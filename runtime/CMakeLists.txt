@@ -6,5 +6,16 @@ target_include_directories(tilefuse_plan_schema SYSTEM PUBLIC ${PROJECT_BINARY_D
 target_compile_options(tilefuse_plan_schema PRIVATE -w -O1)
 target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 
-add_library(tilefuse_runtime STATIC plan.cc plan_builder.cc plan_file.cc plan_metadata.cc session.cc)
-target_link_libraries(tilefuse_runtime PUBLIC tilefuse_ir PRIVATE tilefuse_plan_schema ${XXHASH_LIBRARY})
+add_library(tilefuse_runtime STATIC
+  communicator.cc
+  mpi_loader.cc
+  plan.cc
+  plan_builder.cc
+  plan_file.cc
+  plan_metadata.cc
+  session.cc
+  stream.cc
+  team.cc
+  thread_transport.cc
+)
+target_link_libraries(tilefuse_runtime PUBLIC tilefuse_ir PRIVATE tilefuse_plan_schema ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)

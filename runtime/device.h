@@ -10,6 +10,9 @@
 
 namespace tilefuse::runtime {
 
+class Communicator;
+class Trace;
+
 // One step, ready to run on the queue that made it. It belongs to one session.
 class Kernel {
  public:
@@ -19,15 +22,26 @@ class Kernel {
   virtual void bind(const ir::Evaluation& tensors) = 0;
 };
 
+// One rank's way to run steps. A collective is a step like any other, which the queue may overlap with the
+// computing inside it.
 class Queue {
  public:
+  using Kernels = std::span<const std::unique_ptr<Kernel>>;
+
   virtual ~Queue() = default;
 
   // The plan must outlive the kernel.
   virtual std::unique_ptr<Kernel> load(const Plan& plan, const Step& step) = 0;
-  // Runs the kernels in order, and returns when the last has finished or one has failed. If `seconds`
-  // is not empty, each kernel's time is added to its entry.
-  virtual void run(std::span<const std::unique_ptr<Kernel>> kernels, std::span<double> seconds) = 0;
+  // Takes all the memory that the kernels need. It must follow any change to their tensors.
+  virtual void prepare(Kernels kernels) = 0;
+  // Runs the kernels in order, and returns when the last has finished or one has failed.
+  virtual void run(Kernels kernels, Trace* trace) = 0;
+};
+
+struct QueueOptions {
+  int threads = 0;                             // 0 means this rank's share of the cores.
+  std::shared_ptr<Communicator> communicator;  // Without one, the rank is alone.
+  uint64_t plan_checksum = 0;                  // If not 0, the other ranks must have the same.
 };
 
 // How a device will run a step.
@@ -41,8 +55,7 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string_view name() const = 0;
-  // 0 threads means one for each core.
-  virtual std::unique_ptr<Queue> make_queue(int threads) const = 0;
+  virtual std::unique_ptr<Queue> make_queue(const QueueOptions& options) const = 0;
   // Tiles depend on the sizes, so they are told only for `symbols` that have passed the plan's checks.
   virtual KernelSummary summarize(const Plan& plan, const Step& step,
                                   std::optional<ir::Bindings> symbols) const = 0;

@@ -1,6 +1,7 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <set>
 
 namespace tilefuse::runtime {
 
@@ -19,6 +20,18 @@ int64_t Plan::slot_bytes(size_t slot, ir::Bindings symbols) const {
   int64_t bytes = 0;
   for (const ir::Size& size : slots[slot]) bytes = std::max(bytes, size.evaluate(symbols));
   return round_up(bytes, kAlignment);
+}
+
+std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans) {
+  std::vector<std::span<const std::byte>> distinct;
+  std::set<std::pair<const std::byte*, size_t>> seen;
+  for (const Plan& plan : plans) {
+    for (const Weight& weight : plan.weights) {
+      const std::span<const std::byte> bytes = weight.data.bytes;
+      if (seen.emplace(bytes.data(), bytes.size()).second) distinct.push_back(bytes);
+    }
+  }
+  return distinct;
 }
 
 }  // namespace tilefuse::runtime

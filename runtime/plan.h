@@ -49,6 +49,7 @@ struct Destination {
 struct Tuning {
   static constexpr int64_t kMaxSplits = 256;
   static constexpr int64_t kMaxTileSize = 1 << 16;
+  static constexpr int64_t kMaxTurns = 256;
 
   // K is summed in this many equal parts, which are then added in order. It decides the result's bits.
   int64_t k_splits = 1;
@@ -56,6 +57,7 @@ struct Tuning {
   int64_t tile_rows = 0;
   int64_t tile_columns = 0;
   int64_t tile_depth = 0;
+  int64_t turns = 0;  // The chunks in which a product is reduced over the ranks.
 };
 
 struct Step {
@@ -70,7 +72,8 @@ struct Step {
   bool is_view() const { return destinations.empty(); }
 };
 
-// A compiled model. It never changes once built, so any number of sessions can share it.
+// A compiled model, or one rank's shard of it. It never changes once built, so any number of sessions can
+// share it.
 struct Plan {
   std::string target;
   ir::Signature signature;
@@ -86,5 +89,17 @@ struct Plan {
   std::string_view layout_of(ValueId id) const;
   int64_t slot_bytes(size_t slot, ir::Bindings symbols) const;
 };
+
+// What a plan file holds: a plan for each rank, or just one, which any number of ranks can run.
+// They have the same inputs and outputs, and share the bytes of equal weights.
+using Shards = std::vector<Plan>;
+inline constexpr int kMaxShards = 256;
+
+inline const Plan& shard_of(const Shards& shards, size_t rank) {
+  return shards[shards.size() > 1 ? rank : 0];
+}
+
+// The weights' bytes, each once, in order of first use.
+std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans);
 
 }  // namespace tilefuse::runtime

@@ -62,8 +62,8 @@ void PlanBuilder::check_operands(const Step& step) const {
   const Tuning& tuning = step.tuning;
   const auto [smallest, largest] = std::minmax({tuning.tile_rows, tuning.tile_columns, tuning.tile_depth});
   expect(tuning.k_splits >= 1 && tuning.k_splits <= Tuning::kMaxSplits && smallest >= 0 &&
-             largest <= Tuning::kMaxTileSize,
-         "a tile size or a number of splits is out of range");
+             largest <= Tuning::kMaxTileSize && tuning.turns >= 0 && tuning.turns <= Tuning::kMaxTurns,
+         "a tile size, or a number of splits or turns, is out of range");
 }
 
 ValueId PlanBuilder::add_view(const Step& step, ir::Type type) {

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstring>
+#include <map>
 
 #include "support/error.h"
 #include "support/files.h"
@@ -72,7 +73,7 @@ Header read_header(const SharedBytes& file) {
   return header;
 }
 
-Plan read_plan(const SharedBytes& file, const DeviceFinder& find_device, bool verify_weights) {
+LoadedPlan read_plan(const SharedBytes& file, const DeviceFinder& find_device, bool verify_weights) {
   const Header header = read_header(file);
   const SharedBytes metadata = file.slice(sizeof header, header.metadata_bytes);
   const SharedBytes weights =
@@ -81,32 +82,35 @@ Plan read_plan(const SharedBytes& file, const DeviceFinder& find_device, bool ve
   if (verify_weights && checksum(weights) != header.weights_checksum)
     refuse("the plan's weights are damaged");
   try {
-    return decode_metadata(metadata.text(), weights, find_device);
+    return {decode_metadata(metadata.text(), weights, find_device), header.header_checksum};
   } catch (const Error& error) {
     // The shape rules blame a model, but here the plan is at fault.
     refuse(fmt::format("the plan cannot be used: {}", error.what()));
   }
 }
 
-}  // namespace
+struct Contents {
+  Header header;
+  std::string metadata;
+  std::vector<std::span<const std::byte>> weights;  // With their padding.
+};
 
-bool is_plan_file(const std::filesystem::path& path) { return map_file(path).text().starts_with(kMagic); }
-
-void save_plan(const Plan& plan, const std::filesystem::path& path) {
-  std::vector<uint64_t> offsets;
+Contents contents_of(const Shards& shards) {
+  std::map<std::pair<const std::byte*, size_t>, uint64_t> offsets;
   std::vector<std::span<const std::byte>> pieces;
   uint64_t weights_bytes = 0;
-  for (const Weight& weight : plan.weights) {
-    offsets.push_back(weights_bytes);
-    for (const auto piece : {weight.data.bytes, padding_after(weight.data.bytes.size())}) {
+  for (const auto weight : distinct_weights(shards)) {
+    offsets[{weight.data(), weight.size()}] = weights_bytes;
+    for (const auto piece : {weight, padding_after(weight.size())})
       weights_bytes += pieces.emplace_back(piece).size();
-    }
   }
   XXH3_state_t hash;
   XXH3_64bits_reset(&hash);
   for (const auto piece : pieces) XXH3_64bits_update(&hash, piece.data(), piece.size());
 
-  const std::string metadata = encode_metadata(plan, offsets);
+  std::string metadata = encode_metadata(shards, [&](const Weight& weight) {
+    return offsets.at({weight.data.bytes.data(), weight.data.bytes.size()});
+  });
   Header header{.version = kPlanFormatVersion,
                 .metadata_bytes = metadata.size(),
                 .metadata_checksum = XXH3_64bits(metadata.data(), metadata.size()),
@@ -114,16 +118,27 @@ void save_plan(const Plan& plan, const std::filesystem::path& path) {
   kMagic.copy(header.magic.data(), header.magic.size());
   header.file_bytes = header.weights_offset() + weights_bytes;
   header.header_checksum = header.own_checksum();
+  return {header, std::move(metadata), std::move(pieces)};
+}
 
+}  // namespace
+
+bool is_plan_file(const std::filesystem::path& path) { return map_file(path).text().starts_with(kMagic); }
+
+void save_plan(const Shards& shards, const std::filesystem::path& path) {
+  const auto [header, metadata, weights] = contents_of(shards);
   AtomicFile file(path);
   file.write(std::as_bytes(std::span(&header, 1)));
   file.write(metadata);
   file.write(padding_after(sizeof header + metadata.size()));
-  for (const auto piece : pieces) file.write(piece);
+  for (const auto piece : weights) file.write(piece);
   file.commit();
 }
 
-Plan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device, bool verify_weights) {
+uint64_t checksum_of(const Shards& shards) { return contents_of(shards).header.header_checksum; }
+
+LoadedPlan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device,
+                     bool verify_weights) {
   const SharedBytes file = map_file(path);
   return with_context(quote(path.string()), [&] { return read_plan(file, find_device, verify_weights); });
 }

@@ -14,10 +14,17 @@ inline constexpr uint32_t kPlanFormatVersion = 1;
 // Whether the file starts as a plan does, sound or not.
 bool is_plan_file(const std::filesystem::path& path);
 
-// The same plan always gives the same bytes. The file appears whole or not at all.
-void save_plan(const Plan& plan, const std::filesystem::path& path);
+// The same plans always give the same bytes. The file appears whole or not at all.
+void save_plan(const Shards& shards, const std::filesystem::path& path);
+// That of the whole file, were it saved. This reads all the weights.
+uint64_t checksum_of(const Shards& shards);
+
+struct LoadedPlan {
+  Shards shards;
+  uint64_t checksum;
+};
 
 // Maps the file and checks its metadata. The weights are read only if `verify_weights`.
-Plan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device, bool verify_weights);
+LoadedPlan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device, bool verify_weights);
 
 }  // namespace tilefuse::runtime

@@ -38,13 +38,12 @@ Enumeration parsed(std::string_view name) {
 
 class Encoder {
  public:
-  std::string encode(const Plan& plan, std::span<const uint64_t> weight_offsets) {
+  schema::Plan encode(const Plan& plan, const WeightOffset& offset_of) && {
     message_.set_target(plan.target);
     signature(plan);
-    for (size_t i = 0; i < plan.weights.size(); ++i)
-      weight(plan.weights[i], weight_offsets[i], *message_.add_weights());
+    for (const Weight& source : plan.weights) weight(source, offset_of(source), *message_.add_weights());
     for (const Step& source : plan.steps) step(source, *message_.add_steps());
-    return message_.SerializeAsString();
+    return std::move(message_);
   }
 
  private:
@@ -140,6 +139,7 @@ class Encoder {
     target.set_tile_rows(source.tuning.tile_rows);
     target.set_tile_columns(source.tuning.tile_columns);
     target.set_tile_depth(source.tuning.tile_depth);
+    target.set_turns(source.tuning.turns);
   }
 
   schema::Plan message_;
@@ -253,23 +253,49 @@ class Decoder {
     }
     return {ir::make_op(source.op(), attributes), std::ranges::to<std::vector>(source.inputs()),
             std::move(destinations), std::ranges::to<std::vector>(source.nodes()),
-            Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth()}};
+            Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth(),
+                   source.turns()}};
   }
 
   std::vector<ir::Size> symbols_;
   std::vector<ir::Size> sizes_;
 };
 
-}  // namespace
-
-std::string encode_metadata(const Plan& plan, std::span<const uint64_t> weight_offsets) {
-  return Encoder().encode(plan, weight_offsets);
+schema::Plan parse_plan(std::string_view bytes) {
+  schema::Plan message;
+  if (!message.ParseFromString(bytes)) fail(ErrorKind::kInvalidPlan, "its metadata cannot be parsed");
+  return message;
 }
 
-Plan decode_metadata(std::string_view metadata, const SharedBytes& weights, const DeviceFinder& find_device) {
-  schema::Plan message;
-  if (!message.ParseFromString(metadata)) fail(ErrorKind::kInvalidPlan, "its metadata cannot be parsed");
-  return Decoder().decode(message, weights, find_device(message.target()));
+bool have_same_ports(const ir::Signature& a, const ir::Signature& b) {
+  const auto same = [](const auto& these, const auto& those) {
+    return std::ranges::equal(these, those, {}, &ir::Port::type, &ir::Port::type);
+  };
+  return same(a.inputs, b.inputs) && same(a.outputs, b.outputs);
+}
+
+}  // namespace
+
+std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of) {
+  schema::Plan message = Encoder().encode(shards.front(), offset_of);
+  for (const Plan& plan : shards | std::views::drop(1))
+    message.add_other_ranks(Encoder().encode(plan, offset_of).SerializeAsString());
+  return message.SerializeAsString();
+}
+
+Shards decode_metadata(std::string_view metadata, const SharedBytes& weights,
+                       const DeviceFinder& find_device) {
+  const schema::Plan message = parse_plan(metadata);
+  if (message.other_ranks_size() >= kMaxShards) fail(ErrorKind::kInvalidPlan, "it has too many ranks");
+  const Device& device = find_device(message.target());
+  Shards shards;
+  shards.push_back(Decoder().decode(message, weights, device));
+  for (const std::string& other : message.other_ranks()) {
+    shards.push_back(Decoder().decode(parse_plan(other), weights, device));
+    if (!have_same_ports(shards.front().signature, shards.back().signature))
+      fail(ErrorKind::kInvalidPlan, "its ranks differ in their inputs or outputs");
+  }
+  return shards;
 }
 
 }  // namespace tilefuse::runtime

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,9 +14,13 @@ namespace tilefuse::runtime {
 // Gives the device for a plan's target, or throws.
 using DeviceFinder = std::function<const Device&(std::string_view target)>;
 
-std::string encode_metadata(const Plan& plan, std::span<const uint64_t> weight_offsets);
+// Where a weight lies among those in the file.
+using WeightOffset = std::function<uint64_t(const Weight& weight)>;
 
-// The plan's weights are slices of `weights`, which is not read.
-Plan decode_metadata(std::string_view metadata, const SharedBytes& weights, const DeviceFinder& find_device);
+std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of);
+
+// The plans' weights are slices of `weights`, which is not read.
+Shards decode_metadata(std::string_view metadata, const SharedBytes& weights,
+                       const DeviceFinder& find_device);
 
 }  // namespace tilefuse::runtime

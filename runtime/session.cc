@@ -18,9 +18,9 @@ bool overlap(const ir::TensorView& a, const ir::TensorView& b) {
 
 }  // namespace
 
-Session::Session(std::shared_ptr<const Plan> plan, const Device& device, int threads)
+Session::Session(std::shared_ptr<const Plan> plan, const Device& device, const QueueOptions& options)
     : plan_(std::move(plan)),
-      queue_(device.make_queue(threads)),
+      queue_(device.make_queue(options)),
       symbols_(plan_->signature.symbols.size()),
       output_shapes_(plan_->outputs.size()),
       caller_addresses_(plan_->signature.inputs.size() + plan_->outputs.size()),
@@ -48,8 +48,7 @@ std::span<const ir::Extents> Session::output_shapes(std::span<const ir::TensorVi
   return output_shapes_;
 }
 
-void Session::run(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs,
-                  std::span<double> seconds) {
+void Session::bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs) {
   output_shapes(inputs);
   check_outputs(outputs);
 
@@ -60,9 +59,9 @@ void Session::run(std::span<const ir::TensorView> inputs, std::span<const ir::Te
     bound_symbols_ = symbols_;
     if (!same_shapes) lay_out_arena();
     bind_kernels(!same_shapes);
+    queue_->prepare(kernels_);
   }
   is_bound_ = true;
-  queue_->run(kernels_, seconds);
 }
 
 void Session::check_outputs(std::span<const ir::TensorView> outputs) const {

@@ -13,15 +13,16 @@ namespace tilefuse::runtime {
 // run has failed. Once it has seen the largest shapes, a run on tuned kernels allocates nothing.
 class Session {
  public:
-  Session(std::shared_ptr<const Plan> plan, const Device& device, int threads);
+  Session(std::shared_ptr<const Plan> plan, const Device& device, const QueueOptions& options);
 
   // Checks the inputs, and gives the shapes of the outputs. They are valid until the next call.
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
 
-  // All tensors are dense, and no output may overlap another tensor. If `seconds` is not empty, the
-  // time of each step that is not a view is added to its entry.
-  void run(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs,
-           std::span<double> seconds = {});
+  // Does all that a run on these tensors needs beforehand. They are dense, and no output may overlap
+  // another tensor.
+  void bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
+  // Runs on whatever the tensors of the last successful `bind` now hold, as often as it is called.
+  void execute(Trace* trace = nullptr) { queue_->run(kernels_, trace); }
 
  private:
   // A step that runs, and the tensors that its kernel is bound to.

@@ -173,15 +173,17 @@ struct Compiled::Impl {
   Impl(const Model& model, const cpu::Primitives& simd, const Options& options)
       : device(simd),
         plan(std::make_shared<runtime::Plan>(make_plan(model, options))),
-        session(plan, device, options.threads) {}
+        session(plan, device, {options.threads}) {}
 
   runtime::Plan make_plan(const Model& model, const Options& options) const {
-    ir::Graph graph = frontend::import_model(model.path());
     ir::Remarks remarks;
-    passes::optimize(graph, /*fuse=*/true, {.int8_activations = options.int8_activations}, remarks);
+    passes::Optimized optimized =
+        passes::optimize(frontend::import_model(model.path()),
+                         {.precision = {.int8_activations = options.int8_activations}}, remarks);
     const auto [rows, columns, depth] = options.tile;
-    return schedule::make_plan(std::move(graph), device, {.tuning = {options.k_splits, rows, columns, depth}},
-                               remarks);
+    return schedule::make_plans(std::move(optimized.shards), device,
+                                {.tuning = {options.k_splits, rows, columns, depth}}, remarks)
+        .front();
   }
 
   cpu::Device device;
@@ -203,7 +205,8 @@ Tensor Compiled::run(const Tensors& inputs) {
         ir::Tensor::allocate(impl_->plan->signature.outputs[outputs.size()].type.element, shape));
     std::fill_n(output.data, ir::byte_count(output.type, shape), std::byte{0xFF});
   }
-  impl_->session.run(views, std::vector<ir::TensorView>(outputs.begin(), outputs.end()));
+  impl_->session.bind(views, std::vector<ir::TensorView>(outputs.begin(), outputs.end()));
+  impl_->session.execute();
   return api::to_public(outputs.front());
 }
 

@@ -18,6 +18,7 @@ MAY_INCLUDE = {
     "passes/": ["ir/"],
     "runtime/": ["ir/"],
     "backend/cpu/": ["ir/", "runtime/"],
+    "backend/mpi/": ["runtime/transport.h"],
     "backend/schedule/": ["ir/", "runtime/"],
     "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "backend/"],
     "cli/": ["tilefuse/"],

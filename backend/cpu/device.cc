@@ -2,10 +2,11 @@
 
 #include <cstdlib>
 
+#include "backend/cpu/collectives/steps.h"
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/operand.h"
 #include "backend/cpu/queue.h"
-#include "ir/ops/matmul.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/quantized.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -23,12 +24,15 @@ const Primitives& default_primitives() {
        quote_list(names));
 }
 
-std::unique_ptr<runtime::Queue> Device::make_queue(int threads) const {
-  return cpu::make_queue(simd_, threads > 0 ? threads : available_threads());
+std::unique_ptr<runtime::Queue> Device::make_queue(const runtime::QueueOptions& options) const {
+  return cpu::make_queue(simd_, options);
 }
 
 runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtime::Step& step,
                                          std::optional<ir::Bindings> symbols) const {
+  if (const std::optional<runtime::Step> product = product_of(step))
+    return summarize(plan, *product, symbols);
+  if (ir::is_collective(step.op)) return {true};
   const KernelPointer kernel = make_tuned_kernel({plan, step, simd_, available_threads()});
   if (!kernel || !symbols) return {kernel != nullptr};
   // Binding reads no element, so the tensors need no memory.
@@ -48,6 +52,8 @@ runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtim
 
 std::string_view Device::preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
                                           size_t operand) const {
+  if (const auto* fused = op.as<ir::MatMulAllReduce>())
+    return preferred_layout(fused->matmul, inputs.first(fused->matmul_inputs), operand);
   const auto layout_in = [&](const ir::Encoding& encoding, const auto& parts_of) {
     const ir::Axes positions = ir::all_axes(inputs.size());
     const ir::Axes own = encoding.inputs(parts_of(std::span(positions)));

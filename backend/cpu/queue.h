@@ -2,15 +2,21 @@
 
 #include <memory>
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/workers.h"
 #include "runtime/device.h"
 
 namespace tilefuse::cpu {
 
-// The cores that this process may use.
-int available_threads();
+// A step as the queue runs it: one kernel, or a collective with the kernels around it.
+class LoadedStep : public runtime::Kernel {
+ public:
+  // Memory that the step needs while it runs, for the tensors that it is bound to. All steps share it.
+  virtual int64_t staging_bytes() const { return 0; }
+  // Comes between `bind` and `run`, and again whenever the staging memory may have moved.
+  virtual void prepare(Workers& workers, std::byte* staging) = 0;
+  virtual void run(Workers& workers, const runtime::Tracer& tracer) = 0;
+};
 
-// A queue that runs each phase of a step as TBB tasks, in an arena of its own that the caller's thread joins.
-std::unique_ptr<runtime::Queue> make_queue(const Primitives& simd, int threads);
+std::unique_ptr<runtime::Queue> make_queue(const Primitives& simd, const runtime::QueueOptions& options);
 
 }  // namespace tilefuse::cpu

@@ -22,7 +22,9 @@ struct KernelContext {
 // A step's work for the tensors that it is bound to: up to three phases, each a grid of tiles that may
 // run in any order and at the same time. Every result must be the same for any number of threads.
 struct Work {
-  std::array<int64_t, 3> tiles{};
+  static constexpr size_t kPhases = 3;
+
+  std::array<int64_t, kPhases> tiles{};
   int64_t scratch_floats = 0;    // For each thread.
   int64_t workspace_floats = 0;  // Shared by all tiles, to carry results from one phase to the next.
 };
@@ -43,6 +45,9 @@ class TiledKernel : public runtime::Kernel {
 
   void bind(const ir::Evaluation& tensors) final;
   virtual void run(const Tile& tile) const = 0;
+  // The position, in row-major order, of the first element of the result that needs a tile. Any earlier one
+  // will do, but then less of the work can overlap with a collective.
+  virtual int64_t first_element(size_t /*phase*/, int64_t /*tile*/) const { return 0; }
   // For `inspect`, once bound.
   virtual std::string describe_tile() const { return ""; }
 

@@ -4,9 +4,10 @@
 
 #include "backend/schedule/placement.h"
 #include "backend/schedule/slots.h"
-#include "ir/ops/matmul.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/views.h"
 #include "runtime/plan_builder.h"
+#include "support/error.h"
 
 namespace tilefuse::schedule {
 namespace {
@@ -25,7 +26,11 @@ int64_t choose_k_splits(const ir::Node& matmul) {
 }
 
 runtime::Tuning tuning_of(const ir::Node& node, runtime::Tuning wanted) {
-  if (!node.op().as<ir::MatMul>()) return {};
+  if (node.op().as<ir::MatMul>()) {
+    wanted.turns = 0;
+  } else if (!node.op().as<ir::MatMulAllReduce>()) {
+    return {};
+  }
   if (wanted.k_splits == 0) wanted.k_splits = choose_k_splits(node);
   return wanted;
 }
@@ -55,20 +60,18 @@ ir::Origins nodes_of(const ir::Node& node, const ir::Graph& graph, const Placeme
   return origins;
 }
 
-}  // namespace
-
-runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const Options& options,
-                        ir::Remarks& remarks) {
+runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const runtime::Tuning& tuning,
+                        WeightPool& pool, ir::Remarks& remarks) {
   const Placement placement = place_values(graph);
   const std::unordered_map<const ir::Value*, uint32_t> slots = assign_slots(placement);
 
   runtime::PlanBuilder builder(device, graph.signature());
-  const WeightIds weights = add_weights(placement.order, device, builder, options.progress);
+  const WeightIds weights = pool.add_weights(placement.order, builder);
   std::unordered_map<const ir::Value*, runtime::ValueId> ids;
   for (runtime::ValueId id = 0; id < graph.inputs().size(); ++id) ids[graph.inputs()[id]] = id;
 
   for (const ir::Node* node : placement.order) {
-    runtime::Step step{.op = node->op(), .nodes = node->origins, .tuning = tuning_of(*node, options.tuning)};
+    runtime::Step step{.op = node->op(), .nodes = node->origins, .tuning = tuning_of(*node, tuning)};
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
       const ir::Value* input = node->input(operand);
       step.inputs.push_back(input->constant() ? weights.at({node, operand}) : ids.at(input));
@@ -90,6 +93,31 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const Op
     builder.add_output(graph.signature().outputs[i].name, ids.at(graph.outputs()[i]));
   }
   return std::move(builder).finish();
+}
+
+std::vector<int64_t> order_of_collectives(const runtime::Plan& plan) {
+  std::vector<int64_t> order;
+  for (const runtime::Step& step : plan.steps) {
+    if (const std::optional<int64_t> sequence = ir::sequence_of(step.op)) order.push_back(*sequence);
+  }
+  return order;
+}
+
+}  // namespace
+
+runtime::Shards make_plans(std::vector<ir::Graph> graphs, const runtime::Device& device,
+                           const Options& options, ir::Remarks& remarks) {
+  int64_t total_bytes = 0;
+  for (const ir::Graph& graph : graphs) total_bytes += constant_bytes(graph.sorted_nodes());
+  WeightPool pool(device, options.progress, total_bytes);
+  runtime::Shards shards;
+  for (ir::Graph& graph : graphs) {
+    shards.push_back(make_plan(std::move(graph), device, options.tuning, pool, remarks));
+    if (order_of_collectives(shards.back()) != order_of_collectives(shards.front()))
+      fail(ErrorKind::kInternal, "rank {} would run its collectives in another order than rank 0",
+           shards.size() - 1);
+  }
+  return shards;
 }
 
 }  // namespace tilefuse::schedule

@@ -14,7 +14,8 @@ struct Options {
 };
 
 // Orders the steps, turns rearrangements into views, plans the memory and packs the weights.
-runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const Options& options,
-                        ir::Remarks& remarks);
+// There is a graph for each rank, or just one.
+runtime::Shards make_plans(std::vector<ir::Graph> graphs, const runtime::Device& device,
+                           const Options& options, ir::Remarks& remarks);
 
 }  // namespace tilefuse::schedule

@@ -2,66 +2,52 @@
 
 #include <xxhash.h>
 
-#include <string_view>
-#include <unordered_map>
-
 namespace tilefuse::schedule {
-namespace {
 
-class WeightPool {
- public:
-  WeightPool(const runtime::Device& device, runtime::PlanBuilder& builder)
-      : device_(device), builder_(builder) {}
-
-  runtime::ValueId add(const ir::Tensor& tensor, std::string_view layout) {
-    const runtime::Weight weight{
-        tensor.type, tensor.shape, std::string(layout),
-        layout == runtime::kRowMajor ? tensor.dense_bytes() : device_.pack(layout, tensor)};
-    auto& alike = by_hash_[XXH3_64bits(weight.data.bytes.data(), weight.data.bytes.size())];
-    for (const auto& [other, id] : alike) {
-      if (other.type == weight.type && other.shape == weight.shape && other.layout == weight.layout &&
-          other.data.text() == weight.data.text()) {
-        return id;
-      }
+const runtime::Weight& WeightPool::intern(const ir::Tensor& tensor, std::string_view layout) {
+  const runtime::Weight weight{
+      tensor.type, tensor.shape, std::string(layout),
+      layout == runtime::kRowMajor ? tensor.dense_bytes() : device_.pack(layout, tensor)};
+  const uint64_t hash = XXH3_64bits(weight.data.bytes.data(), weight.data.bytes.size());
+  for (auto [alike, end] = by_hash_.equal_range(hash); alike != end; ++alike) {
+    const runtime::Weight& other = alike->second;
+    if (other.type == weight.type && other.shape == weight.shape && other.layout == weight.layout &&
+        other.data.text() == weight.data.text()) {
+      return other;
     }
-    return alike.emplace_back(weight, builder_.add_weight(weight)).second;
   }
+  return by_hash_.emplace(hash, weight)->second;
+}
 
- private:
-  const runtime::Device& device_;
-  runtime::PlanBuilder& builder_;
-  std::unordered_map<uint64_t, std::vector<std::pair<runtime::Weight, runtime::ValueId>>> by_hash_;
-};
-
-}  // namespace
-
-WeightIds add_weights(std::span<ir::Node* const> nodes, const runtime::Device& device,
-                      runtime::PlanBuilder& builder, const PackingProgress& progress) {
-  std::vector<std::pair<const ir::Node*, size_t>> operands;
-  int64_t total_bytes = 0;
+WeightIds WeightPool::add_weights(std::span<ir::Node* const> nodes, runtime::PlanBuilder& builder) {
+  std::map<std::pair<const ir::Value*, std::string_view>, const runtime::Weight*> packed;
+  std::unordered_map<const runtime::Weight*, runtime::ValueId> added;
+  WeightIds ids;
   for (const ir::Node* node : nodes) {
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
-      if (!node->input(operand)->constant()) continue;
-      operands.emplace_back(node, operand);
-      total_bytes += node->input(operand)->type().bytes().constant_term();
+      const ir::Value* input = node->input(operand);
+      if (!input->constant()) continue;
+      const std::string_view layout =
+          device_.preferred_layout(node->op(), ir::types_of(node->inputs()), operand);
+      const runtime::Weight*& weight = packed[{input, layout}];
+      if (!weight) weight = &intern(*input->constant(), layout);
+      if (!added.contains(weight)) added[weight] = builder.add_weight(*weight);
+      ids[{node, operand}] = added[weight];
+      done_bytes_ += input->type().bytes().constant_term();
+      if (progress_) progress_(done_bytes_, total_bytes_);
     }
   }
-
-  WeightPool pool(device, builder);
-  std::map<std::pair<const ir::Value*, std::string_view>, runtime::ValueId> packed;
-  WeightIds ids;
-  int64_t done_bytes = 0;
-  for (const auto& [node, operand] : operands) {
-    const ir::Value* constant = node->input(operand);
-    const std::string_view layout =
-        device.preferred_layout(node->op(), ir::types_of(node->inputs()), operand);
-    const auto [entry, is_new] = packed.try_emplace({constant, layout});
-    if (is_new) entry->second = pool.add(*constant->constant(), layout);
-    ids[{node, operand}] = entry->second;
-    done_bytes += constant->type().bytes().constant_term();
-    if (progress) progress(done_bytes, total_bytes);
-  }
   return ids;
+}
+
+int64_t constant_bytes(std::span<ir::Node* const> nodes) {
+  int64_t bytes = 0;
+  for (const ir::Node* node : nodes) {
+    for (const ir::Value* input : node->inputs()) {
+      if (input->constant()) bytes += input->type().bytes().constant_term();
+    }
+  }
+  return bytes;
 }
 
 }  // namespace tilefuse::schedule

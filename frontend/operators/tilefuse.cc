@@ -1,6 +1,7 @@
-// The domain ai.tilefuse, which docs/quantization.md specifies.
+// The domain ai.tilefuse, which docs/quantization.md and docs/ranks.md specify.
 #include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -65,10 +66,21 @@ Results from_nz(NodeView& node) {
   return join_blocks(node, join_blocks(node, x, rows + 2, size[1]), rows, size[0]);
 }
 
+Results all_reduce(NodeView& node) {
+  using enum ir::Reduction;
+  const std::map<std::string, ir::Reduction> known{
+      {"sum", kSum}, {"max", kMax}, {"min", kMin}, {"prod", kProduct}};
+  const std::string name = node.optional_attribute<std::string>("op").value_or("sum");
+  if (!known.contains(name))
+    fail(ErrorKind::kInvalidModel, "its op is {}, not 'sum', 'max', 'min' or 'prod'", quote(name));
+  return node.add(ir::AllReduce{known.at(name)}, {node.input(0)});
+}
+
 }  // namespace
 
 OperatorTable tilefuse_operators() {
-  return {{"ai.tilefuse.Dequantize", dequantize_blocks},
+  return {{"ai.tilefuse.AllReduce", all_reduce},
+          {"ai.tilefuse.Dequantize", dequantize_blocks},
           {"ai.tilefuse.FromNZ", from_nz},
           {"ai.tilefuse.ToNZ", to_nz}};
 }

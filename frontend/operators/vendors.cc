@@ -1,6 +1,7 @@
 // The quantized operators of ONNX Runtime, torch_npu and TensorRT.
 #include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/views.h"
@@ -173,10 +174,17 @@ Results trt_mxfp8_dequantize(NodeView& node) {
   return dequantize(node, parts, block, to);
 }
 
+Results sum_each_over_ranks(NodeView& node) {
+  ir::Values sums = node.inputs();
+  for (Value*& value : sums) value = node.add(ir::AllReduce{}, {value});
+  return sums;
+}
+
 }  // namespace
 
 OperatorTable vendor_operators() {
   return {
+      {"com.microsoft.AllReduce", sum_each_over_ranks},
       {"com.microsoft.GatherBlockQuantized", gather_block_quantized},
       {"com.microsoft.MatMulNBits", matmul_n_bits},
       {"npu.NPUWeightQuantBatchMatmulV2", npu_weight_quant_matmul},

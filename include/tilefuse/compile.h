@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tilefuse/communicator.h"
 #include "tilefuse/plan.h"
 #include "tilefuse/tensor.h"
 
@@ -64,6 +65,13 @@ struct QuantizeOptions {
 /// "int8", "int4", "mxfp4", "nvfp4", "mxfp8", "fp8", "hifloat8" and "bf16". Later releases may add more.
 std::vector<std::string> weight_formats();
 
+/// A matmul, an attention or a table that tensor parallelism left whole on every rank.
+struct ReplicatedLayer {
+  std::vector<std::string> nodes;
+  int64_t weight_bytes = 0;
+  std::string reason;  ///< The text may change between releases.
+};
+
 struct CompileOptions {
   ModelOptions model;
   bool fuse = true;
@@ -77,10 +85,17 @@ struct CompileOptions {
   /// Sums K in this many parts, which changes the rounding. 0 leaves it to the scheduler.
   int64_t split_k = 0;
 
+  /// Shards the model over this many ranks, up to 256. It must have no collectives of its own.
+  int tensor_parallel = 1;
+  /// The chunks in which a matmul's result is all-reduced, up to 256. 0 leaves it to the run. They never
+  /// change a result.
+  int64_t comm_turns = 0;
+
   std::function<void(const Remark&)> on_remark;
+  std::function<void(const ReplicatedLayer&)> on_replicated;
   /// Called with what the compiler is doing, and how far it is with that, from 0 to 1.
   std::function<void(std::string_view stage, double fraction)> on_progress;
-  /// Called with the optimized graph as text, for debugging. The text may change between releases.
+  /// Called with each rank's optimized graph as text, for debugging. The text may change between releases.
   std::function<void(std::string_view graph)> on_graph;
 };
 
@@ -96,6 +111,8 @@ class Reference {
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
   std::vector<Tensor> run(std::span<const Tensor> inputs) const;
+  /// As one rank of several, for a model with all-reduces.
+  std::vector<Tensor> run(std::span<const Tensor> inputs, const Communicator& communicator) const;
 
  private:
   struct Impl;

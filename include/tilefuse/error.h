@@ -14,6 +14,7 @@ enum class ErrorKind {
   kIo,               ///< A file could not be read or written.
   kOutOfMemory,      ///< A tensor is too large to hold.
   kInternal,         ///< A fault in tilefuse itself.
+  kRankFailure,      ///< Another rank has failed or stalled, or the ranks disagree.
 };
 
 /// The one exception that tilefuse throws. Its message names the file, node or input at fault.

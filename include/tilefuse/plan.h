@@ -36,13 +36,16 @@ struct StepReport {
   int64_t weight_bytes = 0;
   std::optional<int64_t> output_bytes;
   std::string tile;
+  bool is_collective = false;  ///< Whether all ranks take part in it.
 };
 
 /// What is optional here, and the tiles, are known only when every symbol has a size.
 struct PlanReport {
-  std::vector<StepReport> steps;
-  int64_t weight_bytes = 0;
-  std::optional<int64_t> arena_bytes;  ///< For intermediate values; not inputs, outputs or scratch.
+  std::vector<StepReport> steps;  ///< Of one rank.
+  int64_t weight_bytes = 0;       ///< Of all ranks, with what they share counted once.
+  std::optional<int64_t>
+      arena_bytes;  ///< For one rank's intermediate values; not inputs, outputs or scratch.
+  std::vector<int64_t> rank_weight_bytes;  ///< What each rank reads.
 };
 
 struct LoadOptions {
@@ -65,7 +68,9 @@ class Plan {
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
-  PlanReport report(const Dims& dims = {}) const;
+  /// The ranks that a tensor-parallel plan needs. It is 1 for any other, which any number of ranks can run.
+  int ranks() const;
+  PlanReport report(const Dims& dims = {}, int rank = 0) const;
 
  private:
   friend class Session;

@@ -1,27 +1,63 @@
 #pragma once
 
+#include <chrono>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "tilefuse/communicator.h"
 #include "tilefuse/plan.h"
 #include "tilefuse/tensor.h"
 
 namespace tilefuse {
 
 struct SessionOptions {
-  /// 0 means one for each core. Results have the same bits for any number.
+  /// For each rank; 0 shares out the cores. Results have the same bits for any number.
   int threads = 0;
+  /// Makes the session one rank of several. Without it, the session runs all the ranks that the plan was
+  /// compiled for, as threads.
+  std::optional<Communicator> communicator = std::nullopt;
+  /// Lets the ranks run different plans, as for a model that comes as one file for each rank. Only their
+  /// collectives must then agree. It has no effect on a tensor-parallel plan.
+  bool allow_different_plans = false;
 };
 
-/// Runs a plan, for one thread at a time. It stays usable after a run has failed.
-/// Inputs and outputs are in the order of Plan::inputs() and Plan::outputs().
+/// A time that one queue or thread spent on one step.
+struct TraceSpan {
+  int rank = 0;
+  std::string track;             ///< Such as "compute queue", "communication queue" or "thread 0".
+  size_t step = 0;               ///< In the report of that rank.
+  std::optional<int64_t> chunk;  ///< Of a collective, unless this is the whole step.
+  std::chrono::steady_clock::time_point begin;
+  std::chrono::steady_clock::time_point end;
+};
+
+/// A run that is bound to its tensors for good, and has all its memory. Copies are the same capture.
+class Capture {
+ public:
+  /// Runs on what the inputs hold now. With a plan of tuned steps, it evaluates no size and allocates
+  /// nothing.
+  void replay() const;
+
+ private:
+  friend class Queue;
+  friend class Session;
+  struct Impl;
+  explicit Capture(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
+};
+
+/// Runs a plan, for one thread at a time. It stays usable after a run has failed, unless it has a
+/// communicator with other ranks. Inputs and outputs are in the order of Plan::inputs() and Plan::outputs().
 class Session {
  public:
   explicit Session(const Plan& plan, const SessionOptions& options = {});
-  Session(Session&&) noexcept;
-  Session& operator=(Session&&) noexcept;
-  ~Session();
+  Session(Session&&) noexcept = default;
+  Session& operator=(Session&&) noexcept = default;
 
   /// Runs into new tensors.
   std::vector<Tensor> run(std::span<const Tensor> inputs);
@@ -31,12 +67,20 @@ class Session {
   /// Runs into the caller's tensors, which may overlap neither the inputs nor each other. Once the
   /// session has seen the largest shapes, a plan of tuned steps allocates nothing.
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
-  /// The same, and gives the seconds that each of the report's steps took.
+  /// The same, and gives the seconds that each of the report's steps took, on the session's first rank.
   std::vector<double> profile(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+  /// The same, and gives what the queues and threads of the session's ranks did.
+  std::vector<TraceSpan> trace(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+
+  /// Prepares such a run, but does not make it. The capture keeps the tensors alive. It shares only the plan
+  /// and the communicator with the session, and may outlive it.
+  Capture capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
 
  private:
+  friend class Queue;
   struct Impl;
-  std::unique_ptr<Impl> impl_;
+
+  std::shared_ptr<Impl> impl_;
 };
 
 }  // namespace tilefuse

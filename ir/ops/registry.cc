@@ -1,5 +1,6 @@
 // Every op, by name. The names and attributes here are part of the plan format: see docs/plan-format.md.
 #include "ir/ops/attention.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
@@ -37,9 +38,9 @@ template <class... Ops>
 constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
-    kEntriesOf<Attention, Broadcast, Concat, Copy, CumulativeSum, Dequantize, Elementwise, Gather,
-               GatherElements, GatherNd, Iota, Lookup, Map, MatMul, Normalize, Reduce, Reinterpret, Reshape,
-               Sizes, Slice, Softmax, Transpose>;
+    kEntriesOf<AllGather, AllReduce, Attention, Broadcast, Concat, Copy, CumulativeSum, Dequantize,
+               Elementwise, Gather, GatherElements, GatherNd, Iota, Lookup, Map, MatMul, MatMulAllReduce,
+               Normalize, Reduce, Reinterpret, Reshape, Sizes, Slice, Softmax, Transpose>;
 
 }  // namespace
 

@@ -84,9 +84,10 @@ TEST_F(PlanFile, ANewerFormatIsRefusedByVersion) {
 // The checksum stops accidents. This is for metadata that is wrong although its checksum is right.
 TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
   saved();
-  const runtime::Plan original = runtime::load_plan(path, api::find_device, false);
+  const runtime::Shards shards = runtime::load_plan(path, api::find_device, false).shards;
+  const runtime::Plan& original = shards.front();
   ASSERT_EQ(original.weights.size(), 1);
-  const std::string metadata = runtime::encode_metadata(original, std::array<uint64_t, 1>{0});
+  const std::string metadata = runtime::encode_metadata(shards, [](const runtime::Weight&) { return 0; });
   int refused = 0, ran = 0;
   for (size_t position = 0; position < metadata.size(); ++position) {
     for (const int change : {1, 2, -1}) {

@@ -23,8 +23,11 @@ KernelPointer make_softmax(const KernelContext& context);
 
 // The first of the above that takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);
-// The op's own `evaluate`, as a single tile.
-KernelPointer make_plain_kernel(const KernelContext& context);
+// That, or else the op's own `evaluate` as a single tile.
+KernelPointer make_kernel(const KernelContext& context);
+// A program that fits float lanes, in place of the step's op.
+KernelPointer make_program_kernel(const KernelContext& context, const ir::Program& program,
+                                  size_t input_count);
 
 // Whether make_matmul or make_lookup takes this op, and so can read its weight in panels.
 bool is_tuned_lookup(const ir::Op& op);

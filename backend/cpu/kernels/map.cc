@@ -7,8 +7,8 @@ namespace {
 
 class MapKernel final : public TiledKernel {
  public:
-  MapKernel(const KernelContext& context, const ir::Program& program)
-      : TiledKernel(context), program_(program, context.simd), views_(1 + context.step.inputs.size()) {}
+  MapKernel(const KernelContext& context, const ir::Program& program, size_t input_count)
+      : TiledKernel(context), program_(program, context.simd), views_(1 + input_count) {}
 
   void run(const Tile& tile) const override {
     const Grid::Cell cell = grid_[tile.index];
@@ -38,7 +38,12 @@ KernelPointer make_map(const KernelContext& context) {
   const std::optional<ir::Program> program =
       ir::program_of(context.step.op, context.plan.types_of(context.step.inputs));
   if (!program || program->empty() || !program->fits_float_lanes()) return nullptr;
-  return std::make_unique<MapKernel>(context, *program);
+  return make_program_kernel(context, *program, context.step.inputs.size());
+}
+
+KernelPointer make_program_kernel(const KernelContext& context, const ir::Program& program,
+                                  size_t input_count) {
+  return std::make_unique<MapKernel>(context, program, input_count);
 }
 
 }  // namespace tilefuse::cpu

@@ -44,6 +44,14 @@ class MatMulKernel final : public TiledKernel {
     epilogue_.run(inputs, cell.rows.size, cell.columns.size, output_at(cell), tile.scratch);
   }
 
+  int64_t first_element(size_t phase, int64_t tile) const override {
+    if (phase == kPrepare) return 0;
+    const int64_t index = tile % grid_.count();
+    const int64_t matrix = index / (grid_.rows.count() * grid_.columns.count());
+    const Grid::Cell cell = grid_[index];
+    return (matrix * grid_.rows.extent + cell.rows.begin) * grid_.columns.extent + cell.columns.begin;
+  }
+
   std::string describe_tile() const override {
     return fmt::format("{}x{}x{}{}{}", tiles_.rows, tiles_.columns, tiles_.depth,
                        splits_ > 1 ? fmt::format(", K in {}", splits_) : "",

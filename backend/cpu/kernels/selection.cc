@@ -33,8 +33,9 @@ KernelPointer make_tuned_kernel(const KernelContext& context) {
   return nullptr;
 }
 
-KernelPointer make_plain_kernel(const KernelContext& context) {
-  return std::make_unique<PlainKernel>(context);
+KernelPointer make_kernel(const KernelContext& context) {
+  KernelPointer tuned = make_tuned_kernel(context);
+  return tuned ? std::move(tuned) : std::make_unique<PlainKernel>(context);
 }
 
 }  // namespace tilefuse::cpu

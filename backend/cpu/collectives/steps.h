@@ -1,0 +1,16 @@
+// The steps that need the other ranks. `number` counts them through the plan, from 1.
+#pragma once
+
+#include "backend/cpu/collectives/peers.h"
+#include "backend/cpu/queue.h"
+
+namespace tilefuse::cpu {
+
+// For AllReduce and MatMulAllReduce.
+std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers, int64_t number);
+std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers, int64_t number);
+
+// The matmul of a MatMulAllReduce, as if it were a step of its own.
+std::optional<runtime::Step> product_of(const runtime::Step& step);
+
+}  // namespace tilefuse::cpu

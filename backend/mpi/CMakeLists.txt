@@ -1,0 +1,11 @@
+# Loaded on demand, so that only those who run under mpirun need MPI.
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+
+add_library(tilefuse_mpi MODULE transport.cc)
+target_include_directories(tilefuse_mpi PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(tilefuse_mpi PRIVATE MPI::MPI_CXX)
+set_target_properties(tilefuse_mpi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+add_dependencies(tilefuse_runtime tilefuse_mpi)
+target_link_options(tilefuse_runtime INTERFACE LINKER:-rpath,${PROJECT_BINARY_DIR}/lib)

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tilefuse/error.h"
+
+namespace tilefuse {
+
+struct CommunicatorOptions {
+  /// How long a rank waits for the others, in any one exchange, before it ends them all.
+  double timeout_seconds = 300;
+};
+
+/// One rank's connection to the others. Copies are the same connection.
+///
+/// All ranks must make the same runs and calls in the same order, each from one thread at a time. If they
+/// do not, or one fails or stalls, they all get an Error of kind kRankFailure that names the rank and the
+/// cause. The communicator then stays broken, and under MPI the process should exit.
+class Communicator {
+ public:
+  /// One for each of `ranks` threads of this process, from 1 to 256.
+  static std::vector<Communicator> for_threads(int ranks, const CommunicatorOptions& options = {});
+  /// This process's, among all those of its MPI job, each of which must make this call. It starts MPI,
+  /// unless the program has, with at least MPI_THREAD_SERIALIZED.
+  static Communicator for_mpi(const CommunicatorOptions& options = {});
+  /// Whether mpirun, or another launcher that speaks PMIx, has started this process.
+  static bool is_under_launcher();
+
+  int rank() const;
+  int size() const;
+
+  /// Returns once every rank has come here. The name is for messages, and must be the same on all.
+  void barrier(std::string_view name = "a barrier") const;
+  /// Every rank's bytes, in rank order.
+  std::vector<std::string> all_gather(std::string_view bytes) const;
+  /// Tells the others that this rank has failed; sessions do so by themselves. Any thread may call it.
+  /// Gives the error that all ranks get, which is an earlier one if there was one.
+  Error abort(std::string_view cause) const;
+
+ private:
+  friend class Reference;
+  friend class Session;
+  struct Impl;
+  explicit Communicator(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace tilefuse

@@ -1,0 +1,154 @@
+#include "runtime/communicator.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <thread>
+#include <utility>
+
+#include "support/text.h"
+
+namespace tilefuse::runtime {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Agenda kGoodbye{.topic = {"finished"}};
+
+std::string_view topic_of(const Agenda& agenda) {
+  return {agenda.topic.begin(), std::ranges::find(agenda.topic, '\0')};
+}
+
+// Ranks in step answer within microseconds, and ranks that share a core need it yielded. Past that, a nap
+// adds little to the wait.
+void pause(Communicator::Seconds waited, bool is_background) {
+  if (waited < 10us) return;
+  is_background || waited > 5ms ? std::this_thread::sleep_for(100us) : std::this_thread::yield();
+}
+
+}  // namespace
+
+Communicator::Communicator(std::unique_ptr<Transport> transport, Seconds timeout)
+    : world_(transport->world()),
+      timeout_(timeout),
+      transport_(std::move(transport)),
+      agendas_(world_.size),
+      has_agreed_(world_.size) {}
+
+Communicator::~Communicator() {
+  for (int peer = 0; peer < world_.size && !failure_; ++peer) {
+    if (peer != world_.rank) transport_->send(peer, std::as_bytes(std::span(&kGoodbye, 1)));
+  }
+}
+
+void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> transfers,
+                            std::string_view place) {
+  std::unique_lock lock(mutex_);
+  if (failure_ || std::exchange(is_exchanging_, true))
+    throw end("", fmt::format("rank {} used its communicator on two threads at once", world_.rank));
+  start(agenda, transfers);
+  const auto begin = std::chrono::steady_clock::now();
+  while (!advance(transfers, place)) {
+    const Seconds waited = std::chrono::steady_clock::now() - begin;
+    if (waited > timeout_) throw end(place, describe_stall());
+    lock.unlock();
+    pause(waited, is_background_);
+    lock.lock();
+  }
+  is_exchanging_ = false;
+}
+
+void Communicator::start(const Agenda& agenda, std::span<const Transfer> transfers) {
+  agendas_[world_.rank] = agenda;
+  // Each rank starts with its right-hand neighbour, so that they do not all call on rank 0 first.
+  for (int distance = 1; distance < world_.size; ++distance) {
+    const int peer = (world_.rank + distance) % world_.size;
+    has_agreed_[peer] = false;
+    transport_->send(peer, std::as_bytes(std::span(&agendas_[world_.rank], 1)));
+    if (!transfers[peer].out.empty()) transport_->send(peer, transfers[peer].out);
+    transport_->receive(peer, std::as_writable_bytes(std::span(&agendas_[peer], 1)));
+  }
+}
+
+bool Communicator::advance(std::span<const Transfer> transfers, std::string_view place) {
+  if (const std::optional<std::string> reason = failure_ ? failure_ : transport_->poll())
+    throw end("", *reason);
+  bool is_done = true;
+  for (int peer = 0; peer < world_.size; ++peer) {
+    if (peer != world_.rank && !has_agreed_[peer] && !transport_->is_receiving(peer)) {
+      if (agendas_[peer] != agendas_[world_.rank]) throw end(place, describe_disagreement(peer));
+      has_agreed_[peer] = true;
+      if (!transfers[peer].in.empty()) transport_->receive(peer, transfers[peer].in);
+    }
+    is_done &= !is_waiting_for(peer);
+  }
+  return is_done;
+}
+
+bool Communicator::is_waiting_for(int peer) const {
+  return transport_->is_receiving(peer) || transport_->is_sending(peer);
+}
+
+std::string Communicator::describe_disagreement(int peer) const {
+  const auto [low, high] = std::minmax(world_.rank, peer);
+  const Agenda& first = agendas_[low];
+  const Agenda& second = agendas_[high];
+  if (first.plan != second.plan && first.plan != Agenda::kAnyPlan && second.plan != Agenda::kAnyPlan)
+    return fmt::format("the ranks disagree: rank {} runs another plan than rank {}", high, low);
+  if (topic_of(first) == topic_of(second))
+    return fmt::format("rank {} and rank {} disagree on whether they share one plan", low, high);
+  return fmt::format("the ranks disagree: rank {} is {}, but rank {} is {}", low, printable(topic_of(first)),
+                     high, printable(topic_of(second)));
+}
+
+std::string Communicator::describe_stall() const {
+  std::vector<int> late;
+  for (int peer = 0; peer < world_.size; ++peer) {
+    if (is_waiting_for(peer)) late.push_back(peer);
+  }
+  return fmt::format("rank {} stalled: rank {} is {}, and had no answer within the timeout of {} s",
+                     fmt::join(late, " and rank "), world_.rank, topic_of(agendas_[world_.rank]),
+                     timeout_.count());
+}
+
+Error Communicator::end(std::string_view place, std::string_view reason) {
+  if (!failure_) {
+    failure_ = fmt::format("{}{}{}", place, place.empty() ? "" : ": ", reason);
+    transport_->leave(*failure_);
+  }
+  return {ErrorKind::kRankFailure, *failure_};
+}
+
+Error Communicator::abort(std::string_view cause) {
+  const std::scoped_lock lock(mutex_);
+  return end(fmt::format("rank {} failed", world_.rank), cause);
+}
+
+std::vector<std::string> Communicator::all_gather(const Agenda& agenda, std::string_view bytes,
+                                                  std::string_view place) {
+  const std::array<uint64_t, 1> own_length{bytes.size()};
+  std::vector<uint64_t> lengths(world_.size, bytes.size());
+  std::vector<Transfer> transfers;
+  for (uint64_t& length : lengths)
+    transfers.push_back(
+        {std::as_bytes(std::span(own_length)), std::as_writable_bytes(std::span(&length, 1))});
+  exchange(agenda, transfers, place);
+
+  std::vector<std::string> all(world_.size);
+  for (int peer = 0; peer < world_.size; ++peer) {
+    all[peer].resize(lengths[peer]);
+    transfers[peer] = {std::as_bytes(std::span(bytes)), std::as_writable_bytes(std::span(all[peer]))};
+  }
+  exchange(agenda, transfers, place);
+  all[world_.rank] = bytes;
+  return all;
+}
+
+void Communicator::reconnect(std::unique_ptr<Transport> transport) {
+  const std::scoped_lock lock(mutex_);
+  transport_ = std::move(transport);
+  failure_.reset();
+  is_exchanging_ = false;
+}
+
+}  // namespace tilefuse::runtime

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <fmt/format.h>
+
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/transport.h"
+#include "tilefuse/error.h"
+
+namespace tilefuse::runtime {
+
+// What a rank means to do in an exchange. It travels ahead of the data, which is taken only if all agree.
+struct Agenda {
+  static constexpr uint64_t kAnyPlan = 0;
+
+  uint64_t plan = kAnyPlan;       // Its checksum.
+  std::array<char, 120> topic{};  // Completes "rank 0 is ...", and determines the lengths of the data.
+
+  template <class... Arguments>
+  static Agenda of(uint64_t plan, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+    Agenda agenda{plan};
+    fmt::format_to_n(agenda.topic.data(), agenda.topic.size(), format, std::forward<Arguments>(arguments)...);
+    return agenda;
+  }
+
+  friend bool operator==(const Agenda&, const Agenda&) = default;
+};
+
+// What passes between this rank and one other in an exchange.
+struct Transfer {
+  std::span<const std::byte> out;
+  std::span<std::byte> in;
+};
+
+// One rank's end of a world. Over any transport, it sees to it that ranks agree, that no wait outlasts the
+// timeout, and that the first failure reaches them all. From then on every exchange throws kRankFailure.
+class Communicator {
+ public:
+  using Seconds = std::chrono::duration<double>;
+
+  Communicator(std::unique_ptr<Transport> transport, Seconds timeout);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  // Any rank that waits for this one is told that it has finished.
+  ~Communicator();
+
+  const World& world() const { return world_; }
+
+  // There is a transfer for each rank, and this rank's own is ignored. `place` is for messages. One thread
+  // at a time may exchange, and it allocates nothing.
+  void exchange(const Agenda& agenda, std::span<const Transfer> transfers, std::string_view place = "");
+  // Every rank's bytes, which may differ in length.
+  std::vector<std::string> all_gather(const Agenda& agenda, std::string_view bytes,
+                                      std::string_view place = "");
+
+  // Any thread may call these two.
+  // While another thread computes, an exchange sleeps between its polls, and leaves it the core.
+  void set_background(bool is_background) { is_background_ = is_background; }
+  // Ends the world, unless it has ended. Gives the error that all ranks get.
+  Error abort(std::string_view cause);
+
+  // Starts afresh after a failure. No rank may be in an exchange.
+  void reconnect(std::unique_ptr<Transport> transport);
+
+ private:
+  // Each of these needs the mutex.
+  void start(const Agenda& agenda, std::span<const Transfer> transfers);
+  bool advance(std::span<const Transfer> transfers, std::string_view place);
+  bool is_waiting_for(int peer) const;
+  std::string describe_disagreement(int peer) const;
+  std::string describe_stall() const;
+  Error end(std::string_view place, std::string_view reason);
+
+  World world_;
+  Seconds timeout_;
+  std::atomic<bool> is_background_ = false;
+
+  std::mutex mutex_;
+  std::unique_ptr<Transport> transport_;
+  std::optional<std::string> failure_;
+  bool is_exchanging_ = false;
+  std::vector<Agenda> agendas_;  // Of each rank, for the current exchange.
+  std::vector<bool> has_agreed_;
+};
+
+// Runs `body`. If that fails, so do the other ranks, if there are any, which would else wait for this one.
+decltype(auto) aborting_on_failure(Communicator* communicator, const auto& body) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    if (communicator && communicator->world().size > 1) communicator->abort(error.what());
+    throw;
+  }
+}
+
+}  // namespace tilefuse::runtime

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <thread>
+
+namespace tilefuse::runtime {
+
+// Runs tasks in order on a thread of its own, which may block, as no TBB task may. Once a task has failed,
+// the later ones are skipped and fail alike, until `finish` has reported it. So no waiter ever hangs.
+class Stream {
+ public:
+  struct Timeline;
+  // One that captures at most three pointers allocates nothing.
+  using Task = std::move_only_function<void()>;
+
+  // The end of a task. It may outlive its stream.
+  struct Event {
+    std::shared_ptr<Timeline> timeline;
+    uint64_t ticket = 0;
+
+    bool is_done() const;
+    // Throws what the task threw, or what made the stream skip it.
+    void wait() const;
+  };
+
+  // Waiters poll for `patience` before they sleep, which spares them the tens of microseconds of waking up.
+  explicit Stream(std::chrono::microseconds patience);
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  // Runs what is left.
+  ~Stream();
+
+  // One thread at a time may call these. `if_skipped` runs in the task's place, and may not throw.
+  Event enqueue(Task task, Task if_skipped = {});
+  // Waits for all tasks, and throws the first failure since the last call.
+  void finish();
+
+ private:
+  std::shared_ptr<Timeline> timeline_;
+  std::jthread thread_;
+};
+
+}  // namespace tilefuse::runtime

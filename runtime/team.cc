@@ -1,0 +1,107 @@
+#include "runtime/team.h"
+
+#include <exception>
+#include <limits>
+#include <ranges>
+
+#include "runtime/transports.h"
+#include "support/error.h"
+
+namespace tilefuse::runtime {
+namespace {
+
+// Long enough to bridge the gap between two runs of a loop.
+constexpr std::chrono::microseconds kPatience{200};
+
+// Of the failures of several ranks, keeps one that is no mere echo of another.
+class RootCause {
+ public:
+  void catch_from(const auto& body) {
+    try {
+      body();
+    } catch (const Error& error) {
+      if (!exception_ || error.kind() != ErrorKind::kRankFailure) exception_ = std::current_exception();
+    } catch (...) {
+      exception_ = std::current_exception();
+    }
+  }
+
+  const std::exception_ptr& exception() const { return exception_; }
+
+ private:
+  std::exception_ptr exception_;
+};
+
+}  // namespace
+
+Team::Team(const std::shared_ptr<const Shards>& shards, const Device& device, const QueueOptions& options)
+    : outside_(options.communicator) {
+  const auto ranks = static_cast<int>(shards->size());
+  if (!outside_) {
+    // Threads that the caller has to wait for in any case need no deadline.
+    constexpr Communicator::Seconds kForever{std::numeric_limits<double>::infinity()};
+    for (std::unique_ptr<Transport>& end : connect_threads(ranks))
+      add_member(shards, device, {options.threads, std::make_shared<Communicator>(std::move(end), kForever)});
+    return;
+  }
+  guard([&] {
+    const int given = outside_->world().size;
+    if (ranks > 1 && ranks != given)
+      fail(ErrorKind::kInvalidArgument, "the plan is for {} ranks, but is run on {}", ranks, given);
+    add_member(shards, device, options);
+  });
+}
+
+void Team::add_member(const std::shared_ptr<const Shards>& shards, const Device& device,
+                      const QueueOptions& options) {
+  const Plan& plan = shard_of(*shards, options.communicator->world().rank);
+  Member& member = members_.emplace_back(options.communicator);
+  member.session = std::make_unique<Session>(std::shared_ptr<const Plan>(shards, &plan), device, options);
+  if (members_.size() == 1) return;
+  member.memory.resize(plan.outputs.size());
+  member.thread = std::make_unique<Stream>(kPatience);
+}
+
+std::span<const ir::Extents> Team::output_shapes(std::span<const ir::TensorView> inputs) {
+  return members_.front().session->output_shapes(inputs);
+}
+
+void Team::bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs) {
+  members_.front().session->bind(inputs, outputs);
+  for (Member& follower : members_ | std::views::drop(1)) {
+    follower.outputs.assign(outputs.begin(), outputs.end());
+    for (auto [output, memory] : std::views::zip(follower.outputs, follower.memory))
+      output.data = memory.reserve(ir::byte_count(output.type, output.shape));
+    follower.session->bind(inputs, follower.outputs);
+  }
+}
+
+void Team::execute(std::span<Trace> traces) {
+  const auto task_of = [&](size_t index) {
+    return [others = members_[index].communicator.get(), session = members_[index].session.get(),
+            trace = traces.empty() ? nullptr : &traces[index]] {
+      aborting_on_failure(others, [&] { session->execute(trace); });
+    };
+  };
+  if (size() == 1) return task_of(0)();
+
+  for (size_t index = 1; index < size(); ++index) members_[index].thread->enqueue(task_of(index));
+  RootCause cause;
+  cause.catch_from(task_of(0));
+  for (const Member& follower : members_ | std::views::drop(1))
+    cause.catch_from([&] { follower.thread->finish(); });
+  if (!cause.exception()) return;
+  reconnect();
+  std::rethrow_exception(cause.exception());
+}
+
+void Team::reconnect() {
+  std::vector<std::unique_ptr<Transport>> ends = connect_threads(static_cast<int>(size()));
+  for (auto [member, end] : std::views::zip(members_, ends)) member.communicator->reconnect(std::move(end));
+}
+
+void Team::call_off(std::string_view cause) {
+  if (outside_ && outside_->world().size > 1) outside_->abort(cause);
+}
+
+}  // namespace tilefuse::runtime

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/communicator.h"
+#include "runtime/session.h"
+#include "runtime/stream.h"
+#include "runtime/trace.h"
+
+namespace tilefuse::runtime {
+
+// The ranks of a plan that one caller runs. With a communicator, that is its rank. Without, it is all that
+// the plan has: the first on the caller's thread, and each of the others on a thread of its own.
+class Team {
+ public:
+  Team(const std::shared_ptr<const Shards>& shards, const Device& device, const QueueOptions& options);
+
+  // As for a Session.
+  std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
+  void bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
+  // A failure ends the other ranks too. `traces` is empty, or has one for each rank here.
+  void execute(std::span<Trace> traces = {});
+
+  // For what leads up to a run: if it fails, the ranks outside the team are told not to wait.
+  decltype(auto) guard(const auto& body) { return aborting_on_failure(outside_.get(), body); }
+  // For a run that this team will not make after all.
+  void call_off(std::string_view cause);
+
+  int first_rank() const { return members_.front().communicator->world().rank; }
+  size_t size() const { return members_.size(); }
+
+ private:
+  struct Member {
+    std::shared_ptr<Communicator> communicator;
+    std::unique_ptr<Session> session;
+    // Only for the followers. Their outputs are those of the first rank again, and go unread.
+    std::vector<GrowingBuffer> memory;
+    std::vector<ir::TensorView> outputs;
+    std::unique_ptr<Stream> thread;
+  };
+
+  void add_member(const std::shared_ptr<const Shards>& shards, const Device& device,
+                  const QueueOptions& options);
+  void reconnect();
+
+  std::vector<Member> members_;
+  std::shared_ptr<Communicator> outside_;  // The caller's, if any.
+};
+
+}  // namespace tilefuse::runtime
