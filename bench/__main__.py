@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-import tempfile
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +12,7 @@ from pathlib import Path
 from bench.comparison import Comparison, measure
 from bench.contenders import Stage, capture
 from bench.tables import TABLES, Table
+from tools.hosts import HostsUnavailableError
 
 
 def print_row(cells: Iterable[str]) -> None:
@@ -30,19 +30,22 @@ def print_table(table: Table, chosen: list[Comparison], arguments: argparse.Name
     for comparison in chosen:
         if comparison.name not in rows:
             together = [other for other in chosen if other.peers == comparison.peers]
-            with tempfile.TemporaryDirectory() as scratch:
-                stage = Stage(Path(scratch), arguments.threads)
-                for result in measure(together, stage, arguments.rounds, seconds):
-                    rows[result.comparison.name] = [cell(result) for cell in columns.values()]
+            try:
+                with Stage(arguments.threads) as stage:
+                    for result in measure(together, stage, arguments.rounds, seconds):
+                        rows[result.comparison.name] = [cell(result) for cell in columns.values()]
+            except HostsUnavailableError as error:
+                rows[comparison.name] = [comparison.name, f"Skipped: {error}"]
         print_row(rows[comparison.name])
 
 
 def describe_setting(arguments: argparse.Namespace) -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["Unnamed CPU"]
     release, _, instruction_set, *_ = capture("tilefuse", "--version").splitlines()
+    mpi = capture("ompi_info", "--version").splitlines()[0]
     return (
         f"{cpu[0]} ({instruction_set.split()[-1]}), {arguments.threads} threads, {arguments.rounds} rounds; "
-        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}"
+        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}, {mpi}"
     )
 
 
@@ -54,7 +57,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds",
         type=float,
-        help="of timing, for each contender in each round (default: 0.6, or 0.3 if quantized)",
+        help="of timing, for each contender in each round (default: 0.3 to 1, by table)",
     )
     arguments = parser.parse_args()
     names = [comparison.name for table in TABLES for comparison in table.comparisons]

@@ -7,7 +7,9 @@ from statistics import median
 import numpy as np
 
 from bench.comparison import Result
-from bench.contenders import Contender, Runtime, Stage
+from bench.contenders import Contender, Rate, Runtime, Stage, Tilefuse
+from bench.ranks import TwoRanks
+from bench.residence import resident_plan_bytes
 from bench.worker import Array
 from bench.workloads import save_inputs
 from models import sentences
@@ -15,7 +17,9 @@ from models import sentences
 
 def typical_figure(result: Result, contender: Contender) -> str:
     value = median(result.figures(contender))
-    return f"{value / 1e6:.0f} MB" if result.comparison.figure.endswith("bytes") else f"{value * 1e3:.3g} ms"
+    if result.comparison.figure.endswith("bytes"):
+        return f"{value / 1e6:.0f} MB"
+    return f"{value * 1e6:.3g} µs" if value < 1e-4 else f"{value * 1e3:.3g} ms"
 
 
 def ours(result: Result) -> str:
@@ -41,14 +45,13 @@ def other_settings(result: Result) -> str:
 
 
 def against_beside(result: Result) -> str:
-    beside = result.comparison.beside
-    return f"{median(result.ratios(beside)):.2f}x" if beside else ""
+    return ", ".join(f"{median(result.ratios(other)):.2f}x" for other in result.comparison.beside)
 
 
 def share_of_bandwidth(result: Result) -> str:
-    probe = result.comparison.beside
-    if probe is None:
+    if not result.comparison.beside:
         return ""
+    (probe,) = result.comparison.beside
     bandwidth = result.reports[probe][0]["bytes"] / median(result.figures(probe))
     return f"{median(result.ratios(probe)):.0%} of {bandwidth / 1e9:.1f} GB/s"
 
@@ -61,9 +64,30 @@ def plan_size(result: Result) -> str:
     return f"{result.comparison.ours.plan(result.stage).stat().st_size / 1e6:.1f} MB"
 
 
+def weights_touched(result: Result) -> str:
+    """By each rank, as a share of the weights of the plan that is not sharded."""
+    sharded, whole = result.comparison.ours, result.best_peer()
+    assert isinstance(sharded, TwoRanks) and isinstance(whole, Tilefuse)
+    weight_bytes = whole.weight_bytes(result.stage)
+    return ", ".join(f"{size / weight_bytes:.0%}" for size in resident_plan_bytes(sharded, result.stage))
+
+
+def link_rate(rate: Rate, result: Result) -> str:
+    bits_per_second = result.stage.two_hosts(rate).bits_per_second
+    assert bits_per_second
+    return f"{bits_per_second / 1e6:.0f} Mbit/s"
+
+
+def throughput(result: Result) -> str:
+    """The size of the tensor that is reduced, over the time that takes."""
+    size = result.reports[result.best_peer()][0]["bytes"]
+    return f"{size / median(result.figures(result.comparison.ours)) / 1e9:.3g} GB/s"
+
+
 def cosines(float32: Runtime, result: Result, of_peer: bool = False) -> str:
     """The lowest and the mean cosine of MiniLM's sentence embeddings to those of `float32`."""
     runtime = result.best_peer() if of_peer else result.comparison.ours
+    assert isinstance(runtime, Runtime)
     values = sentences.cosines(embeddings(runtime, result.stage), embeddings(float32, result.stage))
     return f"{values.min():.5f}, {values.mean():.5f}"
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
-from bench.contenders import Contender, Report, Runtime, Stage, Tilefuse, capture
+from bench.contenders import Contender, Report, Stage, Tilefuse, capture
 from bench.worker import Array
 
 
@@ -17,12 +17,12 @@ from bench.worker import Array
 class Comparison:
     name: str
     ours: Tilefuse
-    peers: dict[str, Runtime]  # Each setting that may be the peer's best, by name.
-    beside: Contender | None = None  # Timed in the same rounds, for a column of its own.
+    peers: Mapping[str, Contender]  # Each setting that may be the peer's best, by name.
+    beside: Sequence[Contender] = ()  # Timed in the same rounds, for columns of their own.
     figure: str = "median_seconds"  # The field of the reports that is compared.
 
     def contenders(self) -> list[Contender]:
-        return [*self.peers.values(), self.ours, *filter(None, [self.beside])]
+        return [*self.peers.values(), self.ours, *self.beside]
 
 
 @dataclass
@@ -38,10 +38,10 @@ class Result:
         """Round by round. Above 1, tilefuse is the faster, or the smaller."""
         return np.divide(self.figures(other), self.figures(self.comparison.ours))
 
-    def ranked_peers(self) -> list[tuple[str, Runtime]]:
+    def ranked_peers(self) -> list[tuple[str, Contender]]:
         return sorted(self.comparison.peers.items(), key=lambda peer: median(self.figures(peer[1])))
 
-    def best_peer(self) -> Runtime:
+    def best_peer(self) -> Contender:
         return self.ranked_peers()[0][1]
 
 

@@ -9,6 +9,8 @@ import subprocess
 import sys
 import tempfile
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,9 +20,12 @@ import numpy as np
 
 from bench.worker import Array
 from bench.workloads import Recipe, Workload
+from tools.hosts import Hosts
 
 Command = list[str | Path]
 Report = dict[str, Any]
+# Gives the bits that a link carries in a second.
+Rate = Callable[["Stage"], float]
 
 
 def capture(*command: str | Path) -> str:
@@ -31,14 +36,16 @@ def input_flags(inputs: list[str]) -> list[str]:
     return [word for value in inputs for word in ("-i", value)]
 
 
-class Stage:
-    """Holds the files of the contenders that are measured together, and makes each file once."""
+class Stage(ExitStack):
+    """Holds the files and hosts of the contenders that are measured together, and makes each once."""
 
-    def __init__(self, scratch: Path, threads: int) -> None:
-        self.scratch = scratch
+    def __init__(self, threads: int) -> None:
+        super().__init__()
+        self.scratch = self.enter_context(tempfile.TemporaryDirectory())
         self.threads = str(threads)
         self.workload = lru_cache(None)(self._make_workload)
         self.plan = lru_cache(None)(self._compile)
+        self.two_hosts = lru_cache(None)(self._make_two_hosts)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
@@ -50,6 +57,9 @@ class Stage:
         plan = self.new_folder() / "model.plan"
         capture("tilefuse", "compile", self.workload(recipe).model, "-o", plan, *flags.split())
         return plan
+
+    def _make_two_hosts(self, rate: Rate | None) -> Hosts:
+        return self.enter_context(Hosts(2, rate(self) if rate else None))
 
 
 @dataclass(frozen=True)
@@ -86,9 +96,12 @@ class Runtime(Contender):
     def time_command(self, stage: Stage) -> Command:
         return self.run_command(stage)
 
+    def thread_flags(self, stage: Stage) -> Command:
+        return ["--threads", stage.threads]
+
     def output(self, stage: Stage, inputs: list[str]) -> Array:
         folder = stage.new_folder()
-        capture(*self.run_command(stage), *input_flags(inputs), "--threads", stage.threads, "-o", folder)
+        capture(*self.run_command(stage), *input_flags(inputs), *self.thread_flags(stage), "-o", folder)
         (file,) = folder.iterdir()
         output: Array = np.load(file)
         return output
@@ -99,7 +112,7 @@ class Runtime(Contender):
             self.tolerance.check(self.output(stage, workload.inputs), workload.expected)
         except AssertionError as error:
             sys.exit(f"{self} is wrong: {error}")
-        return [*self.time_command(stage), *input_flags(workload.inputs), "--threads", stage.threads]
+        return [*self.time_command(stage), *input_flags(workload.inputs), *self.thread_flags(stage)]
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,9 @@ class Tilefuse(Runtime):
 
     def plan(self, stage: Stage) -> Path:
         return stage.plan(self.recipe, self.flags)
+
+    def weight_bytes(self, stage: Stage) -> int:
+        return int(json.loads(capture("tilefuse", "inspect", self.plan(stage), "--json"))["weight_bytes"])
 
     def run_command(self, stage: Stage) -> Command:
         return ["tilefuse", "run", self.plan(stage)]
@@ -126,6 +142,12 @@ class OpenVino(Runtime):
         return [sys.executable, "-m", "bench.openvino_worker", stage.workload(self.recipe).model]
 
 
+def build_probe(name: str, compiler: str, stage: Stage) -> Path:
+    source, probe = Path(__file__).with_name(f"{name}.cc"), stage.new_folder() / name
+    capture(compiler, "-std=c++20", "-O3", "-march=native", "-pthread", source, "-o", probe)
+    return probe
+
+
 @dataclass(frozen=True)
 class ReadProbe(Contender):
     """Only reads as many bytes as a plan has of weights, so its time is the least that the plan can take."""
@@ -133,16 +155,5 @@ class ReadProbe(Contender):
     of: Tilefuse
 
     def set_up(self, stage: Stage) -> Command:
-        source, probe = Path(__file__).with_name("read_probe.cc"), stage.new_folder() / "read_probe"
-        capture(
-            os.environ.get("CXX", "c++"),
-            "-std=c++20",
-            "-O3",
-            "-march=native",
-            "-pthread",
-            source,
-            "-o",
-            probe,
-        )
-        report = json.loads(capture("tilefuse", "inspect", self.of.plan(stage), "--json"))
-        return [probe, str(report["weight_bytes"]), stage.threads]
+        probe = build_probe("read_probe", os.environ.get("CXX", "c++"), stage)
+        return [probe, str(self.of.weight_bytes(stage)), stage.threads]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from bench import columns
+from bench.collective_workloads import all_reduce, mlp, product
 from bench.comparison import Comparison, Result
 from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
 from bench.quantized_workloads import (
@@ -20,6 +21,7 @@ from bench.quantized_workloads import (
     minilm_dynamic_int8,
     mxfp4_layer,
 )
+from bench.ranks import AllReduceProbe, Launcher, OneHost, OneRank, TwoHosts, TwoRanks, rate_to_match
 from bench.workloads import Recipe, dense_layer, minilm, optimized_offline
 
 Columns = dict[str, Callable[[Result], str]]
@@ -44,6 +46,13 @@ MINILM_GROWTH = 4
 CHAIN_LENGTH = 12
 ONE_ROW = f"one row, {CHAIN_LENGTH} weights of {SIZE}x{SIZE}"
 MANY_ROWS = f"128x{SIZE}x{SIZE}"
+# Open MPI's own choice of algorithm is not always its fastest.
+FORCED_ALGORITHM = "--mca coll ^han --mca coll_tuned_use_dynamic_rules 1 --mca coll_tuned_allreduce_algorithm"
+MPI_ALGORITHMS = {
+    "default": "",
+    "recursive doubling": f"{FORCED_ALGORITHM} recursive_doubling",
+    "ring": f"{FORCED_ALGORITHM} ring",
+}
 
 
 @dataclass
@@ -103,8 +112,8 @@ def int8_activations() -> Table:
         peer = OnnxRuntime(int4, tolerance)
         for name, recipe, flags in (("int4", int4, ""), ("mxfp4", mxfp4, "--activations int8")):
             ours = Tilefuse(recipe, tolerance, flags)
-            probe = ReadProbe(ours) if height == 1 else None
-            rows.append(Comparison(f"{name}, int8 activations, {size}", ours, {"int4": peer}, probe))
+            probes = [ReadProbe(ours)] if height == 1 else []
+            rows.append(Comparison(f"{name}, int8 activations, {size}", ours, {"int4": peer}, probes))
     extra: Columns = {"Share of read bandwidth": columns.share_of_bandwidth}
     return Table("4-bit weights, int8 activations", "ONNX Runtime's MatMulNBits", rows, extra)
 
@@ -146,7 +155,7 @@ def examples() -> Table:
         peer = Tilefuse(partial(example_in_float32, name), tolerance)
         unfused = Tilefuse(recipe, tolerance, "--no-fuse")
         rows.append(
-            Comparison(f"example {name}, {size}", Tilefuse(recipe, tolerance), {"float32": peer}, unfused)
+            Comparison(f"example {name}, {size}", Tilefuse(recipe, tolerance), {"float32": peer}, [unfused])
         )
     extra: Columns = {"Against `--no-fuse`": columns.against_beside}
     return Table("Both operands as run-time inputs", "tilefuse in float32", rows, extra)
@@ -187,4 +196,69 @@ def quantized_minilm() -> list[Table]:
     ]
 
 
-TABLES = [float32(), int8_activations(), float_activations(), formats(), examples(), *quantized_minilm()]
+def tensor_parallel() -> Table:
+    rows = []
+    for height, threads, name in (
+        (128, 1, "128 rows, 2 ranks against 1 thread"),
+        (1, 2, "one row, 2 ranks against 2 threads"),
+    ):
+        recipe = partial(mlp, height, 2048, 8192)
+        ours, peer = (
+            TwoRanks(recipe, FLOAT32, "--tensor-parallel 2"),
+            OneRank(recipe, FLOAT32, threads=threads),
+        )
+        rows.append(Comparison(f"MLP 2048-8192-2048, {name}", ours, {"not sharded": peer}))
+    extra: Columns = {"Weights that each rank touches": columns.weights_touched}
+    return Table("Tensor parallelism, on MPI ranks of one thread", "One rank", rows, extra, seconds=0.6)
+
+
+def overlap() -> Table:
+    m, k, n = 512, 2048, 2048
+    # On two ranks as well, since busy cores may slow each other.
+    compute = TwoRanks(partial(product, m, k, n), FLOAT32, launcher=TwoHosts())
+    rate = partial(rate_to_match, compute)
+    on_link = partial(TwoRanks, tolerance=FLOAT32, launcher=TwoHosts(rate))
+    recipe, transfer = partial(product, m, k, n, summed=True), on_link(partial(all_reduce, m * n))
+    row = Comparison(
+        f"matmul + all-reduce, {m}x{k}x{n}, 2 ranks on a slow link",
+        on_link(recipe),
+        {"not fused": on_link(recipe, flags="--no-fuse")},
+        [compute, transfer],
+    )
+    extra: Columns = {
+        "Matmul alone": partial(columns.typical_figure, contender=compute),
+        "All-reduce alone": partial(columns.typical_figure, contender=transfer),
+        "Link": partial(columns.link_rate, rate),
+    }
+    return Table("Transfer that overlaps compute", "`--no-fuse`", [row], extra, seconds=1)
+
+
+def all_reduces() -> Table:
+    def row(name: str, size: int, launcher: Launcher) -> Comparison:
+        ours = TwoRanks(partial(all_reduce, size // 4), FLOAT32, launcher=launcher, replay=True)
+        peers = {
+            setting: AllReduceProbe(size, launcher, options) for setting, options in MPI_ALGORITHMS.items()
+        }
+        return Comparison(f"replayed all-reduce, {name}", ours, peers)
+
+    rows = [
+        row("4 KB, 2 ranks on one host", 4 << 10, OneHost()),
+        row("4 KB, 2 ranks over TCP", 4 << 10, TwoHosts()),
+        row("16 MB, 2 ranks over TCP", 16 << 20, TwoHosts()),
+    ]
+    return Table(
+        "All-reduce of float32", "`MPI_Allreduce` at its best", rows, {"Throughput": columns.throughput}
+    )
+
+
+TABLES = [
+    float32(),
+    int8_activations(),
+    float_activations(),
+    formats(),
+    examples(),
+    *quantized_minilm(),
+    tensor_parallel(),
+    overlap(),
+    all_reduces(),
+]

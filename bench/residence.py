@@ -1,0 +1,49 @@
+"""Measures how much of a plan's file each rank really has in memory."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import time
+from pathlib import Path
+
+from bench.contenders import Stage
+from bench.ranks import TwoRanks
+
+
+def resident_plan_bytes(contender: TwoRanks, stage: Stage) -> list[int]:
+    """The most that each rank has at any time while it runs the plan over and over."""
+    plan = contender.plan(stage).resolve()
+    peaks: dict[int, int] = {}
+    command = [*contender.set_up(stage), "--seconds", "1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as mpirun:
+        while mpirun.poll() is None:
+            for rank in children(mpirun.pid):
+                if size := resident_bytes(rank, plan):
+                    peaks[rank] = max(size, peaks.get(rank, 0))
+            time.sleep(0.1)
+    if mpirun.returncode:
+        raise subprocess.CalledProcessError(mpirun.returncode, command)
+    return [peaks[rank] for rank in sorted(peaks)]
+
+
+def children(parent: int) -> list[int]:
+    return [
+        int(word)
+        for task in Path(f"/proc/{parent}/task").iterdir()
+        for word in read(task / "children").split()
+    ]
+
+
+def resident_bytes(process: int, file: Path) -> int:
+    mappings = read(Path(f"/proc/{process}/smaps"))
+    kilobytes = re.findall(rf" {re.escape(str(file))}\n.*?^Rss: *(\d+)", mappings, re.DOTALL | re.MULTILINE)
+    return 1024 * sum(map(int, kilobytes))
+
+
+def read(file: Path) -> str:
+    """A process or thread may end at any time, and take its files with it."""
+    try:
+        return file.read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
