@@ -107,7 +107,7 @@ int64_t weight_bytes_of(std::span<const runtime::Plan> plans) {
 
 PlanReport Plan::report(const Dims& dims, int rank) const {
   if (rank < 0 || (ranks() > 1 && rank >= ranks()))
-    fail(ErrorKind::kInvalidArgument, "the plan has no rank {}; it is for {}", rank, ranks());
+    fail(ErrorKind::kInvalidArgument, "the plan has no rank {}; its ranks are 0 to {}", rank, ranks() - 1);
   PlanReport report = Reporter(runtime::shard_of(impl_->shards, rank), dims).report();
   report.weight_bytes = weight_bytes_of(impl_->shards);
   for (const runtime::Plan& shard : impl_->shards)

@@ -59,8 +59,9 @@ void report_sharding(const PlanReport& report, std::span<const ReplicatedLayer> 
     group.weight_bytes += weight_bytes;
   }
   for (const auto& [reason, group] : by_reason) {
-    fmt::println("  {}, with {} of weights\n    because {}", quote_list(group.nodes, 4),
-                 format_bytes(group.weight_bytes), reason);
+    const int64_t bytes = group.weight_bytes;
+    fmt::println("  {}{}\n    because {}", quote_list(group.nodes, 4),
+                 bytes > 0 ? fmt::format(", with {} of weights", format_bytes(bytes)) : "", reason);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <charconv>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 
@@ -20,6 +21,15 @@ std::optional<int64_t> parse_size(std::string_view text) {
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), size);
   return error == std::errc() && end == text.data() + text.size() && size >= 0 ? std::optional(size)
                                                                                : std::nullopt;
+}
+
+// CLI::Range lets NaN through.
+CLI::Validator real_within(double low, double high) {
+  const auto refuse_nan = [](const std::string& text) {
+    return std::isnan(std::strtod(text.c_str(), nullptr)) ? fmt::format("{} is not a number", quote(text))
+                                                          : "";
+  };
+  return CLI::Range(low, high) & CLI::Validator(refuse_nan, "");
 }
 
 class Parser {
@@ -97,7 +107,7 @@ class Parser {
                     "How long a rank waits for the others")
         ->type_name("SECONDS")
         ->capture_default_str()
-        ->check(CLI::Range(1e-3, 1e9));
+        ->check(real_within(1e-3, 1e9));
   }
 
   void set_tile(const std::string& text) {
@@ -194,7 +204,7 @@ class Parser {
     verb.add_flag("--dot", arguments_.dot, "Print a Graphviz graph")->excludes(json);
     verb.add_flag("--verify", arguments_.verify, "Also check the weights against their checksum");
     verb.add_option("--rank", arguments_.rank, "The rank of a tensor-parallel plan to show")
-        ->check(CLI::NonNegativeNumber);
+        ->check(CLI::Range(0, 255));
     add_dims(verb, "The size of a symbol, for the tiles and the bytes");
     add_plan_or_model(verb);
   }
@@ -207,7 +217,7 @@ class Parser {
     add_dims(verb, "The size of a symbol in the inputs that are made up");
     add_ranks(verb);
     verb.add_option("--tolerance", arguments_.tolerance, "Fail if an output's relative error is larger")
-        ->check(CLI::NonNegativeNumber);
+        ->check(real_within(0, INFINITY));
   }
 
   void add_check() {
@@ -218,10 +228,10 @@ class Parser {
         ->type_name("DIR");
     verb.add_option("--rtol", arguments_.rtol, "Relative tolerance")
         ->capture_default_str()
-        ->check(CLI::NonNegativeNumber);
+        ->check(real_within(0, INFINITY));
     verb.add_option("--atol", arguments_.atol, "Absolute tolerance")
         ->capture_default_str()
-        ->check(CLI::NonNegativeNumber);
+        ->check(real_within(0, INFINITY));
     add_threads(verb);
     add_compile_flags(verb);
   }
@@ -234,7 +244,7 @@ class Parser {
     verb.add_flag("--replay", arguments_.replay, "Time the replay of a captured run");
     verb.add_option("--seconds", arguments_.seconds, "How long to keep timing")
         ->capture_default_str()
-        ->check(CLI::Range(0.0, 86400.0));
+        ->check(real_within(0, 86400));
     verb.add_flag("--profile", arguments_.profile, "Also time each step");
     verb.add_flag("--json", arguments_.json, "Print JSON");
     add_plan_or_model(verb);

@@ -73,7 +73,7 @@ void summarize_outputs(std::span<const TensorInfo> infos, std::span<const Tensor
 
 // Nothing is written unless every rank has come this far.
 void deliver(const Rank& rank, std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
-  rank.communicator.barrier("the end of its runs");
+  rank.communicator.barrier(fmt::format("the end of its runs (--repeat {})", rank.arguments.repeat));
   if (!rank.is_first() && !names_rank(rank.given.output)) return;
   rank.arguments.output.empty() ? summarize_outputs(infos, outputs)
                                 : write_outputs(rank.arguments, infos, outputs);

@@ -6,7 +6,6 @@
 
 #include "ir/ops/collective.h"
 #include "ir/ops/elementwise.h"
-#include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
 #include "passes/sharding.h"
 
@@ -57,8 +56,7 @@ class ShardBuilder {
     for (const Interval part : std::views::keys(parts_[&node])) {
       for (const auto [input, link] : std::views::zip(node.inputs(), how->split.links)) {
         const SplitNode* source = inner_producer(input);
-        if (!source) continue;
-        for (const Interval piece : link->pieces(part)) parts_[input->producer()][source->split.widen(piece)];
+        if (source) parts_[input->producer()][source->split.widen(link->follow(part))];
       }
     }
   }
@@ -68,26 +66,26 @@ class ShardBuilder {
     return copy ? copy : copy = shard_.add_constant(*value->constant());
   }
 
-  Value* piece_of(const Value* value, size_t axis, Interval piece) {
+  Value* part_of(const Value* value, const Dimension& dimension, Interval part) {
     const SplitNode* source = inner_producer(value);
-    const Interval held = source ? source->split.widen(piece) : Interval{};
+    const Interval held = source ? source->split.widen(part) : Interval{0, dimension.extent};
     Value* holder = source ? parts_.at(value->producer()).at(held) : whole(value);
-    return shard_.add(ir::Slice{static_cast<int64_t>(axis), piece.begin - held.begin, piece.size()},
-                      {holder});
+    if (held == part) return holder;
+
+    const auto axis = static_cast<int64_t>(dimension.axis);
+    const int64_t start = part.begin - held.begin;
+    if (dimension.outer == 1) return shard_.add(ir::Slice{axis, start, part.size()}, {holder});
+    ir::Shape factored = dimension.narrowed(value->shape(), 1);
+    factored.insert(factored.begin() + axis + 1, held.size());
+    holder =
+        shard_.add(ir::Slice{axis + 1, start, part.size()}, {shard_.add(ir::Reshape{factored}, {holder})});
+    return shard_.add(ir::Reshape{dimension.narrowed(value->shape(), part.size())}, {holder});
   }
 
   Values inputs_for(const Node& node, const Split& split, Interval part) {
     Values inputs;
-    for (const auto [input, link] : std::views::zip(node.inputs(), split.links)) {
-      if (!link) {
-        inputs.push_back(whole(input));
-        continue;
-      }
-      Values pieces;
-      for (const Interval piece : link->pieces(part)) pieces.push_back(piece_of(input, link->axis, piece));
-      const ir::Concat join{static_cast<int64_t>(link->axis)};
-      inputs.push_back(pieces.size() == 1 ? pieces.front() : shard_.add(join, pieces));
-    }
+    for (const auto [input, link] : std::views::zip(node.inputs(), split.links))
+      inputs.push_back(link ? part_of(input, link->dimension, link->follow(part)) : whole(input));
     return inputs;
   }
 
@@ -98,7 +96,7 @@ class ShardBuilder {
       const Values inputs = inputs_for(node, how->split, part);
       value = how->role == Role::kSummed
                   ? add_summed(node, inputs)
-                  : shard_.add(op_for_part(node, how->axis, part.size()), inputs, node.origins);
+                  : shard_.add(op_for_part(node, how->split.dimension, part.size()), inputs, node.origins);
       if (how->role == Role::kGathered) value = add_gathered(node, *how, value);
       if (how->role != Role::kInner) wholes_[node.output()] = value;
     }

@@ -31,6 +31,10 @@ bool is_weight(const Value* value) {
 bool is_product(const Node& node) { return node.op().as<ir::MatMul>() || node.op().as<ir::Attention>(); }
 bool is_projection(const Node& node) { return node.op().as<ir::MatMul>() && is_weight(node.input(1)); }
 
+bool is_by_columns(const Node& product, const SplitNode& how) {
+  return how.split.dimension.axis + 1 == product.output()->rank();
+}
+
 int64_t weight_bytes_of(const Node& node) {
   int64_t bytes = 0;
   for (const Value* input : node.inputs()) {
@@ -40,10 +44,10 @@ int64_t weight_bytes_of(const Node& node) {
   return bytes;
 }
 
-// What the readers of a value want of it: parts along one axis, for the sake of one matmul.
+// What the readers of a value want of it: parts along one dimension, for the sake of one matmul.
 struct Demand {
   const Node* root = nullptr;  // Null if it is needed whole.
-  size_t axis = 0;
+  Dimension dimension;
 
   friend bool operator==(const Demand&, const Demand&) = default;
 };
@@ -54,9 +58,9 @@ class Demands {
   // How the node could meet the demand on it, if it need not be whole.
   std::optional<SplitNode> as_inner(const Node& node) const {
     const Demand demand = on(node);
-    std::optional<Split> split = demand.root ? split_result(node, demand.axis) : std::nullopt;
+    std::optional<Split> split = demand.root ? split_result(node, demand.dimension) : std::nullopt;
     if (!split) return std::nullopt;
-    return SplitNode{Role::kInner, demand.axis, std::move(*split)};
+    return SplitNode{Role::kInner, std::move(*split)};
   }
 
   Demand on(const Node& node) const {
@@ -68,7 +72,7 @@ class Demands {
     const Node* root = how && how->role == Role::kInner ? on(node).root : &node;
     for (size_t i = 0; i < node.inputs().size(); ++i) {
       const bool is_linked = how && how->split.links[i];
-      const Demand demand = is_linked ? Demand{root, how->split.links[i]->axis} : Demand();
+      const Demand demand = is_linked ? Demand{root, how->split.links[i]->dimension} : Demand();
       Demand& known = demands_.try_emplace(node.input(i), demand).first->second;
       if (known != demand) known = {};
     }
@@ -94,9 +98,9 @@ class Sharder {
       collect_units(*node, how.split);
       if (how.role != Role::kInner) how.parts = share_out(how.split, units_[node]);
       if (!is_product(*node)) continue;
-      remarks.record(how.role == Role::kSummed                ? "split along K"
-                     : how.axis + 1 == node->output()->rank() ? "split by columns"
-                                                              : "split by heads",
+      remarks.record(how.role == Role::kSummed   ? "split along K"
+                     : is_by_columns(*node, how) ? "split by columns"
+                                                 : "split by heads",
                      node->origins);
     }
     return std::move(sharding_);
@@ -104,23 +108,22 @@ class Sharder {
 
  private:
   bool is_enough(int64_t extent, int64_t unit) const { return ceil_div(extent, unit) >= ranks_; }
+  bool is_enough(const Split& split) const { return is_enough(split.dimension.extent, split.unit); }
 
   std::optional<SplitNode> as_summed(const Node& node) const {
     if (!is_projection(node)) return std::nullopt;
     const ElementType type = node.op().as<ir::MatMul>()->product_type(node.input(0)->element());
     std::optional<Split> split = split_depth(node);
-    if (!split || !is_enough(split->extent, split->unit) || !ir::AllReduce::takes(type)) return std::nullopt;
-    return SplitNode{Role::kSummed, 0, std::move(*split)};
+    if (!split || !is_enough(*split) || !ir::AllReduce::takes(type)) return std::nullopt;
+    return SplitNode{Role::kSummed, std::move(*split)};
   }
 
   std::optional<SplitNode> as_gathered(const Node& node) const {
     if (!is_projection(node)) return std::nullopt;
-    const size_t axis = node.output()->rank() - 1;
-    std::optional<Split> split = split_result(node, axis);
-    if (!split || !split->links[1] || !is_enough(split->extent, split->unit) ||
-        split->extent < ranks_ * kPanel)
+    std::optional<Split> split = split_columns(node);
+    if (!split || !split->links[1] || !is_enough(*split) || split->dimension.extent < ranks_ * kPanel)
       return std::nullopt;
-    return SplitNode{Role::kGathered, axis, std::move(*split)};
+    return SplitNode{Role::kGathered, std::move(*split)};
   }
 
   // First every projection asks for its input along K. Then, from the first on, one is summed if that would
@@ -132,8 +135,7 @@ class Sharder {
     for (const Node* node : std::views::reverse(order_)) {
       std::optional<SplitNode> how = demands.as_inner(*node);
       if (how && is_product(*node)) root_of_product[node] = demands.on(*node).root;
-      if (!how || how->axis + 1 == node->output()->rank())
-        how = as_summed(*node).or_else([&] { return how; });
+      if (!how || is_by_columns(*node, *how)) how = as_summed(*node).or_else([&] { return how; });
       demands.pass_on(*node, how);
     }
     for (const Node* node : order_) {
@@ -160,20 +162,21 @@ class Sharder {
       const auto source = sharding_.nodes.find(node.input(i)->producer());
       if (source == sharding_.nodes.end() || source->second.role != Role::kInner) continue;
       for (const int64_t unit : units_[source->first])
-        units.insert(std::min(split.links[i]->unit_for(unit), split.extent));
+        units.insert(std::min(split.links[i]->unit_for(unit), split.dimension.extent));
     }
   }
 
   // Keeps to as many of the units as leave something for each rank: a group of heads that share their keys
   // if it can, or else a head. Whole panels come last, and only where they cost little balance.
   std::vector<Interval> share_out(const Split& split, const Units& wanted) const {
+    const int64_t extent = split.dimension.extent;
     int64_t unit = split.unit;
     for (const int64_t next : wanted) {
-      if (is_enough(split.extent, std::lcm(unit, next))) unit = std::lcm(unit, next);
+      if (is_enough(extent, std::lcm(unit, next))) unit = std::lcm(unit, next);
     }
-    if (is_enough(split.extent / 4, std::lcm(unit, kPanel))) unit = std::lcm(unit, kPanel);
+    if (is_enough(extent / 4, std::lcm(unit, kPanel))) unit = std::lcm(unit, kPanel);
     const auto cut = [&](int64_t rank) {
-      return std::min(ceil_div(ceil_div(split.extent, unit) * rank, ranks_) * unit, split.extent);
+      return std::min(ceil_div(ceil_div(extent, unit) * rank, ranks_) * unit, extent);
     };
     std::vector<Interval> parts;
     for (int64_t rank = 0; rank < ranks_; ++rank) parts.push_back({cut(rank), cut(rank + 1)});
@@ -192,12 +195,12 @@ class Sharder {
 
   std::string why_whole(const Node& product) const {
     if (product.op().as<ir::Attention>())
-      return "its heads cannot be traced to the K of one matmul with a weight";
-    if (!is_projection(product)) return "its right operand is not a weight, and its result is needed whole";
-    const std::optional<Split> split = split_result(product, product.output()->rank() - 1);
-    if (split && !is_enough(split->extent, split->unit) && split->unit > 1)
-      return fmt::format("it has fewer blocks of {} columns than there are ranks", split->unit);
-    return fmt::format("it has fewer than {} columns for each rank", kPanel);
+      return "the result is needed whole, or by no matmul with a block of K for each rank";
+    if (!is_projection(product)) return "the right operand is no weight, and the result is needed whole";
+    const std::optional<Split> split = split_columns(product);
+    if (split && !is_enough(*split) && split->unit > 1)
+      return fmt::format("there are fewer blocks of {} columns than ranks", split->unit);
+    return fmt::format("there are fewer than {} columns for each rank", kPanel);
   }
 
   std::vector<Node*> order_;

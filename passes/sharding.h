@@ -21,7 +21,6 @@ struct SplitNode {
   };
 
   Role role;
-  size_t axis;  // Of the result, unless it is summed.
   Split split;
   std::vector<Interval> parts;  // For each rank, unless it is inner.
 };

@@ -11,20 +11,32 @@
 #include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
+#include "passes/reblock.h"
 
 namespace tilefuse::passes {
 namespace {
 
-// Each `along` links the inputs to an axis of the result, or says that the op cannot be split there.
+std::optional<ir::Size> quotient(const ir::Size& whole, const ir::Size& part) {
+  return divides(part, whole) ? std::optional(floor_div(whole, part)) : std::nullopt;
+}
+
+std::optional<Dimension> last_axis_of(const ir::Value& value) {
+  const int64_t extent = value.shape().back().constant().value_or(0);
+  return extent > 1 ? std::optional(Dimension{value.rank() - 1, extent}) : std::nullopt;
+}
+
+// Each `along` links the inputs to a dimension of the result, or says that the op cannot be split there.
 class Splitter {
  public:
-  Splitter(const ir::Node& node, size_t axis, int64_t extent)
+  Splitter(const ir::Node& node, const Dimension& dimension)
       : node_(node),
         shape_(node.output()->shape()),
-        axis_(axis),
-        back_(shape_.size() - 1 - axis),
+        axis_(dimension.axis),
+        extent_(dimension.extent),
+        outer_(dimension.outer),
+        back_(shape_.size() - 1 - axis_),
         positions_(ir::all_axes(node.inputs().size())),
-        split_{.extent = extent, .links = std::vector<std::optional<Link>>(node.inputs().size())} {}
+        split_{.dimension = dimension, .links = std::vector<std::optional<Link>>(node.inputs().size())} {}
 
   template <class... Ops>
   std::optional<Split> along_result() {
@@ -49,12 +61,14 @@ class Splitter {
     return true;
   }
 
+  bool link_axis(size_t input, size_t axis) { return link(input, {{axis, extent_, outer_}}); }
+
   // By NumPy's rules, with axes counted from the last. A size that only a run knows might be 1 or not.
   bool link_broadcast(size_t input, size_t back) {
     const ir::Shape& shape = shape_of(input);
     if (back >= shape.size()) return true;
     const size_t axis = shape.size() - 1 - back;
-    return shape[axis] == split_.extent ? link(input, {axis}) : shape[axis] == 1;
+    return shape[axis] == outer_ * extent_ ? link_axis(input, axis) : shape[axis] == 1;
   }
 
   bool link_all_from(size_t first) {
@@ -67,8 +81,10 @@ class Splitter {
     const std::optional<Link> codes = split_.links[inputs.codes];
     const int64_t block = encoding.has_scale ? encoding.block_from_end(back) : ir::Encoding::kWhole;
     if (!codes || block == ir::Encoding::kWhole) return true;
+    if (outer_ != 1 && extent_ % block != 0) return false;
     split_.unit = std::lcm(split_.unit, block);
-    const Link blocks{.axis = codes->axis, .divisor = block};
+    const Link blocks{.dimension = {codes->dimension.axis, ceil_div(extent_, block), outer_},
+                      .divisor = block};
     if (encoding.has_zero_point && !shape_of(inputs.zero_point).empty()) link(inputs.zero_point, blocks);
     return link(inputs.scale, blocks);
   }
@@ -81,22 +97,23 @@ class Splitter {
   bool along(const ir::Reduce& op) { return !std::ranges::contains(op.axes, axis_) && link_all_from(0); }
   bool along(const ir::CumulativeSum& op) { return std::cmp_not_equal(op.axis, axis_) && link_all_from(0); }
   bool along(const ir::Concat& op) { return std::cmp_not_equal(op.axis, axis_) && link_all_from(0); }
-  bool along(const ir::Transpose& op) { return link(0, {static_cast<size_t>(op.permutation[axis_])}); }
+  bool along(const ir::Transpose& op) { return link_axis(0, op.permutation[axis_]); }
   bool along(const ir::Dequantize& op) {
     return link_operand(op.encoding, op.operand<int64_t>(positions_), back_);
   }
 
   bool along(const ir::Slice& op) {
-    if (std::cmp_not_equal(op.axis, axis_)) return link(0, {axis_});
+    if (std::cmp_not_equal(op.axis, axis_)) return link_axis(0, axis_);
     const std::optional<int64_t> start = op.start.constant();
-    return op.step == 1 && start && shape_of(0)[axis_].constant() &&
-           link(0, {.axis = axis_, .offset = *start});
+    const std::optional<int64_t> extent = shape_of(0)[axis_].constant();
+    return op.step == 1 && outer_ == 1 && start && extent &&
+           link(0, {.dimension = {axis_, *extent}, .offset = *start});
   }
 
   // A table stays whole, since a rank touches only the entries that it looks up.
   bool along(const ir::Gather& op) {
     if (node_.input(0)->constant()) return false;
-    if (std::cmp_less(axis_, op.axis)) return link(0, {axis_});
+    if (std::cmp_less(axis_, op.axis)) return link_axis(0, axis_);
     return axis_ >= op.axis + shape_of(1).size() && link_broadcast(0, back_);
   }
 
@@ -111,24 +128,23 @@ class Splitter {
     return back_ == 1 ? link_broadcast(0, 1) && link_all_from(ir::Attention::kOperands) : link_all_from(0);
   }
 
-  // The input's axis must start at the same place in row-major order, or else hold a few repeats of one that
-  // does. The counts of elements agree, so the sizes on either side of it will show that.
+  // The input's dimension must start at the same place in row-major order. The counts of elements agree, so
+  // either what lies inside it or what lies outside it can show that.
   bool along(const ir::Reshape& /*op*/) {
-    constexpr int64_t kMostRepeats = 4;
     const std::span<const ir::Size> from = shape_of(0);
-    const std::span<const ir::Size> to = shape_;
-    for (int64_t repeats = 1; repeats <= kMostRepeats; ++repeats) {
-      for (size_t axis = 0; axis < from.size(); ++axis) {
-        const int64_t extent = from[axis].constant().value_or(0);
-        if (extent <= repeats || extent % repeats != 0) continue;
-        if (ir::product(from.first(axis)) * repeats != ir::product(to.first(axis_)) &&
-            ir::product(from.subspan(axis)) != ir::product(to.subspan(axis_)) * repeats)
-          continue;
-        const int64_t period = extent / repeats;
-        const int64_t common = std::gcd(period, split_.extent);
-        split_.unit = split_.extent / common;
-        return link(0, {axis, period / common, split_.unit, 0, repeats, period});
-      }
+    const ir::Size inside = extent_ * ir::product(std::span(shape_).subspan(axis_ + 1));
+    const ir::Size outside = outer_ * ir::product(std::span(shape_).first(axis_));
+    for (size_t axis = 0; axis < from.size(); ++axis) {
+      const auto within_axis = [&](const ir::Size& factor) { return quotient(from[axis], factor); };
+      const std::optional<ir::Size> size = quotient(inside, ir::product(from.subspan(axis + 1))).or_else([&] {
+        return quotient(outside, ir::product(from.first(axis))).and_then(within_axis);
+      });
+      const int64_t extent = size ? size->constant().value_or(0) : 0;
+      const std::optional<ir::Size> outer = within_axis(extent);
+      if (extent < 2 || !outer) continue;
+      const int64_t common = std::gcd(extent, extent_);
+      split_.unit = extent_ / common;
+      return link(0, {{axis, extent, *outer}, extent / common, split_.unit});
     }
     return false;
   }
@@ -136,6 +152,8 @@ class Splitter {
   const ir::Node& node_;
   const ir::Shape& shape_;
   size_t axis_;
+  int64_t extent_;
+  ir::Size outer_;
   size_t back_;
   ir::Axes positions_;
   Split split_;
@@ -143,45 +161,42 @@ class Splitter {
 
 }  // namespace
 
-std::vector<Interval> Link::pieces(Interval part) const {
-  std::vector<Interval> all;
-  for (int64_t repeat = 0; repeat < repeats; ++repeat) {
-    const int64_t start = offset + repeat * period;
-    all.push_back(
-        {start + part.begin / divisor * multiplier, start + ceil_div(part.end, divisor) * multiplier});
-  }
-  return all;
+Interval Link::follow(Interval part) const {
+  return {offset + part.begin / divisor * multiplier, offset + ceil_div(part.end, divisor) * multiplier};
 }
 
 int64_t Link::unit_for(int64_t unit) const { return unit / std::gcd(unit, multiplier) * divisor; }
 
 Interval Split::widen(Interval wanted) const {
-  return {wanted.begin / unit * unit, std::min(round_up(wanted.end, unit), extent)};
+  return {wanted.begin / unit * unit, std::min(round_up(wanted.end, unit), dimension.extent)};
 }
 
-std::optional<Split> split_result(const ir::Node& node, size_t axis) {
-  const int64_t extent = node.output()->shape()[axis].constant().value_or(0);
-  if (extent < 2) return std::nullopt;
-  return Splitter(node, axis, extent)
+std::optional<Split> split_result(const ir::Node& node, const Dimension& dimension) {
+  return Splitter(node, dimension)
       .along_result<ir::Attention, ir::Broadcast, ir::Concat, ir::CumulativeSum, ir::Dequantize,
                     ir::Elementwise, ir::Gather, ir::Map, ir::MatMul, ir::Normalize, ir::Reduce, ir::Reshape,
                     ir::Slice, ir::Softmax, ir::Transpose>();
 }
 
-ir::Op op_for_part(const ir::Node& node, size_t axis, int64_t size) {
-  ir::Shape shape = node.output()->shape();
-  shape[axis] = size;
+ir::Op op_for_part(const ir::Node& node, const Dimension& dimension, int64_t size) {
+  const ir::Shape shape = dimension.narrowed(node.output()->shape(), size);
   const auto* slice = node.op().as<ir::Slice>();
-  if (slice && std::cmp_equal(slice->axis, axis)) return ir::Slice{slice->axis, 0, size};
+  if (slice && std::cmp_equal(slice->axis, dimension.axis)) return ir::Slice{slice->axis, 0, size};
   if (node.op().as<ir::Reshape>()) return ir::Reshape{shape};
   if (node.op().as<ir::Broadcast>()) return ir::Broadcast{shape};
   return node.op();
 }
 
+std::optional<Split> split_columns(const ir::Node& matmul) {
+  return last_axis_of(*matmul.output()).and_then([&](const Dimension& columns) {
+    return split_result(matmul, columns);
+  });
+}
+
 std::optional<Split> split_depth(const ir::Node& matmul) {
-  const int64_t extent = matmul.input(0)->shape().back().constant().value_or(0);
-  if (extent < 2) return std::nullopt;
-  return Splitter(matmul, 0, extent).along_depth(*matmul.op().as<ir::MatMul>());
+  return last_axis_of(*matmul.input(0)).and_then([&](const Dimension& depth) {
+    return Splitter(matmul, depth).along_depth(*matmul.op().as<ir::MatMul>());
+  });
 }
 
 }  // namespace tilefuse::passes

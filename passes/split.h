@@ -17,26 +17,37 @@ struct Interval {
   friend auto operator<=>(const Interval&, const Interval&) = default;
 };
 
-// Where the axis that is split lies in one input.
+// The positions of a tensor that are shared out: an axis, or the inner factor of one, as the heads are of
+// [batch * heads], and the columns of Q, K or V are of [3 * columns].
+struct Dimension {
+  size_t axis = 0;
+  int64_t extent = 0;
+  ir::Size outer = 1;  // The axis has outer * extent positions.
+
+  // The shape of a part.
+  ir::Shape narrowed(ir::Shape shape, int64_t size) const {
+    shape[axis] = outer * size;
+    return shape;
+  }
+  friend bool operator==(const Dimension&, const Dimension&) = default;
+};
+
+// Where the dimension that is split lies in one input.
 struct Link {
-  size_t axis;
+  Dimension dimension;
   // Position p is p * multiplier / divisor + offset there.
   int64_t multiplier = 1;
   int64_t divisor = 1;
   int64_t offset = 0;
-  // The input's axis may hold it several times over, as [3 * heads] holds the heads of [3, heads].
-  int64_t repeats = 1;
-  int64_t period = 0;
 
-  // The pieces that, joined, make the input's part.
-  std::vector<Interval> pieces(Interval part) const;
+  Interval follow(Interval part) const;
   // What a part must be a multiple of, for the input's to be one of `unit`.
   int64_t unit_for(int64_t unit) const;
 };
 
 struct Split {
-  int64_t extent;
-  // A part starts and ends on a multiple of this, or ends with the axis: a block of codes, or a head.
+  Dimension dimension;
+  // A part starts and ends on a multiple of this, or ends with the dimension: a block of codes, or a head.
   int64_t unit = 1;
   // For each input. One without a link is needed whole.
   std::vector<std::optional<Link>> links;
@@ -45,11 +56,13 @@ struct Split {
   Interval widen(Interval wanted) const;
 };
 
-// Along an axis of the result, whose size must be fixed.
-std::optional<Split> split_result(const ir::Node& node, size_t axis);
-// The node's op, for a part of this size along that axis.
-ir::Op op_for_part(const ir::Node& node, size_t axis, int64_t size);
+// Along a dimension of the result.
+std::optional<Split> split_result(const ir::Node& node, const Dimension& dimension);
+// The node's op, for a part of this size along that dimension.
+ir::Op op_for_part(const ir::Node& node, const Dimension& dimension, int64_t size);
 
+// A matmul along its columns.
+std::optional<Split> split_columns(const ir::Node& matmul);
 // A matmul along K. Each part gives a term of the product, and the epilogue's inputs are needed whole.
 std::optional<Split> split_depth(const ir::Node& matmul);
 

@@ -1,8 +1,15 @@
 find_package(GTest CONFIG REQUIRED)
 
+add_library(tilefuse_testing OBJECT allocations.cc testing.cc)
+target_link_libraries(tilefuse_testing PUBLIC
+  tilefuse::compiler tilefuse_cpu tilefuse_frontend tilefuse_passes tilefuse_schedule GTest::gtest_main ${XXHASH_LIBRARY})
+target_compile_definitions(tilefuse_testing PUBLIC TILEFUSE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# The code under test is optimized; optimizing the tests too would only slow the build.
+target_compile_options(tilefuse_testing PUBLIC -Og)
+
 add_executable(tilefuse_tests
-  testing.cc
   backend/attention_test.cc
+  backend/chunks_test.cc
   backend/kernels_test.cc
   backend/matmul_test.cc
   backend/packed_simd_test.cc
@@ -16,12 +23,21 @@ add_executable(tilefuse_tests
   ir/size_test.cc
   passes/clean_up_test.cc
   passes/fusion_test.cc
+  passes/sharding_test.cc
   runtime/plan_file_test.cc
   runtime/session_test.cc
 )
-target_link_libraries(tilefuse_tests PRIVATE
-  tilefuse::compiler tilefuse_cpu tilefuse_frontend tilefuse_passes tilefuse_schedule GTest::gtest_main ${XXHASH_LIBRARY})
-target_compile_definitions(tilefuse_tests PRIVATE TILEFUSE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-# The code under test is optimized; optimizing the tests too would only slow the build.
-target_compile_options(tilefuse_tests PRIVATE -Og)
-add_test(NAME tilefuse_tests COMMAND tilefuse_tests)
+
+# Apart, so that they can also run under mpirun and under ThreadSanitizer.
+add_executable(tilefuse_rank_tests
+  ranks/failure_test.cc
+  ranks/queue_test.cc
+  ranks/ranks.cc
+  ranks/replay_test.cc
+  ranks/sharded_session_test.cc
+)
+
+foreach(tests tilefuse_tests tilefuse_rank_tests)
+  target_link_libraries(${tests} PRIVATE tilefuse_testing)
+  add_test(NAME ${tests} COMMAND ${tests})
+endforeach()

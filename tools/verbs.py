@@ -6,18 +6,27 @@ import argparse
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 
 from tools import environment, lint
 from tools.environment import BUILD, PYTHON, ROOT, announce, run
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
-# The example models, and the relative error that each may have. The MXFP4 one rounds to float16.
-DEMOS = {
-    "matmul_leaky_relu": "1e-5",
-    "encoder_layer": "1e-5",
-    "mxfp4_matmul": "5e-4",
-    "hifloat8_matmul": "1e-5",
-}
+
+
+class Demo(NamedTuple):
+    model: str
+    tolerance: str = "1e-5"
+    ranks: int = 1
+
+
+DEMOS = [
+    Demo("matmul_leaky_relu"),
+    Demo("encoder_layer"),
+    Demo("mxfp4_matmul", tolerance="5e-4"),  # It rounds to float16.
+    Demo("hifloat8_matmul"),
+    Demo("hifloat8_all_reduce", ranks=8),
+]
 
 
 def build(*targets: str, preset: str = "release") -> None:
@@ -29,38 +38,54 @@ def build(*targets: str, preset: str = "release") -> None:
 
 
 def demo() -> None:
-    build("tilefuse")
+    def show(program: str, *words: str) -> None:
+        print(f"\n$ {' '.join([program, *words])}", flush=True)
+        run(program, *words)
+
+    build("tilefuse", "captured_all_reduce")
     run(PYTHON, "-m", "models.example_inputs", BUILD / "demo")
-    for name, tolerance in DEMOS.items():
+    for name, tolerance, ranks in DEMOS:
         model, plan = f"models/{name}.onnxtxt", f"build/demo/{name}.plan"
-        files = sorted((BUILD / "demo" / name).glob("*.pb"))
-        inputs = [word for file in files for word in ("-i", f"{file.stem}={file.relative_to(ROOT)}")]
-        for words in (
-            ["compile", model, "-o", plan],
-            ["inspect", plan],
-            ["compare", model, plan, *inputs, "--tolerance", tolerance],
-            ["bench", plan, *inputs],
-        ):
-            print(f"\n$ tilefuse {' '.join(words)}", flush=True)
-            run(TILEFUSE, *words)
+        folder, flags = f"build/demo/{name}", []
+        if ranks > 1:
+            folder, flags = folder + "/{rank}", ["--ranks", str(ranks)]
+        for file in sorted((ROOT / folder.format(rank=0)).glob("*.pb")):
+            flags += ["-i", f"{file.stem}={folder}/{file.name}"]
+        show("tilefuse", "compile", model, "-o", plan)
+        show("tilefuse", "inspect", plan)
+        show("tilefuse", "compare", model, plan, *flags, "--tolerance", tolerance)
+        show("tilefuse", "bench", plan, *flags)
+    show("captured_all_reduce")
+
+
+def test_build(preset: str) -> None:
+    programs = BUILD / preset / "bin"
+    build("all", preset=preset)
+    run(programs / "tilefuse_tests", "--gtest_brief=1")
+    run(programs / "tilefuse_rank_tests", "--gtest_brief=1")
+    run(PYTHON, "-m", "pytest", "tests/command", f"--tilefuse={programs / 'tilefuse'}")
+
+
+def test_for_races() -> None:
+    """ThreadSanitizer cannot see into TBB, so ranks of several threads get a stress loop instead."""
+    build("tilefuse_rank_tests", preset="threads")
+    run(BUILD / "threads" / "bin" / "tilefuse_rank_tests", "--gtest_brief=1")
+    run("env", "TILEFUSE_TEST_THREADS=2", "tilefuse_rank_tests", "--gtest_brief=1", "--gtest_repeat=20")
 
 
 def test(suite: str | None) -> None:
     if suite is None:
-        build("all")
-        run(BUILD / "release" / "bin" / "tilefuse_tests", "--gtest_brief=1")
-        run(PYTHON, "-m", "pytest", "tests/command")
+        test_build("release")
     elif suite == "real":
         environment.ensure_peers()
         build("tilefuse")
         run(PYTHON, "-m", "pytest", "tests/real")
     else:
-        build("tilefuse")
-        build("all", preset="sanitize")
+        build("tilefuse", "tilefuse_rank_tests")
         # Protocol Buffers' headers mark spare capacity, which its uninstrumented library then rightly uses.
         os.environ["ASAN_OPTIONS"] = "detect_container_overflow=0"
-        run(BUILD / "sanitize" / "bin" / "tilefuse_tests", "--gtest_brief=1")
-        run(PYTHON, "-m", "pytest", "tests/command", f"--tilefuse={BUILD / 'sanitize' / 'bin' / 'tilefuse'}")
+        test_build("sanitize")
+        test_for_races()
         run(PYTHON, "-m", "pytest", "tests/long")
 
 

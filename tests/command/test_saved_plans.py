@@ -28,6 +28,13 @@ class TRT_MXFP8DequantizeLinear(OpRun):
         )
 
 
+class AllReduce(OpRun):
+    op_domain = "ai.tilefuse"
+
+    def _run(self, x, op):
+        return (x,)  # There is one rank.
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_it_runs(tilefuse, tmp_path, folder):
     inputs = {"x": np.random.default_rng(0).standard_normal((3, 4), np.float32), "ids": np.array([3, 0, -2])}
@@ -35,7 +42,7 @@ def test_it_runs(tilefuse, tmp_path, folder):
     tilefuse("inspect", folder / "model.plan", "--verify")
     tilefuse("run", folder / "model.plan", "-i", "inputs.npz", "-o", ".")
     model = onnx.parser.parse_model((folder / "model.onnxtxt").read_text())
-    evaluator = ReferenceEvaluator(model, new_ops=[DequantizeLinear, TRT_MXFP8DequantizeLinear])
+    evaluator = ReferenceEvaluator(model, new_ops=[AllReduce, DequantizeLinear, TRT_MXFP8DequantizeLinear])
     for name, expected in zip(evaluator.output_names, evaluator.run(None, inputs)):
         tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.
         np.testing.assert_allclose(

@@ -1,26 +1,8 @@
 #include <atomic>
-#include <cstdlib>
-#include <new>
 #include <thread>
 
+#include "tests/allocations.h"
 #include "tests/testing.h"
-
-namespace {
-
-std::atomic<int64_t> allocations = 0;
-
-}  // namespace
-
-// The sanitizers bring their own.
-#ifndef __SANITIZE_ADDRESS__
-void* operator new(size_t size) {
-  ++allocations;
-  if (void* memory = std::malloc(size)) return memory;
-  throw std::bad_alloc();
-}
-void operator delete(void* memory) noexcept { std::free(memory); }
-void operator delete(void* memory, size_t /*size*/) noexcept { std::free(memory); }
-#endif
 
 namespace tilefuse::test {
 namespace {
@@ -55,16 +37,15 @@ TEST_F(Sessions, OnePlanServesChangingShapesAndAddresses) {
 TEST_F(Sessions, AWarmRunAllocatesNothingEvenAsShapesChange) {
   Session session(plan());
   const Tensors large = inputs(2, 40), small = inputs(1, 7);
-  const int64_t cold = allocations;
   const Tensors large_out = session.run(large), small_out = session.run(small);
-  if (allocations == cold) GTEST_SKIP() << "allocations are not counted under the sanitizers";
+  if (!kCountsAllocations) GTEST_SKIP() << "allocations are not counted under the sanitizers";
 
-  const int64_t before = allocations;
+  const int64_t before = allocations();
   for (int i = 0; i < 3; ++i) {
     session.run(large, large_out);
     session.run(small, small_out);
   }
-  EXPECT_EQ(allocations, before);
+  EXPECT_EQ(allocations(), before);
 }
 
 TEST_F(Sessions, AWarmRunOfQuantizedProductsAllocatesNothing) {
@@ -72,14 +53,13 @@ TEST_F(Sessions, AWarmRunOfQuantizedProductsAllocatesNothing) {
   const Tensors many{normal({30, 64})}, one{normal({1, 64})};
   for (const Activations activations : {Activations::kFloat, Activations::kInt8}) {
     Session session(model.compile({.quantize = {.format = "mxfp4", .activations = activations}}));
-    const int64_t cold = allocations;
     const Tensors many_out = session.run(many), one_out = session.run(one);
-    if (allocations == cold) GTEST_SKIP() << "allocations are not counted under the sanitizers";
+    if (!kCountsAllocations) GTEST_SKIP() << "allocations are not counted under the sanitizers";
 
-    const int64_t before = allocations;
+    const int64_t before = allocations();
     session.run(many, many_out);
     session.run(one, one_out);
-    EXPECT_EQ(allocations, before);
+    EXPECT_EQ(allocations(), before);
   }
 }
 
