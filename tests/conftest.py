@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.command.launchers import Mpirun, Threads
 from tests.command.model import Model
 
 
@@ -32,6 +33,21 @@ def tilefuse(command, tmp_path):
         return result
 
     return run
+
+
+@pytest.fixture
+def threads(tilefuse):
+    return Threads(tilefuse)
+
+
+@pytest.fixture
+def mpirun(command, tmp_path):
+    return Mpirun(command, tmp_path)
+
+
+@pytest.fixture(params=["threads", "mpirun"])
+def launcher(request):
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture

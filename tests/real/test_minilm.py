@@ -8,6 +8,7 @@ import pytest
 
 from models.fetch import MINILM, fetch_model
 from models.sentences import tokenize
+from tests.command.model import collectives
 from tests.real.peer import open_peer
 
 LAYERS = 6
@@ -74,6 +75,20 @@ def test_the_slow_paths_match_too(embed, model, peer, flag):
 def test_a_sentence_has_the_same_bits_alone_and_padded_in_a_batch(embed, plan):
     alone = embed(plan, tokenize(SENTENCES[:1]), "--threads", 1)[0]
     np.testing.assert_array_equal(embed(plan, tokenize(SENTENCES), "--threads", 2)[0, : len(alone)], alone)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_tensor_parallel_matches_the_unsharded_plan(tilefuse, embed, model, plan, ranks):
+    tilefuse("compile", model, "-o", "sharded.plan", "--tensor-parallel", ranks)
+    for sentences in SENTENCES[:1], SENTENCES[1:]:
+        inputs = tokenize(sentences)
+        np.testing.assert_allclose(embed("sharded.plan", inputs), embed(plan, inputs), rtol=0, atol=1e-4)
+
+    whole, sharded = (json.loads(tilefuse("inspect", one, "--json").stdout) for one in (plan, "sharded.plan"))
+    assert collectives(sharded) == ["MatMulAllReduce"] * 2 * LAYERS
+    matrix_bytes = LAYERS * 12 * 384 * 384 * 4
+    replicated_bytes = whole["weight_bytes"] - matrix_bytes
+    assert max(sharded["rank_weight_bytes"]) <= replicated_bytes + matrix_bytes / ranks
 
 
 def test_a_layer_takes_at_most_ten_steps_and_all_are_tuned(tilefuse, plan):
