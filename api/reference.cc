@@ -20,9 +20,10 @@ std::vector<Tensor> interpret(const ir::Graph& graph, std::span<const Tensor> in
 
 std::vector<ir::Tensor> gather(runtime::Communicator& communicator, const ir::Node& node,
                                const ir::TensorView& own) {
+  const ir::AllReduce& op = *node.op().as<ir::AllReduce>();
   const auto agenda =
-      runtime::Agenda::of(runtime::Agenda::kAnyPlan, "at the reference's {} of {}[{}]",
-                          node.op().as<ir::AllReduce>()->reduction, own.type, fmt::join(own.shape, ", "));
+      runtime::Agenda::of(runtime::Agenda::kAnyPlan, "at the reference's collective {}, the {} of {}[{}]",
+                          op.sequence, op.reduction, own.type, fmt::join(own.shape, ", "));
   std::vector<ir::Tensor> parts;
   for (const std::string& bytes :
        communicator.all_gather(agenda, ir::Tensor{own}.dense_bytes().text(), ir::describe(node.origins))) {

@@ -3,14 +3,11 @@
 #include <algorithm>
 
 #include "api/running.h"
-#include "support/error.h"
 
 namespace tilefuse {
 namespace {
 
 using runtime::Trace;
-
-constexpr int kMaxThreads = 4096;
 
 std::span<const ir::TensorView> view_all(std::span<const Tensor> tensors,
                                          std::vector<ir::TensorView>& views) {
@@ -54,10 +51,6 @@ runtime::Team& api::Runner::bind(std::span<const Tensor> inputs, std::span<const
 }
 
 Session::Session(const Plan& plan, const SessionOptions& options) {
-  if (options.threads < 0 || options.threads > kMaxThreads) {
-    fail(ErrorKind::kInvalidArgument, "the number of threads is {}, but must be from 0 to {}",
-         options.threads, kMaxThreads);
-  }
   runtime::QueueOptions queue{options.threads};
   if (const std::optional<Communicator>& communicator = options.communicator) {
     queue.communicator = communicator->impl_;

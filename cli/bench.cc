@@ -158,7 +158,7 @@ int bench(const Arguments& arguments) {
   for_each_rank(arguments, open_plan, [&](const Rank& rank, const Plan& plan) {
     Session session(plan, rank.session_options());
     const double load_seconds = loading.seconds();
-    Measurements measured = measure(session, read_or_make_up_inputs(rank, plan.inputs(), /*batch=*/1), rank);
+    Measurements measured = measure(session, read_or_make_up_inputs(rank, plan, /*batch=*/1), rank);
     measured.load = load_seconds;
     if (rank.is_first()) arguments.json ? print_json(to_json(plan, measured)) : print_text(plan, measured);
   });

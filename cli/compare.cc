@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 
 #include "cli/difference.h"
 #include "cli/display.h"
@@ -11,11 +12,18 @@
 namespace tilefuse::cli {
 namespace {
 
-void compare_on(const Rank& rank, const Plan& plan) {
-  const Arguments& arguments = rank.arguments;
+// What a plan gave on one rank.
+struct Trial {
+  Arguments arguments;
+  Plan plan;
+  std::vector<Tensor> inputs;
+  std::vector<Tensor> outputs;
+};
+
+Reference reference_for(const Arguments& arguments, const Plan& plan) {
   ModelOptions options;
   for (const TensorInfo& input : plan.inputs()) options.keep_inputs.insert(input.name);
-  const Reference reference(arguments.file, options);
+  Reference reference(arguments.file, options);
 
   const auto same_names = [](std::span<const TensorInfo> a, std::span<const TensorInfo> b) {
     return std::ranges::equal(a, b, {}, &TensorInfo::name, &TensorInfo::name);
@@ -24,35 +32,39 @@ void compare_on(const Rank& rank, const Plan& plan) {
     fail(ErrorKind::kInvalidArgument, "{} was not compiled from {}: their inputs or outputs differ",
          quote(arguments.plan.string()), quote(arguments.file.string()));
   }
+  return reference;
+}
 
-  // A batch of two shows up rows that leak into each other.
-  const std::vector<Tensor> inputs = read_or_make_up_inputs(rank, plan.inputs(), /*batch=*/2);
-  const std::vector<Tensor> actual = Session(plan, rank.session_options()).run(inputs);
-  // The ranks of a tensor-parallel plan all give the same, and its model is one rank's work.
-  const bool is_sharded = plan.ranks() > 1;
-  if (is_sharded && !rank.is_first()) return;
-  const std::vector<Tensor> expected =
-      is_sharded ? reference.run(inputs) : reference.run(inputs, rank.communicator);
-
+void judge(const Trial& trial, std::span<const Tensor> expected, bool prints) {
   Table table({"output", "type", ">largest error", ">relative error"});
   double worst = 0;
-  for (size_t i = 0; i < actual.size(); ++i) {
-    const Difference difference = measure_difference(actual[i], expected[i], 0, 0);
-    table.add({printable(plan.outputs()[i].name), format_type(actual[i]),
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const Difference difference = measure_difference(trial.outputs[i], expected[i], 0, 0);
+    table.add({printable(trial.plan.outputs()[i].name), format_type(trial.outputs[i]),
                fmt::format("{:.2e}", difference.largest), fmt::format("{:.2e}", difference.relative)});
     worst = std::max(worst, difference.relative);
   }
-  if (rank.is_first()) table.print();
-  if (arguments.tolerance && worst > *arguments.tolerance) {
+  if (prints) table.print();
+  if (const std::optional<double> tolerance = trial.arguments.tolerance; tolerance && worst > *tolerance)
     fail(ErrorKind::kInvalidArgument, "a relative error of {:.2e} is over the tolerance, {}", worst,
-         *arguments.tolerance);
-  }
+         *tolerance);
 }
 
 }  // namespace
 
 int compare(const Arguments& arguments) {
-  for_each_rank(arguments, [](const Arguments& own) { return Plan::load(own.plan); }, compare_on);
+  // The model of a tensor-parallel plan is one rank's work, and too slow for the others to wait for.
+  std::function<void()> afterwards;
+  const auto load = [](const Arguments& own) { return Plan::load(own.plan); };
+  for_each_rank(arguments, load, [&](const Rank& rank, const Plan& plan) {
+    const Reference reference = reference_for(rank.arguments, plan);
+    // A batch of two shows up rows that leak into each other.
+    const std::vector<Tensor> inputs = read_or_make_up_inputs(rank, plan, /*batch=*/2);
+    const Trial trial{rank.arguments, plan, inputs, Session(plan, rank.session_options()).run(inputs)};
+    if (plan.ranks() == 1) return judge(trial, reference.run(inputs, rank.communicator), rank.is_first());
+    if (rank.is_first()) afterwards = [=] { judge(trial, reference.run(trial.inputs), true); };
+  });
+  if (afterwards) afterwards();
   return 0;
 }
 

@@ -45,13 +45,17 @@ void report_quantization(const std::string& format, std::vector<QuantizedLayer> 
 
 void report_sharding(const PlanReport& report, std::span<const ReplicatedLayer> layers) {
   const auto [least, most] = std::ranges::minmax(report.rank_weight_bytes);
-  fmt::println(
-      "Sharded over {} ranks, which each read {} of the weights, and meet {} times in a run.",
-      report.rank_weight_bytes.size(),
-      least == most ? format_bytes(most) : fmt::format("{} to {}", format_bytes(least), format_bytes(most)),
-      std::ranges::count(report.steps, true, &StepReport::is_collective));
-  fmt::println("Replicated: the norms, residuals and other light steps between those{}",
-               layers.empty() ? "." : ", and");
+  const size_t ranks = report.rank_weight_bytes.size();
+  if (const auto collectives = std::ranges::count(report.steps, true, &StepReport::is_collective);
+      collectives > 0) {
+    fmt::println(
+        "Sharded over {} ranks, which each read {} of the weights, with {} collective{} in a run.", ranks,
+        least == most ? format_bytes(most) : fmt::format("{} to {}", format_bytes(least), format_bytes(most)),
+        collectives, collectives == 1 ? "" : "s");
+  } else {
+    fmt::println("Nothing could be sharded, so each of the {} ranks runs the whole model.", ranks);
+  }
+  fmt::println("Replicated: any norms, residuals and other light steps{}", layers.empty() ? "." : ", and");
   std::map<std::string, ReplicatedLayer> by_reason;
   for (const auto& [nodes, weight_bytes, reason] : layers) {
     ReplicatedLayer& group = by_reason[reason];

@@ -144,8 +144,8 @@ Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch)
   return dims;
 }
 
-std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, std::span<const TensorInfo> wanted,
-                                           int64_t batch) {
+std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, const Plan& plan, int64_t batch) {
+  const std::span<const TensorInfo> wanted = plan.inputs();
   const GivenInputs given = read_inputs(rank.arguments.inputs, wanted);
   Dims dims = rank.arguments.dims;
   for (size_t i = 0; i < wanted.size(); ++i) {
@@ -169,7 +169,24 @@ std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, std::span<const Ten
     fmt::println(stderr, "Made up input {}: {}, {}", quote(wanted[i].name), format_type(tensors.back()),
                  is_float(wanted[i].type) ? "normally distributed" : "all 1");
   }
+  require_same_on_all_ranks(rank, plan, tensors);
   return tensors;
+}
+
+void require_same_on_all_ranks(const Rank& rank, const Plan& plan, std::span<const Tensor> inputs) {
+  if (plan.ranks() == 1) return;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const std::span<char> bytes = inputs[i].elements<char>();
+    const std::vector<std::string> all = rank.communicator.all_gather(
+        fmt::format("{} with the hash {:016x}", format_type(inputs[i]),
+                    std::hash<std::string_view>()({bytes.begin(), bytes.end()})));
+    const auto odd = std::ranges::find_if(all, [&](const std::string& one) { return one != all.front(); });
+    if (odd == all.end()) continue;
+    fail(ErrorKind::kInvalidArgument,
+         "a tensor-parallel plan needs the same inputs on all ranks, but {} is {} on rank 0, and {} on rank "
+         "{}",
+         quote(plan.inputs()[i].name), all.front(), *odd, odd - all.begin());
+  }
 }
 
 }  // namespace tilefuse::cli

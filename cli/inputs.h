@@ -23,7 +23,9 @@ std::vector<Tensor> require_all(const GivenInputs& given, std::span<const Tensor
 Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch);
 
 // Makes up what is missing, the same each time (floats normal, the rest 1), and says so on standard error.
-std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, std::span<const TensorInfo> wanted,
-                                           int64_t batch);
+std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, const Plan& plan, int64_t batch);
+
+// Throws if the plan is tensor-parallel and some rank has other inputs, as from a stale file on one host.
+void require_same_on_all_ranks(const Rank& rank, const Plan& plan, std::span<const Tensor> inputs);
 
 }  // namespace tilefuse::cli

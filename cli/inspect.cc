@@ -7,8 +7,8 @@
 #include "cli/inputs.h"
 #include "cli/json.h"
 #include "cli/open_plan.h"
+#include "support/error.h"
 #include "support/text.h"
-#include "tilefuse/error.h"
 
 namespace tilefuse::cli {
 namespace {
@@ -159,6 +159,8 @@ void print_dot(const Plan& plan, const PlanReport& report) {
 
 int inspect(const Arguments& arguments) {
   const Plan plan = open_plan(arguments);
+  if (plan.ranks() == 1 && arguments.rank > 0)
+    fail(ErrorKind::kInvalidArgument, "--rank is {}, but the plan is not tensor-parallel", arguments.rank);
   if (arguments.json) {
     print_json(to_json(plan, plan.report(arguments.dims, arguments.rank)));
   } else if (arguments.dot) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <csignal>
 #include <cstdlib>
 #include <future>
 #include <mutex>
@@ -84,6 +85,7 @@ void run_on_threads(int ranks, const Arguments& arguments, const Body& body) {
 
 // MPI has no deadline of its own for a process that never comes. Starting takes a while even if all is well.
 Communicator join_job(const CommunicatorOptions& options) {
+  std::signal(SIGPIPE, SIG_IGN);  // A write to a rank that has gone must not cut off the message about it.
   const Seconds deadline(std::max(options.timeout_seconds, 10.0));
   std::future<void> watchdog;
   std::promise<void> joining;  // However this ends, its destructor releases the watchdog.

@@ -101,6 +101,7 @@ void run_plan(const Rank& rank, const Plan& plan) {
   const Arguments& arguments = rank.arguments;
   Session session(plan, rank.session_options());
   const std::vector<Tensor> inputs = require_all(read_inputs(arguments.inputs, plan.inputs()), plan.inputs());
+  require_same_on_all_ranks(rank, plan, inputs);
   const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
   for (int turn = 1; turn < arguments.repeat; ++turn) session.run(inputs, outputs);
   arguments.trace.empty() ? session.run(inputs, outputs)

@@ -42,8 +42,8 @@ std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
            quote(producer->second->name), quote(value));
     }
   };
-  for (const std::string& output : body.outputs) {
-    for (enter(output); !stack.empty();) {
+  const auto add_producers_of = [&](const std::string& value) {
+    for (enter(value); !stack.empty();) {
       auto& [node, next_input] = stack.back();
       if (next_input < node->inputs.size()) {
         enter(node->inputs[next_input++]);
@@ -53,7 +53,14 @@ std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
         stack.pop_back();
       }
     }
-  }
+  };
+  std::ranges::for_each(body.outputs, add_producers_of);
+
+  // Once more, to keep to the file's order where that is sound: ranks pair their collectives by it.
+  std::vector<const OnnxNode*> needed = std::exchange(order, {});
+  std::ranges::sort(needed);
+  is_finished.clear();
+  for (const OnnxNode* node : needed) std::ranges::for_each(node->outputs, add_producers_of);
   return order;
 }
 
@@ -229,7 +236,7 @@ class Importer {
         fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
       if (!inputs) return;
       NodeView view(graph_, name, scope.opset.value_or(0), *inputs, bind_attributes(node, scope),
-                    node.outputs.size());
+                    node.outputs.size(), collective_count_);
       ir::Values values = (*importer)(view).values;
       view.refuse_leftovers();
       for (size_t i = values.size(); i < node.outputs.size(); ++i) {
@@ -267,6 +274,7 @@ class Importer {
   std::map<std::string, ir::Size> axes_;
   std::map<std::string, std::vector<std::string>> refusals_;  // From each reason to where it applies.
   int64_t node_count_ = 0;
+  int64_t collective_count_ = 0;
 };
 
 }  // namespace

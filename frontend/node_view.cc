@@ -11,14 +11,15 @@
 namespace tilefuse::frontend {
 
 NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs,
-                   OnnxAttributes attributes, size_t output_count)
+                   OnnxAttributes attributes, size_t output_count, int64_t& collective_count)
     : graph_(graph),
       origins_{std::move(name)},
       opset_(opset),
       inputs_(std::move(inputs)),
       was_read_(inputs_.size()),
       attributes_(std::move(attributes)),
-      output_count_(output_count) {}
+      output_count_(output_count),
+      collective_count_(collective_count) {}
 
 ir::Value* NodeView::optional_input(size_t position) {
   if (position >= inputs_.size()) return nullptr;

@@ -16,10 +16,12 @@ namespace tilefuse::frontend {
 class NodeView {
  public:
   NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs, OnnxAttributes attributes,
-           size_t output_count);
+           size_t output_count, int64_t& collective_count);
 
   int64_t opset() const { return opset_; }
   size_t output_count() const { return output_count_; }
+  // The sequence number for the model's next collective.
+  int64_t next_collective() { return ++collective_count_; }
 
   ir::Value* input(size_t position);
   ir::Value* optional_input(size_t position);
@@ -92,6 +94,7 @@ class NodeView {
   std::vector<bool> was_read_;
   OnnxAttributes attributes_;  // Those not yet asked for.
   size_t output_count_;
+  int64_t& collective_count_;
 };
 
 // The elements of `value`, which a shape depends on. Throws kUnsupported if only a run would give them.

@@ -8,6 +8,7 @@ add_library(tilefuse_ir STATIC
   interpreter.cc
   layout.cc
   op.cc
+  order.cc
   printer.cc
   program.cc
   quantization.cc

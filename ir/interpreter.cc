@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "ir/ops/collective.h"
+#include "ir/order.h"
 #include "support/error.h"
 
 namespace tilefuse::ir {
@@ -28,7 +29,7 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> in
   };
   for (size_t i = 0; i < inputs.size(); ++i) live[graph.inputs()[i]] = {inputs[i], nullptr};
 
-  for (const Node* node : graph.sorted_nodes()) {
+  for (const Node* node : execution_order(graph)) {
     std::vector<TensorView> operands;
     for (const Value* input : node->inputs()) operands.push_back(tensor_of(input));
     Tensor combined;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <unordered_set>
 
 #include "ir/ops/collective.h"
 #include "ir/ops/elementwise.h"
@@ -117,6 +118,22 @@ bool is_repeated(const ir::Shape& part, const ir::Shape& whole) {
   return false;
 }
 
+// Whether `host` is a collective, and any of `sides` depends on one that comes after it.
+bool waits_for_later_collective(const Node& host, Values sides) {
+  const std::optional<int64_t> own = ir::sequence_of(host.op());
+  std::unordered_set<const Node*> seen;
+  while (own && !sides.empty()) {
+    const Node* node = sides.back()->producer();
+    sides.pop_back();
+    if (!node || !seen.insert(node).second) continue;
+    // An earlier collective has only earlier ones behind it.
+    const std::optional<int64_t> other = ir::sequence_of(node->op());
+    if (other > own) return true;
+    if (!other) sides.insert(sides.end(), node->inputs().begin(), node->inputs().end());
+  }
+  return false;
+}
+
 // What swallowing the producer of `link` would make of `consumer`, and what stands in the way.
 struct Candidate {
   Fusible fused;
@@ -135,6 +152,8 @@ std::optional<Candidate> consider(const Value* link, Node* consumer) {
     candidate.obstacle =
         fmt::format("broadcasting {} to {} would repeat its work", ir::format_shape(link->shape()),
                     ir::format_shape(consumer->output()->shape()));
+  } else if (waits_for_later_collective(*link->producer(), reader->sides)) {
+    candidate.obstacle = "it needs a later collective, and their order is fixed";
   } else if (!program.fits_float_lanes() || !producer->sums_in_lanes()) {
     candidate.obstacle = "it computes in integers or float64";
   } else if (program.instructions().size() > Program::kMaxInstructions ||

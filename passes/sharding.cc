@@ -20,7 +20,7 @@ using ir::Value;
 using Role = SplitNode::Role;
 using Units = std::set<int64_t, std::greater<>>;
 
-// Kernels compute this many columns at a time, so a rank gains nothing from fewer.
+// Devices compute about this many columns at a time, so a rank gains nothing from fewer.
 constexpr int64_t kPanel = 16;
 
 bool is_weight(const Value* value) {
@@ -196,6 +196,7 @@ class Sharder {
   std::string why_whole(const Node& product) const {
     if (product.op().as<ir::Attention>())
       return "the result is needed whole, or by no matmul with a block of K for each rank";
+    if (!is_projection(product) && is_weight(product.input(0))) return "a weight on the left is not split";
     if (!is_projection(product)) return "the right operand is no weight, and the result is needed whole";
     const std::optional<Split> split = split_columns(product);
     if (split && !is_enough(*split) && split->unit > 1)

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <functional>
 #include <thread>
 #include <utility>
 
@@ -13,7 +14,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Agenda kGoodbye{.topic = {"finished"}};
+// Past the timeout, how long the others have to show that they are only waiting too.
+constexpr Communicator::Seconds kRollCall = 250ms;
 
 std::string_view topic_of(const Agenda& agenda) {
   return {agenda.topic.begin(), std::ranges::find(agenda.topic, '\0')};
@@ -35,12 +37,6 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, Seconds timeout
       agendas_(world_.size),
       has_agreed_(world_.size) {}
 
-Communicator::~Communicator() {
-  for (int peer = 0; peer < world_.size && !failure_; ++peer) {
-    if (peer != world_.rank) transport_->send(peer, std::as_bytes(std::span(&kGoodbye, 1)));
-  }
-}
-
 void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> transfers,
                             std::string_view place) {
   std::unique_lock lock(mutex_);
@@ -48,9 +44,14 @@ void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> tran
     throw end("", fmt::format("rank {} used its communicator on two threads at once", world_.rank));
   start(agenda, transfers);
   const auto begin = std::chrono::steady_clock::now();
+  std::optional<Seconds> end_of_roll_call;
   while (!advance(transfers, place)) {
     const Seconds waited = std::chrono::steady_clock::now() - begin;
-    if (waited > timeout_) throw end(place, describe_stall());
+    if (end_of_roll_call && waited > end_of_roll_call) throw end(place, describe_stall());
+    if (!end_of_roll_call && waited > timeout_) {
+      transport_->call_roll();
+      end_of_roll_call = waited + kRollCall;
+    }
     lock.unlock();
     pause(waited, is_background_);
     lock.lock();
@@ -101,14 +102,18 @@ std::string Communicator::describe_disagreement(int peer) const {
                      high, printable(topic_of(second)));
 }
 
+// A rank that is late may itself be waiting for the one that is stuck, which need not be late here.
 std::string Communicator::describe_stall() const {
-  std::vector<int> late;
+  std::vector<int> silent;
   for (int peer = 0; peer < world_.size; ++peer) {
-    if (is_waiting_for(peer)) late.push_back(peer);
+    if (peer != world_.rank && !transport_->has_answered(peer)) silent.push_back(peer);
   }
-  return fmt::format("rank {} stalled: rank {} is {}, and had no answer within the timeout of {} s",
-                     fmt::join(late, " and rank "), world_.rank, topic_of(agendas_[world_.rank]),
-                     timeout_.count());
+  const auto is_late = [&](int peer) { return is_waiting_for(peer); };
+  if (std::ranges::any_of(silent, is_late)) std::erase_if(silent, std::not_fn(is_late));
+  const std::string cause = silent.empty() ? "the transfer is too slow"
+                                           : fmt::format("rank {} stalled", fmt::join(silent, " and rank "));
+  return fmt::format("{}: rank {} is {}, and has waited past the timeout of {} s", cause, world_.rank,
+                     topic_of(agendas_[world_.rank]), timeout_.count());
 }
 
 Error Communicator::end(std::string_view place, std::string_view reason) {

@@ -47,10 +47,6 @@ class Communicator {
   using Seconds = std::chrono::duration<double>;
 
   Communicator(std::unique_ptr<Transport> transport, Seconds timeout);
-  Communicator(const Communicator&) = delete;
-  Communicator& operator=(const Communicator&) = delete;
-  // Any rank that waits for this one is told that it has finished.
-  ~Communicator();
 
   const World& world() const { return world_; }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/ops/collective.h"
 #include "support/error.h"
 
 namespace tilefuse::runtime {
@@ -9,6 +10,14 @@ namespace {
 
 void expect(bool condition, std::string_view fault) {
   if (!condition) fail(ErrorKind::kInvalidPlan, "{}", fault);
+}
+
+std::vector<int64_t> collectives_of(const Plan& plan) {
+  std::vector<int64_t> sequence;
+  for (const Step& step : plan.steps) {
+    if (const std::optional<int64_t> number = ir::sequence_of(step.op)) sequence.push_back(*number);
+  }
+  return sequence;
 }
 
 }  // namespace
@@ -122,6 +131,19 @@ Plan PlanBuilder::finish() && {
     }
   }
   return std::move(plan_);
+}
+
+void check_shards(const Shards& shards) {
+  const auto same_types = [](std::span<const ir::Port> these, std::span<const ir::Port> those) {
+    return std::ranges::equal(these, those, {}, &ir::Port::type, &ir::Port::type);
+  };
+  const Plan& first = shards.front();
+  for (const Plan& other : std::span(shards).subspan(1)) {
+    expect(same_types(first.signature.inputs, other.signature.inputs) &&
+               same_types(first.signature.outputs, other.signature.outputs),
+           "its ranks differ in their inputs or outputs");
+    expect(collectives_of(first) == collectives_of(other), "its ranks differ in their collectives");
+  }
 }
 
 }  // namespace tilefuse::runtime

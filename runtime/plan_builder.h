@@ -33,4 +33,7 @@ class PlanBuilder {
   Plan plan_;
 };
 
+// Throws kInvalidPlan unless the ranks have the same inputs and outputs, and meet at the same collectives.
+void check_shards(const Shards& shards);
+
 }  // namespace tilefuse::runtime

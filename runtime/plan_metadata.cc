@@ -267,13 +267,6 @@ schema::Plan parse_plan(std::string_view bytes) {
   return message;
 }
 
-bool have_same_ports(const ir::Signature& a, const ir::Signature& b) {
-  const auto same = [](const auto& these, const auto& those) {
-    return std::ranges::equal(these, those, {}, &ir::Port::type, &ir::Port::type);
-  };
-  return same(a.inputs, b.inputs) && same(a.outputs, b.outputs);
-}
-
 }  // namespace
 
 std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of) {
@@ -290,11 +283,9 @@ Shards decode_metadata(std::string_view metadata, const SharedBytes& weights,
   const Device& device = find_device(message.target());
   Shards shards;
   shards.push_back(Decoder().decode(message, weights, device));
-  for (const std::string& other : message.other_ranks()) {
+  for (const std::string& other : message.other_ranks())
     shards.push_back(Decoder().decode(parse_plan(other), weights, device));
-    if (!have_same_ports(shards.front().signature, shards.back().signature))
-      fail(ErrorKind::kInvalidPlan, "its ranks differ in their inputs or outputs");
-  }
+  check_shards(shards);
   return shards;
 }
 

@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <condition_variable>
-#include <exception>
 #include <mutex>
 #include <vector>
 
@@ -114,13 +113,17 @@ Stream::Event Stream::enqueue(Task task, Task if_skipped) {
   return event;
 }
 
-void Stream::finish() {
+std::exception_ptr Stream::drain() {
   Timeline& timeline = *timeline_;
   const auto lock = timeline.wait_until([&] { return timeline.completed == timeline.enqueued; });
-  if (!timeline.is_failing.exchange(false)) return;
-  const std::exception_ptr exception = timeline.failures.back().exception;
+  if (!timeline.is_failing.exchange(false)) return nullptr;
+  std::exception_ptr exception = timeline.failures.back().exception;
   if (timeline_.use_count() == 1) timeline.failures.clear();  // No event is left to ask for them.
-  std::rethrow_exception(exception);
+  return exception;
+}
+
+void Stream::finish() {
+  if (const std::exception_ptr exception = drain()) std::rethrow_exception(exception);
 }
 
 }  // namespace tilefuse::runtime

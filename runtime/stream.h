@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -9,7 +10,7 @@
 namespace tilefuse::runtime {
 
 // Runs tasks in order on a thread of its own, which may block, as no TBB task may. Once a task has failed,
-// the later ones are skipped and fail alike, until `finish` has reported it. So no waiter ever hangs.
+// the later ones are skipped and fail alike, until `drain` has reported it. So no waiter ever hangs.
 class Stream {
  public:
   struct Timeline;
@@ -35,7 +36,9 @@ class Stream {
 
   // One thread at a time may call these. `if_skipped` runs in the task's place, and may not throw.
   Event enqueue(Task task, Task if_skipped = {});
-  // Waits for all tasks, and throws the first failure since the last call.
+  // Waits for all tasks, and gives the first failure since the last call, if there was one.
+  std::exception_ptr drain();
+  // The same, but throws it.
   void finish();
 
  private:

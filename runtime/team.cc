@@ -10,6 +10,7 @@
 namespace tilefuse::runtime {
 namespace {
 
+constexpr int kMaxThreads = 4096;
 // Long enough to bridge the gap between two runs of a loop.
 constexpr std::chrono::microseconds kPatience{200};
 
@@ -54,6 +55,10 @@ Team::Team(const std::shared_ptr<const Shards>& shards, const Device& device, co
 
 void Team::add_member(const std::shared_ptr<const Shards>& shards, const Device& device,
                       const QueueOptions& options) {
+  if (options.threads < 0 || options.threads > kMaxThreads) {
+    fail(ErrorKind::kInvalidArgument, "the number of threads is {}, but must be from 0 to {}",
+         options.threads, kMaxThreads);
+  }
   const Plan& plan = shard_of(*shards, options.communicator->world().rank);
   Member& member = members_.emplace_back(options.communicator);
   member.session = std::make_unique<Session>(std::shared_ptr<const Plan>(shards, &plan), device, options);

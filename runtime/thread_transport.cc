@@ -21,10 +21,16 @@ struct alignas(kAlignment) Channel {
   bool has_message() const { return sent.load() != taken.load(); }
 };
 
+struct alignas(kAlignment) Presence {
+  std::atomic<bool> has_answered;
+  std::atomic<bool> has_finished;
+};
+
 struct Switchboard {
-  explicit Switchboard(size_t ranks) : channels(ranks * ranks) {}
+  explicit Switchboard(size_t count) : channels(count * count), ranks(count) {}
 
   std::vector<Channel> channels;
+  std::vector<Presence> ranks;
   std::once_flag first_to_leave;
   std::string reason;
   std::atomic<bool> is_broken;
@@ -34,6 +40,9 @@ class ThreadTransport final : public Transport {
  public:
   ThreadTransport(std::shared_ptr<Switchboard> board, int rank, int size)
       : board_(std::move(board)), rank_(rank), size_(size), targets_(size) {}
+  ThreadTransport(const ThreadTransport&) = delete;
+  ThreadTransport& operator=(const ThreadTransport&) = delete;
+  ~ThreadTransport() override { board_->ranks[rank_].has_finished = true; }
 
   World world() const override { return {.rank = rank_, .size = size_, .core_sharers = size_}; }
 
@@ -46,9 +55,13 @@ class ThreadTransport final : public Transport {
   void receive(int peer, std::span<std::byte> bytes) override { targets_[peer] = bytes; }
 
   std::optional<std::string> poll() override {
+    board_->ranks[rank_].has_answered.store(true, std::memory_order_relaxed);
     for (int peer = 0; peer < size_; ++peer) {
       Channel& in = channel(peer, rank_);
       std::optional<std::span<std::byte>>& target = targets_[peer];
+      // A rank that was ended by a failure has announced it first.
+      if (target && board_->ranks[peer].has_finished && !board_->is_broken)
+        return fmt::format("rank {} has finished, but rank {} still waits for it", peer, rank_);
       if (!target || !in.has_message()) continue;
       const std::scoped_lock lock(in.copying);
       if (board_->is_broken) break;
@@ -64,6 +77,11 @@ class ThreadTransport final : public Transport {
 
   bool is_sending(int peer) const override { return channel(rank_, peer).has_message(); }
   bool is_receiving(int peer) const override { return targets_[peer].has_value(); }
+
+  void call_roll() override {
+    for (Presence& rank : board_->ranks) rank.has_answered = false;
+  }
+  bool has_answered(int peer) const override { return board_->ranks[peer].has_answered; }
 
   void leave(const std::string& reason) override {
     std::call_once(board_->first_to_leave, [&] {

@@ -21,7 +21,7 @@ struct World {
 class Transport {
  public:
   // To each peer. There is at most one receive from each.
-  static constexpr size_t kMaxPendingSends = 4;
+  static constexpr size_t kMaxPendingSends = 2;
 
   virtual ~Transport() = default;
 
@@ -34,6 +34,10 @@ class Transport {
   virtual std::optional<std::string> poll() = 0;
   virtual bool is_sending(int peer) const = 0;
   virtual bool is_receiving(int peer) const = 0;
+
+  // Finds the ranks that are not stuck: one answers a roll call as soon as it polls.
+  virtual void call_roll() = 0;
+  virtual bool has_answered(int peer) const = 0;
 
   // Drops all transfers, and tells the others why. It is the last call.
   virtual void leave(const std::string& reason) = 0;

@@ -34,7 +34,7 @@ class Queue final : public runtime::Queue {
   std::unique_ptr<runtime::Kernel> load(const runtime::Plan& plan, const runtime::Step& step) override {
     const KernelContext context{plan, step, simd_, workers_.count()};
     if (!ir::is_collective(step.op)) return std::make_unique<LocalStep>(context);
-    return (step.op.as<ir::AllGather>() ? make_all_gather : make_all_reduce)(context, peers_, ++collectives_);
+    return (step.op.as<ir::AllGather>() ? make_all_gather : make_all_reduce)(context, peers_);
   }
 
   void prepare(Kernels kernels) override {
@@ -59,7 +59,6 @@ class Queue final : public runtime::Queue {
   Peers peers_;
   Workers workers_;
   GrowingBuffer staging_;
-  int64_t collectives_ = 0;
 };
 
 }  // namespace

@@ -21,10 +21,21 @@ using namespace std::chrono_literals;
 
 enum Tag { kData, kNotice };
 
+// What may come from any rank at any time. It is short enough to be sent without waiting for the receiver.
+struct Notice {
+  enum Kind { kRollCall, kAnswer, kFailure };
+
+  Kind kind;
+  int rank;
+  std::array<char, 2000> reason{};
+};
+
 // The state of MPI in this process. The mutex lets it run at MPI_THREAD_SERIALIZED, which is faster.
 struct Library {
   std::mutex mutex;
-  bool has_failed = false;
+  // Why a rank has left. MPI cannot call off a transfer that is under way, and would go on with it into
+  // memory that has been freed. So from then on it is not called again, on any transport.
+  std::optional<std::string> failure;
 };
 
 Library& library() {
@@ -38,10 +49,12 @@ bool is_finalized() {
   return finalized != 0;
 }
 
+bool is_usable() { return !library().failure && !is_finalized(); }
+
 // After a failure MPI_Finalize could wait for ever. mpirun then ends the job as soon as one process exits,
 // so the others get a moment to print their messages.
 void shut_down() {
-  if (library().has_failed) {
+  if (library().failure) {
     std::this_thread::sleep_for(100ms);
   } else if (!is_finalized()) {
     MPI_Finalize();
@@ -53,7 +66,7 @@ std::string start_up() {
   int is_started = 0;
   int level = MPI_THREAD_SINGLE;
   MPI_Initialized(&is_started);
-  if (is_finalized()) return "it has been finalized";
+  if (!is_usable()) return library().failure.value_or("it has been finalized");
   if (is_started) {
     MPI_Query_thread(&level);
   } else if (MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level) == MPI_SUCCESS) {
@@ -93,7 +106,9 @@ class MpiTransport final : public runtime::Transport {
     MPI_Comm_dup(MPI_COMM_WORLD, &all_);
     world_ = survey(all_);
     MPI_Comm_set_errhandler(all_, MPI_ERRORS_RETURN);
-    pending_.resize(world_.size);
+    peers_.resize(world_.size);
+    for (const auto kind : {Notice::kRollCall, Notice::kAnswer, Notice::kFailure})
+      outgoing_[kind] = {kind, world_.rank};
     const size_t most = world_.size * (kMaxPendingSends + 1) + 1;
     requests_.reserve(most);
     counters_.reserve(most);
@@ -105,70 +120,73 @@ class MpiTransport final : public runtime::Transport {
   MpiTransport& operator=(const MpiTransport&) = delete;
   ~MpiTransport() override {
     const std::scoped_lock lock(library().mutex);
-    if (!is_finalized()) drop_requests();
+    if (!is_usable()) return;
+    drop_requests();
+    MPI_Comm_free(&all_);
   }
 
   runtime::World world() const override { return world_; }
 
   void send(int peer, std::span<const std::byte> bytes) override {
     const std::scoped_lock lock(library().mutex);
-    if (is_finalized()) return;  // A goodbye may outlive the host's MPI.
     in_pieces(bytes, [&](const std::byte* data, int size) {
-      return MPI_Isend(data, size, MPI_BYTE, peer, kData, all_, add_request(pending_[peer].sends));
+      return MPI_Isend(data, size, MPI_BYTE, peer, kData, all_, add_request(peers_[peer].sends));
     });
   }
 
   void receive(int peer, std::span<std::byte> bytes) override {
     const std::scoped_lock lock(library().mutex);
     in_pieces(bytes, [&](std::byte* data, int size) {
-      return MPI_Irecv(data, size, MPI_BYTE, peer, kData, all_, add_request(pending_[peer].receives));
+      return MPI_Irecv(data, size, MPI_BYTE, peer, kData, all_, add_request(peers_[peer].receives));
     });
   }
 
   std::optional<std::string> poll() override {
     const std::scoped_lock lock(library().mutex);
+    if (!is_usable()) return library().failure.value_or("MPI has been finalized");
     advance();
-    if (pending_notices_ == 0) return notice_.data();
-    return error_;
+    return failure_;
   }
 
-  bool is_sending(int peer) const override { return pending_[peer].sends > 0; }
-  bool is_receiving(int peer) const override { return pending_[peer].receives > 0; }
+  bool is_sending(int peer) const override { return peers_[peer].sends > 0; }
+  bool is_receiving(int peer) const override { return peers_[peer].receives > 0; }
+
+  void call_roll() override {
+    const std::scoped_lock lock(library().mutex);
+    for (Peer& peer : peers_) peer.has_answered = false;
+    if (is_usable()) tell_all(Notice::kRollCall);
+  }
+  bool has_answered(int peer) const override { return peers_[peer].has_answered; }
 
   // Every rank that learns of a failure repeats it to all. So a rank that has heard it from each of the
   // others knows that they are all about to report it, and need not wait any longer for them.
   void leave(const std::string& reason) override {
     const std::scoped_lock lock(library().mutex);
-    library().has_failed = true;
-    reason_ = reason.substr(0, notice_.size() - 1);
-    for (int peer = 0; peer < world_.size; ++peer) {
-      if (peer == world_.rank) continue;
-      MPI_Isend(reason_.c_str(), static_cast<int>(reason_.size() + 1), MPI_CHAR, peer, kNotice, all_,
-                add_request(pending_[peer].sends));
-    }
+    if (!is_usable()) return;
+    library().failure = reason;
+    auto& text = outgoing_[Notice::kFailure].reason;
+    reason.copy(text.data(), text.size() - 1);
+    tell_all(Notice::kFailure);
     const auto deadline = std::chrono::steady_clock::now() + 1s;
-    for (int heard = 0; heard + 1 < world_.size && std::chrono::steady_clock::now() < deadline;) {
+    do {
       advance();
-      if (pending_notices_ > 0) {
-        std::this_thread::sleep_for(100us);
-      } else if (++heard + 1 < world_.size) {
-        listen();
-      }
-    }
+      std::this_thread::sleep_for(100us);
+    } while (failures_heard_ + 1 < world_.size && std::chrono::steady_clock::now() < deadline);
     drop_requests();
   }
 
  private:
-  struct Pending {
-    int sends = 0;
+  struct Peer {
+    int sends = 0;  // Pending, as are the receives.
     int receives = 0;
+    bool has_answered = false;
   };
 
   // MPI counts in int.
   template <class Byte>
   void in_pieces(std::span<Byte> bytes, const auto& start) {
     constexpr size_t kLongest = size_t{1} << 30;
-    for (size_t offset = 0; offset < bytes.size(); offset += kLongest)
+    for (size_t offset = 0; offset < bytes.size() && is_usable(); offset += kLongest)
       check(start(bytes.data() + offset, static_cast<int>(std::min(kLongest, bytes.size() - offset))));
   }
 
@@ -178,11 +196,34 @@ class MpiTransport final : public runtime::Transport {
   }
 
   void listen() {
-    check(MPI_Irecv(notice_.data(), static_cast<int>(notice_.size()), MPI_CHAR, MPI_ANY_SOURCE, kNotice, all_,
-                    add_request(pending_notices_)));
+    check(MPI_Irecv(&incoming_, sizeof incoming_, MPI_BYTE, MPI_ANY_SOURCE, kNotice, all_,
+                    add_request(listening_)));
+  }
+
+  void tell(int peer, Notice::Kind kind) {
+    check(MPI_Isend(&outgoing_[kind], sizeof(Notice), MPI_BYTE, peer, kNotice, all_, add_request(telling_)));
+  }
+
+  void tell_all(Notice::Kind kind) {
+    for (int peer = 0; peer < world_.size; ++peer) {
+      if (peer != world_.rank) tell(peer, kind);
+    }
   }
 
   void advance() {
+    collect_finished();
+    if (listening_ > 0) return;
+    switch (incoming_.kind) {
+      case Notice::kRollCall: tell(incoming_.rank, Notice::kAnswer); break;
+      case Notice::kAnswer: peers_[incoming_.rank].has_answered = true; break;
+      case Notice::kFailure:
+        ++failures_heard_;
+        if (!failure_) failure_ = incoming_.reason.data();
+    }
+    listen();
+  }
+
+  void collect_finished() {
     int count = 0;
     finished_.resize(requests_.size());
     check(MPI_Testsome(static_cast<int>(requests_.size()), requests_.data(), &count, finished_.data(),
@@ -199,7 +240,6 @@ class MpiTransport final : public runtime::Transport {
     counters_.resize(kept);
   }
 
-  // Open MPI cancels receives only, so a last send still goes out.
   void drop_requests() {
     for (MPI_Request& request : requests_) {
       if (request == MPI_REQUEST_NULL) continue;
@@ -211,25 +251,27 @@ class MpiTransport final : public runtime::Transport {
   }
 
   void check(int status) {
-    if (status == MPI_SUCCESS || error_) return;
+    if (status == MPI_SUCCESS || failure_) return;
     std::array<char, MPI_MAX_ERROR_STRING> text{};
     int length = 0;
     MPI_Error_string(status, text.data(), &length);
-    error_ = "rank " + std::to_string(world_.rank) + " lost its connection: " + text.data();
+    failure_ = "rank " + std::to_string(world_.rank) + " lost its connection: " + text.data();
   }
 
   MPI_Comm all_ = MPI_COMM_NULL;
   runtime::World world_;
-  std::vector<Pending> pending_;  // For each peer.
-  int pending_notices_ = 0;
+  std::vector<Peer> peers_;
+  std::optional<std::string> failure_;
+  int failures_heard_ = 0;
+
+  Notice incoming_{};
+  std::array<Notice, 3> outgoing_{};  // By kind.
+  int listening_ = 0;
+  int telling_ = 0;
 
   std::vector<MPI_Request> requests_;
   std::vector<int*> counters_;  // For each request, the one above that counts it.
   std::vector<int> finished_;
-
-  std::array<char, 2048> notice_{};  // Short enough to be sent without waiting for the receiver.
-  std::string reason_;
-  std::optional<std::string> error_;
 };
 
 }  // namespace

@@ -1,9 +1,7 @@
 #include "backend/schedule/placement.h"
 
-#include <algorithm>
-
-#include "ir/ops/collective.h"
 #include "ir/ops/views.h"
+#include "ir/order.h"
 
 namespace tilefuse::schedule {
 namespace {
@@ -21,16 +19,6 @@ ir::Axes best_axis_order(const Value& result) {
              : row_major;
 }
 
-ir::Values collectives_in_sequence(const ir::Graph& graph) {
-  ir::Values results;
-  for (const ir::Node* node : graph.sorted_nodes()) {
-    if (ir::is_collective(node->op())) results.push_back(node->output());
-  }
-  std::ranges::stable_sort(results, {},
-                           [](const Value* result) { return ir::sequence_of(result->producer()->op()); });
-  return results;
-}
-
 class Placer {
  public:
   explicit Placer(ir::Graph& graph) : graph_(graph) {}
@@ -39,7 +27,7 @@ class Placer {
     for (ir::Node* node : graph_.sorted_nodes())
       node->op().is_view() ? place_view(node) : place_results(*node);
     for (uint32_t position = 0; position < graph_.outputs().size(); ++position) place_output(position);
-    placement_.order = graph_.sorted_nodes(collectives_in_sequence(graph_));
+    placement_.order = ir::execution_order(graph_);
     return std::move(placement_);
   }
 

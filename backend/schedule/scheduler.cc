@@ -7,7 +7,6 @@
 #include "ir/ops/collective.h"
 #include "ir/ops/views.h"
 #include "runtime/plan_builder.h"
-#include "support/error.h"
 
 namespace tilefuse::schedule {
 namespace {
@@ -95,14 +94,6 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const ru
   return std::move(builder).finish();
 }
 
-std::vector<int64_t> order_of_collectives(const runtime::Plan& plan) {
-  std::vector<int64_t> order;
-  for (const runtime::Step& step : plan.steps) {
-    if (const std::optional<int64_t> sequence = ir::sequence_of(step.op)) order.push_back(*sequence);
-  }
-  return order;
-}
-
 }  // namespace
 
 runtime::Shards make_plans(std::vector<ir::Graph> graphs, const runtime::Device& device,
@@ -111,12 +102,9 @@ runtime::Shards make_plans(std::vector<ir::Graph> graphs, const runtime::Device&
   for (const ir::Graph& graph : graphs) total_bytes += constant_bytes(graph.sorted_nodes());
   WeightPool pool(device, options.progress, total_bytes);
   runtime::Shards shards;
-  for (ir::Graph& graph : graphs) {
+  for (ir::Graph& graph : graphs)
     shards.push_back(make_plan(std::move(graph), device, options.tuning, pool, remarks));
-    if (order_of_collectives(shards.back()) != order_of_collectives(shards.front()))
-      fail(ErrorKind::kInternal, "rank {} would run its collectives in another order than rank 0",
-           shards.size() - 1);
-  }
+  runtime::check_shards(shards);
   return shards;
 }
 

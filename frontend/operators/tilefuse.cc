@@ -73,7 +73,8 @@ Results all_reduce(NodeView& node) {
   const std::string name = node.optional_attribute<std::string>("op").value_or("sum");
   if (!known.contains(name))
     fail(ErrorKind::kInvalidModel, "its op is {}, not 'sum', 'max', 'min' or 'prod'", quote(name));
-  return node.add(ir::AllReduce{known.at(name)}, {node.input(0)});
+  return node.add(ir::AllReduce{.reduction = known.at(name), .sequence = node.next_collective()},
+                  {node.input(0)});
 }
 
 }  // namespace

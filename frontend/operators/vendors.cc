@@ -176,7 +176,7 @@ Results trt_mxfp8_dequantize(NodeView& node) {
 
 Results sum_each_over_ranks(NodeView& node) {
   ir::Values sums = node.inputs();
-  for (Value*& value : sums) value = node.add(ir::AllReduce{}, {value});
+  for (Value*& value : sums) value = node.add(ir::AllReduce{.sequence = node.next_collective()}, {value});
   return sums;
 }
 

@@ -18,13 +18,13 @@ struct CommunicatorOptions {
 ///
 /// All ranks must make the same runs and calls in the same order, each from one thread at a time. If they
 /// do not, or one fails or stalls, they all get an Error of kind kRankFailure that names the rank and the
-/// cause. The communicator then stays broken, and under MPI the process should exit.
+/// cause. The communicator then stays broken, and under MPI the process may make no MPI call but MPI_Abort.
 class Communicator {
  public:
   /// One for each of `ranks` threads of this process, from 1 to 256.
   static std::vector<Communicator> for_threads(int ranks, const CommunicatorOptions& options = {});
   /// This process's, among all those of its MPI job, each of which must make this call. It starts MPI,
-  /// unless the program has, with at least MPI_THREAD_SERIALIZED.
+  /// unless the program has, with at least MPI_THREAD_SERIALIZED. MPI gives this call no timeout.
   static Communicator for_mpi(const CommunicatorOptions& options = {});
   /// Whether mpirun, or another launcher that speaks PMIx, has started this process.
   static bool is_under_launcher();
@@ -37,7 +37,7 @@ class Communicator {
   /// Every rank's bytes, in rank order.
   std::vector<std::string> all_gather(std::string_view bytes) const;
   /// Tells the others that this rank has failed; sessions do so by themselves. Any thread may call it.
-  /// Gives the error that all ranks get, which is an earlier one if there was one.
+  /// It does not throw, but gives the error that all ranks get, which is an earlier one if there was one.
   Error abort(std::string_view cause) const;
 
  private:

@@ -18,7 +18,7 @@ struct SessionOptions {
   /// For each rank; 0 shares out the cores. Results have the same bits for any number.
   int threads = 0;
   /// Makes the session one rank of several. Without it, the session runs all the ranks that the plan was
-  /// compiled for, as threads.
+  /// compiled for, as threads. The ranks of a tensor-parallel plan must all be given the same inputs.
   std::optional<Communicator> communicator = std::nullopt;
   /// Lets the ranks run different plans, as for a model that comes as one file for each rank. Only their
   /// collectives must then agree. It has no effect on a tensor-parallel plan.
@@ -28,8 +28,8 @@ struct SessionOptions {
 /// A time that one queue or thread spent on one step.
 struct TraceSpan {
   int rank = 0;
-  std::string track;             ///< Such as "compute queue", "communication queue" or "thread 0".
-  size_t step = 0;               ///< In the report of that rank.
+  std::string track;  ///< "compute queue", "communication queue", "thread 0"… There may be more later.
+  size_t step = 0;    ///< In the report of that rank.
   std::optional<int64_t> chunk;  ///< Of a collective, unless this is the whole step.
   std::chrono::steady_clock::time_point begin;
   std::chrono::steady_clock::time_point end;

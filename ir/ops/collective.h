@@ -13,13 +13,13 @@ struct AllReduce {
   static constexpr size_t operand_count() { return 1; }
   Reduction reduction = Reduction::kSum;
   Program epilogue;
-  // Where each rank has a graph of its own, this ties their collectives together: lower numbers run first.
+  // Counts the collectives from 1, in the order of the model. Ranks whose graphs differ know them by this.
   int64_t sequence = 0;
 
   void fields(this auto& self, const auto& visit) {
     visit("reduction", self.reduction);
     visit("after", self.epilogue);
-    visit_optional(visit, "sequence", self.sequence);
+    visit("sequence", self.sequence);
   }
   static bool takes(ElementType type);
   Types infer(Inference& inference) const;
@@ -57,7 +57,7 @@ struct AllGather {
   void fields(this auto& self, const auto& visit) {
     visit("widths", self.widths);
     visit("rank", self.rank);
-    visit_optional(visit, "sequence", self.sequence);
+    visit("sequence", self.sequence);
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;

@@ -56,9 +56,11 @@ TEST_P(Failures, RanksThatDisagreeOnAWeightRunOnlyIfTheyAllowIt) {
     options.allow_different_plans = true;
     const Plan& plan = is_last(communicator) ? odd : usual;
     EXPECT_EQ(values_of(Session(plan, options).run(ones(1))[0])[0], 2 * GetParam() + 1);
-    communicator.barrier();
-    EXPECT_TRUE(fails([&] { Session(plan, options_for(communicator)).run(ones(1)); }, kRankFailure,
-                      {last_rank(), "another plan"}));
+    const auto insist = [&] {
+      communicator.barrier();  // A slow rank may still be here when the failure comes.
+      Session(plan, options_for(communicator)).run(ones(1));
+    };
+    EXPECT_TRUE(fails(insist, kRankFailure, {last_rank(), "another plan"}));
   });
 }
 
@@ -67,6 +69,36 @@ TEST_P(Failures, DifferentPlansMustStillAgreeOnTheOp) {
   on_threads(GetParam(), [&](const Communicator& communicator) {
     Session session(is_last(communicator) ? odd : usual, {1, communicator, true});
     EXPECT_TRUE(fails([&] { session.run(ones(4)); }, kRankFailure, {last_rank(), "sum", "max"}));
+  });
+}
+
+TEST_P(Failures, DifferentPlansPairTheirCollectivesInTheOrderOfTheirFiles) {
+  const auto model = [](const std::string& last) {
+    return Model(
+        "(float[1] a, float[1] b) => (y) { p = ai.tilefuse.AllReduce(a)  q = ai.tilefuse.AllReduce(b)  "
+        "n = Neg(p)  y = " +
+        last + " }");
+  };
+  const Model usual = model("Add(n, q)"), odd = model("Add(q, n)");
+  const Tensors inputs{tensor_of({1}, {1}), tensor_of({1}, {100})};
+  const std::array plans{usual.compile({.fuse = false}), odd.compile({.fuse = false}), odd.compile()};
+  const std::array references{Reference(usual.path()), Reference(odd.path())};
+  on_threads(GetParam(), [&](const Communicator& communicator) {
+    const auto run = [&](size_t plan) {
+      return values_of(Session(plans[plan], {1, communicator, true}).run(inputs)[0])[0];
+    };
+    EXPECT_EQ(run(is_last(communicator) ? 1 : 0), 99 * GetParam());
+    EXPECT_EQ(run(is_last(communicator) ? 2 : 0), 99 * GetParam());
+    EXPECT_EQ(values_of(references[is_last(communicator) ? 1 : 0].run(inputs, communicator)[0])[0],
+              99 * GetParam());
+  });
+}
+
+TEST_P(Failures, ABadOptionEndsAllRanks) {
+  const Plan plan = reduction();
+  on_threads(GetParam(), [&](const Communicator& communicator) {
+    EXPECT_TRUE(fails([&] { Session(plan, {is_last(communicator) ? -1 : 1, communicator}).run(ones(1)); },
+                      is_last(communicator) ? ErrorKind::kInvalidArgument : kRankFailure, {"threads is -1"}));
   });
 }
 
@@ -110,7 +142,7 @@ TEST_P(Failures, ARankThatHasGoneIsNotWaitedFor) {
   on_threads(GetParam(), [&](const Communicator& communicator) {
     if (is_last(communicator)) return;
     EXPECT_TRUE(fails([&] { Session(plan, options_for(communicator)).run(ones(100'000)); }, kRankFailure,
-                      {last_rank() + " is finished"}));
+                      {last_rank() + " has finished"}));
   });
 }
 

@@ -81,6 +81,17 @@ TEST_F(PlanFile, ANewerFormatIsRefusedByVersion) {
   EXPECT_TRUE(is_refused(bytes, "upgrade"));
 }
 
+// One of them would wait for the other for ever.
+TEST_F(PlanFile, RanksThatDifferInTheirCollectivesAreRefused) {
+  runtime::Shards shards;
+  for (const std::string op : {"ai.tilefuse.AllReduce", "Neg"}) {
+    Model("(float[2] x) => (y) { y = " + op + "(x) }").compile().save(path);
+    shards.push_back(runtime::load_plan(path, api::find_device, false).shards.front());
+  }
+  runtime::save_plan(shards, path);
+  EXPECT_TRUE(fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"differ in their collectives"}));
+}
+
 // The checksum stops accidents. This is for metadata that is wrong although its checksum is right.
 TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
   saved();

@@ -10,8 +10,8 @@ namespace {
 
 class AllGatherStep final : public LoadedStep {
  public:
-  AllGatherStep(const KernelContext& context, Peers& peers, int64_t number)
-      : op_(*context.step.op.as<ir::AllGather>()), peers_(peers), number_(number), parts_(op_.widths.size()) {
+  AllGatherStep(const KernelContext& context, Peers& peers)
+      : op_(*context.step.op.as<ir::AllGather>()), peers_(peers), parts_(op_.widths.size()) {
     if (op_.rank != peers.world().rank || std::ssize(parts_) != peers.world().size)
       fail(ErrorKind::kInvalidPlan, "a step is for rank {} of {}, not for this one", op_.rank, parts_.size());
     meeting_.place = ir::describe(context.step.nodes);
@@ -21,7 +21,7 @@ class AllGatherStep final : public LoadedStep {
     input_ = tensors.inputs[0];
     output_ = tensors.output();
     meeting_.agenda = runtime::Agenda::of(peers_.plan_checksum(), "at collective {}, the gathering of {}[{}]",
-                                          number_, output_.type, fmt::join(output_.shape, ", "));
+                                          op_.sequence, output_.type, fmt::join(output_.shape, ", "));
   }
 
   int64_t staging_bytes() const override { return ir::byte_count(output_.type, output_.shape); }
@@ -54,7 +54,6 @@ class AllGatherStep final : public LoadedStep {
 
   const ir::AllGather& op_;
   Peers& peers_;
-  int64_t number_;
   Meeting meeting_;
   ir::TensorView input_;
   ir::TensorView output_;
@@ -63,8 +62,8 @@ class AllGatherStep final : public LoadedStep {
 
 }  // namespace
 
-std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers, int64_t number) {
-  return std::make_unique<AllGatherStep>(context, peers, number);
+std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers) {
+  return std::make_unique<AllGatherStep>(context, peers);
 }
 
 }  // namespace tilefuse::cpu

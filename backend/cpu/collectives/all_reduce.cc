@@ -23,8 +23,10 @@ int64_t choose_turns(int64_t bytes, const runtime::World& world) {
 
 class AllReduceStep final : public LoadedStep {
  public:
-  AllReduceStep(const KernelContext& context, Peers& peers, int64_t number)
-      : peers_(peers), number_(number), product_step_(product_of(context.step)) {
+  AllReduceStep(const KernelContext& context, Peers& peers)
+      : peers_(peers),
+        sequence_(ir::sequence_of(context.step.op).value()),
+        product_step_(product_of(context.step)) {
     const runtime::Step& step = context.step;
     const ir::Types types = context.plan.types_of(step.inputs);
     const auto* fused = step.op.as<ir::MatMulAllReduce>();
@@ -47,8 +49,8 @@ class AllReduceStep final : public LoadedStep {
     const int64_t turns = !product_ || peers_.world().size == 1 ? 1 : product_step_->tuning.turns;
     chunks_ = {shape_, turns > 0 ? turns : choose_turns(bytes, peers_.world())};
     meeting_.agenda = runtime::Agenda::of(
-        peers_.plan_checksum(), "at collective {}, the {} of {}[{}] in {} chunk{}", number_, reduction_, type,
-        fmt::join(shape_, ", "), chunks_.count(), chunks_.count() == 1 ? "" : "s");
+        peers_.plan_checksum(), "at collective {}, the {} of {}[{}] in {} chunk{}", sequence_, reduction_,
+        type, fmt::join(shape_, ", "), chunks_.count(), chunks_.count() == 1 ? "" : "s");
 
     packed_offset_ = product_ || epilogue_ ? round_up(bytes, kAlignment) : 0;
     inbox_offset_ = packed_offset_ + round_up(ir::bytes_of(type, chunks_.largest()), kAlignment);
@@ -103,7 +105,7 @@ class AllReduceStep final : public LoadedStep {
       // The queue must be done with this step's memory, and will be at once.
       communicator.set_background(false);
       communicator.abort(error.what());
-      peers_.queue().finish();
+      peers_.queue().drain();
       throw;
     }
     communicator.set_background(false);
@@ -131,7 +133,7 @@ class AllReduceStep final : public LoadedStep {
   }
 
   Peers& peers_;
-  int64_t number_;
+  int64_t sequence_;
   ir::Reduction reduction_;
   ir::Type partial_type_;
   std::optional<runtime::Step> product_step_;
@@ -165,8 +167,8 @@ std::optional<runtime::Step> product_of(const runtime::Step& step) {
   return product;
 }
 
-std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers, int64_t number) {
-  return std::make_unique<AllReduceStep>(context, peers, number);
+std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers) {
+  return std::make_unique<AllReduceStep>(context, peers);
 }
 
 }  // namespace tilefuse::cpu

@@ -1,4 +1,4 @@
-// The steps that need the other ranks. `number` counts them through the plan, from 1.
+// The steps that need the other ranks.
 #pragma once
 
 #include "backend/cpu/collectives/peers.h"
@@ -7,8 +7,8 @@
 namespace tilefuse::cpu {
 
 // For AllReduce and MatMulAllReduce.
-std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers, int64_t number);
-std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers, int64_t number);
+std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers);
+std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers);
 
 // The matmul of a MatMulAllReduce, as if it were a step of its own.
 std::optional<runtime::Step> product_of(const runtime::Step& step);
