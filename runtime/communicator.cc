@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 #include <thread>
 #include <utility>
@@ -34,8 +35,12 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, Seconds timeout
     : world_(transport->world()),
       timeout_(timeout),
       transport_(std::move(transport)),
-      agendas_(world_.size),
-      has_agreed_(world_.size) {}
+      openings_(world_.size) {
+  for (int peer = 0; peer < world_.size; ++peer) {
+    openings_[peer].out.resize(transport_->short_length(peer));
+    openings_[peer].in.resize(transport_->short_length(peer));
+  }
+}
 
 void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> transfers,
                             std::string_view place) {
@@ -60,14 +65,20 @@ void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> tran
 }
 
 void Communicator::start(const Agenda& agenda, std::span<const Transfer> transfers) {
-  agendas_[world_.rank] = agenda;
+  agenda_ = agenda;
   // Each rank starts with its right-hand neighbour, so that they do not all call on rank 0 first.
   for (int distance = 1; distance < world_.size; ++distance) {
     const int peer = (world_.rank + distance) % world_.size;
-    has_agreed_[peer] = false;
-    transport_->send(peer, std::as_bytes(std::span(&agendas_[world_.rank], 1)));
-    if (!transfers[peer].out.empty()) transport_->send(peer, transfers[peer].out);
-    transport_->receive(peer, std::as_writable_bytes(std::span(&agendas_[peer], 1)));
+    Opening& opening = openings_[peer];
+    opening.has_agreed = false;
+    transport_->receive(peer, opening.in);
+
+    const std::span<const std::byte> data = transfers[peer].out;
+    const size_t enclosed = std::min(data.size(), opening.room());
+    std::memcpy(opening.out.data(), &agenda, sizeof agenda);
+    std::copy_n(data.data(), enclosed, opening.out.data() + sizeof agenda);
+    transport_->send(peer, std::span(opening.out).first(sizeof agenda + enclosed));
+    if (enclosed < data.size()) transport_->send(peer, data.subspan(enclosed));
   }
 }
 
@@ -76,24 +87,33 @@ bool Communicator::advance(std::span<const Transfer> transfers, std::string_view
     throw end("", *reason);
   bool is_done = true;
   for (int peer = 0; peer < world_.size; ++peer) {
-    if (peer != world_.rank && !has_agreed_[peer] && !transport_->is_receiving(peer)) {
-      if (agendas_[peer] != agendas_[world_.rank]) throw end(place, describe_disagreement(peer));
-      has_agreed_[peer] = true;
-      if (!transfers[peer].in.empty()) transport_->receive(peer, transfers[peer].in);
-    }
+    if (peer == world_.rank) continue;
+    if (!openings_[peer].has_agreed && !transport_->is_receiving(peer))
+      accept(peer, transfers[peer].in, place);
     is_done &= !is_waiting_for(peer);
   }
   return is_done;
+}
+
+void Communicator::accept(int peer, std::span<std::byte> data, std::string_view place) {
+  Opening& opening = openings_[peer];
+  Agenda theirs;
+  std::memcpy(&theirs, opening.in.data(), sizeof theirs);
+  if (theirs != agenda_) throw end(place, describe_disagreement(peer, theirs));
+  opening.has_agreed = true;
+  const size_t enclosed = std::min(data.size(), opening.room());
+  if (enclosed < data.size()) transport_->receive(peer, data.subspan(enclosed));
+  std::copy_n(opening.in.data() + sizeof theirs, enclosed, data.data());
 }
 
 bool Communicator::is_waiting_for(int peer) const {
   return transport_->is_receiving(peer) || transport_->is_sending(peer);
 }
 
-std::string Communicator::describe_disagreement(int peer) const {
+std::string Communicator::describe_disagreement(int peer, const Agenda& theirs) const {
   const auto [low, high] = std::minmax(world_.rank, peer);
-  const Agenda& first = agendas_[low];
-  const Agenda& second = agendas_[high];
+  const Agenda& first = peer == low ? theirs : agenda_;
+  const Agenda& second = peer == low ? agenda_ : theirs;
   if (first.plan != second.plan && first.plan != Agenda::kAnyPlan && second.plan != Agenda::kAnyPlan)
     return fmt::format("the ranks disagree: rank {} runs another plan than rank {}", high, low);
   if (topic_of(first) == topic_of(second))
@@ -113,7 +133,7 @@ std::string Communicator::describe_stall() const {
   const std::string cause = silent.empty() ? "the transfer is too slow"
                                            : fmt::format("rank {} stalled", fmt::join(silent, " and rank "));
   return fmt::format("{}: rank {} is {}, and has waited past the timeout of {} s", cause, world_.rank,
-                     topic_of(agendas_[world_.rank]), timeout_.count());
+                     topic_of(agenda_), timeout_.count());
 }
 
 Error Communicator::end(std::string_view place, std::string_view reason) {

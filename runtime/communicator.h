@@ -67,11 +67,21 @@ class Communicator {
   void reconnect(std::unique_ptr<Transport> transport);
 
  private:
+  // An exchange opens with one short message each way: the agenda, and as much of the data as fits.
+  struct Opening {
+    std::vector<std::byte> out;
+    std::vector<std::byte> in;
+    bool has_agreed = false;
+
+    size_t room() const { return out.size() - sizeof(Agenda); }
+  };
+
   // Each of these needs the mutex.
   void start(const Agenda& agenda, std::span<const Transfer> transfers);
   bool advance(std::span<const Transfer> transfers, std::string_view place);
+  void accept(int peer, std::span<std::byte> data, std::string_view place);
   bool is_waiting_for(int peer) const;
-  std::string describe_disagreement(int peer) const;
+  std::string describe_disagreement(int peer, const Agenda& theirs) const;
   std::string describe_stall() const;
   Error end(std::string_view place, std::string_view reason);
 
@@ -83,8 +93,8 @@ class Communicator {
   std::unique_ptr<Transport> transport_;
   std::optional<std::string> failure_;
   bool is_exchanging_ = false;
-  std::vector<Agenda> agendas_;  // Of each rank, for the current exchange.
-  std::vector<bool> has_agreed_;
+  Agenda agenda_;
+  std::vector<Opening> openings_;  // For each rank.
 };
 
 // Runs `body`. If that fails, so do the other ranks, if there are any, which would else wait for this one.

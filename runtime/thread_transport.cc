@@ -45,6 +45,7 @@ class ThreadTransport final : public Transport {
   ~ThreadTransport() override { board_->ranks[rank_].has_finished = true; }
 
   World world() const override { return {.rank = rank_, .size = size_, .core_sharers = size_}; }
+  size_t short_length(int /*peer*/) const override { return 1024; }
 
   void send(int peer, std::span<const std::byte> bytes) override {
     Channel& out = channel(rank_, peer);
@@ -66,7 +67,7 @@ class ThreadTransport final : public Transport {
       const std::scoped_lock lock(in.copying);
       if (board_->is_broken) break;
       const std::span<const std::byte> message = in.messages[in.taken % kMaxPendingSends];
-      if (message.size() != target->size())
+      if (message.size() > target->size())
         return fmt::format("rank {} sent {} bytes in place of {}", peer, message.size(), target->size());
       std::ranges::copy(message, target->begin());
       target.reset();

@@ -17,7 +17,7 @@ struct World {
 };
 
 // Calls come from one thread at a time, and none but `leave` blocks. Messages between two ranks keep their
-// order, and are received into exactly their own length.
+// order. One is received into its own length or, if it is a short one, into `short_length`.
 class Transport {
  public:
   // To each peer. There is at most one receive from each.
@@ -26,6 +26,8 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual World world() const = 0;
+  // Up to this length, at least 1024, it is the number of messages that costs more than their bytes.
+  virtual size_t short_length(int peer) const = 0;
 
   // These start a transfer. The bytes belong to it until it has finished, or this rank has left.
   virtual void send(int peer, std::span<const std::byte> bytes) = 0;

@@ -15,7 +15,8 @@ from pathlib import Path
 
 PACKAGES = {"iproute2": ["ip", "tc"], "util-linux": ["unshare", "nsenter", "taskset"]}
 # A link saves up this much while it is idle, and then sends it at once, so it is small next to a message.
-BURST_BYTES = 32 << 10
+# Below TCP's 64 kB, the ranks' cores would have to cut up each packet, which is a network card's work.
+BURST_BYTES = 128 << 10
 
 # `/run/on HOST COMMAND…` runs a command on a host. Open MPI tells nodes apart by their host names.
 # `/run/agent` stands in for ssh, which hands its words to a shell.

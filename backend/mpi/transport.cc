@@ -77,39 +77,32 @@ std::string start_up() {
   return level >= MPI_THREAD_SERIALIZED ? "" : "it must be initialized with at least MPI_THREAD_SERIALIZED";
 }
 
-runtime::World survey(MPI_Comm all) {
-  runtime::World world;
-  MPI_Comm_rank(all, &world.rank);
-  MPI_Comm_size(all, &world.size);
-  MPI_Comm host = MPI_COMM_NULL;
-  int neighbours = 0;
-  MPI_Comm_split_type(all, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
-  MPI_Comm_size(host, &neighbours);
-  world.spans_hosts = neighbours < world.size;
+// A rank on this host.
+struct Neighbour {
+  int rank;
+  cpu_set_t cores;
+};
 
-  cpu_set_t own{};
-  sched_getaffinity(0, sizeof own, &own);
-  std::vector<cpu_set_t> cores(neighbours);
-  MPI_Allgather(&own, sizeof own, MPI_BYTE, cores.data(), sizeof own, MPI_BYTE, host);
+std::vector<Neighbour> find_neighbours(MPI_Comm all, const Neighbour& own) {
+  MPI_Comm host = MPI_COMM_NULL;
+  int count = 0;
+  MPI_Comm_split_type(all, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+  MPI_Comm_size(host, &count);
+  std::vector<Neighbour> neighbours(count);
+  MPI_Allgather(&own, sizeof own, MPI_BYTE, neighbours.data(), sizeof own, MPI_BYTE, host);
   MPI_Comm_free(&host);
-  const auto overlaps = [&](cpu_set_t other) {
-    CPU_AND(&other, &other, &own);
-    return CPU_COUNT(&other) > 0;
-  };
-  world.core_sharers = std::max(1, static_cast<int>(std::ranges::count_if(cores, overlaps)));
-  return world;
+  return neighbours;
 }
 
 class MpiTransport final : public runtime::Transport {
  public:
   MpiTransport() {
     MPI_Comm_dup(MPI_COMM_WORLD, &all_);
-    world_ = survey(all_);
+    survey();
     MPI_Comm_set_errhandler(all_, MPI_ERRORS_RETURN);
-    peers_.resize(world_.size);
     for (const auto kind : {Notice::kRollCall, Notice::kAnswer, Notice::kFailure})
       outgoing_[kind] = {kind, world_.rank};
-    const size_t most = world_.size * (kMaxPendingSends + 1) + 1;
+    const size_t most = size_t{32} * world_.size;  // Enough for any exchange of under 16 GB.
     requests_.reserve(most);
     counters_.reserve(most);
     finished_.reserve(most);
@@ -126,17 +119,19 @@ class MpiTransport final : public runtime::Transport {
   }
 
   runtime::World world() const override { return world_; }
+  // Just under Open MPI's eager limits, past which it asks the receiver before it sends.
+  size_t short_length(int peer) const override { return peers_[peer].is_neighbour ? 4000 : 64000; }
 
   void send(int peer, std::span<const std::byte> bytes) override {
     const std::scoped_lock lock(library().mutex);
-    in_pieces(bytes, [&](const std::byte* data, int size) {
+    in_pieces(peer, bytes, [&](const std::byte* data, int size) {
       return MPI_Isend(data, size, MPI_BYTE, peer, kData, all_, add_request(peers_[peer].sends));
     });
   }
 
   void receive(int peer, std::span<std::byte> bytes) override {
     const std::scoped_lock lock(library().mutex);
-    in_pieces(bytes, [&](std::byte* data, int size) {
+    in_pieces(peer, bytes, [&](std::byte* data, int size) {
       return MPI_Irecv(data, size, MPI_BYTE, peer, kData, all_, add_request(peers_[peer].receives));
     });
   }
@@ -180,14 +175,33 @@ class MpiTransport final : public runtime::Transport {
     int sends = 0;  // Pending, as are the receives.
     int receives = 0;
     bool has_answered = false;
+    bool is_neighbour = false;
   };
 
-  // MPI counts in int.
+  void survey() {
+    MPI_Comm_rank(all_, &world_.rank);
+    MPI_Comm_size(all_, &world_.size);
+    peers_.resize(world_.size);
+    Neighbour own{world_.rank};
+    sched_getaffinity(0, sizeof own.cores, &own.cores);
+    std::vector<Neighbour> neighbours = find_neighbours(all_, own);
+    world_.spans_hosts = neighbours.size() < peers_.size();
+    for (auto& [rank, cores] : neighbours) {
+      peers_[rank].is_neighbour = true;
+      CPU_AND(&cores, &cores, &own.cores);
+      if (rank != own.rank && CPU_COUNT(&cores) > 0) ++world_.core_sharers;
+    }
+  }
+
+  // A few short messages cost less than the round trip of a long one. Beyond that, only MPI's int cuts it up.
   template <class Byte>
-  void in_pieces(std::span<Byte> bytes, const auto& start) {
-    constexpr size_t kLongest = size_t{1} << 30;
-    for (size_t offset = 0; offset < bytes.size() && is_usable(); offset += kLongest)
-      check(start(bytes.data() + offset, static_cast<int>(std::min(kLongest, bytes.size() - offset))));
+  void in_pieces(int peer, std::span<Byte> bytes, const auto& start) {
+    const size_t most_short_pieces = peers_[peer].is_neighbour ? 2 : 8;
+    const size_t piece =
+        bytes.size() <= most_short_pieces * short_length(peer) ? short_length(peer) : 1UZ << 30;
+    if (!is_usable()) return;
+    for (size_t offset = 0; offset < bytes.size(); offset += piece)
+      check(start(bytes.data() + offset, static_cast<int>(std::min(piece, bytes.size() - offset))));
   }
 
   MPI_Request* add_request(int& counter) {

@@ -36,6 +36,6 @@ def test_the_captured_all_reduce_runs_with_and_without_a_launcher(beside):
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 def test_captures_replay_under_mpirun(beside, tmp_path, ranks):
     result = Mpirun(beside("tilefuse_rank_tests"), tmp_path)(
-        ranks, "--gtest_filter=*Replay*", "--gtest_color=no"
+        ranks, "--gtest_filter=*Replay*:Exchanges.*", "--gtest_color=no"
     )
     assert result.stdout.count("[       OK ] EachType/") == 6 * ranks

@@ -98,6 +98,24 @@ INSTANTIATE_TEST_SUITE_P(EachType, ReplayOf,
                          testing::Values(kInt8, kInt32, kInt64, kFloat16, kBfloat16, kFloat32),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
+// The first bytes go with the agenda, and the rest in a few short messages or in one long one.
+TEST(Exchanges, DeliverEveryLengthAroundThoseOfShortMessages) {
+  std::string text(600'000, ' ');
+  for (char& letter : text) letter = static_cast<char>(random_below(256));
+  for (const int ranks : world_sizes()) {
+    on_ranks(ranks, [&](const Communicator& communicator) {
+      for (const int limit : {1024, 4000, 8000, 12'000, 64'000, 576'000}) {
+        for (int length = limit - 130; length <= limit - 126; ++length) {
+          const Strings all =
+              communicator.all_gather(text.substr(communicator.rank(), length + communicator.rank()));
+          for (int rank = 0; rank < ranks; ++rank)
+            EXPECT_TRUE(all[rank] == text.substr(rank, length + rank)) << length;
+        }
+      }
+    });
+  }
+}
+
 class ReplayOfAProduct : public testing::Test {
  protected:
   static constexpr int64_t kRows = 9, kDepth = 40, kColumns = 330;

@@ -16,25 +16,29 @@ template <class T>
 using Wrapping =
     std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
 
+// Which of two NaNs a sum gives is up to the order in which the compiler has put the operands.
 template <class T>
-void accumulate(ir::Reduction reduction, T* __restrict total, const T* __restrict next, int64_t count) {
-  const auto fold = [&](auto function) {
-    for (int64_t i = 0; i < count; ++i) total[i] = static_cast<T>(function(total[i], next[i]));
+T with_one_nan(T value) {
+  if constexpr (std::is_floating_point_v<T>)
+    return __builtin_isnan(value) ? std::numeric_limits<T>::quiet_NaN() : value;
+  return value;
+}
+
+// `out` may be either operand.
+template <class T>
+void apply(ir::Reduction reduction, const T* left, const T* right, int64_t count, T* out) {
+  const auto with = [=](auto function) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < count; ++i) out[i] = with_one_nan(static_cast<T>(function(left[i], right[i])));
   };
   // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself, and it wins.
   switch (reduction) {
-    case ir::Reduction::kProduct: return fold([](Wrapping<T> a, Wrapping<T> b) { return a * b; });
-    case ir::Reduction::kMin: return fold([](T a, T b) { return (b < a) | (b != b) ? b : a; });
-    case ir::Reduction::kMax: return fold([](T a, T b) { return (b > a) | (b != b) ? b : a; });
-    default: return fold([](Wrapping<T> a, Wrapping<T> b) { return a + b; });
+    case ir::Reduction::kProduct: return with([](Wrapping<T> a, Wrapping<T> b) { return a * b; });
+    case ir::Reduction::kMin: return with([](T a, T b) { return (b < a) | (b != b) ? b : a; });
+    case ir::Reduction::kMax: return with([](T a, T b) { return (b > a) | (b != b) ? b : a; });
+    default: return with([](Wrapping<T> a, Wrapping<T> b) { return a + b; });
   }
   // NOLINTEND(misc-redundant-expression)
-}
-
-// Which of two NaNs a sum gives is up to the order in which the compiler has put the operands.
-void unify_nans(float* values, int64_t count) {
-  for (int64_t i = 0; i < count; ++i)
-    values[i] = __builtin_isnan(values[i]) ? std::numeric_limits<float>::quiet_NaN() : values[i];
 }
 
 template <class T>
@@ -49,19 +53,19 @@ void combine_as(ir::Reduction reduction, ElementType type, std::span<const std::
   alignas(kAlignment) std::array<T, kBlock> widened;
   for (int64_t first = 0; first < count; first += kBlock) {
     const int64_t size = std::min(kBlock, count - first);
-    const auto read = [&](const std::byte* part) {
+    const auto read = [&](const std::byte* part, T* buffer) -> const T* {
       if (!is_half) return reinterpret_cast<const T*>(part) + first;
-      simd.load(row_at(part).at(0, first), 1, size, reinterpret_cast<float*>(widened.data()), kBlock);
-      return static_cast<const T*>(widened.data());
+      simd.load(row_at(part).at(0, first), 1, size, reinterpret_cast<float*>(buffer), kBlock);
+      return buffer;
     };
-    std::copy_n(read(parts.front()), size, total.data());
-    for (const std::byte* part : parts.subspan(1)) accumulate(reduction, total.data(), read(part), size);
-    if constexpr (std::is_same_v<T, float>) unify_nans(total.data(), size);
-    if (is_half) {
-      simd.store(reinterpret_cast<const float*>(total.data()), kBlock, 1, size, row_at(result).at(0, first));
-    } else {
-      std::copy_n(total.data(), size, reinterpret_cast<T*>(result) + first);
+    const T* so_far = read(parts.front(), total.data());
+    for (size_t next = 1; next < parts.size(); ++next) {
+      T* out = is_half || next + 1 < parts.size() ? total.data() : reinterpret_cast<T*>(result) + first;
+      apply(reduction, so_far, read(parts[next], widened.data()), size, out);
+      so_far = out;
     }
+    if (is_half)
+      simd.store(reinterpret_cast<const float*>(so_far), kBlock, 1, size, row_at(result).at(0, first));
   }
 }
 

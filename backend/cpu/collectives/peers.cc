@@ -34,9 +34,9 @@ runtime::Stream& Peers::queue() {
   return queue_ ? *queue_ : queue_.emplace(std::chrono::microseconds(0));
 }
 
-// Two ranks send the same amount either way.
+// Two ranks send the same amount either way, so between hosts they only save a round trip.
 bool Peers::sends_whole(int64_t bytes) const {
-  return world().size == 2 || bytes <= kMostForOneRound / (world().size - 1);
+  return (world().size == 2 && world().spans_hosts) || bytes <= kMostForOneRound / (world().size - 1);
 }
 
 int64_t Peers::inbox_bytes(ElementType type, int64_t count) const {
