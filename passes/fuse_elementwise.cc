@@ -32,10 +32,13 @@ struct Fusible {
   Program program;
   std::function<ir::Op(Program)> with_program;
 
+  bool reads_finished_tensor = false;  // If not, the program runs on the main computation's float sums.
+
   bool is_elementwise() const { return operands.empty(); }
   // An int32 result of narrower operands is a product of codes, which a program may cast to float.
   bool sums_in_lanes() const {
-    return is_elementwise() || ir::is_float32_or_half(own_type) || own_type != operands[0]->element();
+    return is_elementwise() || reads_finished_tensor || ir::is_float32_or_half(own_type) ||
+           own_type != operands[0]->element();
   }
 };
 
@@ -53,7 +56,8 @@ std::optional<Fusible> as_host(const Node& node) {
                  [copy = *op](Program program) mutable {
                    copy.epilogue = std::move(program);
                    return ir::Op(copy);
-                 }};
+                 },
+                 std::is_same_v<T, ir::AllReduce>};
 }
 
 std::optional<Fusible> as_fusible(const Node* node) {

@@ -248,3 +248,13 @@ def test_no_fuse_keeps_the_two_steps_apart(build, random):
 def test_a_bad_number_of_turns_gives_status_2(build, random, turns):
     model = build(FUSED, {"x": normal(random, (2, 8)), "w": normal(random, (8, 8))})
     assert "--comm-turns" in model.refusal("--comm-turns", turns, status=2)
+
+
+def test_an_exact_integer_sum_is_scaled_in_the_same_step(build, random, threads):
+    xs = random.integers(0, 256, (3, 5, 64), np.uint8)
+    tensors = {"x": xs[0], "w": random.integers(-128, 128, (64, 20), np.int8), "scale": np.float32(0.25)}
+    nodes = "p = MatMulInteger(x, w) s = ai.tilefuse.AllReduce(p) f = Cast<to = 1>(s) y = Mul(f, scale)"
+    model = build(nodes, tensors)
+    assert [step["op"] for step in model.inspect()["steps"]] == ["MatMulAllReduce"]
+    expected = (xs.sum(0, np.int32) @ tensors["w"]).astype(np.float32) / 4
+    assert_same_bits(model.run_together(threads, [{"x": x} for x in xs]), expected)

@@ -220,3 +220,11 @@ def test_a_process_stalls_past_the_deadline(interrupt, ranks):
 
 def test_a_process_is_killed(interrupt):
     assert_told(interrupt(3, signal.SIGKILL, status=128 + signal.SIGKILL), "rank 1")
+
+
+def test_a_sharded_plan_needs_the_same_inputs_on_all_ranks(build, random, refused):
+    tensors = {"x": normal(random, (2, 8)), "up": normal(random, (8, 48)), "down": normal(random, (48, 8))}
+    model = build(MLP, tensors)
+    model.compile("--tensor-parallel", 3)
+    inputs = model.rank_flags([{}, {}, {"x": tensors["x"] + 1}])
+    refused(3, ["model.plan", *inputs], "same inputs", "'x'", "on rank 2")
