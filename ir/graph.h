@@ -92,8 +92,8 @@ const T* Value::producer_as() const {
 class Graph {
  public:
   Graph() = default;
-  Graph(Graph&&) = default;
-  Graph& operator=(Graph&&) = default;
+  Graph(Graph&&) noexcept = default;
+  Graph& operator=(Graph&&) noexcept = default;
 
   Signature& signature() { return signature_; }
   const Signature& signature() const { return signature_; }

@@ -32,8 +32,8 @@ add_library(tilefuse_cpu STATIC
   kernels/selection.cc
 )
 target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE TBB::tbb)
-# At -O2, GCC leaves loops of unknown length scalar.
-set_source_files_properties(collectives/combine.cc PROPERTIES COMPILE_OPTIONS "-ftree-vectorize;-fvect-cost-model=dynamic")
+# Only for the pragma that has a loop vectorized: no OpenMP runtime is used.
+set_source_files_properties(collectives/combine.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 # Prefetching for a write. x86-64 processors that lack the instruction treat it as a no-op.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(tilefuse_cpu PRIVATE -mprfchw)

@@ -28,14 +28,14 @@ T with_one_nan(T value) {
 template <class T>
 void apply(ir::Reduction reduction, const T* left, const T* right, int64_t count, T* out) {
   const auto with = [=](auto function) {
-#pragma GCC ivdep
+#pragma omp simd
     for (int64_t i = 0; i < count; ++i) out[i] = with_one_nan(static_cast<T>(function(left[i], right[i])));
   };
   // NOLINTBEGIN(misc-redundant-expression): only NaN differs from itself, and it wins.
   switch (reduction) {
     case ir::Reduction::kProduct: return with([](Wrapping<T> a, Wrapping<T> b) { return a * b; });
-    case ir::Reduction::kMin: return with([](T a, T b) { return (b < a) | (b != b) ? b : a; });
-    case ir::Reduction::kMax: return with([](T a, T b) { return (b > a) | (b != b) ? b : a; });
+    case ir::Reduction::kMin: return with([](T a, T b) { return ((b < a) | (b != b)) ? b : a; });
+    case ir::Reduction::kMax: return with([](T a, T b) { return ((b > a) | (b != b)) ? b : a; });
     default: return with([](Wrapping<T> a, Wrapping<T> b) { return a + b; });
   }
   // NOLINTEND(misc-redundant-expression)
