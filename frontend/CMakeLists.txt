@@ -4,8 +4,10 @@ add_library(tilefuse_frontend STATIC
   node_view.cc
   onnx_model.cc
   tensor_proto.cc
+  operators/attention.cc
   operators/blocks.cc
   operators/elementwise.cc
+  operators/heads.cc
   operators/indexing.cc
   operators/linear.cc
   operators/quantized.cc

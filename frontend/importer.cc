@@ -239,8 +239,9 @@ class Importer {
                     node.outputs.size(), collective_count_);
       ir::Values values = (*importer)(view).values;
       view.refuse_leftovers();
-      for (size_t i = values.size(); i < node.outputs.size(); ++i) {
-        if (!node.outputs[i].empty()) fail(ErrorKind::kUnsupported, "output {} is not supported", i);
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        if (!node.outputs[i].empty() && (i >= values.size() || !values[i]))
+          fail(ErrorKind::kUnsupported, "output {} is not supported", i);
       }
       results = std::move(values);
     });

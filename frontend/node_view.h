@@ -62,6 +62,10 @@ class NodeView {
 
   // These fold at once what is small and known, because later shapes may depend on it.
   ir::Value* add(const ir::Op& op, const ir::Values& inputs);
+  // For an op with several outputs, which is never folded.
+  ir::Values add_all(const ir::Op& op, const ir::Values& inputs) {
+    return graph_.add_node(op, inputs, origins_)->outputs();
+  }
   ir::Value* apply(ir::Function function, const ir::Values& inputs);
   ir::Value* cast(ir::Value* value, ElementType type);
 

@@ -122,6 +122,21 @@ Results normalization(NodeView& node, bool centered) {
   return ir::Values{result, mean, node.apply(Function::kDiv, {node.scalar(1, root), root})};
 }
 
+// ONNX Runtime's norm of input + skip + bias, which gives that sum too. Only the centered one has a shift.
+Results skip_normalization(NodeView& node, bool centered) {
+  Value* input = node.input(0);
+  const auto with = [&](Function function, Value* x, Value* parameter) {
+    if (parameter) node.require_broadcasts_to(parameter, input);
+    return parameter ? node.apply(function, {x, parameter}) : x;
+  };
+  Value* sum =
+      with(Function::kAdd, with(Function::kAdd, input, node.input(1)), node.optional_input(centered ? 4 : 3));
+  Value* result = with(Function::kMul, node.add(ir::Normalize{node.real("epsilon", 1e-12F), centered}, {sum}),
+                       node.input(2));
+  if (centered) result = with(Function::kAdd, result, node.optional_input(3));
+  return ir::Values{result, nullptr, nullptr, sum};
+}
+
 }  // namespace
 
 OperatorTable reduction_operators() {
@@ -141,7 +156,11 @@ OperatorTable reduction_operators() {
       {"ReduceSum", reduction_of(Reduction::kSum, 13)},
       {"ReduceSumSquare", in_float32([](NodeView& node) { return sum_of_squares(node, node.input(0)); })},
       {"RMSNormalization", [](NodeView& node) { return normalization(node, false); }},
+      {"SimplifiedLayerNormalization", [](NodeView& node) { return normalization(node, false); }},
       {"Softmax", softmax},
+      {"com.microsoft.SkipLayerNormalization", [](NodeView& node) { return skip_normalization(node, true); }},
+      {"com.microsoft.SkipSimplifiedLayerNormalization",
+       [](NodeView& node) { return skip_normalization(node, false); }},
   };
 }
 

@@ -9,7 +9,7 @@
 
 namespace tilefuse::frontend {
 
-// A node's outputs in order. Most operators return just one value.
+// A node's outputs in order, with null for one that is not supported. Most operators return just one value.
 struct Results {
   Results(ir::Value* value) : values{value} {}                 // NOLINT(google-explicit-constructor)
   Results(ir::Values several) : values(std::move(several)) {}  // NOLINT(google-explicit-constructor)
@@ -29,6 +29,7 @@ OperatorImporter in_float32(OperatorImporter importer);
 ir::Value* multiply(NodeView& node, ir::Value* a, ir::Value* b, const ir::MatMul& op = {});
 
 // One for each file in this folder.
+OperatorTable attention_operators();
 OperatorTable elementwise_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();

@@ -1,7 +1,8 @@
-// The domain ai.tilefuse, which docs/quantization.md and docs/ranks.md specify.
+// The domain ai.tilefuse, which docs/operators.md, docs/quantization.md and docs/ranks.md specify.
 #include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/decoding.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -77,10 +78,22 @@ Results all_reduce(NodeView& node) {
                   {node.input(0)});
 }
 
+Results advance_step(NodeView& node) {
+  const std::string addressing = node.optional_attribute<std::string>("addressing").value_or("table");
+  if (addressing != "table" && addressing != "strided")
+    fail(ErrorKind::kInvalidModel, "its addressing is {}, not 'table' or 'strided'", quote(addressing));
+  using enum ir::AdvanceStep::Input;
+  ir::Values inputs(node.optional_input(kDrafts) || node.optional_input(kAccepted) ? kAccepted + 1 : kDrafts);
+  for (size_t position = 0; position < inputs.size(); ++position) inputs[position] = node.input(position);
+  return node.add_all(ir::AdvanceStep{node.attribute<int64_t>("block_size"), addressing == "strided"},
+                      inputs);
+}
+
 }  // namespace
 
 OperatorTable tilefuse_operators() {
-  return {{"ai.tilefuse.AllReduce", all_reduce},
+  return {{"ai.tilefuse.AdvanceStep", advance_step},
+          {"ai.tilefuse.AllReduce", all_reduce},
           {"ai.tilefuse.Dequantize", dequantize_blocks},
           {"ai.tilefuse.FromNZ", from_nz},
           {"ai.tilefuse.ToNZ", to_nz}};

@@ -1,6 +1,7 @@
 // Every op, by name. The names and attributes here are part of the plan format: see docs/plan-format.md.
 #include "ir/ops/attention.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
@@ -38,9 +39,9 @@ template <class... Ops>
 constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
-    kEntriesOf<AllGather, AllReduce, Attention, Broadcast, Concat, Copy, CumulativeSum, Dequantize,
-               Elementwise, Gather, GatherElements, GatherNd, Iota, Lookup, Map, MatMul, MatMulAllReduce,
-               Normalize, Reduce, Reinterpret, Reshape, Sizes, Slice, Softmax, Transpose>;
+    kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Copy, CumulativeSum,
+               Dequantize, Elementwise, Gather, GatherElements, GatherNd, Iota, Lookup, Map, MatMul,
+               MatMulAllReduce, Normalize, Reduce, Reinterpret, Reshape, Sizes, Slice, Softmax, Transpose>;
 
 }  // namespace
 

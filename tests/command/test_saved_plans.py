@@ -35,6 +35,22 @@ class AllReduce(OpRun):
         return (x,)  # There is one rank.
 
 
+class GroupQueryAttention(OpRun):
+    op_domain = "com.microsoft"
+
+    def _run(self, q, k, v, past, *_, **__):
+        """Only the cache of keys, for one head whose past is full."""
+        return q, np.concatenate([past, k[:, None]], 2), v
+
+
+class AdvanceStep(OpRun):
+    op_domain = "ai.tilefuse"
+
+    def _run(self, tokens, sampled, positions, lengths, slots, tables, block_size):
+        blocks = tables[np.arange(len(tables)), lengths // block_size]
+        return sampled, lengths, lengths + 1, blocks * block_size + lengths % block_size
+
+
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 def test_it_runs(tilefuse, tmp_path, folder):
     inputs = {"x": np.random.default_rng(0).standard_normal((3, 4), np.float32), "ids": np.array([3, 0, -2])}
@@ -42,7 +58,8 @@ def test_it_runs(tilefuse, tmp_path, folder):
     tilefuse("inspect", folder / "model.plan", "--verify")
     tilefuse("run", folder / "model.plan", "-i", "inputs.npz", "-o", ".")
     model = onnx.parser.parse_model((folder / "model.onnxtxt").read_text())
-    evaluator = ReferenceEvaluator(model, new_ops=[AllReduce, DequantizeLinear, TRT_MXFP8DequantizeLinear])
+    own = [AdvanceStep, AllReduce, DequantizeLinear, GroupQueryAttention, TRT_MXFP8DequantizeLinear]
+    evaluator = ReferenceEvaluator(model, new_ops=own)
     for name, expected in zip(evaluator.output_names, evaluator.run(None, inputs)):
         tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.
         np.testing.assert_allclose(

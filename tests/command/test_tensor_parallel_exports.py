@@ -73,3 +73,13 @@ def test_every_process_gets_every_output(tilefuse, mpirun, tmp_path, name, ranks
     mpirun(ranks, "run", "model.plan", "-i", "inputs.npz", "-o", "{rank}")
     for rank in range(ranks):
         assert_matches(load(tmp_path / str(rank), expected), list(expected.values()))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_graph_from_onnxruntime_genai_matches_onnxruntime(tilefuse, tmp_path, ranks):
+    # The saved outputs come from float activations, although the file asks for int8.
+    flags = ["--activations", "float", "--tensor-parallel", ranks]
+    tilefuse("compile", EXPORTS / "llama_genai_int4.onnx", "-o", "model.plan", *flags)
+    for expected in runs("llama_genai_int4", tmp_path):
+        tilefuse("run", "model.plan", "-i", "inputs.npz", "-o", "out")
+        assert_matches(load(tmp_path / "out", expected), list(expected.values()))

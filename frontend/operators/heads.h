@@ -1,0 +1,53 @@
+// What the attention operators share. Tensors "by head" are [batch, heads, positions, width].
+#pragma once
+
+#include "frontend/node_view.h"
+
+namespace tilefuse::frontend {
+
+// Throws unless `value` has this many axes.
+void require_rank(const ir::Value* value, std::string_view role, size_t rank);
+
+// Between [batch, positions, heads * width] and that.
+ir::Value* split_heads(NodeView& node, ir::Value* x, const ir::Size& heads);
+ir::Value* join_heads(NodeView& node, ir::Value* x);
+
+// The cosines and sines for each position, as [batch, positions, pairs].
+struct Angles {
+  ir::Value* cos;
+  ir::Value* sin;
+
+  // From tables that have a row for each position.
+  Angles at(NodeView& node, ir::Value* positions) const;
+};
+
+// Turns the first pairs of each head. A pair is two neighbours, or else one from each half of those turned.
+ir::Value* rotate(NodeView& node, ir::Value* x, const Angles& angles, bool is_interleaved);
+
+// The positions first[b] + i of `count` rows, as int64[batch, count].
+ir::Value* positions_from(NodeView& node, ir::Value* first, const ir::Size& count);
+// What to add to scores: 0 where `is_seen`, and else -infinity.
+ir::Value* as_bias(NodeView& node, ir::Value* is_seen, const ir::Value* like);
+
+struct AttentionOptions {
+  std::optional<float> scale;  // By default, one over the root of the width.
+  float softcap = 0;           // If positive, a score becomes softcap * tanh(score / softcap).
+  ir::Value* bias = nullptr;   // Broadcasts to [batch, heads, queries, keys].
+  std::optional<ElementType> softmax_type;
+};
+
+// All but the last are by head.
+struct AttentionStages {
+  ir::Value* product;
+  ir::Value* capped;
+  ir::Value* biased;
+  ir::Value* weights;
+  ir::Value* result;
+  ir::Value* joined;  // The result again, with its heads joined.
+};
+
+// Consecutive heads of q share one of k and v, which is broadcast over them and never repeated.
+AttentionStages attend(NodeView& node, ir::Value* q, ir::Value* k, ir::Value* v,
+                       const AttentionOptions& options);
+
+}  // namespace tilefuse::frontend
