@@ -28,16 +28,11 @@ Value* shaped_like(NodeView& node, Value* by_head, const Value* input) {
   return input->rank() == 4 ? by_head : join_heads(node, by_head);
 }
 
-// Tables may have columns to spare. A `width` of 0 turns the whole head.
-Value* rotate_first(NodeView& node, Value* x, Angles angles, int64_t width, bool is_interleaved) {
-  const ir::Size turned = width == 0 ? x->shape()[3] : width;
-  const ir::Size pairs = floor_div(turned, 2);
-  node.require_equal(turned, 2 * pairs, "it turns an odd number of elements of each head");
-  for (Value** table : {&angles.cos, &angles.sin}) {
-    require_rank(*table, "tensor of angles", 3);
-    node.require_at_most(pairs, (*table)->shape()[2], "it has fewer angles than pairs to turn");
-    *table = node.add(ir::Slice{2, 0, pairs}, {*table});
-  }
+// A `width` of 0 turns the whole head.
+Value* rotate_first(NodeView& node, Value* x, const Angles& angles, int64_t width, bool is_interleaved) {
+  require_rank(angles.cos, "tensor of cosines", 3);
+  node.require_equal(width == 0 ? x->shape()[3] : width, 2 * angles.cos->shape()[2],
+                     "it needs an angle for each pair that it turns");
   return rotate(node, x, angles, is_interleaved);
 }
 
@@ -57,8 +52,8 @@ Results microsoft_rotary_embedding(NodeView& node) {
   require_rank(tables.cos, "table of cosines", 2);
   const int64_t width = node.integer("rotary_embedding_dim", 0);
   const int64_t heads = node.integer("num_heads", 0);
-  // Unless only a part of each head is turned, the tables say how wide one is.
-  Value* x = width == 0 && input->rank() == 3
+  // If whole heads are turned, the tables can say how wide one is.
+  Value* x = width == 0 && heads == 0 && input->rank() == 3
                  ? split_heads(node, input, floor_div(input->shape()[2], 2 * tables.cos->shape()[1]))
                  : by_head(node, input, "num_heads", heads);
   Value* positions = node.input(1);
@@ -107,10 +102,19 @@ Results attention(NodeView& node) {
   };
   const auto hide_after = [&](Value* last) { add_bias(as_bias(node, is_up_to(node, keys, last), q)); };
   if (Value* mask = node.optional_input(3)) add_bias(mask_as_bias(node, mask, q, keys));
-  if (node.flag("is_causal"))
-    hide_after(positions_from(node, node.sizes({}, {keys - new_keys}), q->shape()[2]));
-  if (Value* lengths = node.optional_input(6))
-    hide_after(positions_from(node, node.apply(kSub, {lengths, node.scalar(1, lengths)}), 1));
+  Value* lengths = node.optional_input(6);
+  // The queries of a sequence that has a length of its own are its last positions.
+  const auto back_from_end = [&](const ir::Size& count) {
+    return node.apply(kSub, {node.cast(lengths, ElementType::kInt64), node.sizes({}, {count})});
+  };
+  const ir::Size queries = q->shape()[2];
+  options.may_hide_all = options.bias || lengths;
+  if (node.flag("is_causal")) {
+    hide_after(
+        positions_from(node, lengths ? back_from_end(queries) : node.sizes({}, {keys - new_keys}), queries));
+  } else if (lengths) {
+    hide_after(positions_from(node, back_from_end(1), 1));
+  }
 
   const auto [product, capped, biased, weights, result, joined] = attend(node, q, k, v, options);
   const std::array stages{product, capped, biased, weights};
@@ -142,9 +146,29 @@ std::array<Value*, 3> grouped_inputs(NodeView& node) {
   return parts;
 }
 
+// ONNX Runtime saves these with their defaults.
+void refuse_rare_features(NodeView& node) {
+  const auto is_quantized = [&](std::string_view name) {
+    return node.optional_attribute<std::string>(name).value_or("NONE") != "NONE";
+  };
+  const std::initializer_list<std::pair<std::string_view, bool>> features{
+      {"smooth_softmax", node.integer("smooth_softmax", 0) > 0},
+      {"qk_output", node.flag("qk_output")},
+      {"causal", !node.flag("causal", true)},
+      {"k_quant_type", is_quantized("k_quant_type")},
+      {"v_quant_type", is_quantized("v_quant_type")},
+      {"kv_cache_bit_width", node.flag("kv_cache_bit_width")},
+      {"sliding_window_cache", node.flag("sliding_window_cache")}};
+  for (const auto& [name, is_used] : features) {
+    if (is_used) fail(ErrorKind::kUnsupported, "only the default of the attribute '{}' is supported", name);
+  }
+  node.real("qk_norm_epsilon", 0);  // It counts only with inputs that are refused.
+}
+
 // seqlens_k, not the cache's shape, says how long each sequence is: past + new - 1. In a first run that is
 // less for a prompt with padding after it, whose rows then give nothing of use.
 Results group_query_attention(NodeView& node) {
+  refuse_rare_features(node);
   auto [q, k, v] = grouped_inputs(node);
   const ir::Size batch = q->shape()[0];
   const ir::Size added = q->shape()[2];
@@ -154,14 +178,18 @@ Results group_query_attention(NodeView& node) {
   Value* positions = positions_from(node, before, added);
 
   const bool is_interleaved = node.flag("rotary_interleaved");
+  const Angles tables{node.optional_input(7), node.optional_input(8)};
   if (node.flag("do_rotary")) {
-    const Angles angles = Angles{node.input(7), node.input(8)}.at(node, positions);
+    if (!tables.cos || !tables.sin)
+      fail(ErrorKind::kInvalidModel, "it rotates, but lacks its cosines or sines");
+    const Angles angles = tables.at(node, positions);
     q = rotate(node, q, angles, is_interleaved);
     k = rotate(node, k, angles, is_interleaved);
   }
 
   ir::Size keys = require_size(node.input(6), "total_sequence_length");
   for (auto [position, part] : {std::pair{3, &k}, std::pair{4, &v}}) {
+    node.require_equal((*part)->shape()[2], added, "it needs a new key and value for each query");
     Value* past = node.optional_input(position);
     if (!past) past = node.add(ir::Slice{2, 0, 0}, {*part});
     require_rank(past, "cache", 4);
@@ -171,6 +199,7 @@ Results group_query_attention(NodeView& node) {
 
   Value* is_seen = is_up_to(node, keys, positions);
   if (const int64_t window = node.integer("local_window_size", -1); window >= 0) {
+    if (window == 0) fail(ErrorKind::kInvalidModel, "its local window is empty");
     Value* is_too_old = is_up_to(node, keys, node.apply(kSub, {positions, node.sizes({}, {window})}));
     is_seen = node.apply(kAnd, {is_seen, node.apply(kNot, {is_too_old})});
   }

@@ -139,18 +139,26 @@ AttentionStages attend(NodeView& node, Value* q, Value* k, Value* v, const Atten
     capped = node.apply(kMul, {node.apply(kTanh, {node.apply(kDiv, {product, cap})}), cap});
   }
   Value* biased = capped;
+  Value* is_blind = nullptr;
   if (options.bias) {
     node.require_broadcasts_to(options.bias, grouping.ungrouped(product));
     ir::Shape shape = options.bias->shape();
     shape.insert(shape.begin(), 4 - shape.size(), 1);
-    biased = node.apply(kAdd, {capped, grouping.of_queries(node.reshape(options.bias, shape))});
+    Value* bias = grouping.of_queries(node.reshape(options.bias, shape));
+    biased = node.apply(kAdd, {capped, bias});
+    if (options.may_hide_all) {
+      Value* largest = node.add(ir::Reduce{ir::Reduction::kMax, {std::ssize(bias->shape()) - 1}}, {bias});
+      is_blind = node.apply(kEqual, {largest, node.scalar(-INFINITY, largest)});
+    }
   }
+  const auto finished = [&](Value* x) {
+    x = node.cast(x, q->element());
+    return is_blind ? node.apply(kSelect, {is_blind, node.scalar(0, x), x}) : x;
+  };
   Value* weights = node.add(ir::Softmax{}, {node.cast(biased, options.softmax_type.value_or(q->element()))});
-  Value* result = node.cast(node.add(ir::MatMul{}, {node.cast(weights, v->element()), grouping.of_keys(v)}),
-                            q->element());
-  return {grouping.ungrouped(product), grouping.ungrouped(capped),
-          grouping.ungrouped(biased),  node.cast(grouping.ungrouped(weights), q->element()),
-          grouping.ungrouped(result),  grouping.joined(result)};
+  Value* result = finished(node.add(ir::MatMul{}, {node.cast(weights, v->element()), grouping.of_keys(v)}));
+  return {grouping.ungrouped(product),           grouping.ungrouped(capped), grouping.ungrouped(biased),
+          grouping.ungrouped(finished(weights)), grouping.ungrouped(result), grouping.joined(result)};
 }
 
 }  // namespace tilefuse::frontend

@@ -34,6 +34,7 @@ struct AttentionOptions {
   float softcap = 0;           // If positive, a score becomes softcap * tanh(score / softcap).
   ir::Value* bias = nullptr;   // Broadcasts to [batch, heads, queries, keys].
   std::optional<ElementType> softmax_type;
+  bool may_hide_all = false;  // If so, a query from which the bias hides every key gives zeros, not NaN.
 };
 
 // All but the last are by head.

@@ -124,6 +124,7 @@ Results normalization(NodeView& node, bool centered) {
 
 // ONNX Runtime's norm of input + skip + bias, which gives that sum too. Only the centered one has a shift.
 Results skip_normalization(NodeView& node, bool centered) {
+  const std::optional<ElementType> half = node.widen_half_inputs();
   Value* input = node.input(0);
   const auto with = [&](Function function, Value* x, Value* parameter) {
     if (parameter) node.require_broadcasts_to(parameter, input);
@@ -134,7 +135,8 @@ Results skip_normalization(NodeView& node, bool centered) {
   Value* result = with(Function::kMul, node.add(ir::Normalize{node.real("epsilon", 1e-12F), centered}, {sum}),
                        node.input(2));
   if (centered) result = with(Function::kAdd, result, node.optional_input(3));
-  return ir::Values{result, nullptr, nullptr, sum};
+  const ElementType type = half.value_or(input->element());
+  return ir::Values{node.cast(result, type), nullptr, nullptr, node.cast(sum, type)};
 }
 
 }  // namespace

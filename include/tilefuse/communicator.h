@@ -37,7 +37,8 @@ class Communicator {
   /// Every rank's bytes, in rank order.
   std::vector<std::string> all_gather(std::string_view bytes) const;
   /// Tells the others that this rank has failed; sessions do so by themselves. Any thread may call it.
-  /// It does not throw, but gives the error that all ranks get, which is an earlier one if there was one.
+  /// It does not throw, but gives the error that this rank passes on, which is an earlier one if there was
+  /// one.
   Error abort(std::string_view cause) const;
 
  private:

@@ -47,3 +47,25 @@ def test_an_output_that_is_not_computed_is_refused(build, random):
     tensors = {"x": normal(random, (1, 2, 8)), "scale": normal(random, 8)}
     node = "normalized, y = com.microsoft.SkipLayerNormalization(x, x, scale)"
     assert "output 1 is not supported" in build(node, tensors).refusal()
+
+
+@pytest.mark.parametrize(
+    ("keys", "attribute", "words"),
+    [
+        (0, "scale = 1.0", "a new key and value for each query"),
+        (1, "smooth_softmax = 1", "'smooth_softmax'"),
+        (1, "local_window_size = 0", "window is empty"),
+    ],
+)
+def test_grouped_attention_refuses_what_it_would_get_wrong(build, random, keys, attribute, words):
+    tensors = {"x": normal(random, (1, 1, 8)), "k": normal(random, (1, keys, 8))}
+    tensors |= {"last": np.int32([0]), "total": np.int32(1)}
+    node = f"""y = com.microsoft.GroupQueryAttention<num_heads = 1, kv_num_heads = 1, {attribute}>
+               (x, k, k, , , last, total)"""
+    assert words in build(node, tensors).refusal()
+
+
+def test_a_table_of_angles_has_no_columns_to_spare(build, random):
+    tensors = {"x": normal(random, (1, 1, 2, 16)), "start": np.int64([0]), "table": normal(random, (9, 8))}
+    node = "y = com.microsoft.RotaryEmbedding<rotary_embedding_dim = 8>(x, start, table, table)"
+    assert "an angle for each pair" in build(node, tensors).refusal()

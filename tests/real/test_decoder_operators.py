@@ -108,3 +108,29 @@ def test_norms(build, random, node):
     tensors = {name: normal(random, (2, 3, 40)) for name in ("x", "skip")}
     tensors |= {name: normal(random, 40) for name in ("scale", "shift", "bias")}
     assert_agrees(build(node, tensors, "x skip", "y sum"))
+
+
+def test_the_sum_of_a_half_precision_skip_norm_does_not_overflow(build):
+    tensors = {"x": np.float16([[[40000, -40000] * 4]]), "scale": np.ones(8, np.float16)}
+    assert_agrees(build("y = com.microsoft.SkipSimplifiedLayerNormalization(x, x, scale)", tensors))
+
+
+@pytest.mark.parametrize(
+    ("causal", "rest"),
+    [(1, ", , , lengths"), (0, ", , , lengths"), (0, "mask"), (1, "mask")],
+    ids=["causal with lengths", "lengths", "mask", "causal with mask"],
+)
+@pytest.mark.parametrize("queries", [1, 3])
+def test_attention_where_sequences_are_short_or_empty(build, random, queries, causal, rest):
+    tensors = {name: normal(random, (3, 2, 5, 8)) for name in "kv"} | {
+        "q": normal(random, (3, 4, queries, 8))
+    }
+    tensors |= {"lengths": np.int64([4, 5, 0]), "mask": random.random((3, 1, queries, 5)) < 0.6}
+    tensors["mask"][1, 0, 0] = False
+    model = build(f"y = Attention<is_causal = {causal}>(q, k, v, {rest})", tensors, "q k v")
+    assert_agrees(model)
+
+
+def test_attributes_may_be_spelled_out_with_their_defaults(build, random):
+    defaults = ', smooth_softmax = -1, qk_output = 0, k_quant_type = "NONE", local_window_size = -1'
+    assert_agrees(grouped(build, random, [4], 1, 3, 4, defaults))
