@@ -10,7 +10,8 @@ MPI_VARIABLES = {
     # Shared memory alone, so that no network is touched.
     "OMPI_MCA_pml": "ob1",
     "OMPI_MCA_btl": "self,sm",
-    # Open MPI does not free all that it allocates.
+    # For the sanitizers: Open MPI would overwrite their munmap, and does not free all that it allocates.
+    "OMPI_MCA_memory": "^patcher",
     "LSAN_OPTIONS": "detect_leaks=0",
 }
 # Only a hang takes this long.
