@@ -29,7 +29,8 @@ IntegerArithmetic::IntegerArithmetic(const KernelContext& context, const Operand
       b_(b),
       rounding_block_(op_of(context).rounding_block(context.plan.types_of(context.step.inputs))),
       rotates_(op_of(context).rotated),
-      stores_int32_(context.plan.values[context.step.outputs[0]].type.element == ElementType::kInt32),
+      stores_int32_(op_of(context).epilogue.empty() &&
+                    op_of(context).product_type(a.codes()) == ElementType::kInt32),
       needs_column_sums_(rounding_block_ == 0 && (a.encoding().has_zero_point || shift_of(a.codes()) != 0)) {}
 
 OperandCosts IntegerArithmetic::bind(const ProductShape& shape) {

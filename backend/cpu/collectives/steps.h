@@ -10,7 +10,8 @@ namespace tilefuse::cpu {
 std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers);
 std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers);
 
-// The matmul of a MatMulAllReduce, as if it were a step of its own.
+// The matmul of a MatMulAllReduce, as if it were a step of its own. Its result is no value of the plan, so
+// `outputs` does not tell its type.
 std::optional<runtime::Step> product_of(const runtime::Step& step);
 
 }  // namespace tilefuse::cpu
