@@ -19,6 +19,9 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -ffp-contract=off)
 add_link_options(LINKER:--as-needed)
 
+# Protocol Buffers' headers add a field under ThreadSanitizer, which its prebuilt library does not have.
+set(TILEFUSE_PROTOBUF_OPTIONS "" CACHE STRING "Compiler options for the files that include Protocol Buffers")
+
 find_package(CLI11 CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)

@@ -19,3 +19,4 @@ add_library(tilefuse_frontend STATIC
 )
 # ONNX::onnx already holds the messages; linking ONNX::onnx_proto too would register them twice.
 target_link_libraries(tilefuse_frontend PUBLIC tilefuse_ir PRIVATE ONNX::onnx protobuf::libprotobuf)
+target_compile_options(tilefuse_frontend PRIVATE ${TILEFUSE_PROTOBUF_OPTIONS})

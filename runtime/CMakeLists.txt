@@ -3,7 +3,7 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
 add_library(tilefuse_plan_schema STATIC plan.proto)
 protobuf_generate(TARGET tilefuse_plan_schema IMPORT_DIRS ${PROJECT_SOURCE_DIR} PROTOC_OUT_DIR ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(tilefuse_plan_schema SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/generated)
-target_compile_options(tilefuse_plan_schema PRIVATE -w -O1)
+target_compile_options(tilefuse_plan_schema PRIVATE -w -O1 ${TILEFUSE_PROTOBUF_OPTIONS})
 target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 
 add_library(tilefuse_runtime STATIC
@@ -19,3 +19,4 @@ add_library(tilefuse_runtime STATIC
   thread_transport.cc
 )
 target_link_libraries(tilefuse_runtime PUBLIC tilefuse_ir PRIVATE tilefuse_plan_schema ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
+set_source_files_properties(plan_metadata.cc PROPERTIES COMPILE_OPTIONS "${TILEFUSE_PROTOBUF_OPTIONS}")
