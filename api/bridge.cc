@@ -18,6 +18,13 @@ void check_dims(const Dims& dims) {
   }
 }
 
+void check_ranks(int ranks) {
+  if (ranks < 1 || ranks > runtime::kMaxShards) {
+    fail(ErrorKind::kInvalidArgument, "the number of ranks is {}, but must be from 1 to {}", ranks,
+         runtime::kMaxShards);
+  }
+}
+
 ir::TensorView view_of(const Tensor& tensor) {
   return ir::TensorView::dense(tensor.type(), ir::Extents(tensor.shape()), tensor.bytes().data());
 }

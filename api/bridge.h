@@ -33,6 +33,8 @@ const runtime::Device& find_device(std::string_view target);
 
 // Throws kInvalidArgument for a negative size.
 void check_dims(const Dims& dims);
+// Throws kInvalidArgument for a number of ranks that one process or one plan cannot have.
+void check_ranks(int ranks);
 
 ir::TensorView view_of(const Tensor& tensor);
 // The tensor must be dense.

@@ -18,10 +18,7 @@ runtime::Communicator::Seconds timeout_of(const CommunicatorOptions& options) {
 }  // namespace
 
 std::vector<Communicator> Communicator::for_threads(int ranks, const CommunicatorOptions& options) {
-  if (ranks < 1 || ranks > runtime::kMaxShards) {
-    fail(ErrorKind::kInvalidArgument, "the number of ranks is {}, but must be from 1 to {}", ranks,
-         runtime::kMaxShards);
-  }
+  api::check_ranks(ranks);
   std::vector<Communicator> all;
   for (std::unique_ptr<runtime::Transport>& end : runtime::connect_threads(ranks))
     all.push_back(Communicator(std::make_shared<Impl>(std::move(end), timeout_of(options))));

@@ -83,10 +83,7 @@ Plan compile(const std::filesystem::path& model, const CompileOptions& options) 
       tuning_of(options), [&](int64_t done, int64_t total) {
         progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
       }};
-  if (options.tensor_parallel < 1 || options.tensor_parallel > runtime::kMaxShards) {
-    fail(ErrorKind::kInvalidArgument, "the number of ranks is {}, but must be from 1 to {}",
-         options.tensor_parallel, runtime::kMaxShards);
-  }
+  api::check_ranks(options.tensor_parallel);
   const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel};
   progress("reading the model", 0);
   ir::Graph graph = api::read_graph(model, options.model);

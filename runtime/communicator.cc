@@ -45,7 +45,8 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, Seconds timeout
 void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> transfers,
                             std::string_view place) {
   std::unique_lock lock(mutex_);
-  if (failure_ || std::exchange(is_exchanging_, true))
+  if (failure_) throw end("", *failure_);
+  if (std::exchange(is_exchanging_, true))
     throw end("", fmt::format("rank {} used its communicator on two threads at once", world_.rank));
   start(agenda, transfers);
   const auto begin = std::chrono::steady_clock::now();

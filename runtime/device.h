@@ -40,7 +40,7 @@ class Queue {
 
 struct QueueOptions {
   int threads = 0;                             // 0 means this rank's share of the cores.
-  std::shared_ptr<Communicator> communicator;  // Without one, the rank is alone.
+  std::shared_ptr<Communicator> communicator;  // A queue needs one, even if its rank is alone.
   uint64_t plan_checksum = 0;                  // If not 0, the other ranks must have the same.
 };
 

@@ -13,7 +13,9 @@
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
 #include "passes/passes.h"
+#include "runtime/communicator.h"
 #include "runtime/session.h"
+#include "runtime/transports.h"
 #include "support/files.h"
 
 namespace tilefuse::test {
@@ -173,7 +175,10 @@ struct Compiled::Impl {
   Impl(const Model& model, const cpu::Primitives& simd, const Options& options)
       : device(simd),
         plan(std::make_shared<runtime::Plan>(make_plan(model, options))),
-        session(plan, device, {options.threads}) {}
+        session(plan, device,
+                {options.threads,
+                 std::make_shared<runtime::Communicator>(std::move(runtime::connect_threads(1).front()),
+                                                         runtime::Communicator::Seconds())}) {}
 
   runtime::Plan make_plan(const Model& model, const Options& options) const {
     ir::Remarks remarks;

@@ -6,7 +6,6 @@
 
 #include "backend/cpu/collectives/combine.h"
 #include "backend/cpu/tiling.h"
-#include "runtime/transports.h"
 
 namespace tilefuse::cpu {
 namespace {
@@ -14,16 +13,11 @@ namespace {
 // The most bytes that are sent in all to save the second round: about what its latency is worth.
 constexpr int64_t kMostForOneRound = 32 << 10;
 
-std::shared_ptr<runtime::Communicator> alone() {
-  return std::make_shared<runtime::Communicator>(std::move(runtime::connect_threads(1).front()),
-                                                 runtime::Communicator::Seconds());
-}
-
 }  // namespace
 
 Peers::Peers(std::shared_ptr<runtime::Communicator> communicator, uint64_t plan_checksum,
              const Primitives& simd)
-    : communicator_(communicator ? std::move(communicator) : alone()),
+    : communicator_(std::move(communicator)),
       plan_checksum_(plan_checksum),
       simd_(simd),
       transfers_(world().size),
