@@ -15,6 +15,7 @@ dependencies:
   - libonnx=1.22
   - libprotobuf=7.35
   - libzip=1.12
+  - nanobind=2.12
   - nlohmann_json=3.12
   - openmpi=5.0
   - tbb-devel=2023.1
@@ -29,6 +30,8 @@ dependencies:
   - ml_dtypes=0.5
   - huggingface_hub=1.32
   - tokenizers=0.23
+  - jinja2=3.1
+  - safetensors=0.8
   # Linters
   - clang-tools=22.1
   - clang-22=22.1  # For the compiler headers that clang-tidy needs.

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -77,6 +78,10 @@ struct CompileOptions {
   bool fuse = true;
   QuantizeOptions quantize;
 
+  /// Rewrites a decoder's past and present into attention over a pool of blocks, for a Generator.
+  bool paged_kv = false;
+  /// Of that pool: float32 or float16. By default it is float16 only if the model's own cache is.
+  std::optional<ElementType> kv_type;
   /// The tile of every matmul, rounded to what the kernel can do. 0 leaves a size to the device.
   /// Tiles never change a result.
   int64_t tile_rows = 0;
