@@ -53,6 +53,15 @@ passes::Precision precision_of(const CompileOptions& all) {
   return precision;
 }
 
+std::optional<ElementType> cache_type_of(const CompileOptions& options) {
+  const std::optional<ElementType> type = options.kv_type;
+  if (type && !options.paged_kv)
+    fail(ErrorKind::kInvalidArgument, "a type for the cache needs a paged cache");
+  if (type && type != ElementType::kFloat32 && type != ElementType::kFloat16)
+    fail(ErrorKind::kInvalidArgument, "the cache can be float32 or float16, but not {}", *type);
+  return type;
+}
+
 runtime::Tuning tuning_of(const CompileOptions& options) {
   const auto tile = [&](int64_t size) {
     return in_range("a tile's size", size, runtime::Tuning::kMaxTileSize);
@@ -84,7 +93,8 @@ Plan compile(const std::filesystem::path& model, const CompileOptions& options) 
         progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
       }};
   api::check_ranks(options.tensor_parallel);
-  const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel};
+  const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel,
+                                   options.paged_kv, cache_type_of(options)};
   progress("reading the model", 0);
   ir::Graph graph = api::read_graph(model, options.model);
 

@@ -16,6 +16,14 @@ struct Communicator::Impl : runtime::Communicator {
 
 namespace api {
 
+// What the public types give the runtime to run a plan.
+struct Launch {
+  std::shared_ptr<const runtime::Shards> shards;
+  runtime::QueueOptions queue;
+
+  static Launch of(const Plan& plan, const SessionOptions& options);
+};
+
 // A plan on the ranks that one caller runs.
 class Runner {
  public:

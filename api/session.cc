@@ -50,15 +50,19 @@ runtime::Team& api::Runner::bind(std::span<const Tensor> inputs, std::span<const
   return team_;
 }
 
-Session::Session(const Plan& plan, const SessionOptions& options) {
+api::Launch api::Launch::of(const Plan& plan, const SessionOptions& options) {
   runtime::QueueOptions queue{options.threads};
   if (const std::optional<Communicator>& communicator = options.communicator) {
     queue.communicator = communicator->impl_;
     if (communicator->size() > 1 && (plan.ranks() > 1 || !options.allow_different_plans))
       queue.plan_checksum = plan.impl_->checksum();
   }
-  impl_ =
-      std::make_shared<Impl>(std::shared_ptr<const runtime::Shards>(plan.impl_, &plan.impl_->shards), queue);
+  return {{plan.impl_, &plan.impl_->shards}, queue};
+}
+
+Session::Session(const Plan& plan, const SessionOptions& options) {
+  const auto [shards, queue] = api::Launch::of(plan, options);
+  impl_ = std::make_shared<Impl>(shards, queue);
 }
 
 std::vector<Tensor> Session::run(std::span<const Tensor> inputs) {

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <fstream>
 #include <map>
 #include <numeric>
 
@@ -9,6 +8,7 @@
 #include "cli/inputs.h"
 #include "cli/json.h"
 #include "cli/open_plan.h"
+#include "cli/process.h"
 #include "support/text.h"
 #include "tilefuse/session.h"
 #include "tilefuse/version.h"
@@ -50,16 +50,6 @@ double quantile(std::vector<double> values, double fraction) {
   const auto nth = values.begin() + static_cast<ptrdiff_t>(fraction * static_cast<double>(values.size() - 1));
   std::ranges::nth_element(values, nth);
   return *nth;
-}
-
-// getrusage would not do: across exec it keeps the peak of the process that started this one.
-int64_t peak_memory_bytes() {
-  std::ifstream status("/proc/self/status");
-  int64_t kilobytes = 0;
-  for (std::string word; status >> word;) {
-    if (word == "VmHWM:") status >> kilobytes;
-  }
-  return kilobytes * 1024;
 }
 
 struct Measurements {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <csignal>
 #include <cstdio>
+#include <ranges>
 
 #include "cli/display.h"
 #include "cli/verbs.h"
@@ -16,11 +17,27 @@ namespace {
 
 constexpr int kBadUsage = 2;
 
+std::optional<int64_t> parse_integer(std::string_view text) {
+  int64_t number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
+}
+
 std::optional<int64_t> parse_size(std::string_view text) {
-  int64_t size = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), size);
-  return error == std::errc() && end == text.data() + text.size() && size >= 0 ? std::optional(size)
-                                                                               : std::nullopt;
+  const std::optional<int64_t> size = parse_integer(text);
+  return size >= 0 ? size : std::nullopt;
+}
+
+std::vector<int64_t> parse_tokens(const std::string& flag, const std::string& text) {
+  std::vector<int64_t> tokens;
+  for (const auto part : std::views::split(text, ',')) {
+    const std::string word = CLI::detail::trim_copy(std::string(part.begin(), part.end()));
+    const std::optional<int64_t> token = parse_integer(word);
+    if (!token)
+      throw CLI::ValidationError(flag, fmt::format("{} is not a token's number, as in 1,2,3", quote(word)));
+    tokens.push_back(*token);
+  }
+  return tokens;
 }
 
 // CLI::Range lets NaN through.
@@ -48,6 +65,7 @@ class Parser {
     add_compare();
     add_check();
     add_bench();
+    add_generate();
   }
 
   int execute(int argc, char** argv) {
@@ -140,6 +158,16 @@ class Parser {
         verb.add_option("--comm-turns", options.comm_turns,
                         "The chunks in which a matmul is all-reduced [default: 0, chosen for the link]")
             ->check(CLI::Range(0, 256)),
+        verb.add_flag("--paged-kv", options.paged_kv,
+                      "Keep a decoder's cache in a pool of blocks, for generating"),
+        verb.add_option_function<std::string>(
+                "--kv-type",
+                [&options](const std::string& type) {
+                  options.kv_type = type == "f16" ? ElementType::kFloat16 : ElementType::kFloat32;
+                },
+                "The type of that cache [default: f16 if the model's is, else f32]")
+            ->type_name("TYPE")
+            ->check(CLI::IsMember({"f32", "f16"})),
         verb.add_option("--quantize", options.quantize.format, "Quantize the matmuls' float weights")
             ->type_name("FORMAT")
             ->check(CLI::IsMember(weight_formats())),
@@ -247,6 +275,48 @@ class Parser {
         ->check(real_within(0, 86400));
     verb.add_flag("--profile", arguments_.profile, "Also time each step");
     verb.add_flag("--json", arguments_.json, "Print JSON");
+    add_plan_or_model(verb);
+  }
+
+  void add_request(CLI::App& verb) {
+    Request& request = arguments_.request;
+    add_repeated(
+        verb, "--prompt", "1,2,3", "The tokens of a prompt; several are generated at once",
+        [this](const std::string& text) { arguments_.prompts.push_back(parse_tokens("--prompt", text)); })
+        ->required();
+    verb.add_option("--max-new-tokens", request.max_new_tokens, "[default: 256, or as many as fit]")
+        ->check(CLI::Range(int64_t{0}, INT64_MAX));
+    add_repeated(verb, "--stop", "1,2,3", "Tokens that end a sequence", [&request](const std::string& text) {
+      std::ranges::copy(parse_tokens("--stop", text), std::back_inserter(request.stop_tokens));
+    });
+    verb.add_option("--temperature", request.temperature, "[default: 0, which takes the likeliest token]")
+        ->check(real_within(0, 1e9));
+    verb.add_option("--top-k", request.top_k, "Draw from this many of the likeliest tokens [default: all]")
+        ->check(CLI::Range(0, INT32_MAX));
+    verb.add_option("--top-p", request.top_p, "Draw from the fewest tokens that hold this share [default: 1]")
+        ->check(real_within(1e-9, 1));
+    verb.add_option("--seed", request.seed, "For each prompt's draws")->capture_default_str();
+  }
+
+  void add_generate() {
+    CLI::App& verb = add_verb("generate", "Continue prompts with a decoder", generate);
+    add_request(verb);
+    const auto add_count = [&](const std::string& flag, int64_t& count, int least,
+                               const std::string& description) {
+      verb.add_option(flag, count, description)->capture_default_str()->check(CLI::Range(least, INT32_MAX));
+    };
+    GeneratorOptions& options = arguments_.generator;
+    add_count("--speculate", options.speculate, 0,
+              "Guess this many tokens from repeats, and verify them in one step");
+    add_count("--kv-blocks", options.kv_blocks, 0,
+              "The blocks in the cache's pool; 0 is enough for 131072 positions");
+    add_count("--kv-block-size", options.kv_block_size, 1, "The positions in a block");
+    add_count("--max-sequences", options.max_sequences, 1, "More sequences than this wait their turn");
+    add_count("--prompt-chunk", options.prompt_chunk, 1, "The tokens of prompts that one step takes");
+    verb.add_option("--repeat", arguments_.repeat, "Generate this many times, and report the last")
+        ->check(CLI::Range(1, 1 << 30));
+    verb.add_flag("--json", arguments_.json, "Print JSON at the end, not tokens as they come");
+    add_ranks(verb);
     add_plan_or_model(verb);
   }
 

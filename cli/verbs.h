@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "tilefuse/compile.h"
+#include "tilefuse/generator.h"
 
 namespace tilefuse::cli {
 
@@ -41,12 +42,17 @@ struct Arguments {
   double rtol = 1e-3;
   double atol = 1e-7;
   std::optional<double> tolerance;
+
+  std::vector<std::vector<int64_t>> prompts;
+  Request request;  // For each of them.
+  GeneratorOptions generator;
 };
 
 int bench(const Arguments& arguments);
 int check(const Arguments& arguments);
 int compare(const Arguments& arguments);
 int compile(const Arguments& arguments);
+int generate(const Arguments& arguments);
 int inspect(const Arguments& arguments);
 int run(const Arguments& arguments);
 

@@ -26,9 +26,11 @@ add_library(tilefuse_ir STATIC
   ops/generators.cc
   ops/indexing.cc
   ops/matmul.cc
+  ops/paged_attention.cc
   ops/quantized.cc
   ops/reductions.cc
   ops/registry.cc
+  ops/rotary.cc
   ops/views.cc
 )
 target_link_libraries(tilefuse_ir PUBLIC tilefuse_support)

@@ -129,6 +129,19 @@ void copy_elements(const TensorView& from, const TensorView& to) {
                  [&](const Extents& row) { Row(source, row).copy_to({target, row}, source.shape.back()); });
 }
 
+bool are_same_matrix(const TensorView& a, const TensorView& b) {
+  if (a.type != b.type || a.shape != b.shape) return false;
+  if (a.data == b.data && a.strides == b.strides) return true;
+  const Tensor row_of_a = Tensor::allocate(a.type, {a.shape[1]});
+  const Tensor row_of_b = Tensor::allocate(a.type, {a.shape[1]});
+  for (int64_t row = 0; row < a.shape[0]; ++row) {
+    copy_elements(a.at({row}), row_of_a);
+    copy_elements(b.at({row}), row_of_b);
+    if (row_of_a.dense_bytes().text() != row_of_b.dense_bytes().text()) return false;
+  }
+  return true;
+}
+
 void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_rank) {
   const Extents shape = views.front().shape;
   const size_t free_axes = shape.size() - kept_axes;

@@ -95,6 +95,9 @@ void clear_padding(const TensorView& tensor);
 // Copies between views of one shape, casting if their types differ.
 void copy_elements(const TensorView& from, const TensorView& to);
 
+// Whether two matrices have the same type, shape and bits, whatever their strides.
+bool are_same_matrix(const TensorView& a, const TensorView& b);
+
 // Rewrites views of one shape to the fewest axes that visit the same elements in the same order, but
 // leaves the last `kept_axes` alone. At least `min_rank` axes remain, padded in front with sizes of 1.
 void coalesce_axes(std::span<TensorView> views, size_t kept_axes, size_t min_rank);

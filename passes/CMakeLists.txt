@@ -6,6 +6,8 @@ add_library(tilefuse_passes STATIC
   fuse_dequantize.cc
   fuse_elementwise.cc
   fuse_normalization.cc
+  fuse_rotary.cc
+  group_heads.cc
   make_shard.cc
   merge_common_nodes.cc
   merge_projections.cc
@@ -21,5 +23,10 @@ add_library(tilefuse_passes STATIC
   simplify.cc
   sink_dequantize.cc
   split.cc
+  tie_embeddings.cc
+  paging/decoder.cc
+  paging/mask.cc
+  paging/page_cache.cc
+  paging/probe.cc
 )
 target_link_libraries(tilefuse_passes PUBLIC tilefuse_ir PRIVATE TBB::tbb)

@@ -25,8 +25,14 @@ bool rejoin_quantized_operators(ir::Graph& graph, ir::Remarks& remarks);
 bool fuse_activations(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises LayerNorm and RMSNorm where they are spelled out.
 bool fuse_normalization(ir::Graph& graph, ir::Remarks& remarks);
+// Recognises rotary embeddings where they are spelled out.
+bool fuse_rotary(ir::Graph& graph, ir::Remarks& remarks);
+// Has an embedding read the weight of the head that it is tied to.
+bool tie_embeddings(ir::Graph& graph, ir::Remarks& remarks);
 // Turns matmul, scale and mask, softmax, matmul into one Attention.
 bool fuse_attention(ir::Graph& graph, ir::Remarks& remarks);
+// Has attention broadcast the keys and values that the model repeats for each query head.
+bool group_heads(ir::Graph& graph, ir::Remarks& remarks);
 // Turns products of one value with several weights, such as Q, K and V, into one wider product.
 bool merge_projections(ir::Graph& graph, ir::Remarks& remarks);
 // Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
@@ -40,10 +46,15 @@ bool fuse_all_reduce(ir::Graph& graph, ir::Remarks& remarks);
 // The same as fuse_elementwise, but only for the ops that lead up to `value`.
 bool fuse_elementwise_ending_in(ir::Graph& graph, ir::Value* value);
 
+// The decoder with the inputs of ir/paged_inputs.h. Throws kUnsupported, with the reason, if it is none.
+ir::Graph page_cache(const ir::Graph& decoder, std::optional<ElementType> cache_type);
+
 struct Options {
   bool fuse = true;
   Precision precision;
   int ranks = 1;  // To shard the model over.
+  bool pages_cache = false;
+  std::optional<ElementType> cache_type = std::nullopt;
 };
 
 struct Optimized {

@@ -33,10 +33,18 @@ void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remar
       options.fuse || precision.int8_activations == true ? fuse_dequantize : rejoin_quantized_operators;
   run({take_codes, fold_constants, simplify, merge_common_nodes});
   settle_activations(graph, remarks);
-  if (!options.fuse) return;
+  run({tie_embeddings});
+
   // From the most specific to the most general: a Map would hide the patterns from the others.
-  run({fuse_activations, fuse_normalization});
-  run({fuse_attention});
+  if (options.fuse) run({fuse_activations, fuse_normalization, fuse_rotary});
+  if (options.fuse || options.pages_cache) {
+    run({fuse_attention});
+    run({group_heads, simplify, merge_common_nodes});
+  }
+  if (options.pages_cache) {
+    graph = page_cache(graph, options.cache_type);
+    run({fold_constants, simplify, merge_common_nodes});
+  }
 }
 
 void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {

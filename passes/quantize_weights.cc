@@ -33,19 +33,6 @@ bool is_excluded(const Node& node, const Precision& precision) {
                              [&](const std::string& pattern) { return is_named(node, pattern); });
 }
 
-bool same_matrix(const ir::TensorView& a, const ir::TensorView& b) {
-  if (a.type != b.type || a.shape != b.shape) return false;
-  if (a.data == b.data && a.strides == b.strides) return true;
-  const ir::Tensor row_of_a = ir::Tensor::allocate(a.type, {a.shape[1]});
-  const ir::Tensor row_of_b = ir::Tensor::allocate(a.type, {a.shape[1]});
-  for (int64_t row = 0; row < a.shape[0]; ++row) {
-    ir::copy_elements(a.at({row}), row_of_a);
-    ir::copy_elements(b.at({row}), row_of_b);
-    if (row_of_a.dense_bytes().text() != row_of_b.dense_bytes().text()) return false;
-  }
-  return true;
-}
-
 void set_activations(ir::Graph& graph, const Node& node, bool int8) {
   MatMulParts matmul = MatMulParts::of(node);
   matmul.op.int8_activations = int8;
@@ -114,7 +101,7 @@ class WeightQuantizer {
     std::erase_if(tied, [&](const Node* lookup) {
       const Value* table = float_weight(lookup->input(0));
       return !table || lookup->output()->element() != value->element() ||
-             !same_matrix(transposed(*table->constant()), exact);
+             !ir::are_same_matrix(transposed(*table->constant()), exact);
     });
     const bool rotates = side == kRight && tied.empty() && gains_by_rotation(readers);
     QuantizedWeight quantized =

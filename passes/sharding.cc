@@ -9,6 +9,7 @@
 #include "ir/ops/attention.h"
 #include "ir/ops/collective.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
 #include "support/error.h"
 
@@ -28,7 +29,10 @@ bool is_weight(const Value* value) {
                                std::ranges::all_of(value->producer()->inputs(), &Value::constant));
 }
 
-bool is_product(const Node& node) { return node.op().as<ir::MatMul>() || node.op().as<ir::Attention>(); }
+bool is_attention(const Node& node) {
+  return node.op().as<ir::Attention>() || node.op().as<ir::PagedAttention>();
+}
+bool is_product(const Node& node) { return node.op().as<ir::MatMul>() || is_attention(node); }
 bool is_projection(const Node& node) { return node.op().as<ir::MatMul>() && is_weight(node.input(1)); }
 
 bool is_by_columns(const Node& product, const SplitNode& how) {
@@ -194,7 +198,7 @@ class Sharder {
   }
 
   std::string why_whole(const Node& product) const {
-    if (product.op().as<ir::Attention>())
+    if (is_attention(product))
       return "the result is needed whole, or by no matmul with a block of K for each rank";
     if (!is_projection(product) && is_weight(product.input(0))) return "a weight on the left is not split";
     if (!is_projection(product)) return "the right operand is no weight, and the result is needed whole";

@@ -49,6 +49,27 @@ Value* merge_transposes(Match& match) {
   return match.add(both, {inner->producer()->input(0)});
 }
 
+ir::Transpose of_matrices(size_t rank) {
+  ir::Axes order = ir::all_axes(rank);
+  std::swap(order[rank - 1], order[rank - 2]);
+  return {order};
+}
+
+// Whether the reshapes around a transpose of matrices only merge their batch axes and part them again.
+bool restores_batch(const ir::Reshape& op, const ir::Node& node) {
+  if (!node.input(0)->producer_as<ir::Transpose>()) return false;
+  const ir::Node& transpose = *node.input(0)->producer();
+  const ir::Node* merge = transpose.input(0)->producer();
+  if (!merge || !merge->op().as<ir::Reshape>() || op.shape.size() < 2 || transpose.output()->rank() < 2)
+    return false;
+  ir::Shape source = merge->input(0)->shape();
+  const ir::Shape& merged = merge->output()->shape();
+  if (source.size() != op.shape.size() || !std::equal(source.end() - 2, source.end(), merged.end() - 2))
+    return false;
+  std::swap(source.back(), source[source.size() - 2]);
+  return source == op.shape && transpose.op() == ir::Op(of_matrices(merged.size()));
+}
+
 std::vector<Rule> rules() {
   const Pattern x = any();
   const auto to_x = [=](Match& m) { return m[x]; };
@@ -89,6 +110,8 @@ std::vector<Rule> rules() {
       {cast(such_that(cast(x), is_lossless_cast)), skip_inner},
       {op<ir::Reshape>({x}, unchanged), to_x},
       {op<ir::Reshape>({op<ir::Reshape>({x})}), skip_inner},
+      {op<ir::Reshape>({op<ir::Transpose>({op<ir::Reshape>({x})})}, restores_batch),
+       [=](Match& m) { return m.add(of_matrices(m[x]->rank()), {m[x]}); }},
       {op<ir::Broadcast>({x}, unchanged), to_x},
       {op<ir::Broadcast>({op<ir::Broadcast>({x})}), to_broadcast_x},
       {op<ir::Transpose>({x}, in_order), to_x},

@@ -8,8 +8,10 @@
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
+#include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/rotary.h"
 #include "ir/ops/views.h"
 #include "passes/reblock.h"
 
@@ -93,6 +95,7 @@ class Splitter {
   bool along(const ir::Map& /*op*/) { return link_all_from(0); }
   bool along(const ir::Broadcast& /*op*/) { return link_all_from(0); }
   bool along(const ir::Softmax& /*op*/) { return back_ > 0 && link_all_from(0); }
+  bool along(const ir::Rotary& /*op*/) { return back_ > 0 && link_all_from(0); }
   bool along(const ir::Normalize& /*op*/) { return back_ > 0 && link_all_from(0); }
   bool along(const ir::Reduce& op) { return !std::ranges::contains(op.axes, axis_) && link_all_from(0); }
   bool along(const ir::CumulativeSum& op) { return std::cmp_not_equal(op.axis, axis_) && link_all_from(0); }
@@ -126,6 +129,14 @@ class Splitter {
   bool along(const ir::Attention& /*op*/) {
     if (back_ == 0) return link_broadcast(2, 0);
     return back_ == 1 ? link_broadcast(0, 1) && link_all_from(ir::Attention::kOperands) : link_all_from(0);
+  }
+
+  // A rank then reads and writes only its own heads of the pools.
+  bool along(const ir::PagedAttention& /*op*/) {
+    using enum ir::PagedAttention::Input;
+    if (axis_ == 2) return link_axis(kQueries, 2);
+    return axis_ == 1 && link_axis(kQueries, 1) && link_axis(kKeys, 1) && link_axis(kValues, 1) &&
+           link_axis(kKeyPool, 0) && link_axis(kValuePool, 0);
   }
 
   // The input's dimension must start at the same place in row-major order. The counts of elements agree, so
@@ -174,8 +185,8 @@ Interval Split::widen(Interval wanted) const {
 std::optional<Split> split_result(const ir::Node& node, const Dimension& dimension) {
   return Splitter(node, dimension)
       .along_result<ir::Attention, ir::Broadcast, ir::Concat, ir::CumulativeSum, ir::Dequantize,
-                    ir::Elementwise, ir::Gather, ir::Map, ir::MatMul, ir::Normalize, ir::Reduce, ir::Reshape,
-                    ir::Slice, ir::Softmax, ir::Transpose>();
+                    ir::Elementwise, ir::Gather, ir::Map, ir::MatMul, ir::Normalize, ir::PagedAttention,
+                    ir::Reduce, ir::Reshape, ir::Rotary, ir::Slice, ir::Softmax, ir::Transpose>();
 }
 
 ir::Op op_for_part(const ir::Node& node, const Dimension& dimension, int64_t size) {

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <set>
 
+#include "ir/ops/decoding.h"
+#include "ir/ops/paged_attention.h"
+
 namespace tilefuse::runtime {
 
 ir::Types Plan::types_of(std::span<const ValueId> ids) const {
@@ -14,6 +17,25 @@ ir::Types Plan::types_of(std::span<const ValueId> ids) const {
 std::string_view Plan::layout_of(ValueId id) const {
   const Buffer buffer = values[id].buffer;
   return buffer.kind == Buffer::Kind::kWeight ? weights[buffer.index].layout : kRowMajor;
+}
+
+std::optional<size_t> Plan::input_replaced_by(size_t output) const {
+  const auto advance = std::ranges::find_if(steps, [&](const Step& step) {
+    return step.op.as<ir::AdvanceStep>() && std::ranges::contains(step.outputs, outputs[output]);
+  });
+  if (advance == steps.end()) return std::nullopt;
+  const ValueId input = advance->inputs[ir::AdvanceStep::kAdvanced.at(
+      std::ranges::find(advance->outputs, outputs[output]) - advance->outputs.begin())];
+  int64_t reads = 0;
+  for (const Step& step : std::span(advance, steps.end()))
+    reads +=
+        std::ranges::count(step.inputs, values[input].buffer, [&](ValueId id) { return values[id].buffer; });
+  return input < signature.inputs.size() && reads == 1 ? std::optional(input) : std::nullopt;
+}
+
+bool Plan::updates_inputs() const {
+  return std::ranges::any_of(steps,
+                             [](const Step& step) { return step.op.as<ir::PagedAttention>() != nullptr; });
 }
 
 int64_t Plan::slot_bytes(size_t slot, ir::Bindings symbols) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/ops/collective.h"
+#include "ir/ops/paged_attention.h"
 #include "support/error.h"
 
 namespace tilefuse::runtime {
@@ -67,6 +68,9 @@ void PlanBuilder::check_operands(const Step& step) const {
     const std::string_view layout = plan_.layout_of(step.inputs[operand]);
     expect(layout == kRowMajor || layout == device_.preferred_layout(step.op, types, operand),
            "a weight is packed in a layout that its reader does not take");
+    expect(!ir::writes_to_operand(step.op, operand) ||
+               value(step.inputs[operand]).buffer.kind == Buffer::Kind::kInput,
+           "a cache does not lie in an input");
   }
   const Tuning& tuning = step.tuning;
   const auto [smallest, largest] = std::minmax({tuning.tile_rows, tuning.tile_columns, tuning.tile_depth});

@@ -25,7 +25,10 @@ Session::Session(std::shared_ptr<const Plan> plan, const Device& device, const Q
       output_shapes_(plan_->outputs.size()),
       caller_addresses_(plan_->signature.inputs.size() + plan_->outputs.size()),
       slot_offsets_(plan_->slots.size()),
-      bound_symbols_(symbols_.size()) {
+      bound_symbols_(symbols_.size()),
+      updates_inputs_(plan_->updates_inputs()) {
+  for (size_t output = 0; output < plan_->outputs.size(); ++output)
+    replaced_inputs_.push_back(plan_->input_replaced_by(output));
   const auto is_callers = [&](ValueId id) {
     const Buffer::Kind kind = plan_->values[id].buffer.kind;
     return kind == Buffer::Kind::kInput || kind == Buffer::Kind::kOutput;
@@ -80,10 +83,16 @@ void Session::check_outputs(std::span<const ir::TensorView> outputs) const {
 }
 
 void Session::check_overlaps(std::span<const ir::TensorView> inputs,
-                             std::span<const ir::TensorView> outputs) const {
+                             std::span<const ir::TensorView> outputs) {
+  writes_inputs_ = updates_inputs_;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto overlaps = [&](const ir::TensorView& other) { return overlap(outputs[i], other); };
-    if (std::ranges::any_of(inputs, overlaps) || std::ranges::any_of(outputs.first(i), overlaps)) {
+    const std::optional<size_t> replaced = replaced_inputs_[i];
+    const bool is_in_place =
+        replaced && inputs[*replaced].data == outputs[i].data && overlaps(inputs[*replaced]);
+    writes_inputs_ |= is_in_place;
+    if (std::ranges::count_if(inputs, overlaps) > (is_in_place ? 1 : 0) ||
+        std::ranges::any_of(outputs.first(i), overlaps)) {
       fail(ErrorKind::kInvalidArgument, "the buffer of output {} overlaps an input or another output",
            quote(plan_->signature.outputs[i].name));
     }

@@ -18,9 +18,11 @@ class Session {
   // Checks the inputs, and gives the shapes of the outputs. They are valid until the next call.
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
 
-  // Does all that a run on these tensors needs beforehand. They are dense, and no output may overlap
-  // another tensor.
+  // Does all that a run on these tensors needs beforehand. They are dense, and no output may overlap another
+  // tensor, unless it is the input that it replaces.
   void bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
+  // Whether a run changes the inputs that are bound.
+  bool writes_inputs() const { return writes_inputs_; }
   // Runs on whatever the tensors of the last successful `bind` now hold, as often as it is called.
   void execute(Trace* trace = nullptr) { queue_->run(kernels_, trace); }
 
@@ -34,7 +36,7 @@ class Session {
   };
 
   void check_outputs(std::span<const ir::TensorView> outputs) const;
-  void check_overlaps(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs) const;
+  void check_overlaps(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
   // Notes where the caller's tensors are, and says whether any has moved.
   bool note_addresses(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
   void lay_out_arena();
@@ -56,6 +58,10 @@ class Session {
   // Binding is skipped for as long as the shapes and the addresses stay the same.
   std::vector<int64_t> bound_symbols_;
   bool is_bound_ = false;
+
+  std::vector<std::optional<size_t>> replaced_inputs_;  // For each output.
+  bool updates_inputs_;
+  bool writes_inputs_ = false;
 };
 
 }  // namespace tilefuse::runtime

@@ -71,14 +71,29 @@ std::span<const ir::Extents> Team::output_shapes(std::span<const ir::TensorView>
   return members_.front().session->output_shapes(inputs);
 }
 
+void Team::bind_member(size_t index, std::span<const ir::TensorView> inputs,
+                       std::span<const ir::TensorView> outputs) {
+  Member& member = members_[index];
+  if (index == 0) return member.session->bind(inputs, outputs);
+  member.outputs.assign(outputs.begin(), outputs.end());
+  for (auto [output, memory] : std::views::zip(member.outputs, member.memory))
+    output.data = memory.reserve(ir::byte_count(output.type, output.shape));
+  member.session->bind(inputs, member.outputs);
+}
+
 void Team::bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs) {
-  members_.front().session->bind(inputs, outputs);
-  for (Member& follower : members_ | std::views::drop(1)) {
-    follower.outputs.assign(outputs.begin(), outputs.end());
-    for (auto [output, memory] : std::views::zip(follower.outputs, follower.memory))
-      output.data = memory.reserve(ir::byte_count(output.type, output.shape));
-    follower.session->bind(inputs, follower.outputs);
+  for (size_t index = 0; index < size(); ++index) bind_member(index, inputs, outputs);
+  if (size() > 1 && members_.front().session->writes_inputs()) {
+    fail(ErrorKind::kInvalidArgument,
+         "the run writes to its inputs, so its {} ranks cannot share them; give each a session with a "
+         "communicator",
+         size());
   }
+}
+
+void Team::bind_each(std::span<const std::vector<ir::TensorView>> inputs,
+                     std::span<const ir::TensorView> outputs) {
+  for (size_t index = 0; index < size(); ++index) bind_member(index, inputs[index], outputs);
 }
 
 void Team::execute(std::span<Trace> traces) {

@@ -20,6 +20,9 @@ class Team {
   // As for a Session.
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
   void bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
+  // For a run that writes to its inputs, of which each rank here then needs its own.
+  void bind_each(std::span<const std::vector<ir::TensorView>> inputs,
+                 std::span<const ir::TensorView> outputs);
   // A failure ends the other ranks too. `traces` is empty, or has one for each rank here.
   void execute(std::span<Trace> traces = {});
 
@@ -43,6 +46,8 @@ class Team {
 
   void add_member(const std::shared_ptr<const Shards>& shards, const Device& device,
                   const QueueOptions& options);
+  void bind_member(size_t index, std::span<const ir::TensorView> inputs,
+                   std::span<const ir::TensorView> outputs);
   void reconnect();
 
   std::vector<Member> members_;

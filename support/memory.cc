@@ -22,6 +22,15 @@ std::shared_ptr<std::byte> allocate_bytes(int64_t size) {
   return {static_cast<std::byte*>(memory), std::free};
 }
 
+std::shared_ptr<std::byte> reserve_pages(int64_t size) {
+  const int64_t whole = std::max<int64_t>(size, 1);
+  void* memory =
+      mmap(nullptr, whole, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) fail(ErrorKind::kOutOfMemory, "cannot reserve {} bytes", size);
+  madvise(memory, whole, MADV_NOHUGEPAGE);
+  return {static_cast<std::byte*>(memory), [whole](std::byte* pages) { munmap(pages, whole); }};
+}
+
 std::byte* GrowingBuffer::reserve(int64_t size) {
   if (size > capacity_ || !memory_) {
     memory_.reset();  // First, so that the old and the new block never coexist.

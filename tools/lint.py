@@ -17,11 +17,13 @@ MAY_INCLUDE = {
     "frontend/": ["ir/"],
     "passes/": ["ir/"],
     "runtime/": ["ir/"],
+    "generation/": ["ir/", "runtime/", "tilefuse/generator.h"],
     "backend/cpu/": ["ir/", "runtime/"],
     "backend/mpi/": ["runtime/transport.h"],
     "backend/schedule/": ["ir/", "runtime/"],
-    "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "backend/"],
+    "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "generation/", "backend/"],
     "cli/": ["tilefuse/"],
+    "python/": ["tilefuse/"],
 }
 VOCABULARY = ["support/", "tilefuse/error.h", "tilefuse/element_type.h"]
 

@@ -1,5 +1,5 @@
 # The only code that is compiled once for each instruction set. It needs nothing but Highway.
-add_library(tilefuse_simd STATIC simd/decode.cc simd/integer.cc simd/primitives.cc)
+add_library(tilefuse_simd STATIC simd/cached.cc simd/decode.cc simd/integer.cc simd/primitives.cc)
 target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
@@ -27,13 +27,15 @@ add_library(tilefuse_cpu STATIC
   kernels/map.cc
   kernels/matmul.cc
   kernels/movement.cc
+  kernels/paged_attention.cc
   kernels/reduce.cc
+  kernels/rotary.cc
   kernels/rows.cc
   kernels/selection.cc
 )
 target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE TBB::tbb)
 # Only for the pragma that has a loop vectorized: no OpenMP runtime is used.
-set_source_files_properties(collectives/combine.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(collectives/combine.cc kernels/rotary.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 # Prefetching for a write. x86-64 processors that lack the instruction treat it as a no-op.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(tilefuse_cpu PRIVATE -mprfchw)

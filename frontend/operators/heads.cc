@@ -6,6 +6,7 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/rotary.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -86,31 +87,20 @@ Angles Angles::at(NodeView& node, Value* positions) const {
   return {node.add(ir::Gather{0}, {cos, positions}), node.add(ir::Gather{0}, {sin, positions})};
 }
 
-// With the two members of each pair along an axis of their own, the partner of each is a view, and the
-// whole turn one elementwise step: x * cos + partner * (-sin, sin).
 Value* rotate(NodeView& node, Value* x, const Angles& angles, bool is_interleaved) {
-  require_rank(angles.cos, "tensor of cosines", 3);
-  require_rank(angles.sin, "tensor of sines", 3);
-  const ir::Shape& whole = x->shape();
-  const ir::Size pairs = angles.cos->shape().back();
-  node.require_equal(angles.sin->shape().back(), pairs, "its sines and cosines differ in number");
-  node.require_at_most(2 * pairs, whole[3], "it has more angles than a head has pairs");
+  const auto for_both_members = [&](Value* angle, std::string_view role) {
+    require_rank(angle, role, 3);
+    const ir::Shape by_head = inserted(angle->shape(), 1, 1);
+    const size_t member_axis = is_interleaved ? 4 : 3;
+    Value* both = node.add(ir::Broadcast{inserted(by_head, member_axis, 2)},
+                           {node.reshape(angle, inserted(by_head, member_axis, 1))});
 
-  const int64_t member_axis = is_interleaved ? 4 : 3;
-  const auto paired = [&](Value* angle) {
-    return node.reshape(angle, inserted(inserted(angle->shape(), 1, 1), member_axis, 1));
+    return node.reshape(both, {by_head[0], 1, by_head[2], 2 * by_head[3]});
   };
-  Value* turning = node.add(ir::Slice{3, 0, 2 * pairs}, {x});
-  Value* members = node.reshape(turning, inserted({whole[0], whole[1], whole[2], pairs}, member_axis, 2));
-  Value* partners = node.add(ir::Slice{member_axis, 1, 2, -1}, {members});
-  Value* signs = node.cast(node.sizes(inserted({1}, member_axis - 3, 2), {-1, 1}), x->element());
-  Value* sines = node.apply(kMul, {paired(angles.sin), signs});
-  node.require_broadcasts_to(sines, members);
-  Value* turned = node.apply(
-      kAdd, {node.apply(kMul, {members, paired(angles.cos)}), node.apply(kMul, {partners, sines})});
-  turned = node.reshape(turned, turning->shape());
-  if (2 * pairs == whole[3]) return turned;
-  return node.add(ir::Concat{3}, {turned, node.add(ir::Slice{3, 2 * pairs, whole[3] - 2 * pairs}, {x})});
+  Value* turned = node.add(ir::Rotary{is_interleaved}, {x, for_both_members(angles.cos, "tensor of cosines"),
+                                                        for_both_members(angles.sin, "tensor of sines")});
+  node.require_broadcasts_to(turned, x);
+  return node.reshape(turned, x->shape());
 }
 
 Value* positions_from(NodeView& node, Value* first, const ir::Size& count) {

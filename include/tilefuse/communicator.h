@@ -9,6 +9,10 @@
 
 namespace tilefuse {
 
+namespace api {
+struct Launch;
+}
+
 struct CommunicatorOptions {
   /// How long a rank waits for the others, in any one exchange, before it ends them all.
   double timeout_seconds = 300;
@@ -43,7 +47,7 @@ class Communicator {
 
  private:
   friend class Reference;
-  friend class Session;
+  friend struct api::Launch;
   struct Impl;
   explicit Communicator(std::shared_ptr<Impl> impl) : impl_(std::move(impl)) {}
 

@@ -12,6 +12,10 @@
 
 namespace tilefuse {
 
+namespace api {
+struct Launch;
+}
+
 /// Sizes for the named axes of a model's inputs.
 using Dims = std::map<std::string, int64_t>;
 
@@ -73,7 +77,7 @@ class Plan {
   PlanReport report(const Dims& dims = {}, int rank = 0) const;
 
  private:
-  friend class Session;
+  friend struct api::Launch;
 
   std::shared_ptr<const Impl> impl_;
 };

@@ -64,8 +64,9 @@ class Session {
 
   /// Tensors of the right types and shapes for the outputs of a run on these inputs.
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
-  /// Runs into the caller's tensors, which may overlap neither the inputs nor each other. Once the
-  /// session has seen the largest shapes, a plan of tuned steps allocates nothing.
+  /// Runs into the caller's tensors, which may overlap neither the inputs nor each other, except that an
+  /// output of an AdvanceStep may be the very input that it replaces. A paged cache is written in place. Once
+  /// the session has seen the largest shapes, a plan of tuned steps allocates nothing.
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// The same, and gives the seconds that each of the report's steps took, on the session's first rank.
   std::vector<double> profile(std::span<const Tensor> inputs, std::span<const Tensor> outputs);

@@ -12,8 +12,7 @@ using enum AdvanceStep::Input;
 constexpr std::array<std::string_view, 8> kInputNames{"input_tokens", "sampled_token_ids", "input_positions",
                                                       "seq_lens",     "slot_mapping",      "block_tables",
                                                       "spec_token",   "accepted_num"};
-// The inputs that the outputs replace, in order.
-constexpr std::array kAdvanced{kTokens, kPositions, kLengths, kSlots};
+constexpr auto kAdvanced = AdvanceStep::kAdvanced;
 
 void require_indices(const Type& type, std::string_view name, size_t rank) {
   if ((type.element != ElementType::kInt32 && type.element != ElementType::kInt64) || type.rank() != rank)

@@ -21,6 +21,8 @@ struct Append {
 struct AdvanceStep {
   static constexpr std::string_view kName = "AdvanceStep";
   enum Input : size_t { kTokens, kSampled, kPositions, kLengths, kSlots, kTables, kDrafts, kAccepted };
+  // The inputs that the outputs replace, in order. An output may be in the same memory.
+  static constexpr std::array kAdvanced{kTokens, kPositions, kLengths, kSlots};
   int64_t block_size = 1;
   // Every sequence takes its block from the first row of the tables, plus its own number times their width.
   bool strided = false;

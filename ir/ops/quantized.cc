@@ -23,7 +23,9 @@ Types Lookup::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs(2 + encoding.parameter_count());
   const Type values = encoding.infer(inference, table(inputs));
   const Type& indices = inputs[1];
-  if (!encoding.has_scale || values.rank() != 2 || !is_integer(indices.element)) {
+  if (!is_float32_or_half(values.element) && !encoding.has_scale)
+    fail(ErrorKind::kInvalidModel, "its table is {}", values);
+  if (values.rank() != 2 || !is_integer(indices.element)) {
     fail(ErrorKind::kInvalidModel, "{} cannot be looked up in {}", indices, values);
   }
   Shape shape = indices.shape;

@@ -6,8 +6,10 @@
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
+#include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/rotary.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -41,7 +43,8 @@ constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 constexpr auto kEntries =
     kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Copy, CumulativeSum,
                Dequantize, Elementwise, Gather, GatherElements, GatherNd, Iota, Lookup, Map, MatMul,
-               MatMulAllReduce, Normalize, Reduce, Reinterpret, Reshape, Sizes, Slice, Softmax, Transpose>;
+               MatMulAllReduce, Normalize, PagedAttention, Reduce, Reinterpret, Reshape, Rotary, Sizes, Slice,
+               Softmax, Transpose>;
 
 }  // namespace
 

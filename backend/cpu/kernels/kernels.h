@@ -18,7 +18,9 @@ KernelPointer make_lookup(const KernelContext& context);
 KernelPointer make_map(const KernelContext& context);
 KernelPointer make_matmul(const KernelContext& context);
 KernelPointer make_normalize(const KernelContext& context);
+KernelPointer make_paged_attention(const KernelContext& context);
 KernelPointer make_reduce(const KernelContext& context);
+KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
 
 // The first of the above that takes the step, or null.

@@ -13,12 +13,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-// The largest tile whose sums, one row of b and one broadcast of a fit in the registers:
-//   AVX-512  6 x 64  24 + 4 + 1 of 32        NEON  6 x 16  24 + 4 + 1 of 32
-//   AVX2     6 x 16  12 + 2 + 1 of 16        SSE2  2 x 16   8 + 4 + 2 of 16, with no fused multiply-add
-inline constexpr int64_t kTileRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 6;
-inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
-
 // Each turn of the inner loop takes this many values of k, and prefetches once for each panel.
 inline constexpr int64_t kUnroll = 4;
 

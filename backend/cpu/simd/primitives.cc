@@ -36,6 +36,7 @@ constexpr std::string_view kName = HWY_TARGET == HWY_AVX3_DL          ? "avx512v
 
 constexpr Primitives kPrimitives{kName,
                                  multiply,
+                                 multiply_cached,
                                  load,
                                  store,
                                  find_loop,

@@ -71,6 +71,21 @@ struct Product {
 using PackedMultiply = void (*)(const Product& product, const PackedCodes& b, const Scales& scales);
 inline constexpr int64_t kFewRows = 4;
 
+// c = a · b, where b is whole panels of float32 or float16 with dense rows. Each element is one running sum
+// along the depth, so its bits do not depend on where the depth is divided.
+struct CachedProduct {
+  int64_t rows;
+  int64_t panels;
+  int64_t depth;
+  const float* a;
+  int64_t a_stride;
+  Matrix b;
+  float* c;
+  int64_t c_stride;
+  bool continues;         // From the sums in c.
+  const std::byte* next;  // As much as b is fetched from here into the cache along the way.
+};
+
 // An operand of a Loop. A row stride of 0 repeats one row; a column mask of 0 repeats one panel.
 struct Lanes {
   static constexpr int64_t kAllColumns = -1;
@@ -90,6 +105,7 @@ struct Primitives {
   std::string_view name;
 
   void (*multiply)(const Product& product);
+  void (*multiply_cached)(const CachedProduct& product);
   // Converts to float32, and pads each row with zeros.
   void (*load)(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
   // Converts to float32, float16, bfloat16 or a type of 8 bits.

@@ -13,6 +13,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
+// The largest tile whose sums, one row of b and one broadcast of a fit in the registers:
+//   AVX-512  6 x 64  24 + 4 + 1 of 32        NEON  6 x 16  24 + 4 + 1 of 32
+//   AVX2     6 x 16  12 + 2 + 1 of 16        SSE2  2 x 16   8 + 4 + 2 of 16, with no fused multiply-add
+inline constexpr int64_t kTileRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 6;
+inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
+
 template <int64_t kRows, int64_t kPanels>
 class Tile {
  public:
@@ -31,6 +37,10 @@ class Tile {
     Registers<Vector, kVectors> weights;
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
+    add(a, a_stride, weights);
+  }
+
+  HWY_INLINE void add(const float* a, int64_t a_stride, const Registers<Vector, kVectors>& weights) {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_stride]);
@@ -45,6 +55,14 @@ class Tile {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row)
       sums_[row][v] = hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]);
+  }
+
+  HWY_INLINE void load(const float* c, int64_t c_stride) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = read(c + v * kLanes);
+    }
   }
 
   HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) const {

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "generation/batch.h"
+#include "runtime/team.h"
+
+namespace tilefuse::generation {
+
+// Turns one decoding step's inputs into the next one's, in place, by an AdvanceStep on the device's queue.
+class Advancer {
+ public:
+  Advancer(const runtime::Device& device, int64_t block_size);
+
+  // `inputs` are those of ir/paged_inputs.h. Each share must have as many tokens as all had in the last step.
+  void advance(Batch batch, std::span<const ir::TensorView> inputs);
+
+ private:
+  runtime::Team plain_;
+  runtime::Team speculative_;
+  std::vector<int64_t> sampled_;
+  std::vector<int64_t> drafts_;
+  std::vector<int64_t> accepted_;
+};
+
+}  // namespace tilefuse::generation

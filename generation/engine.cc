@@ -1,0 +1,190 @@
+#include "generation/engine.h"
+
+#include <chrono>
+#include <ranges>
+
+#include "generation/drafts.h"
+#include "support/error.h"
+
+namespace tilefuse::generation {
+namespace {
+
+constexpr int64_t kUsualPoolPositions = 1 << 17;
+constexpr int64_t kUsualNewTokens = 256;
+
+GeneratorOptions settled(GeneratorOptions options) {
+  const auto check = [](std::string_view what, int64_t value, int64_t least, int64_t most) {
+    if (value < least || value > most)
+      fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from {} to {}", what, value, least, most);
+  };
+  check("the number of blocks", options.kv_blocks, 0, INT32_MAX);
+  check("the size of a block", options.kv_block_size, 1, kUsualPoolPositions);
+  check("the number of sequences", options.max_sequences, 1, INT32_MAX);
+  check("the size of a prompt's chunk", options.prompt_chunk, 1, INT32_MAX);
+  check("the number of drafts", options.speculate, 0, kUsualNewTokens);
+  if (options.kv_blocks == 0) options.kv_blocks = ceil_div(kUsualPoolPositions, options.kv_block_size);
+  return options;
+}
+
+}  // namespace
+
+Engine::Engine(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,
+               const runtime::QueueOptions& queue, const GeneratorOptions& options)
+    : limits_(ModelLimits::of(shards->front())),
+      options_(settled(options)),
+      model_(shards, device, queue, options_.kv_blocks, options_.kv_block_size),
+      pool_(options_.kv_blocks) {}
+
+void Engine::check_tokens(std::span<const int64_t> tokens, std::string_view role) const {
+  for (const int64_t token : tokens) {
+    if (token >= 0 && token < limits_.vocabulary) continue;
+    fail(ErrorKind::kInvalidArgument, "the {} {} is outside the vocabulary, which runs from 0 to {}", role,
+         token, limits_.vocabulary - 1);
+  }
+}
+
+int64_t Engine::add(Request request) {
+  const int64_t given = std::ssize(request.prompt);
+  if (given == 0) fail(ErrorKind::kInvalidArgument, "the prompt is empty");
+  check_tokens(request.prompt, "token");
+  check_tokens(request.stop_tokens, "stop token");
+  const int64_t wanted =
+      request.max_new_tokens.value_or(std::clamp<int64_t>(context_length() - given, 1, kUsualNewTokens));
+  if (wanted < 0)
+    fail(ErrorKind::kInvalidArgument, "the number of new tokens is {}, but must be at least 0", wanted);
+  const auto refuse_length = [&](std::string_view limit) {
+    fail(ErrorKind::kInvalidArgument, "the prompt's {} tokens and {} new ones are a longer context than {}",
+         given, wanted, limit);
+  };
+  if (wanted > limits_.context - given)
+    refuse_length(fmt::format("the model's {} positions", limits_.context));
+  if (wanted > pool_positions() - given) {
+    refuse_length(fmt::format("the pool's {} positions, in {} blocks of {}", pool_positions(),
+                              options_.kv_blocks, options_.kv_block_size));
+  }
+  waiting_.push_back({next_number_, Sampler(request), std::move(request.stop_tokens),
+                      std::move(request.prompt), given, given + wanted});
+  return next_number_++;
+}
+
+void Engine::cancel(int64_t sequence) {
+  for (std::list<Sequence>* list : {&running_, &waiting_}) {
+    const auto found = std::ranges::find(*list, sequence, &Sequence::number);
+    if (found == list->end()) continue;
+    pool_.give_back(found->blocks);
+    list->erase(found);
+  }
+}
+
+// In order of arrival, so that a long sequence cannot be passed over for ever.
+void Engine::admit() {
+  while (!waiting_.empty() && std::ssize(running_) < options_.max_sequences) {
+    // The last token is never read.
+    const int64_t blocks = ceil_div(waiting_.front().final_length - 1, options_.kv_block_size);
+    if (blocks > pool_.available()) return;
+    waiting_.front().blocks = pool_.take(blocks);
+    running_.splice(running_.end(), waiting_, waiting_.begin());
+  }
+}
+
+// Prompts are read in order of arrival too, so the sequences that are past theirs come first.
+void Engine::choose_batch() {
+  batch_.clear();
+  int64_t room = options_.prompt_chunk;
+  for (Sequence& sequence : running_) {
+    std::vector<int64_t>& tokens = sequence.tokens;
+    tokens.resize(sequence.length);
+    int64_t count = 0;
+    int64_t logit_count = 0;
+    if (sequence.sampled > 0) {
+      append_drafts(tokens, std::min(options_.speculate, sequence.final_length - sequence.length - 1));
+      count = logit_count = std::ssize(tokens) - sequence.cached;
+    } else {
+      count = std::min(room, sequence.length - sequence.cached);
+      logit_count = sequence.cached + count == sequence.length ? 1 : 0;
+      room -= count;
+    }
+    if (count == 0) return;
+    batch_.push_back({sequence.number, sequence.cached, std::span(tokens).subspan(sequence.cached, count),
+                      logit_count, sequence.blocks,
+                      std::span(tokens).subspan(sequence.length - sequence.sampled, sequence.sampled)});
+  }
+}
+
+// A draft stands if it is just the token that would have been picked without it.
+Progress Engine::accept(Sequence& sequence, const Share& share, std::span<const float> logits) {
+  const int64_t end = share.first_position + std::ssize(share.tokens);
+  for (int64_t position = share.first_position; position < end; ++position)
+    pool_.note_written(sequence.blocks[position / options_.kv_block_size]);
+
+  Progress progress{sequence.number};
+  for (int64_t row = 0; row < share.logit_count && !progress.finish; ++row) {
+    if (row > 0 && share.tokens[row] != progress.tokens.back()) break;
+    const size_t width = logits.size() / share.logit_count;
+    const std::optional<int64_t> token =
+        sequence.sampler.pick(logits.subspan(row * width, limits_.vocabulary));
+    if (!token) {
+      progress.finish = Finish::kInvalidLogits;
+      break;
+    }
+    progress.tokens.push_back(*token);
+    statistics_.accepted_tokens += row > 0 ? 1 : 0;
+    if (sequence.length + row + 1 == sequence.final_length) progress.finish = Finish::kLength;
+    if (std::ranges::contains(sequence.stop_tokens, *token)) progress.finish = Finish::kStop;
+  }
+
+  if (sequence.sampled > 0) {
+    statistics_.drafted_tokens += share.logit_count - 1;
+    statistics_.decoded_tokens += std::ssize(progress.tokens);
+  } else {
+    statistics_.prompt_tokens += std::ssize(share.tokens);
+  }
+  sequence.tokens.resize(sequence.length);
+  sequence.tokens.insert(sequence.tokens.end(), progress.tokens.begin(), progress.tokens.end());
+  sequence.length = std::ssize(sequence.tokens);
+  sequence.sampled = std::ssize(progress.tokens);
+  sequence.cached = share.logit_count > 0 ? sequence.length - 1 : end;
+  return progress;
+}
+
+std::vector<Progress> Engine::step() {
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<Progress> news;
+  for (const Sequence& sequence : waiting_) {
+    if (sequence.length == sequence.final_length) news.push_back({sequence.number, {}, Finish::kLength});
+  }
+  if (news.empty() && !is_idle()) {
+    admit();
+    choose_batch();
+    const ir::TensorView logits = model_.run(batch_);
+
+    int64_t rows = 0;
+    int64_t prompt_rows = 0;
+    const auto* next_logits = reinterpret_cast<const float*>(logits.data);
+    for (auto [share, sequence] : std::views::zip(batch_, running_)) {
+      rows += std::ssize(share.tokens);
+      prompt_rows += share.sampled.empty() ? std::ssize(share.tokens) : 0;
+      const std::span own(next_logits, share.logit_count * logits.shape[1]);
+      next_logits += own.size();
+      if (Progress progress = accept(sequence, share, own); !own.empty()) news.push_back(std::move(progress));
+    }
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    const double prompt_share = static_cast<double>(prompt_rows) / static_cast<double>(rows);
+    statistics_.prompt_seconds += seconds * prompt_share;
+    statistics_.decode_seconds += seconds * (1 - prompt_share);
+    ++statistics_.steps;
+  }
+  for (const Progress& progress : news) {
+    if (progress.finish) cancel(progress.sequence);
+  }
+  return news;
+}
+
+GeneratorStatistics Engine::statistics() const {
+  GeneratorStatistics statistics = statistics_;
+  for (const ir::TensorView& pool : model_.pools())
+    statistics.cache_bytes += ir::bytes_of(pool.type, pool.count() / options_.kv_blocks) * pool_.written();
+  return statistics;
+}
+
+}  // namespace tilefuse::generation

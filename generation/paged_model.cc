@@ -1,0 +1,118 @@
+#include "generation/paged_model.h"
+
+#include <ranges>
+
+#include "ir/ops/indexing.h"
+#include "ir/ops/paged_attention.h"
+#include "ir/ops/quantized.h"
+#include "support/error.h"
+
+namespace tilefuse::generation {
+
+using enum ir::paged::Input;
+
+ModelLimits ModelLimits::of(const runtime::Plan& plan) {
+  const ir::Signature& signature = plan.signature;
+  const ir::Type* logits = signature.outputs.size() == 1 ? &signature.outputs[0].type : nullptr;
+  const bool is_paged = std::ranges::equal(signature.symbols, ir::paged::kSymbolNames) && logits &&
+                        logits->rank() == 2 && logits->shape[1].constant() > 0;
+  std::optional<int64_t> context;
+  int64_t vocabulary = is_paged ? logits->shape[1].constant_term() : 0;
+  for (const runtime::Step& step : plan.steps) {
+    if (const auto* attention = step.op.as<ir::PagedAttention>()) context = attention->context;
+    // A head may be padded with columns that the embedding has no rows for.
+    const auto* gather = step.op.as<ir::Gather>();
+    if ((gather || step.op.as<ir::Lookup>()) &&
+        plan.values[step.inputs[1]].buffer == runtime::Buffer{runtime::Buffer::Kind::kInput, kTokens}) {
+      const ir::Size& rows = plan.values[step.inputs[0]].type.shape[gather ? gather->axis : 1];
+      vocabulary = std::min(vocabulary, rows.constant().value_or(vocabulary));
+    }
+  }
+  if (!context || vocabulary == 0 || signature.inputs.size() < kFirstPool)
+    fail(ErrorKind::kInvalidArgument,
+         "the plan has no paged cache to generate from; compile its model with --paged-kv");
+  return {vocabulary, *context};
+}
+
+PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,
+                       const runtime::QueueOptions& options, int64_t blocks, int64_t block_size)
+    : block_size_(block_size),
+      team_(shards, device, options),
+      advancer_(device, block_size),
+      inputs_(team_.size(), std::vector<ir::TensorView>(kFirstPool)) {
+  const ir::Signature& signature = shards->front().signature;
+  std::array<int64_t, ir::paged::kSymbolCount> symbols{};
+  symbols[ir::paged::kBlocks] = blocks;
+  symbols[ir::paged::kBlockSize] = block_size;
+  // Each rank has room for all the heads, but touches only its own.
+  team_.guard([&] {
+    for (std::vector<ir::TensorView>& inputs : inputs_) {
+      for (const ir::Port& pool : signature.inputs | std::views::drop(kFirstPool)) {
+        const ir::Extents shape = ir::evaluate(pool.type.shape, symbols);
+        pool_memory_.push_back(reserve_pages(ir::byte_count(pool.type.element, shape)));
+        inputs.push_back(ir::TensorView::dense(pool.type.element, shape, pool_memory_.back().get()));
+      }
+    }
+  });
+  logits_.shape = ir::evaluate(signature.outputs.front().type.shape, symbols);
+}
+
+bool PagedModel::goes_on_as_before(Batch batch) const {
+  return std::ranges::equal(batch, steady_sequences_, {}, &Share::sequence) &&
+         std::ranges::all_of(batch, [&](const Share& share) {
+           return !share.sampled.empty() && std::ssize(share.tokens) == steady_width_;
+         });
+}
+
+void PagedModel::stage(Batch batch) {
+  for (std::vector<int64_t>& values : indices_) values.clear();
+  size_t table_width = 0;
+  for (const Share& share : batch) table_width = std::max(table_width, share.blocks.size());
+
+  for (const auto [row, share] : std::views::enumerate(batch)) {
+    const int64_t end = share.first_position + std::ssize(share.tokens);
+    for (int64_t position = share.first_position; position < end; ++position) {
+      if (position >= end - share.logit_count) indices_[kLogitRows].push_back(std::ssize(indices_[kTokens]));
+      indices_[kTokens].push_back(share.tokens[position - share.first_position]);
+      indices_[kPositions].push_back(position);
+      indices_[kLengths].push_back(position + 1);
+      indices_[kSlots].push_back(share.blocks[position / block_size_] * block_size_ + position % block_size_);
+      indices_[kTableRows].push_back(row);
+    }
+    std::vector<int64_t>& tables = indices_[kTables];
+    tables.insert(tables.end(), share.blocks.begin(), share.blocks.end());
+    tables.insert(tables.end(), table_width - share.blocks.size(), -1);
+  }
+
+  for (size_t input = 0; input < kFirstPool; ++input) {
+    const std::vector<int64_t>& values = indices_[input];
+    const ir::Extents shape = input == kTables
+                                  ? ir::Extents{std::ssize(batch), static_cast<int64_t>(table_width)}
+                                  : ir::Extents{std::ssize(values)};
+    for (std::vector<ir::TensorView>& inputs : inputs_)
+      inputs[input] = ir::TensorView::dense(ElementType::kInt64, shape, values.data());
+  }
+  const ir::Extents shape{std::ssize(indices_[kLogitRows]), logits_.shape[1]};
+  logits_ = ir::TensorView::dense(ElementType::kFloat32, shape,
+                                  logit_memory_.reserve(ir::byte_count(ElementType::kFloat32, shape)));
+  team_.bind_each(inputs_, {&logits_, 1});
+}
+
+ir::TensorView PagedModel::run(Batch batch) {
+  const bool advances = goes_on_as_before(batch);
+  steady_sequences_.clear();
+  team_.guard([&] { advances ? advancer_.advance(batch, inputs_.front()) : stage(batch); });
+  team_.execute();
+
+  advanced_steps_ += advances ? 1 : 0;
+  steady_width_ = std::ssize(batch.front().tokens);
+  const auto is_steady = [&](const Share& share) {
+    return std::ssize(share.tokens) == steady_width_ && share.logit_count == steady_width_;
+  };
+  if (std::ranges::all_of(batch, is_steady)) {
+    for (const Share& share : batch) steady_sequences_.push_back(share.sequence);
+  }
+  return logits_;
+}
+
+}  // namespace tilefuse::generation

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+
+#include "generation/advancer.h"
+#include "ir/paged_inputs.h"
+
+namespace tilefuse::generation {
+
+// What a generator needs to know of a plan.
+struct ModelLimits {
+  int64_t vocabulary;
+  int64_t context;
+
+  // Throws kInvalidArgument unless the plan has a paged cache.
+  static ModelLimits of(const runtime::Plan& plan);
+};
+
+// A plan with a paged cache, its pools, and the tensors of its current step.
+class PagedModel {
+ public:
+  // The plans must have passed ModelLimits::of.
+  PagedModel(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,
+             const runtime::QueueOptions& options, int64_t blocks, int64_t block_size);
+
+  // Gives a row for each logit that the batch asks for, valid until the next call.
+  ir::TensorView run(Batch batch);
+
+  // Those of the first rank here.
+  std::span<const ir::TensorView> pools() const {
+    return std::span(inputs_.front()).subspan(ir::paged::kFirstPool);
+  }
+  // The steps whose inputs came from AdvanceStep.
+  int64_t advanced_steps() const { return advanced_steps_; }
+
+ private:
+  bool goes_on_as_before(Batch batch) const;
+  void stage(Batch batch);
+
+  int64_t block_size_;
+  runtime::Team team_;
+  Advancer advancer_;
+  std::vector<std::shared_ptr<std::byte>> pool_memory_;
+  std::array<std::vector<int64_t>, ir::paged::kFirstPool> indices_;
+  std::vector<std::vector<ir::TensorView>> inputs_;  // For each rank here. Only their pools differ.
+  GrowingBuffer logit_memory_;
+  ir::TensorView logits_;
+
+  // The sequences of the last step, if it succeeded, and each had this many tokens and wanted all their
+  // logits.
+  std::vector<int64_t> steady_sequences_;
+  int64_t steady_width_ = 0;
+  int64_t advanced_steps_ = 0;
+};
+
+}  // namespace tilefuse::generation

@@ -1,0 +1,124 @@
+#include "ir/ops/paged_attention.h"
+
+#include <fmt/format.h>
+
+#include <array>
+
+#include "ir/ops/attention.h"
+#include "support/error.h"
+
+namespace tilefuse::ir {
+namespace {
+
+using enum PagedAttention::Input;
+
+constexpr std::array<std::string_view, kInputCount> kInputNames{"queries",  "keys",       "values",
+                                                                "key pool", "value pool", "slot_mapping",
+                                                                "seq_lens", "table_rows", "block_tables"};
+
+// Where one head keeps the key or the value of a slot, as [1, width].
+TensorView pooled(const Evaluation& evaluation, size_t pool, int64_t head, PageTable::Slot slot) {
+  const TensorView block = evaluation.inputs[pool].at({head, slot.block});
+  return (pool == kKeyPool ? block.transposed(Axes{1, 0}) : block).narrowed(0, slot.offset, 1);
+}
+
+}  // namespace
+
+Types PagedAttention::infer(Inference& inference) const {
+  const std::span<const Type> inputs = inference.inputs(kInputCount);
+  constexpr std::array<size_t, kInputCount> kRanks{4, 3, 3, 4, 4, 1, 1, 1, 2};
+  for (size_t i = 0; i < kInputCount; ++i) {
+    const bool suits =
+        i < kSlots ? is_float32_or_half(inputs[i].element) : inputs[i].element == ElementType::kInt64;
+    if (!suits || inputs[i].rank() != kRanks[i])
+      fail(ErrorKind::kInvalidModel, "its {} cannot be {}", kInputNames[i], inputs[i]);
+  }
+  if (window < 0 || context < 0 || !is_float(scores.infer(std::array{inputs[kQueries].element})))
+    fail(ErrorKind::kInvalidModel, "its window or context is negative, or its scores are not floats");
+
+  const auto require = [&](size_t input, const Shape& shape) {
+    const std::string complaint =
+        fmt::format("its {} is {}, but must be {}", kInputNames[input], inputs[input], format_shape(shape));
+    for (size_t axis = 0; axis < shape.size(); ++axis)
+      inference.require_equal(inputs[input].shape[axis], shape[axis], complaint);
+  };
+  const Shape& queries = inputs[kQueries].shape;
+  const Shape& pool = inputs[kKeyPool].shape;
+  const Size& tokens = queries[0];
+  const Size& heads = queries[1];
+  const Size& width = inputs[kValues].shape[2];
+  require(kKeys, {tokens, heads, queries[3]});
+  require(kValues, {tokens, heads, width});
+  require(kKeyPool, {heads, pool[1], queries[3], pool[3]});
+  require(kValuePool, {heads, pool[1], pool[3], width});
+  for (const size_t input : {kSlots, kLengths, kTableRows}) require(input, {tokens});
+  return {{inputs[kValues].element, {tokens, heads, queries[2], width}}};
+}
+
+void PagedAttention::evaluate(const Evaluation& evaluation) const {
+  const std::span<const TensorView> inputs = evaluation.inputs;
+  const PageTable table(*this, inputs);
+  const Extents tokens_and_heads = inputs[kQueries].shape.first(2);
+  for_each_index(tokens_and_heads, [&](const Extents& index) {
+    const std::optional<PageTable::Slot> slot = table.own_slot(index[0]);
+    if (!slot) return;
+    copy_elements(inputs[kKeys].at(index), pooled(evaluation, kKeyPool, index[1], *slot).at({0}));
+    copy_elements(inputs[kValues].at(index), pooled(evaluation, kValuePool, index[1], *slot).at({0}));
+  });
+
+  for_each_index(tokens_and_heads, [&](const Extents& index) {
+    const PageTable::Positions seen = table.seen_by(index[0]);
+    const auto collect = [&](size_t pool, size_t like) {
+      Tensor rows = Tensor::allocate(inputs[like].type, {seen.end - seen.begin, inputs[like].shape.back()});
+      for (int64_t row = 0; row < rows.shape[0]; ++row) {
+        const PageTable::Slot slot = table.slot_of(table.sequence_of(index[0]), seen.begin + row);
+        copy_elements(pooled(evaluation, pool, index[1], slot), rows.narrowed(0, row, 1));
+      }
+      return rows;
+    };
+    const Tensor keys = collect(kKeyPool, kQueries);
+    const Tensor values = collect(kValuePool, kValues);
+    Attention{scores, scale}.evaluate(
+        {std::array<TensorView, 3>{inputs[kQueries].at(index), keys.transposed(Axes{1, 0}), values},
+         std::array{evaluation.output().at(index)}});
+  });
+}
+
+PageTable::PageTable(const PagedAttention& op, std::span<const TensorView> inputs)
+    : inputs_(inputs),
+      window_(op.window),
+      blocks_(inputs[kKeyPool].shape[1]),
+      block_size_(inputs[kKeyPool].shape[3]),
+      longest_(static_cast<int64_t>(
+          std::min<Integer>(op.context, Integer{inputs[kTables].shape[1]} * block_size_))) {}
+
+int64_t PageTable::read(PagedAttention::Input input, int64_t offset, int64_t least, int64_t most) const {
+  const int64_t value = reinterpret_cast<const int64_t*>(inputs_[input].data)[offset];
+  if (value < least || value > most) {
+    fail(ErrorKind::kInvalidArgument, "{} holds {}, which is out of the range from {} to {}",
+         kInputNames[input], value, least, most);
+  }
+  return value;
+}
+
+std::optional<PageTable::Slot> PageTable::own_slot(int64_t token) const {
+  const int64_t slot = read(kSlots, token * inputs_[kSlots].strides[0], -1, blocks_ * block_size_ - 1);
+  return slot < 0 ? std::nullopt : std::optional(Slot{slot / block_size_, slot % block_size_});
+}
+
+PageTable::Positions PageTable::seen_by(int64_t token) const {
+  const int64_t length = read(kLengths, token * inputs_[kLengths].strides[0], 0, longest_);
+  return {window_ > 0 ? std::max<int64_t>(length - window_, 0) : 0, length};
+}
+
+int64_t PageTable::sequence_of(int64_t token) const {
+  return read(kTableRows, token * inputs_[kTableRows].strides[0], 0, inputs_[kTables].shape[0] - 1);
+}
+
+PageTable::Slot PageTable::slot_of(int64_t sequence, int64_t position) const {
+  const Extents& strides = inputs_[kTables].strides;
+  return {read(kTables, sequence * strides[0] + position / block_size_ * strides[1], 0, blocks_ - 1),
+          position % block_size_};
+}
+
+}  // namespace tilefuse::ir

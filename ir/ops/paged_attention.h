@@ -1,0 +1,85 @@
+#pragma once
+
+#include "ir/op.h"
+#include "ir/program.h"
+
+namespace tilefuse::ir {
+
+// Stores each token's key and value in its slot of two pools of blocks. Then each token attends to the first
+// `lengths` positions of its sequence, whose blocks are listed in its row of the tables:
+//
+//   softmax(scores((scale * q) · keys)) · values
+//
+// This is the only op that writes to its inputs. The pools are inputs of the model that nothing else reads,
+// so no order between nodes hangs on it.
+struct PagedAttention {
+  static constexpr std::string_view kName = "PagedAttention";
+  enum Input : size_t {
+    kQueries,    // [tokens, heads, members, depth]: the members of a head share its keys and values.
+    kKeys,       // [tokens, heads, depth]
+    kValues,     // [tokens, heads, width]
+    kKeyPool,    // [heads, blocks, depth, block size], so that keys lie in the lanes of a vector.
+    kValuePool,  // [heads, blocks, block size, width]
+    kSlots,      // [tokens]: block * block size + offset, or -1 to store nothing.
+    kLengths,    // [tokens]: a token with none gives zeros.
+    kTableRows,  // [tokens]
+    kTables,     // [sequences, blocks of each]
+    kInputCount
+  };
+
+  Program scores;
+  double scale = 1;
+  int64_t window = 0;   // If not 0, a token sees only this many of its last positions.
+  int64_t context = 0;  // The greatest length for which the model is known to mean this.
+
+  void fields(this auto& self, const auto& visit) {
+    visit("scores", self.scores);
+    visit("scale", self.scale);
+    visit_optional(visit, "window", self.window);
+    visit("context", self.context);
+  }
+
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
+inline bool writes_to_operand(const Op& op, size_t operand) {
+  return op.as<PagedAttention>() &&
+         (operand == PagedAttention::kKeyPool || operand == PagedAttention::kValuePool);
+}
+
+// Reads the indices of a PagedAttention, and throws kInvalidArgument for one that is out of range.
+class PageTable {
+ public:
+  struct Slot {
+    int64_t block;
+    int64_t offset;
+  };
+  struct Positions {
+    int64_t begin;
+    int64_t end;
+  };
+
+  PageTable(const PagedAttention& op, std::span<const TensorView> inputs);
+
+  int64_t block_size() const { return block_size_; }
+  // The most positions that a token can see.
+  int64_t longest() const { return longest_; }
+
+  std::optional<Slot> own_slot(int64_t token) const;
+  Positions seen_by(int64_t token) const;
+  int64_t sequence_of(int64_t token) const;
+  // The position must be below longest().
+  Slot slot_of(int64_t sequence, int64_t position) const;
+
+ private:
+  int64_t read(PagedAttention::Input input, int64_t offset, int64_t least, int64_t most) const;
+
+  std::span<const TensorView> inputs_;
+  int64_t window_;
+  int64_t blocks_;
+  int64_t block_size_;
+  int64_t longest_;
+};
+
+}  // namespace tilefuse::ir

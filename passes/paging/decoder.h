@@ -1,0 +1,66 @@
+// What an exported decoder's inputs, sizes and attentions are for.
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "ir/graph.h"
+#include "support/error.h"
+
+namespace tilefuse::passes {
+
+template <class... Arguments>
+[[noreturn]] void refuse_paging(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  fail(ErrorKind::kUnsupported, "its cache cannot be paged: {}",
+       fmt::format(format, std::forward<Arguments>(arguments)...));
+}
+
+// The keys or the values that an attention reads. Both are [batch, heads, positions, width].
+struct Cache {
+  const ir::Value* past;  // An input of the model.
+  ir::Value* added;
+};
+
+struct CachedAttention {
+  Cache keys;
+  Cache values;
+};
+
+class Decoder {
+ public:
+  // Throws kUnsupported, with the reason, unless the graph is a decoder whose attentions are fused.
+  explicit Decoder(const ir::Graph& graph);
+
+  const ir::Graph& graph() const { return graph_; }
+  const std::vector<ir::Node*>& nodes() const { return nodes_; }
+  const ir::Value* tokens() const { return tokens_; }
+  // Null if the model has none.
+  const ir::Value* mask() const { return mask_; }
+  const ir::Value* logits() const { return logits_; }
+  const std::unordered_map<const ir::Node*, CachedAttention>& attentions() const { return attentions_; }
+  const std::string& name_of_input(const ir::Value* input) const;
+
+  // Whether the value depends on no token, and so only on where in its sequence a step is.
+  bool is_positional(const ir::Value* value) const { return !from_tokens_.contains(value); }
+
+  // The value of each symbol, when one sequence has `past` positions and gains `added`.
+  std::vector<ir::Size> symbols_for(const ir::Size& past, const ir::Size& added) const;
+
+ private:
+  ir::Value* input_named(std::string_view name) const;
+  void find_attentions();
+  void find_logits();
+  void note_axes(const ir::Value* input, const ir::Shape& meanings);
+
+  const ir::Graph& graph_;
+  std::vector<ir::Node*> nodes_;
+  const ir::Value* tokens_;
+  const ir::Value* mask_;
+  const ir::Value* logits_ = nullptr;
+  std::unordered_map<const ir::Node*, CachedAttention> attentions_;
+  std::unordered_set<const ir::Value*> from_tokens_;
+  // Each symbol, in terms of two: the past positions and the added ones.
+  std::vector<std::optional<ir::Size>> meanings_;
+};
+
+}  // namespace tilefuse::passes
