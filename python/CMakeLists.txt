@@ -1,0 +1,27 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(package ${PROJECT_BINARY_DIR}/python/tilefuse)
+
+nanobind_add_module(tilefuse_python NB_DOMAIN tilefuse NB_SUPPRESS_WARNINGS NOSTRIP
+  native/generator.cc
+  native/module.cc
+  native/plan.cc
+  native/session.cc
+)
+target_include_directories(tilefuse_python PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(tilefuse_python PRIVATE tilefuse::compiler)
+# Other modules in the process may have their own copies of what the static libraries hold.
+target_link_options(tilefuse_python PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(tilefuse_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+
+# Links, so that an edit needs no build.
+file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse CONFIGURE_DEPENDS
+     tilefuse/*.py tilefuse/*.pyi tilefuse/*.typed)
+foreach(source IN LISTS sources)
+  cmake_path(GET source PARENT_PATH folder)
+  file(MAKE_DIRECTORY ${package}/${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse/${source} ${package}/${source} SYMBOLIC)
+endforeach()

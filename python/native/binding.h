@@ -1,0 +1,48 @@
+// What the parts of tilefuse._native share. The package's Python files are its only callers.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string_view>
+
+namespace tilefuse::python {
+
+namespace nb = nanobind;
+
+void bind_plan(nb::module_& module);
+void bind_session(nb::module_& module);
+void bind_generator(nb::module_& module);
+
+// Names in a model, and so the messages that quote them, need not be UTF-8.
+nb::str to_str(std::string_view text);
+
+[[noreturn]] void refuse_option(const char* name, nb::handle value, const char* expected);
+
+// Sets `target`, unless the option is None. nanobind's own message would not say which argument is wrong.
+template <class T>
+void read_option(const nb::kwargs& options, const char* name, const char* expected, T& target) {
+  const nb::object value = options[name];
+  if (!value.is_none() && !nb::try_cast(value, target)) refuse_option(name, value, expected);
+}
+
+inline constexpr const char* kInt32 = "an integer that fits in 32 bits";
+inline constexpr const char* kInt64 = "an integer that fits in 64 bits";
+
+// Lets other Python threads run. Mutexes are taken only inside one, so no thread waits for one with the GIL.
+class WithoutGil {
+ public:
+  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil(const WithoutGil&) = delete;
+  WithoutGil& operator=(const WithoutGil&) = delete;
+  ~WithoutGil() { take_back(); }
+
+  // Throws what a signal's handler raises, such as KeyboardInterrupt.
+  void check_signals();
+
+ private:
+  void take_back() noexcept;
+
+  PyThreadState* state_;
+};
+
+}  // namespace tilefuse::python

@@ -1,0 +1,59 @@
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilefuse import _native
+from tilefuse._arrays import dtype_named
+from tilefuse._error import Error
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output. A size that varies is a symbol's name, or for an output a formula such as "2*n"."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+class Plan:
+    """A compiled model, from `tilefuse.compile` or `Plan.load`. It is immutable."""
+
+    def __init__(self, _compiled: _native.Plan, /) -> None:
+        if not isinstance(_compiled, _native.Plan):
+            raise Error("invalid_argument", "a Plan comes from tilefuse.compile or Plan.load")
+        self._native = _compiled
+
+    @staticmethod
+    def load(path: str | os.PathLike[str], *, verify_weights: bool = False) -> Plan:
+        """Maps a plan file, which may then be replaced or deleted, but not overwritten in place."""
+        return Plan(_native.Plan.load(Path(path), bool(verify_weights)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """The file appears whole or not at all."""
+        self._native.save(Path(path))
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return [TensorInfo(name, dtype_named(kind), shape) for name, kind, _, shape in self._native.inputs()]
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return [TensorInfo(name, dtype_named(kind), shape) for name, kind, _, shape in self._native.outputs()]
+
+    @property
+    def ranks(self) -> int:
+        """Those of a tensor-parallel plan, and 1 for any other."""
+        return self._native.ranks()
+
+
+def native_plan(plan: Plan) -> _native.Plan:
+    if not isinstance(plan, Plan):
+        problem = f"expected a Plan, from tilefuse.compile or Plan.load, but got a {type(plan).__name__}"
+        raise Error("invalid_argument", problem)
+    return plan._native

@@ -1,0 +1,7 @@
+"""Text in and text out. This needs `tokenizers` and `jinja2`, and for a name on the hub `huggingface_hub`."""
+
+from tilefuse.text._generator import TextGenerator
+
+__all__ = ["TextGenerator"]
+
+TextGenerator.__module__ = __name__

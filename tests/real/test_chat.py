@@ -1,0 +1,62 @@
+"""SmolLM2-135M-Instruct from Python, with its tokenizer and chat template from the hub."""
+
+import shutil
+
+import pytest
+import tilefuse
+from tilefuse.text import TextGenerator
+
+from models.llama import export
+from models.smollm import SMOLLM, chat_prompt, tokenizer
+from tests.python.common import python, run_documented_examples
+
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("chat")
+    tilefuse.compile(export(SMOLLM, path / "build" / "smollm"), paged_kv=True).save(path / "chat.plan")
+    yield path
+    shutil.rmtree(path)  # pytest keeps its last few runs' folders, and these files are large.
+
+
+@pytest.fixture(scope="module")
+def generator(folder):
+    return tilefuse.Generator(tilefuse.Plan.load(folder / "chat.plan"))
+
+
+@pytest.fixture(scope="module")
+def model(generator):
+    return TextGenerator(generator, SMOLLM)
+
+
+def test_the_prompt_is_chatml(model):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert tokenizer().decode(model.encode(messages), skip_special_tokens=False) == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+
+
+def test_the_command_answers_and_stops_at_the_end_of_its_turn(folder, generator):
+    end = tokenizer().token_to_id("<|im_end|>")
+    [result] = generator.generate([chat_prompt(QUESTION)], stop_tokens=[end])
+    assert result.finish == "stop"
+    printed, _ = python("-m", "tilefuse.chat", folder / "chat.plan", "--tokenizer", SMOLLM, QUESTION)
+    assert printed == tokenizer().decode(result.tokens) + "\n"
+    assert "Paris" in printed
+
+
+def test_characters_of_several_tokens_come_whole(model, generator):
+    prompt = "Repeat this exactly: 🦊🦊🦊 鬱鬱鬱"
+    pieces = list(model.stream(prompt, max_new_tokens=24))
+    [result] = generator.generate([chat_prompt(prompt)], max_new_tokens=24, stop_tokens=[2])
+    assert "".join(pieces) == tokenizer().decode(result.tokens)
+    assert any("\ufffd" in tokenizer().decode([token]) for token in result.tokens)
+    assert "\ufffd" not in "".join(pieces[:-1])
+
+
+def test_the_documented_examples_run(folder):
+    printed, reply = run_documented_examples(folder)
+    assert "The capital of France is Paris" in printed
+    assert "help" in reply
