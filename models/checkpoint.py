@@ -13,6 +13,8 @@ from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+from models.fetch import fetch_file
+
 Array = NDArray[Any]
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -39,8 +41,10 @@ def refuse_unsupported(config: dict[str, Any], rope: dict[str, Any]) -> None:
 class Checkpoint:
     def __init__(self, repository: str) -> None:
         """`repository` is a name on Hugging Face, or a folder."""
-        self.repository = repository
-        config = json.loads((self._folder_with("config.json") / "config.json").read_text())
+        self._repository = repository
+        self._folder = Path(repository) if Path(repository).is_dir() else None
+        path = self._folder / "config.json" if self._folder else fetch_file(repository, "config.json")
+        config = json.loads(path.read_text())
         rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
         refuse_unsupported(config, rope)
         self.layers: int = config["num_hidden_layers"]
@@ -56,14 +60,10 @@ class Checkpoint:
         self.rope_base = float(rope.get("rope_theta", config.get("rope_theta", 10000)))
         self.is_tied: bool = config.get("tie_word_embeddings", False)
 
-    def _folder_with(self, pattern: str) -> Path:
-        if Path(self.repository).is_dir():
-            return Path(self.repository)
-        return Path(snapshot_download(self.repository, allow_patterns=pattern))
-
     @cached_property
     def _weights(self) -> dict[str, Array]:
-        files = self._folder_with(WEIGHT_FILES).glob(WEIGHT_FILES)
+        folder = self._folder or Path(snapshot_download(self._repository, allow_patterns=WEIGHT_FILES))
+        files = folder.glob(WEIGHT_FILES)
         return {name: weight for file in files for name, weight in load_file(file).items()}
 
     def __contains__(self, name: str) -> bool:
