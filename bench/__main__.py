@@ -5,18 +5,13 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
 
 from bench.comparison import Comparison, measure
 from bench.contenders import Stage, capture
-from bench.tables import TABLES, Table
+from bench.tables import TABLES, Table, print_row
 from tools.hosts import HostsUnavailableError
-
-
-def print_row(cells: Iterable[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def print_table(table: Table, chosen: list[Comparison], arguments: argparse.Namespace) -> None:
@@ -29,7 +24,7 @@ def print_table(table: Table, chosen: list[Comparison], arguments: argparse.Name
     rows: dict[str, list[str]] = {}
     for comparison in chosen:
         if comparison.name not in rows:
-            together = [other for other in chosen if other.peers == comparison.peers]
+            together = [other for other in chosen if table.together or other.peers == comparison.peers]
             try:
                 with Stage(arguments.threads) as stage:
                     for result in measure(together, stage, arguments.rounds, seconds):
@@ -45,7 +40,8 @@ def describe_setting(arguments: argparse.Namespace) -> str:
     mpi = capture("ompi_info", "--version").splitlines()[0]
     return (
         f"{cpu[0]} ({instruction_set.split()[-1]}), {arguments.threads} threads, {arguments.rounds} rounds; "
-        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}, {mpi}"
+        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}, "
+        f"llama-cpp-python {version('llama-cpp-python')}, {mpi}"
     )
 
 
@@ -57,7 +53,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds",
         type=float,
-        help="of timing, for each contender in each round (default: 0.3 to 1, by table)",
+        help="of timing, for each contender in each round (default: 0.3 to 1, by table; not for SmolLM2)",
     )
     arguments = parser.parse_args()
     names = [comparison.name for table in TABLES for comparison in table.comparisons]

@@ -8,17 +8,23 @@ import numpy as np
 
 from bench.comparison import Result
 from bench.contenders import Contender, Rate, Runtime, Stage, Tilefuse
+from bench.generators import TilefuseGenerator
 from bench.ranks import TwoRanks
 from bench.residence import resident_plan_bytes
 from bench.worker import Array
 from bench.workloads import save_inputs
 from models import sentences
 
+# What a generator may take beyond its plan and the cache blocks in use.
+SPARE_MEGABYTES = 60
+
 
 def typical_figure(result: Result, contender: Contender) -> str:
     value = median(result.figures(contender))
     if result.comparison.figure.endswith("bytes"):
         return f"{value / 1e6:.0f} MB"
+    if result.comparison.figure.endswith("per_token"):
+        return f"{1 / value:.0f} tokens/s"
     return f"{value * 1e6:.3g} µs" if value < 1e-4 else f"{value * 1e3:.3g} ms"
 
 
@@ -44,6 +50,10 @@ def other_settings(result: Result) -> str:
     return ", ".join(f"{median(result.ratios(other)):.2f}x" for _, other in result.ranked_peers()[1:])
 
 
+def other_peers(result: Result) -> str:
+    return "; ".join(f"{typical_figure(result, other)}, {name}" for name, other in result.ranked_peers()[1:])
+
+
 def against_beside(result: Result) -> str:
     return ", ".join(f"{median(result.ratios(other)):.2f}x" for other in result.comparison.beside)
 
@@ -61,7 +71,17 @@ def peer_weight_types(result: Result) -> str:
 
 
 def plan_size(result: Result) -> str:
+    assert isinstance(result.comparison.ours, Tilefuse)
     return f"{result.comparison.ours.plan(result.stage).stat().st_size / 1e6:.1f} MB"
+
+
+def memory_against_allowance(result: Result) -> str:
+    """The highest peak of any round."""
+    generator = result.comparison.ours
+    assert isinstance(generator, TilefuseGenerator)
+    worst = max(result.reports[generator], key=lambda report: report["peak_memory_bytes"])
+    allowance = generator.plan(result.stage).stat().st_size + worst["cache_bytes"] + SPARE_MEGABYTES * 1e6
+    return f"{worst['peak_memory_bytes'] / 1e6:.0f} MB of {allowance / 1e6:.0f} MB"
 
 
 def weights_touched(result: Result) -> str:

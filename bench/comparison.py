@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import numpy as np
 
-from bench.contenders import Contender, Report, Stage, Tilefuse, capture
+from bench.contenders import Contender, Report, Stage
 from bench.worker import Array
 
 
 @dataclass
 class Comparison:
     name: str
-    ours: Tilefuse
+    ours: Contender
     peers: Mapping[str, Contender]  # Each setting that may be the peer's best, by name.
     beside: Sequence[Contender] = ()  # Timed in the same rounds, for columns of their own.
     figure: str = "median_seconds"  # The field of the reports that is compared.
@@ -52,5 +51,5 @@ def measure(comparisons: Sequence[Comparison], stage: Stage, rounds: int, second
     reports: dict[Contender, list[Report]] = {contender: [] for contender in everyone}
     for turn in range(rounds):
         for contender in everyone[:: -1 if turn % 2 else 1]:
-            reports[contender].append(json.loads(capture(*commands[contender], "--seconds", str(seconds))))
+            reports[contender].append(contender.report(commands[contender], seconds))
     return [Result(comparison, stage, reports) for comparison in comparisons]

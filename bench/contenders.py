@@ -14,7 +14,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -26,6 +26,7 @@ Command = list[str | Path]
 Report = dict[str, Any]
 # Gives the bits that a link carries in a second.
 Rate = Callable[["Stage"], float]
+T = TypeVar("T")
 
 
 def capture(*command: str | Path) -> str:
@@ -44,18 +45,28 @@ class Stage(ExitStack):
         self.scratch = self.enter_context(tempfile.TemporaryDirectory())
         self.threads = str(threads)
         self.workload = lru_cache(None)(self._make_workload)
+        self.file = lru_cache(None)(self._make_file)
         self.plan = lru_cache(None)(self._compile)
         self.two_hosts = lru_cache(None)(self._make_two_hosts)
+        self._shared: dict[object, object] = {}
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.scratch))
 
+    def shared(self, make: Callable[[Stage], T]) -> T:
+        if make not in self._shared:
+            self._shared[make] = make(self)
+        return cast(T, self._shared[make])
+
     def _make_workload(self, recipe: Recipe) -> Workload:
         return recipe(self.new_folder())
 
-    def _compile(self, recipe: Recipe, flags: str) -> Path:
+    def _make_file(self, write: Callable[[Path], Path]) -> Path:
+        return write(self.new_folder())
+
+    def _compile(self, model: Path, flags: str) -> Path:
         plan = self.new_folder() / "model.plan"
-        capture("tilefuse", "compile", self.workload(recipe).model, "-o", plan, *flags.split())
+        capture("tilefuse", "compile", model, "-o", plan, *flags.split())
         return plan
 
     def _make_two_hosts(self, rate: Rate | None) -> Hosts:
@@ -80,7 +91,11 @@ class Tolerance:
 class Contender(ABC):
     @abstractmethod
     def set_up(self, stage: Stage) -> Command:
-        """Gives a command that, with `--seconds N` added, prints a report in JSON."""
+        """Gives the command for `report`."""
+
+    def report(self, command: Command, seconds: float) -> Report:
+        report: Report = json.loads(capture(*command, "--seconds", str(seconds)))
+        return report
 
 
 @dataclass(frozen=True)
@@ -120,7 +135,7 @@ class Tilefuse(Runtime):
     flags: str = ""  # For `tilefuse compile`.
 
     def plan(self, stage: Stage) -> Path:
-        return stage.plan(self.recipe, self.flags)
+        return stage.plan(stage.workload(self.recipe).model, self.flags)
 
     def weight_bytes(self, stage: Stage) -> int:
         return int(json.loads(capture("tilefuse", "inspect", self.plan(stage), "--json"))["weight_bytes"])

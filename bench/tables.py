@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,6 +10,15 @@ from bench import columns
 from bench.collective_workloads import all_reduce, mlp, product
 from bench.comparison import Comparison, Result
 from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
+from bench.generators import (
+    Generator,
+    Job,
+    LlamaCppGenerator,
+    OnnxRuntimeGenerator,
+    TilefuseGenerator,
+    prose,
+    questions,
+)
 from bench.quantized_workloads import (
     SIZE,
     chain,
@@ -38,10 +47,14 @@ FORMAT_ERRORS = {
     "hifloat8": 0.045,
     "bf16": 0.004,
 }
-# The same for rounding the activations to int8. Along a chain, such errors add in squares.
+# Those that can take int8 activations.
+INTEGER_FORMATS = ("int8", "int4", "mxfp4", "nvfp4")
+# The error of rounding the activations to int8. Along a chain, such errors add in squares.
 ACTIVATION_ERROR = 0.01
 # MiniLM's last hidden state is off by about three times as much as each of its products.
 MINILM_GROWTH = 4
+# How far below float32's best logit SmolLM2's greedy tokens may be at 4 bits, on average, by kind of text.
+FREE_TEXT, REPEATED_TEXT = 1.5, 0.1
 # At 4 bits, this many weights are 100 MB.
 CHAIN_LENGTH = 12
 ONE_ROW = f"one row, {CHAIN_LENGTH} weights of {SIZE}x{SIZE}"
@@ -62,6 +75,7 @@ class Table:
     comparisons: list[Comparison]
     extra_columns: Columns = field(default_factory=dict)
     seconds: float = 0.3  # Of timing, for each contender in each round.
+    together: bool = False  # Whether rows share their rounds and files even if their peers differ.
 
     def all_columns(self) -> Columns:
         return {
@@ -72,6 +86,10 @@ class Table:
             "Middle half": columns.middle_half,
             **self.extra_columns,
         }
+
+
+def print_row(cells: Iterable[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def bert_peers(recipe: Recipe, tolerance: Tolerance) -> dict[str, Runtime]:
@@ -171,7 +189,7 @@ def quantized_minilm() -> list[Table]:
         return Tilefuse(recipe, Tolerance(relative=MINILM_GROWTH * error), flags)
 
     settings = [(name, "float") for name in FORMAT_ERRORS]
-    settings += [(name, "int8") for name in ("int8", "int4", "mxfp4", "nvfp4")]
+    settings += [(name, "int8") for name in INTEGER_FORMATS]
     own_rows = [Comparison("MiniLM unquantized", exact, {"float32": exact})]
     own_rows += [
         Comparison(
@@ -194,6 +212,38 @@ def quantized_minilm() -> list[Table]:
         Table("MiniLM in each format, 1x128 tokens", "tilefuse in float32", own_rows, extra),
         Table("MiniLM in int8, 1x128 tokens", "ONNX Runtime at its best", peer_rows, with_peer),
     ]
+
+
+def generation() -> Table:
+    def against_peers(name: str, job: Job, figure: str) -> Comparison:
+        peers: dict[str, Generator] = {
+            "ONNX Runtime": OnnxRuntimeGenerator(job),
+            "llama.cpp": LlamaCppGenerator(job, flash_attention=False),
+            "llama.cpp with flash attention": LlamaCppGenerator(job, flash_attention=True),
+        }
+        return Comparison(f"SmolLM2, {name}", TilefuseGenerator(job), peers, figure=figure)
+
+    decode, prefill = "decode_seconds_per_token", "prefill_seconds_per_token"
+    one, eight = (Job(partial(questions, count), FREE_TEXT, new_tokens=64, repeat=2) for count in (1, 8))
+    # So long a prompt is warm-up enough.
+    long = Job(partial(prose, 2048), REPEATED_TEXT, new_tokens=64, repeat=1)
+    prompt_only = Job(partial(prose, 128), REPEATED_TEXT, new_tokens=1, repeat=3)
+    rows = [
+        against_peers("decode at short context", one, decode),
+        against_peers("decode after 2048 tokens", long, decode),
+        against_peers("prefill of 128 tokens", prompt_only, prefill),
+        Comparison(
+            "SmolLM2, decode of 8 sequences against tilefuse with one",
+            TilefuseGenerator(eight),
+            {"one sequence": TilefuseGenerator(one)},
+            figure=decode,
+        ),
+    ]
+    extra: Columns = {
+        "The other peers": columns.other_peers,
+        f"Peak memory, of plan + cache + {columns.SPARE_MEGABYTES} MB": columns.memory_against_allowance,
+    }
+    return Table("Generation in int4, with int8 activations", "The fastest peer", rows, extra, together=True)
 
 
 def tensor_parallel() -> Table:
@@ -258,6 +308,7 @@ TABLES = [
     formats(),
     examples(),
     *quantized_minilm(),
+    generation(),
     tensor_parallel(),
     overlap(),
     all_reduces(),
