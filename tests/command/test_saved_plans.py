@@ -11,8 +11,11 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 
+from tests.command.paging import Step, generate
+
 ROOT = Path(__file__).parents[2]
 FOLDERS = sorted((ROOT / "tests" / "runtime" / "plans").iterdir())
+PAGED = [folder for folder in FOLDERS if folder.name.endswith("_paged")]
 
 
 class DequantizeLinear(DequantizeLinear_25):
@@ -51,7 +54,7 @@ class AdvanceStep(OpRun):
         return sampled, lengths, lengths + 1, blocks * block_size + lengths % block_size
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", sorted({*FOLDERS} - {*PAGED}), ids=lambda folder: folder.name)
 def test_it_runs(tilefuse, tmp_path, folder):
     inputs = {"x": np.random.default_rng(0).standard_normal((3, 4), np.float32), "ids": np.array([3, 0, -2])}
     np.savez(tmp_path / "inputs.npz", **inputs)
@@ -65,6 +68,22 @@ def test_it_runs(tilefuse, tmp_path, folder):
         np.testing.assert_allclose(
             np.load(tmp_path / f"{name}.npy"), expected, rtol=0, atol=tolerance, err_msg=name
         )
+
+
+@pytest.mark.parametrize("folder", PAGED, ids=lambda folder: folder.name)
+def test_it_generates(tilefuse, tmp_path, folder):
+    evaluator = ReferenceEvaluator(onnx.parser.parse_model((folder / "model.onnxtxt").read_text()))
+    plan, tokens = folder / "model.plan", [3, 0, 5]
+    pasts = dict.fromkeys(["past_key", "past_value"], np.zeros((1, 1, 0, 4), np.float32))
+    while len(tokens) < 12:
+        inputs = {"input_ids": np.int64([tokens]), "position_ids": np.int64([range(len(tokens))]), **pasts}
+        logits = evaluator.run(["logits"], inputs)[0][0]
+        tokens.append(int(logits[-1].argmax()))
+    tilefuse("inspect", plan, "--verify")
+    assert generate(tilefuse, [tokens[:3]], None, "--kv-block-size", 5, file=plan) == [tokens[3:]]
+    np.testing.assert_allclose(
+        Step(tilefuse, tmp_path, [tokens[:-1]], file=plan).run(), logits, rtol=0, atol=1e-5
+    )
 
 
 def test_together_they_hold_every_op():
