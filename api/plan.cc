@@ -9,7 +9,9 @@ Plan::Impl::Impl(runtime::Shards compiled, std::optional<uint64_t> known_checksu
     : shards(std::move(compiled)),
       inputs(api::to_public(shards.front().signature.inputs)),
       outputs(api::to_public(shards.front().signature.outputs)),
-      checksum_(known_checksum) {}
+      checksum_(known_checksum) {
+  for (const size_t input : shards.front().updated_inputs()) inputs[input].is_updated = true;
+}
 
 uint64_t Plan::Impl::checksum() const {
   const std::scoped_lock lock(mutex_);

@@ -30,7 +30,8 @@ ModelLimits ModelLimits::of(const runtime::Plan& plan) {
   }
   if (!context || vocabulary == 0 || signature.inputs.size() < kFirstPool)
     fail(ErrorKind::kInvalidArgument,
-         "the plan has no paged cache to generate from; compile its model with --paged-kv");
+         "the plan has no paged cache to generate from; compile its model with --paged-kv, or paged_kv in "
+         "the library");
   return {vocabulary, *context};
 }
 

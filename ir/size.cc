@@ -324,26 +324,6 @@ Size broadcast(const Size& a, const Size& b) {
   });
 }
 
-Size combine(Size::Atom::Kind kind, std::span<const Size> operands) {
-  using enum Size::Atom::Kind;
-  const auto join = kind == kFloorDiv ? floor_div : kind == kMin ? min : kind == kMax ? max : broadcast;
-  return std::ranges::fold_left(operands.subspan(1), operands.front(), join);
-}
-
-Size substitute(const Size& size, std::span<const Size> symbols) {
-  Size total = size.constant_term();
-  for (const Size::Term& term : size.terms()) {
-    Size product = term.coefficient;
-    for (const auto& atom : term.factors) {
-      std::vector<Size> operands;
-      for (const Size& operand : atom->operands) operands.push_back(substitute(operand, symbols));
-      product = product * (operands.empty() ? symbols[atom->symbol] : combine(atom->kind, operands));
-    }
-    total = total + product;
-  }
-  return total;
-}
-
 std::string format_as(const Size& size) {
   if (size.constant()) return fmt::to_string(size.constant_term());
   std::string text;

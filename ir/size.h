@@ -79,11 +79,6 @@ Size max(const Size& a, const Size& b);
 // The size of two axes broadcast together, given that they can be. It is not max: (0, 1) gives 0.
 Size broadcast(const Size& a, const Size& b);
 
-// The atom of this kind, which is not kSymbol, in normal form. There must be an operand.
-Size combine(Size::Atom::Kind kind, std::span<const Size> operands);
-// With each symbol replaced by the size of its number.
-Size substitute(const Size& size, std::span<const Size> symbols);
-
 // Whether a <= b in every run. False means that it is not known.
 inline bool always_at_most(const Size& a, const Size& b) { return (b - a).bounds().low >= 0; }
 

@@ -28,5 +28,6 @@ add_library(tilefuse_passes STATIC
   paging/mask.cc
   paging/page_cache.cc
   paging/probe.cc
+  paging/token_mixing.cc
 )
 target_link_libraries(tilefuse_passes PUBLIC tilefuse_ir PRIVATE TBB::tbb)

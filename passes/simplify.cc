@@ -55,19 +55,21 @@ ir::Transpose of_matrices(size_t rank) {
   return {order};
 }
 
-// Whether the reshapes around a transpose of matrices only merge their batch axes and part them again.
-bool restores_batch(const ir::Reshape& op, const ir::Node& node) {
-  if (!node.input(0)->producer_as<ir::Transpose>()) return false;
-  const ir::Node& transpose = *node.input(0)->producer();
-  const ir::Node* merge = transpose.input(0)->producer();
-  if (!merge || !merge->op().as<ir::Reshape>() || op.shape.size() < 2 || transpose.output()->rank() < 2)
-    return false;
-  ir::Shape source = merge->input(0)->shape();
-  const ir::Shape& merged = merge->output()->shape();
-  if (source.size() != op.shape.size() || !std::equal(source.end() - 2, source.end(), merged.end() - 2))
-    return false;
-  std::swap(source.back(), source[source.size() - 2]);
-  return source == op.shape && transpose.op() == ir::Op(of_matrices(merged.size()));
+bool transposes_matrices(const ir::Transpose& op, const ir::Node& /*node*/) {
+  return op.permutation.size() >= 2 && op.permutation == of_matrices(op.permutation.size()).permutation;
+}
+
+bool keeps_matrices(const ir::Reshape& op, const ir::Node& node) {
+  const ir::Shape& from = node.input(0)->shape();
+  return op.shape.size() >= 2 && from.size() >= 2 &&
+         std::equal(from.end() - 2, from.end(), op.shape.end() - 2);
+}
+
+// Of reshape(transpose(reshape(x))), where only the batch is reshaped the second time.
+Value* transpose_last(Match& match, Value* x) {
+  ir::Shape shape = match.root()->shape();
+  std::swap(shape.back(), shape[shape.size() - 2]);
+  return match.add(of_matrices(shape.size()), {match.add(ir::Reshape{shape}, {x})});
 }
 
 std::vector<Rule> rules() {
@@ -100,6 +102,7 @@ std::vector<Rule> rules() {
       // Not for floats, where -0 + 0 is +0.
       {one_of({x + such_that(exactly(0), is_whole_number), x - such_that(exactly(0), is_whole_number)}),
        to_broadcast_x},
+      {select(one_of({exactly(0), op<ir::Broadcast>({exactly(0)})}), any(), x), to_broadcast_x},
       {call(Function::kPow, {x, exactly(1)}), to_x},
       {call(Function::kPow, {x, exactly(2)}), square},
       {call(Function::kPow, {x, exactly(3)}), cube},
@@ -110,8 +113,8 @@ std::vector<Rule> rules() {
       {cast(such_that(cast(x), is_lossless_cast)), skip_inner},
       {op<ir::Reshape>({x}, unchanged), to_x},
       {op<ir::Reshape>({op<ir::Reshape>({x})}), skip_inner},
-      {op<ir::Reshape>({op<ir::Transpose>({op<ir::Reshape>({x})})}, restores_batch),
-       [=](Match& m) { return m.add(of_matrices(m[x]->rank()), {m[x]}); }},
+      {op<ir::Reshape>({op<ir::Transpose>({op<ir::Reshape>({x})}, transposes_matrices)}, keeps_matrices),
+       [=](Match& m) { return transpose_last(m, m[x]); }},
       {op<ir::Broadcast>({x}, unchanged), to_x},
       {op<ir::Broadcast>({op<ir::Broadcast>({x})}), to_broadcast_x},
       {op<ir::Transpose>({x}, in_order), to_x},

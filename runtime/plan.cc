@@ -33,9 +33,15 @@ std::optional<size_t> Plan::input_replaced_by(size_t output) const {
   return input < signature.inputs.size() && reads == 1 ? std::optional(input) : std::nullopt;
 }
 
-bool Plan::updates_inputs() const {
-  return std::ranges::any_of(steps,
-                             [](const Step& step) { return step.op.as<ir::PagedAttention>() != nullptr; });
+std::vector<size_t> Plan::updated_inputs() const {
+  std::vector<size_t> inputs;
+  for (const Step& step : steps) {
+    for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
+      if (ir::writes_to_operand(step.op, operand))
+        inputs.push_back(values[step.inputs[operand]].buffer.index);
+    }
+  }
+  return inputs;
 }
 
 int64_t Plan::slot_bytes(size_t slot, ir::Bindings symbols) const {

@@ -89,8 +89,8 @@ struct Plan {
   std::string_view layout_of(ValueId id) const;
   // The input in whose memory this output may be: the step that replaces it is the last to read it.
   std::optional<size_t> input_replaced_by(size_t output) const;
-  // Whether a step writes to an input, as it does to a paged cache.
-  bool updates_inputs() const;
+  // The inputs that a step writes to, as it does to a paged cache.
+  std::vector<size_t> updated_inputs() const;
   int64_t slot_bytes(size_t slot, ir::Bindings symbols) const;
 };
 

@@ -160,8 +160,14 @@ class Decoder {
   ir::Size factor(const schema::Factor& source) const {
     const AtomKind kind = at(kAtomKinds, source.kind());
     if (kind == AtomKind::kSymbol) return at(symbols_, source.symbol());
-    if (source.operands().empty()) fail(ErrorKind::kInvalidPlan, "a size lacks its operands");
-    return ir::combine(kind, shape(source.operands()));
+    const auto combine = kind == AtomKind::kFloorDiv ? ir::floor_div
+                         : kind == AtomKind::kMin    ? ir::min
+                         : kind == AtomKind::kMax    ? ir::max
+                                                     : ir::broadcast;
+    const ir::Shape operands = shape(source.operands());
+    ir::Size result = at(operands, 0);
+    for (const ir::Size& operand : std::span(operands).subspan(1)) result = combine(result, operand);
+    return result;
   }
 
   ir::Size size(const schema::Size& source) const {

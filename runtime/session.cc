@@ -26,7 +26,7 @@ Session::Session(std::shared_ptr<const Plan> plan, const Device& device, const Q
       caller_addresses_(plan_->signature.inputs.size() + plan_->outputs.size()),
       slot_offsets_(plan_->slots.size()),
       bound_symbols_(symbols_.size()),
-      updates_inputs_(plan_->updates_inputs()) {
+      updates_inputs_(!plan_->updated_inputs().empty()) {
   for (size_t output = 0; output < plan_->outputs.size(); ++output)
     replaced_inputs_.push_back(plan_->input_replaced_by(output));
   const auto is_callers = [&](ValueId id) {

@@ -2,7 +2,7 @@ find_package(GTest CONFIG REQUIRED)
 
 add_library(tilefuse_testing OBJECT allocations.cc testing.cc)
 target_link_libraries(tilefuse_testing PUBLIC
-  tilefuse::compiler tilefuse_cpu tilefuse_frontend tilefuse_passes tilefuse_schedule GTest::gtest_main ${XXHASH_LIBRARY})
+  tilefuse::compiler tilefuse_cpu tilefuse_frontend tilefuse_generation tilefuse_passes tilefuse_schedule GTest::gtest_main ${XXHASH_LIBRARY})
 target_compile_definitions(tilefuse_testing PUBLIC TILEFUSE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The code under test is optimized; optimizing the tests too would only slow the build.
 target_compile_options(tilefuse_testing PUBLIC -Og)
@@ -13,11 +13,13 @@ add_executable(tilefuse_tests
   backend/kernels_test.cc
   backend/matmul_test.cc
   backend/packed_simd_test.cc
+  backend/paged_attention_test.cc
   backend/quantized_matmul_test.cc
   backend/schedule_test.cc
   backend/simd_test.cc
   frontend/files_test.cc
   frontend/operators_test.cc
+  generation/engine_test.cc
   ir/graph_test.cc
   ir/minifloat_test.cc
   ir/size_test.cc

@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 PREFIX = BUILD / "env"
 PEERS = BUILD / "peers"
+LLAMA = BUILD / "llama"
 PYTHON = PREFIX / "bin" / "python"
 RATTLER = "py-rattler==0.30.0"
 
@@ -31,7 +32,7 @@ def variables() -> dict[str, str]:
     return {
         **os.environ,
         "PATH": first("PATH", BUILD / "release" / "bin", PREFIX / "bin"),
-        "PYTHONPATH": first("PYTHONPATH", ROOT, PEERS),
+        "PYTHONPATH": first("PYTHONPATH", ROOT, BUILD / "release" / "python", PEERS, LLAMA),
         "PYTHONNOUSERSITE": "1",
         "CMAKE_PREFIX_PATH": str(PREFIX),
         "CXX": str(PREFIX / "bin" / "g++"),
@@ -57,12 +58,17 @@ def ensure_arm_compiler() -> Path:
 
 def ensure_peers() -> None:
     """Installs the runtimes that tilefuse is compared with, apart from its own dependencies."""
+    _keep_current(PEERS, ROOT / "bench" / "requirements.txt", _install_with_pip)
 
-    def install(folder: Path, requirements: Path) -> None:
-        options = ["--quiet", "--no-deps", "--root-user-action=ignore"]
-        run(PYTHON, "-m", "pip", "install", *options, "--target", folder, "-r", requirements, progress=True)
 
-    _keep_current(PEERS, ROOT / "bench" / "requirements.txt", install)
+def ensure_llama_cpp() -> None:
+    """Apart from the other peers, because it is compiled for this processor and only benchmarks need it."""
+    _keep_current(LLAMA, ROOT / "bench" / "llama-requirements.txt", _install_with_pip)
+
+
+def _install_with_pip(folder: Path, requirements: Path) -> None:
+    options = ["--quiet", "--no-deps", "--root-user-action=ignore"]
+    run(PYTHON, "-m", "pip", "install", *options, "--target", folder, "-r", requirements, progress=True)
 
 
 def _keep_current(folder: Path, recipe: Path, install: Callable[[Path, Path], None]) -> None:

@@ -76,9 +76,10 @@ def test_for_races() -> None:
 def test(suite: str | None) -> None:
     if suite is None:
         test_build("release")
+        run(PYTHON, "-m", "pytest", "tests/python")
     elif suite == "real":
         environment.ensure_peers()
-        build("tilefuse")
+        build("tilefuse", "tilefuse_python")
         run(PYTHON, "-m", "pytest", "tests/real")
     else:
         build("tilefuse", "tilefuse_rank_tests")
@@ -120,10 +121,11 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
         lint.lint(fix=arguments.fix)
     elif arguments.verb == "bench":
         environment.ensure_peers()
+        environment.ensure_llama_cpp()
         build("tilefuse")
         run(PYTHON, "-m", "bench", *rest)
     elif arguments.verb == "exec":
-        build("tilefuse")
+        build("tilefuse", "tilefuse_python")
         os.execvpe(rest[0], rest, environment.variables())
     else:
         build("tilefuse")

@@ -7,6 +7,7 @@
 #include "ir/ops/generators.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
+#include "support/text.h"
 
 namespace tilefuse::frontend {
 namespace {
@@ -103,6 +104,15 @@ Results concat(NodeView& node) {
                   node.inputs());
 }
 
+Results scatter_nd(NodeView& node) {
+  using enum ir::Function;
+  const std::map<std::string, ir::Function> known{
+      {"none", kCast}, {"add", kAdd}, {"mul", kMul}, {"max", kMax}, {"min", kMin}};
+  const std::string name = node.optional_attribute<std::string>("reduction").value_or("none");
+  if (!known.contains(name)) fail(ErrorKind::kInvalidModel, "there is no reduction {}", quote(name));
+  return node.add(ir::ScatterNd{known.at(name)}, node.inputs());
+}
+
 Results triangle(NodeView& node) {
   Value* input = node.input(0);
   const Size rows = input->shape()[resolve_axis(-2, input->rank())];
@@ -125,6 +135,7 @@ OperatorTable indexing_operators() {
       {"GatherElements", along_axis<ir::GatherElements>()},
       {"GatherND",
        [](NodeView& node) { return node.add(ir::GatherNd{node.integer("batch_dims", 0)}, node.inputs()); }},
+      {"ScatterND", scatter_nd},
       {"Slice", slice},
       {"Split", split},
       {"Trilu", triangle},

@@ -57,6 +57,7 @@ struct TensorInfo {
   std::string name;
   ElementType type = ElementType::kFloat32;
   std::vector<Axis> shape;
+  bool is_updated = false;  ///< Whether it is an input that a run writes to, as it does to a paged cache.
 };
 
 }  // namespace tilefuse

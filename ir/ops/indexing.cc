@@ -25,6 +25,17 @@ void append(Sequence& sequence, const Part& part, size_t begin, size_t end) {
   for (size_t i = begin; i < end; ++i) sequence.push_back(part[i]);
 }
 
+// Where in the data an element of a GatherNd's result lies.
+Extents place_in(const TensorView& data, const TensorView& indices, const Extents& index, size_t batch_axes) {
+  const size_t tuple_axes = indices.rank() - 1;
+  Extents place = index.first(batch_axes);
+  Extents which = index.first(tuple_axes);
+  for (which.push_back(0); which.back() < indices.shape.back(); ++which.back())
+    place.push_back(resolve_index(indices.get(which), data.shape[place.size()]));
+  append(place, index, tuple_axes, index.size());
+  return place;
+}
+
 }  // namespace
 
 int64_t resolve_index(Scalar index, int64_t size) {
@@ -128,16 +139,35 @@ Types GatherNd::infer(Inference& inference) const {
 
 void GatherNd::evaluate(const Evaluation& evaluation) const {
   const TensorView& data = evaluation.inputs[0];
-  const TensorView& indices = evaluation.inputs[1];
-  const size_t tuple_axes = indices.rank() - 1;
   for_each_index(evaluation.output().shape, [&](const Extents& index) {
-    Extents source = index.first(batch_axes);
-    Extents which = index.first(tuple_axes);
-    for (which.push_back(0); which.back() < indices.shape.back(); ++which.back()) {
-      source.push_back(resolve_index(indices.get(which), data.shape[source.size()]));
-    }
-    append(source, index, tuple_axes, index.size());
-    evaluation.output().set(index, data.get(source));
+    evaluation.output().set(index, data.get(place_in(data, evaluation.inputs[1], index, batch_axes)));
+  });
+}
+
+Types ScatterNd::infer(Inference& inference) const {
+  const std::span<const Type> inputs = inference.inputs(3);
+  Inference gathering = inference.with_inputs(inputs.first(2));
+  const Type wanted = GatherNd().infer(gathering).front();
+  const Type& updates = inputs[2];
+  const std::string complaint = fmt::format("its updates are {}, but must be {}", updates, wanted);
+  const std::array elements{wanted.element, wanted.element};
+  if (updates.element != wanted.element || updates.rank() != wanted.rank() ||
+      (combine != Function::kCast && result_type(combine, elements, wanted.element) != wanted.element))
+    fail(ErrorKind::kInvalidModel, "{}", complaint);
+  for (size_t axis = 0; axis < wanted.rank(); ++axis)
+    inference.require_equal(updates.shape[axis], wanted.shape[axis], complaint);
+  return {inputs[0]};
+}
+
+void ScatterNd::evaluate(const Evaluation& evaluation) const {
+  const TensorView& output = evaluation.output();
+  const TensorView& updates = evaluation.inputs[2];
+  copy_elements(evaluation.inputs[0], output);
+  for_each_index(updates.shape, [&](const Extents& index) {
+    const Extents place = place_in(output, evaluation.inputs[1], index, 0);
+    output.set(place, combine == Function::kCast
+                          ? updates.get(index)
+                          : ir::apply(combine, {output.get(place), updates.get(index)}));
   });
 }
 

@@ -46,6 +46,18 @@ struct GatherNd {
   void evaluate(const Evaluation& evaluation) const;
 };
 
+// From (data, indices, updates): the data, with updates[j..., k...] at [indices[j..., :], k...], in order.
+struct ScatterNd {
+  static constexpr std::string_view kName = "ScatterNd";
+  // Of the old element and the update. A cast just takes the update.
+  Function combine = Function::kCast;
+
+  void fields(this auto& self, const auto& visit) { visit("combine", self.combine); }
+
+  Types infer(Inference& inference) const;
+  void evaluate(const Evaluation& evaluation) const;
+};
+
 // The position that `index` names in an axis of `size`. Throws kInvalidArgument if there is none.
 int64_t resolve_index(Scalar index, int64_t size);
 

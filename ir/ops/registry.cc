@@ -43,8 +43,8 @@ constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 constexpr auto kEntries =
     kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Copy, CumulativeSum,
                Dequantize, Elementwise, Gather, GatherElements, GatherNd, Iota, Lookup, Map, MatMul,
-               MatMulAllReduce, Normalize, PagedAttention, Reduce, Reinterpret, Reshape, Rotary, Sizes, Slice,
-               Softmax, Transpose>;
+               MatMulAllReduce, Normalize, PagedAttention, Reduce, Reinterpret, Reshape, Rotary, ScatterNd,
+               Sizes, Slice, Softmax, Transpose>;
 
 }  // namespace
 

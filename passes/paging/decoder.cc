@@ -153,10 +153,10 @@ void Decoder::note_axes(const Value* input, const ir::Shape& meanings) {
   }
 }
 
-std::vector<ir::Size> Decoder::symbols_for(const ir::Size& past, const ir::Size& added) const {
-  std::vector<ir::Size> symbols;
+std::vector<int64_t> Decoder::symbols_for(int64_t past, int64_t added) const {
+  std::vector<int64_t> symbols;
   for (const std::optional<ir::Size>& meaning : meanings_)
-    symbols.push_back(ir::substitute(meaning.value_or(0), std::array{past, added}));
+    symbols.push_back(meaning.value_or(0).evaluate(std::array{past, added}));
   return symbols;
 }
 

@@ -44,7 +44,7 @@ class Decoder {
   bool is_positional(const ir::Value* value) const { return !from_tokens_.contains(value); }
 
   // The value of each symbol, when one sequence has `past` positions and gains `added`.
-  std::vector<ir::Size> symbols_for(const ir::Size& past, const ir::Size& added) const;
+  std::vector<int64_t> symbols_for(int64_t past, int64_t added) const;
 
  private:
   ir::Value* input_named(std::string_view name) const;

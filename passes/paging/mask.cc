@@ -112,10 +112,13 @@ class Masking {
         refuse_paging("the mask of {} is not causal, with or without a window: position {} {} position {}",
                       ir::describe(attention.origins), query, is_seen ? "does not see" : "sees", key);
       }
-      for (size_t i = 0; is_seen && i < sides.size(); ++i) {
+    });
+    ir::for_each_index(scores_.shape, [&](const ir::Extents& index) {
+      for (size_t i = 0; i < sides.size() && !is_hidden(index); ++i) {
         if (views_[i].get(index).as_real() != sides[i])
-          refuse_paging("the scores of {} have a bias that varies, as with ALiBi",
-                        ir::describe(attention.origins));
+          refuse_paging(
+              "the scores of {} have a mask or bias that varies among the keys that are seen, as ALiBi does",
+              ir::describe(attention.origins));
       }
     });
   }
@@ -142,6 +145,11 @@ CausalScores recognise_mask(const Decoder& decoder, const ir::Node& attention, s
   for (Probe& probe : probes.first(probes.size() - 1))
     Masking(attention, probe).verify(attention, window, sides);
   at_end.verify(attention, window, sides);
+  // A mask in chunks looks like a window from the end of each, but not just after the first.
+  if (window > 0) {
+    Probe at_edge(decoder, window - 1, 2);
+    Masking(attention, at_edge).verify(attention, window, sides);
+  }
   return {Specializer(attention.op().as<ir::Attention>()->scores, sides).run(), window};
 }
 

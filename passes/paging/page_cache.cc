@@ -8,10 +8,10 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
-#include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "ir/paged_inputs.h"
 #include "passes/paging/probe.h"
+#include "passes/paging/token_mixing.h"
 #include "passes/passes.h"
 #include "support/text.h"
 
@@ -26,30 +26,9 @@ using namespace ir::paged;  // NOLINT(google-build-using-namespace)
 // A mask is probed at the end of the longest sequence, so a model that has no limit is given this one.
 constexpr int64_t kLongestContext = 1 << 17;
 
-ir::Op substituted(const ir::Op& op, std::span<const ir::Size> symbols) {
-  ir::Attributes attributes = op.attributes();
-  for (ir::Attribute& attribute : attributes) {
-    if (auto* size = std::get_if<ir::Size>(&attribute.value)) *size = ir::substitute(*size, symbols);
-    if (auto* shape = std::get_if<ir::Shape>(&attribute.value)) {
-      for (ir::Size& size : *shape) size = ir::substitute(size, symbols);
-    }
-  }
-  return ir::make_op(op.name(), attributes);
-}
-
-// Whether each token has a share of the result that no other token touches.
-bool keeps_tokens_apart(const Node& node, const ir::Size& tokens) {
-  const ir::Shape& shape = node.output()->shape();
-  if (std::ranges::all_of(node.inputs(),
-                          [](const Value* input) { return ir::fixed(input->shape()).has_value(); }))
-    return ir::fixed(shape) || node.op().as<ir::Broadcast>();
-  if (const auto* sum = node.op().as<ir::CumulativeSum>(); sum && !shape[sum->axis].constant()) return false;
-  if (const auto* slice = node.op().as<ir::Slice>(); slice && !slice->count.constant())
-    return slice->step == 1 && slice->start == 0 && slice->count == node.input(0)->shape()[slice->axis];
-  if ((node.op().as<ir::Softmax>() || node.op().as<ir::Normalize>()) && !shape.back().constant())
-    return false;
-  const ir::Size share = floor_div(ir::product(shape), tokens);
-  return share.constant() && share * tokens == ir::product(shape);
+[[noreturn]] void refuse_length_in(const ir::Origins& origins) {
+  refuse_paging("the length of the sequence is used for more than masks and positions, in {}",
+                ir::describe(origins));
 }
 
 class Pager {
@@ -57,7 +36,7 @@ class Pager {
   Pager(const ir::Graph& model, std::optional<ElementType> cache_type)
       : decoder_(model), cache_type_(cache_type) {
     probes_.emplace_back(decoder_, 0, 3);
-    probes_.emplace_back(decoder_, 3, 2);
+    probes_.emplace_back(decoder_, 5, 2);
   }
 
   ir::Graph run() && {
@@ -65,7 +44,7 @@ class Pager {
     settle_context();
     add_inputs();
     for (const Node* node : decoder_.nodes()) {
-      if (!is_needed(*node) || offsets_.contains(node->output())) continue;
+      if (!is_needed(*node) || formulas_.contains(node->output())) continue;
       decoder_.attentions().contains(node) ? add_attention(*node) : add_copy(*node);
     }
 
@@ -89,15 +68,13 @@ class Pager {
   // From the logits up, as far as the positions, and past the masks and the pasts.
   void find_needed_values() {
     const auto need = [&](const Value* value) {
-      if (!needed_.insert(value).second || value->constant() || !is_integer(value->element()) ||
-          !decoder_.is_positional(value))
-        return;
-      const std::optional<int64_t> offset = probes_[0].position_offset(value);
-      if (offset && offset == probes_[1].position_offset(value)) offsets_[value] = *offset;
+      if (!needed_.insert(value).second || !decoder_.is_positional(value)) return;
+      const std::optional<Formula> formula = probes_[0].formula_of(value);
+      if (formula && formula == probes_[1].formula_of(value)) formulas_[value] = *formula;
     };
     need(decoder_.logits());
     for (const Node* node : std::views::reverse(decoder_.nodes())) {
-      if (!is_needed(*node) || offsets_.contains(node->output())) continue;
+      if (!is_needed(*node) || formulas_.contains(node->output())) continue;
       if (decoder_.attentions().contains(node) && !last_attention_) last_attention_ = node;
       std::ranges::for_each(inputs_of(*node), need);
     }
@@ -120,14 +97,17 @@ class Pager {
     context_ = Probe::longest_accepted(decoder_, kLongestContext);
     for (const Node* node : decoder_.nodes()) {
       const auto* gather = node->op().as<ir::Gather>();
-      if ((!gather && !node->op().as<ir::Lookup>()) || !offsets_.contains(node->input(1))) continue;
+      if ((!gather && !node->op().as<ir::Lookup>()) || !formulas_.contains(node->input(1))) continue;
       const ir::Size rows = inputs_of(*node)[0]->shape()[gather ? gather->axis : 1];
-      context_ = std::min(context_, rows.constant().value_or(kLongestContext) - offsets_[node->input(1)]);
+      context_ =
+          std::min(context_, rows.constant().value_or(kLongestContext) - formulas_[node->input(1)].offset);
     }
+    // Far from the ends and from any round number.
+    probes_.emplace_back(decoder_, context_ * 3 / 7, 2);
     Probe& at_end = probes_.emplace_back(decoder_, std::max<int64_t>(context_ - 1, 0), 1);
-    for (const auto& [value, offset] : offsets_) {
-      if (at_end.position_offset(value) != offset)
-        refuse_paging("its positions stop counting before {}", context_);
+    for (const auto& [value, formula] : formulas_) {
+      if (at_end.formula_of(value) != formula)
+        refuse_paging("it treats position {} otherwise than the first few", at_end.past());
     }
   }
 
@@ -144,15 +124,44 @@ class Pager {
 
   Value* input(Input which) const { return paged_.inputs()[which]; }
 
+  Value* scalar(ElementType type, int64_t number) {
+    return paged_.add_constant(ir::Tensor::scalar(type, ir::Scalar::integer(number)));
+  }
+
   Value* cast(Value* value, ElementType type) {
     return value->element() == type ? value : paged_.add(ir::Elementwise{ir::Function::kCast, type}, {value});
   }
 
+  // A size of the model, for a step of so many tokens, unless it depends on the past.
+  std::optional<ir::Size> for_step(const ir::Size& size, const ir::Size& tokens) const {
+    const Probe& first = probes_[0];
+    const Probe& second = probes_[1];
+    const int64_t slope = (first.evaluate(size) - second.evaluate(size)) / (first.added() - second.added());
+    const int64_t base = first.evaluate(size) - slope * first.added();
+    const auto fits = [&](const Probe& probe) {
+      return probe.evaluate(size) == base + slope * probe.added();
+    };
+    return std::ranges::all_of(probes_, fits) ? std::optional(base + slope * tokens) : std::nullopt;
+  }
+
+  ir::Op for_step(const ir::Op& op, const ir::Size& tokens, const ir::Origins& origins = {}) const {
+    const auto translate = [&](ir::Size& size) {
+      const std::optional<ir::Size> own = for_step(size, tokens);
+      if (!own) refuse_length_in(origins);
+      size = *own;
+    };
+    ir::Attributes attributes = op.attributes();
+    for (ir::Attribute& attribute : attributes) {
+      if (auto* size = std::get_if<ir::Size>(&attribute.value)) translate(*size);
+      if (auto* shape = std::get_if<ir::Shape>(&attribute.value)) std::ranges::for_each(*shape, translate);
+    }
+    return ir::make_op(op.name(), attributes);
+  }
+
   // A step's tokens or positions, in the form of one of the model's values.
   Value* shaped_like(Value* vector, const Value* like) {
-    const ir::Op reshape =
-        substituted(ir::Reshape{like->shape()}, decoder_.symbols_for(0, symbols_[kTokenCount]));
-    return cast(paged_.add(reshape, {vector}), like->element());
+    return cast(paged_.add(for_step(ir::Reshape{like->shape()}, symbols_[kTokenCount]), {vector}),
+                like->element());
   }
 
   Value* translated(const Value* value) {
@@ -160,17 +169,23 @@ class Pager {
     if (copy) return copy;
     if (value->constant()) return copy = paged_.add_constant(*value->constant());
     if (value == decoder_.tokens()) return copy = shaped_like(input(kTokens), value);
-    if (!offsets_.contains(value))
+    if (!formulas_.contains(value))
       refuse_paging("its input {} is read for more than attention and positions",
                     quote(decoder_.name_of_input(value)));
-    Value* offset =
-        paged_.add_constant(ir::Tensor::scalar(ElementType::kInt64, ir::Scalar::integer(offsets_[value])));
+    Value* offset = scalar(ElementType::kInt64, formulas_[value].offset);
     return copy = shaped_like(paged_.add(ir::Elementwise{ir::Function::kAdd}, {input(kPositions), offset}),
                               value);
   }
 
   // The tail, all that follows the last attention, is computed only for the tokens whose logits are wanted.
+  const ir::Size& tokens_of(bool is_tail) const { return symbols_[is_tail ? kLogitCount : kTokenCount]; }
+
   Value* operand(const Value* value, bool is_tail) {
+    if (const auto found = formulas_.find(value);
+        found != formulas_.end() && !found->second.follows_position) {
+      return paged_.add(for_step(ir::Broadcast{value->shape()}, tokens_of(is_tail)),
+                        {scalar(value->element(), found->second.offset)});
+    }
     Value* copy = translated(value);
     if (!is_tail || tail_.contains(value) || ir::fixed(copy->shape())) return copy;
     const auto axis = std::ranges::find(copy->shape(), symbols_[kTokenCount]);
@@ -182,18 +197,14 @@ class Pager {
     const Values sources = inputs_of(node);
     const bool is_tail =
         std::ranges::any_of(sources, [&](const Value* source) { return tail_.contains(source); });
-    const ir::Size& tokens = symbols_[is_tail ? kLogitCount : kTokenCount];
-    const ir::Op op = substituted(node.op(), decoder_.symbols_for(0, tokens));
-    if (op != substituted(node.op(), decoder_.symbols_for(kLongestContext, tokens)) ||
-        (sources.empty() && op != node.op()))
-      refuse_paging("{} depends on the length of the sequence, but gives no position",
-                    ir::describe(node.origins));
+    const ir::Op op = for_step(node.op(), tokens_of(is_tail), node.origins);
+    if (sources.empty() && op != node.op()) refuse_length_in(node.origins);
 
     Values inputs;
     for (const Value* source : sources) inputs.push_back(operand(source, is_tail));
     const Node* copy = paged_.add_node(op, inputs, node.origins);
-    if (!keeps_tokens_apart(*copy, tokens))
-      refuse_paging("{} mixes the tokens of a step, which may be of different sequences",
+    if (mixes_tokens(*copy, tokens_of(is_tail)))
+      refuse_paging("a step's tokens, which may be of different sequences, are mixed in {}",
                     ir::describe(node.origins));
     for (const auto [from, to] : std::views::zip(node.outputs(), copy->outputs())) copies_[from] = to;
     if (is_tail) tail_.insert(node.outputs().begin(), node.outputs().end());
@@ -268,7 +279,7 @@ class Pager {
   std::optional<ElementType> cache_type_;
   std::vector<Probe> probes_;  // The last is at the end of the context.
   std::unordered_set<const Value*> needed_;
-  std::unordered_map<const Value*, int64_t> offsets_;  // Of the values that are positions.
+  std::unordered_map<const Value*, Formula> formulas_;
   const Node* last_attention_ = nullptr;
   int64_t context_ = 0;
   std::vector<std::pair<const Node*, CausalScores>> recognised_;

@@ -8,8 +8,7 @@ namespace tilefuse::passes {
 namespace {
 
 std::vector<int64_t> bind(const Decoder& decoder, int64_t past, int64_t added) {
-  std::vector<int64_t> symbols;
-  for (const ir::Size& size : decoder.symbols_for(past, added)) symbols.push_back(size.constant_term());
+  std::vector<int64_t> symbols = decoder.symbols_for(past, added);
   decoder.graph().signature().checks.enforce(symbols);
   return symbols;
 }
@@ -71,16 +70,17 @@ const ir::Tensor& Probe::evaluate(const ir::Value* value) {
   return known_[value];
 }
 
-std::optional<int64_t> Probe::position_offset(const ir::Value* value) {
-  if (value->type().count().evaluate(symbols_) != added_) return std::nullopt;
+std::optional<Formula> Probe::formula_of(const ir::Value* value) {
+  if (is_float(value->element()) || value->type().count().evaluate(symbols_) != added_) return std::nullopt;
   const ir::Tensor& tensor = evaluate(value);
+  const bool follows_position = is_integer(value->element());
   const auto offset_of = [&](int64_t i) {
-    return tensor.get(ir::index_at(tensor.shape, i)).as_integer() - past_ - i;
+    return tensor.get(ir::index_at(tensor.shape, i)).as_integer() - (follows_position ? past_ + i : 0);
   };
   for (int64_t i = 1; i < added_; ++i) {
     if (offset_of(i) != offset_of(0)) return std::nullopt;
   }
-  return static_cast<int64_t>(offset_of(0));
+  return Formula{follows_position, static_cast<int64_t>(offset_of(0))};
 }
 
 }  // namespace tilefuse::passes

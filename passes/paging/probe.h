@@ -7,6 +7,14 @@
 
 namespace tilefuse::passes {
 
+// A value that is the same for every token, or that is each token's position plus `offset`.
+struct Formula {
+  bool follows_position;
+  int64_t offset;
+
+  friend bool operator==(const Formula&, const Formula&) = default;
+};
+
 // One step of a decoder, for the values that depend on no token.
 class Probe {
  public:
@@ -18,10 +26,11 @@ class Probe {
 
   int64_t past() const { return past_; }
   int64_t added() const { return added_; }
+  int64_t evaluate(const ir::Size& size) const { return size.evaluate(symbols_); }
   const ir::Tensor& evaluate(const ir::Value* value);
 
-  // If the value holds each added token's position plus one number, that number.
-  std::optional<int64_t> position_offset(const ir::Value* value);
+  // Positions are recognised in integers, and constants in bools, such as whether a token sees no key at all.
+  std::optional<Formula> formula_of(const ir::Value* value);
 
  private:
   ir::Tensor make_input(const ir::Value* input) const;

@@ -16,10 +16,11 @@ using std::filesystem::path;
 
 nb::list describe(const std::vector<TensorInfo>& tensors) {
   nb::list described;
-  for (const auto& [name, type, axes] : tensors) {
+  for (const auto& [name, type, axes, is_updated] : tensors) {
     nb::list shape;
     for (const auto& [size, formula] : axes) shape.append(size ? nb::cast(*size) : to_str(formula));
-    described.append(nb::make_tuple(to_str(name), to_str(name_of(type)), bits_of(type), nb::tuple(shape)));
+    described.append(
+        nb::make_tuple(to_str(name), to_str(name_of(type)), bits_of(type), nb::tuple(shape), is_updated));
   }
   return described;
 }

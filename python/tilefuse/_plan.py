@@ -19,6 +19,7 @@ class TensorInfo:
     name: str
     dtype: np.dtype[Any]
     shape: tuple[int | str, ...]
+    is_updated: bool = False  # Whether a run writes to this input, as it does to a paged cache.
 
 
 class Plan:
@@ -40,11 +41,17 @@ class Plan:
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        return [TensorInfo(name, dtype_named(kind), shape) for name, kind, _, shape in self._native.inputs()]
+        return [
+            TensorInfo(name, dtype_named(kind), shape, is_updated)
+            for name, kind, _, shape, is_updated in self._native.inputs()
+        ]
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        return [TensorInfo(name, dtype_named(kind), shape) for name, kind, _, shape in self._native.outputs()]
+        return [
+            TensorInfo(name, dtype_named(kind), shape, is_updated)
+            for name, kind, _, shape, is_updated in self._native.outputs()
+        ]
 
     @property
     def ranks(self) -> int:

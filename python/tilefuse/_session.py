@@ -19,11 +19,10 @@ class Session:
         """`threads` is for each rank. By default the cores are shared out."""
         compiled = native_plan(plan)
         self._native = _native.Session(compiled, threads=threads)
-        self._inputs = [(name, dtype_named(kind), bits) for name, kind, bits, _ in compiled.inputs()]
-        self._outputs = [(name, dtype_named(kind), bits) for name, kind, bits, _ in compiled.outputs()]
+        self._inputs = [(name, dtype_named(kind), bits) for name, kind, bits, *_ in compiled.inputs()]
+        self._outputs = [(name, dtype_named(kind), bits) for name, kind, bits, *_ in compiled.outputs()]
         self._names = {name for name, _, _ in self._inputs}
-        is_paged = {"slot_mapping", "table_rows"} <= self._names
-        self._pools = [name for name, _, _, shape in compiled.inputs() if is_paged and "block_size" in shape]
+        self._pools = [name for name, _, _, _, is_updated in compiled.inputs() if is_updated]
 
     def run(
         self, inputs: Mapping[str, NDArray[Any] | np.generic | SupportsDLPack]

@@ -60,6 +60,33 @@ class Simd : public testing::TestWithParam<const Primitives*> {
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
 };
 
+TEST_P(Simd, MultipliesByACachedBlockInAnyPieces) {
+  constexpr int64_t kDepth = 7;
+  for (int64_t rows = 1; rows <= 13; ++rows) {
+    for (int64_t columns = kPanel; columns <= 5 * kPanel; columns += kPanel) {
+      const Guarded<float> a(rows * kDepth), b(kDepth * columns);
+      const Guarded<uint16_t> halves(kDepth * columns);
+      fill_with_integers(a.elements);
+      fill_with_integers(b.elements);
+      simd().store(b.data(), columns, kDepth, columns, halves.matrix(ElementType::kFloat16, columns, 1));
+      for (const Matrix& block :
+           {b.matrix(ElementType::kFloat32, columns, 1), halves.matrix(ElementType::kFloat16, columns, 1)}) {
+        const Guarded<float> c(rows * columns, kNan);
+        for (const auto& [first, depth] : {std::pair<int64_t, int64_t>{0, 3}, {3, kDepth - 3}}) {
+          simd().multiply_cached({rows, columns / kPanel, depth, a.data() + first, kDepth, block.at(first, 0),
+                                  c.data(), columns, first > 0, block.data});
+        }
+        for (int64_t i = 0; i < rows * columns; ++i) {
+          float sum = 0;
+          for (int64_t k = 0; k < kDepth; ++k)
+            sum += a[i / columns * kDepth + k] * b[k * columns + i % columns];
+          ASSERT_EQ(c[i], sum) << rows << " x " << columns;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(Simd, MultipliesEveryPartialTile) {
   for (int64_t rows = 1; rows <= 13; ++rows) {
     for (int64_t panels = 1; panels <= 9; ++panels) {

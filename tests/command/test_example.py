@@ -24,6 +24,17 @@ def test_the_embedding_example_runs(beside):
     assert output_of(beside("run_model")) == "y[0, 0] = 256\n"
 
 
+def test_the_generating_example_gives_the_commands_tokens(beside, tilefuse):
+    model = ROOT / "tests/command/exports/llama.onnx"
+    lines = subprocess.check_output([beside("generate"), model], text=True).splitlines()
+    assert [line[0] for line in lines] == list("0001011")
+    for sequence, flags in enumerate(
+        ["5,9,100,7 --max-new-tokens 4", "42 --max-new-tokens 3 --temperature 0.8 --seed 1"]
+    ):
+        alone = tilefuse("generate", model, "--prompt", *flags.split()).stdout
+        assert [line[3:] for line in lines if line[0] == str(sequence)] == alone.strip().split(",")
+
+
 def test_the_captured_all_reduce_runs_with_and_without_a_launcher(beside):
     def sums(text):
         return [line.rpartition(" = ")[2] for line in text.splitlines()]

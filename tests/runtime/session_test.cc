@@ -120,5 +120,36 @@ TEST(Session, AnIntermediateThatIsTooLargeIsAnError) {
             std::vector<double>{6});
 }
 
+TEST(InPlace, AdvanceStepMayReplaceInputsThatNothingElseStillReads) {
+  const auto model = [](const std::string& output) {
+    return Model(
+        "(int64[1] tokens, int64[1] sampled, int64[1] positions, int64[1] lengths, int64[1] slots, int64[1, "
+        "3] tables)"
+        " => (t, p, l, s, more) { t, p, l, s = ai.tilefuse.AdvanceStep<block_size = 2>(tokens, sampled, "
+        "positions,"
+        " lengths, slots, tables) more = " +
+        output + " }");
+  };
+  Tensors inputs;
+  for (const double value : {0, 9, 0, 1, 0}) inputs.push_back(tensor_of({1}, {value}, ElementType::kInt64));
+  inputs.push_back(tensor_of({1, 3}, {4, 7, 5}, ElementType::kInt64));
+  Tensors outputs{inputs[0], inputs[2], inputs[3], inputs[4], Tensor(ElementType::kInt64, {1})};
+
+  Session session(model("Neg(l)").compile());
+  const Capture capture = session.capture(inputs, outputs);
+  for (const double slot : {9, 14, 15, 10}) {
+    capture.replay();
+    EXPECT_EQ(values_of(inputs[4]), std::vector{slot});
+  }
+  EXPECT_EQ(values_of(outputs[4]), std::vector{-5.0});
+
+  EXPECT_TRUE(fails([&] { Session(model("Sub(l, lengths)").compile()).run(inputs, outputs); },
+                    ErrorKind::kInvalidArgument, {"'l'", "overlaps"}));
+  EXPECT_TRUE(fails([&] { Session(model("Neg(l)").compile({.tensor_parallel = 2})).run(inputs, outputs); },
+                    ErrorKind::kInvalidArgument, {"cannot share"}));
+  std::swap(outputs[1], outputs[2]);
+  EXPECT_TRUE(fails([&] { session.run(inputs, outputs); }, ErrorKind::kInvalidArgument, {"'p'", "overlaps"}));
+}
+
 }  // namespace
 }  // namespace tilefuse::test

@@ -1,0 +1,179 @@
+#include "ir/ops/paged_attention.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "api/bridge.h"
+#include "backend/cpu/device.h"
+#include "backend/schedule/scheduler.h"
+#include "runtime/team.h"
+#include "tests/testing.h"
+
+namespace tilefuse::test {
+namespace {
+
+using enum ElementType;
+using enum ir::PagedAttention::Input;
+
+struct Setting {
+  int64_t heads = 2;
+  int64_t members = 3;
+  int64_t depth = 32;
+  int64_t width = 32;
+  int64_t window = 0;
+  ElementType cache = kFloat32;
+};
+
+struct Steps {
+  int64_t block_size = 16;
+  int64_t chunk = 1000;  // The tokens of each sequence in a step.
+  int threads = 2;
+  bool is_plain = false;
+};
+
+// Two sequences of different lengths, whose keys and values are exact in any type of cache.
+class PagedAttention : public OnEachInstructionSet {
+ protected:
+  static constexpr std::array<int64_t, 2> kLengths{531, 18};
+  static constexpr int64_t kTokens = kLengths[0] + kLengths[1];
+
+  void draw(const Setting& wanted) {
+    setting = wanted;
+    const auto [heads, members, depth, width, window, cache] = setting;
+    q = values_of(normal({kTokens, heads, members, depth}));
+    k = values_of(normal({kTokens, heads, depth}, kFloat16));
+    v = values_of(normal({kTokens, heads, width}, kFloat16));
+  }
+
+  Tensor expected() const {
+    const auto [heads, members, depth, width, window, cache] = setting;
+    std::vector<double> y(kTokens * heads * members * width);
+    for (int64_t row = 0; row < kTokens * heads * members; ++row) {
+      const int64_t token = row / members / heads, head = row / members % heads;
+      const int64_t start = token < kLengths[0] ? 0 : kLengths[0];
+      double total = 0;
+      for (int64_t key = window > 0 ? std::max(start, token + 1 - window) : start; key <= token; ++key) {
+        const double* own = &q[row * depth];
+        const double weight =
+            std::exp(std::inner_product(own, own + depth, &k[(key * heads + head) * depth], 0.0) / 4);
+        total += weight;
+        for (int64_t i = 0; i < width; ++i)
+          y[row * width + i] += weight * v[(key * heads + head) * width + i];
+      }
+      for (int64_t i = 0; i < width; ++i) y[row * width + i] /= total;
+    }
+    return tensor_of({kTokens, heads, members, width}, y);
+  }
+
+  // The pools start as NaN, and the sequences' blocks alternate, from the last down.
+  Tensor run(const Steps& steps) const {
+    const auto [heads, members, depth, width, window, cache] = setting;
+    const int64_t size = steps.block_size, table_width = ceil_div(kLengths[0], size),
+                  blocks = 2 * table_width;
+    const auto block_of = [&](int64_t sequence, int64_t column) {
+      return blocks - 1 - 2 * column - sequence;
+    };
+    std::vector<double> tables;
+    for (int64_t i = 0; i < blocks; ++i)
+      tables.push_back(static_cast<double>(block_of(i / table_width, i % table_width)));
+    const Tensors pools{Tensor(cache, {heads, blocks, depth, size}),
+                        Tensor(cache, {heads, blocks, size, width})};
+    for (const Tensor& pool : pools) std::ranges::fill(pool.bytes(), std::byte{0xFF});
+
+    const Tensor all(kFloat32, {kTokens, heads, members, width});
+    for (int64_t first = 0; first < kLengths[0]; first += steps.chunk) {
+      std::array<std::vector<double>, kInputCount> in;
+      std::vector<int64_t> tokens;
+      for (const int64_t sequence : {0, 1}) {
+        for (int64_t position = first; position < std::min(first + steps.chunk, kLengths[sequence]);
+             ++position) {
+          const int64_t token = tokens.emplace_back(sequence * kLengths[0] + position);
+          for (const auto& [input, source] : {std::pair{kQueries, &q}, {kKeys, &k}, {kValues, &v}}) {
+            const int64_t each = std::ssize(*source) / kTokens;
+            in[input].insert(in[input].end(), source->begin() + token * each,
+                             source->begin() + (token + 1) * each);
+          }
+          in[kSlots].push_back(
+              static_cast<double>(block_of(sequence, position / size) * size + position % size));
+          in[ir::PagedAttention::kLengths].push_back(static_cast<double>(position + 1));
+          in[kTableRows].push_back(static_cast<double>(sequence));
+        }
+      }
+      const int64_t count = std::ssize(tokens);
+      const Tensor y =
+          step({tensor_of({count, heads, members, depth}, in[kQueries]),
+                tensor_of({count, heads, depth}, in[kKeys]), tensor_of({count, heads, width}, in[kValues]),
+                pools[0], pools[1], tensor_of({count}, in[kSlots], kInt64),
+                tensor_of({count}, in[ir::PagedAttention::kLengths], kInt64),
+                tensor_of({count}, in[kTableRows], kInt64), tensor_of({2, table_width}, tables, kInt64)},
+               steps);
+      const int64_t each = heads * members * width;
+      for (int64_t i = 0; i < count; ++i)
+        std::ranges::copy(y.elements<float>().subspan(i * each, each),
+                          all.elements<float>().begin() + tokens[i] * each);
+    }
+    return all;
+  }
+
+  Setting setting;
+
+ private:
+  Tensor step(const Tensors& inputs, const Steps& steps) const {
+    const ir::PagedAttention op{.scale = 0.25, .window = setting.window, .context = kLengths[0]};
+    const Tensor y(kFloat32, {inputs[0].shape()[0], setting.heads, setting.members, setting.width});
+    const std::array outputs{api::view_of(y)};
+    ir::Graph graph;
+    std::vector<ir::TensorView> views;
+    for (const Tensor& input : inputs)
+      graph.add_input("", {input.type(), ir::shape_of(views.emplace_back(api::view_of(input)).shape)});
+    if (steps.is_plain) {
+      op.evaluate({views, outputs});
+      return y;
+    }
+    graph.add_output("y", graph.add(op, graph.inputs()));
+    std::vector<ir::Graph> graphs;
+    graphs.push_back(std::move(graph));
+    const cpu::Device device(simd());
+    ir::Remarks remarks;
+    runtime::Team team(
+        std::make_shared<runtime::Shards>(schedule::make_plans(std::move(graphs), device, {}, remarks)),
+        device, {.threads = steps.threads});
+    team.bind(views, outputs);
+    team.execute();
+    return y;
+  }
+
+  std::vector<double> q, k, v;
+};
+
+constexpr std::array<Setting, 4> kSettings{
+    {{},
+     {.heads = 1, .members = 1, .depth = 10, .width = 24, .cache = kFloat16},
+     {.heads = 1, .members = 25, .depth = 4, .width = 16, .window = 300},
+     {.members = 2, .depth = 16, .width = 48, .window = 5, .cache = kFloat16}}};
+
+TEST_P(PagedAttention, AgreesWithAScalarLoop) {
+  for (const Setting& one : kSettings) {
+    draw(one);
+    EXPECT_TRUE(is_close(run({}), expected())) << one.depth;
+  }
+}
+
+TEST_P(PagedAttention, ThePlainDefinitionDoesToo) {
+  draw({.members = 2, .depth = 3, .width = 2, .window = 40, .cache = kFloat16});
+  EXPECT_TRUE(is_close(run({.block_size = 7, .chunk = 200, .is_plain = true}), expected()));
+}
+
+TEST_P(PagedAttention, BitsDependOnNeitherBlocksNorStepsNorThreads) {
+  for (const Setting& one : kSettings) {
+    draw(one);
+    const std::string whole = bytes_of(run({.threads = 1}));
+    for (const Steps& steps : {Steps{16, 1, 2}, {1, 100, 2}, {3, 5, 3}, {48, 7, 1}, {300, 255, 2}})
+      EXPECT_TRUE(bytes_of(run(steps)) == whole) << one.depth << " in blocks of " << steps.block_size;
+  }
+}
+
+TILEFUSE_ON_EACH_INSTRUCTION_SET(PagedAttention);
+
+}  // namespace
+}  // namespace tilefuse::test
