@@ -41,6 +41,8 @@ void show(const Progress& news, const Outcome& outcome, size_t prompt) {
   } else if (!news.tokens.empty()) {
     fmt::println("{}: {}", prompt, fmt::join(news.tokens, ","));
   }
+  // Open MPI drops a part of a line that is still on its way when anything reaches standard error.
+  if (outcome.sequences.size() == 1 && !news.finish && Communicator::is_under_launcher()) return;
   if (std::fflush(stdout) != 0) fail(ErrorKind::kIo, "cannot write to standard output");
 }
 

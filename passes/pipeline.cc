@@ -37,11 +37,9 @@ void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remar
 
   // From the most specific to the most general: a Map would hide the patterns from the others.
   if (options.fuse) run({fuse_activations, fuse_normalization, fuse_rotary});
-  if (options.fuse || options.pages_cache) {
-    run({fuse_attention});
-    run({group_heads, simplify, merge_common_nodes});
-  }
+  if (options.fuse || options.pages_cache) run({fuse_attention});
   if (options.pages_cache) {
+    run({group_heads, simplify, merge_common_nodes});
     graph = page_cache(graph, options.cache_type);
     run({fold_constants, simplify, merge_common_nodes});
   }
@@ -51,6 +49,8 @@ void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remar
   const auto run = [&](std::initializer_list<Pass> passes) { run_to_fixed_point(passes, graph, remarks); };
   if (options.ranks > 1) run({fold_constants, simplify, merge_common_nodes});
   if (!options.fuse) return;
+  // Only now, since ranks cannot share out the query heads within a group.
+  run({group_heads, simplify, merge_common_nodes});
   run({hoist_all_reduce});
   run({merge_projections});
   run({fuse_elementwise, fold_constants, simplify});

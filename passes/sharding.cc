@@ -179,11 +179,23 @@ class Sharder {
       if (is_enough(extent, std::lcm(unit, next))) unit = std::lcm(unit, next);
     }
     if (is_enough(extent / 4, std::lcm(unit, kPanel))) unit = std::lcm(unit, kPanel);
-    const auto cut = [&](int64_t rank) {
-      return std::min(ceil_div(ceil_div(extent, unit) * rank, ranks_) * unit, extent);
-    };
+
+    // A unit that is too large to keep is computed whole by all who have a part of it. So none gets two.
+    int64_t groups = 1;
+    for (const int64_t next : wanted) {
+      if (extent % next == 0 && next % unit == 0 && !is_enough(extent, next) &&
+          next / unit >= ceil_div(ranks_, extent / next))
+        groups = extent / next;
+    }
+    const int64_t size = extent / groups;
     std::vector<Interval> parts;
-    for (int64_t rank = 0; rank < ranks_; ++rank) parts.push_back({cut(rank), cut(rank + 1)});
+    for (int64_t group = 0; group < groups; ++group) {
+      const int64_t members = ranks_ * (group + 1) / groups - ranks_ * group / groups;
+      const auto cut = [&](int64_t member) {
+        return group * size + std::min(ceil_div(ceil_div(size, unit) * member, members) * unit, size);
+      };
+      for (int64_t member = 0; member < members; ++member) parts.push_back({cut(member), cut(member + 1)});
+    }
     return parts;
   }
 

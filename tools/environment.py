@@ -34,6 +34,8 @@ def variables() -> dict[str, str]:
         "PATH": first("PATH", BUILD / "release" / "bin", PREFIX / "bin"),
         "PYTHONPATH": first("PYTHONPATH", ROOT, BUILD / "release" / "python", PEERS, LLAMA),
         "PYTHONNOUSERSITE": "1",
+        # NumPy's idle threads spin, which takes the cores from the command that a test is waiting for.
+        "OPENBLAS_NUM_THREADS": "1",
         "CMAKE_PREFIX_PATH": str(PREFIX),
         "CXX": str(PREFIX / "bin" / "g++"),
         # Together these let checkouts in different folders share compiled objects.

@@ -7,6 +7,7 @@ set(TILEFUSE_SIMD_OPTIONS -O3 CACHE STRING "Compiler options for the inner loops
 target_compile_options(tilefuse_simd PRIVATE "$<$<NOT:$<CONFIG:Debug>>:${TILEFUSE_SIMD_OPTIONS}>")
 
 add_library(tilefuse_cpu STATIC
+  crew.cc
   device.cc
   float_arithmetic.cc
   integer_arithmetic.cc
@@ -33,7 +34,7 @@ add_library(tilefuse_cpu STATIC
   kernels/rows.cc
   kernels/selection.cc
 )
-target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE TBB::tbb)
+target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE hwy::hwy TBB::tbb)
 # Only for the pragma that has a loop vectorized: no OpenMP runtime is used.
 set_source_files_properties(collectives/combine.cc kernels/rotary.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 # Prefetching for a write. x86-64 processors that lack the instruction treat it as a no-op.

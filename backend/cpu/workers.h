@@ -3,23 +3,19 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <span>
 #include <vector>
 
+#include "backend/cpu/crew.h"
 #include "backend/cpu/tiled_kernel.h"
 #include "runtime/trace.h"
 
 namespace tilefuse::cpu {
 
-// The cores that this process may use.
-int available_threads();
-
-// Runs the tiles of a phase as TBB tasks, in an arena of its own that the caller's thread joins.
+// Shares out the tiles of a phase among a crew.
 class Workers {
  public:
-  explicit Workers(int threads);
-  ~Workers();
+  explicit Workers(int threads) : shares_(threads), crew_(threads) {}
 
   int count() const { return static_cast<int>(shares_.size()); }
 
@@ -27,7 +23,7 @@ class Workers {
   void reserve(const Work& work);
 
   // Calls `body`, inside which kernels may be run.
-  void enter(const std::function<void()>& body);
+  void enter(const std::function<void()>& body) { crew_.enter(body); }
   // All phases.
   void run(const TiledKernel& kernel, const runtime::Tracer& tracer);
   // Some of the tiles of one phase.
@@ -35,9 +31,7 @@ class Workers {
            const runtime::Tracer& tracer);
 
  private:
-  struct Arena;
-
-  // One task's part of a phase. Its tiles are consecutive, so that what one leaves in the cache or
+  // One member's part of a phase. Its tiles are consecutive, so that what one leaves in the cache or
   // prefetches serves the next.
   struct alignas(kAlignment) Share {
     std::atomic<int64_t> next;
@@ -52,7 +46,7 @@ class Workers {
   std::vector<Share> shares_;
   GrowingBuffer workspace_memory_;
   float* workspace_ = nullptr;
-  std::unique_ptr<Arena> arena_;
+  Crew crew_;
 };
 
 }  // namespace tilefuse::cpu

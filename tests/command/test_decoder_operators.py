@@ -25,7 +25,9 @@ def test_grouped_heads_are_not_repeated_and_each_turn_is_one_step(grouped):
     report = grouped.inspect()
     assert report["arena_bytes"] < grouped.inputs["past_k"].nbytes / 10
     ops = [step["op"] for step in report["steps"]]
-    assert (ops.count("Attention"), ops.count("Concat"), ops.count("Copy")) == (1, 0, 0)
+    assert (ops.count("Attention"), ops.count("Rotary"), ops.count("Concat")) == (1, 2, 0)
+    # Only the token's cosines and sines are copied, once for each half of a head.
+    assert [step["output_bytes"] for step in report["steps"] if step["op"] == "Copy"] == [64 * 4] * 2
 
 
 def test_what_a_cache_holds_past_a_sequence_is_never_read(grouped):

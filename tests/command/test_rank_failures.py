@@ -162,14 +162,14 @@ def test_processes_must_repeat_equally_often(build, mpirun):
 def test_a_thread_stalls_past_the_deadline(build, threads):
     nodes = """a = Expand(x, square)  p = MatMul(a, a)  r = ReduceMax<keepdims = 0>(p)
                y = ai.tilefuse.AllReduce(r)"""
-    small, large = (np.ones(size, np.float32) for size in (1, 2500))
+    small, large = (np.ones(size, np.float32) for size in (1, 5000))
     model = build(f"n = Shape(x) square = Concat<axis = 0>(n, n) {nodes}", {"x": small}, shapes={"x": ["n"]})
     inputs = model.rank_flags([{}, {"x": large}])
-    # Rank 1 has some 30 GFLOP to do in each run, on one thread.
+    # Rank 1 has some 250 GFLOP to do in each run, on one thread.
     result = threads(
-        2, "run", "model.onnx", *inputs, "--timeout", 0.05, "--threads", 1, "--repeat", 100, status=1
+        2, "run", "model.onnx", *inputs, "--timeout", 0.25, "--threads", 1, "--repeat", 100, status=1
     )
-    assert_told(result, "rank 1 stalled", r"0\.05")
+    assert_told(result, "rank 1 stalled", r"0\.25")
 
 
 def wait_until_running(folder, rank):

@@ -13,6 +13,8 @@ EXPORTS = Path(__file__).parent / "exports"
 LAYERS = 2
 # The bytes of the matmuls' weights, and the most gathers: of the logits, and of each layer's keys and values.
 MODELS = {"bert": (262144, 0), "bert_sdpa": (262144, 0), "gpt2": (458752, 5), "llama": (360448, 5)}
+# One rank reads a tied embedding from the head. Several each need it whole, beside their part of the head.
+TIED_BYTES = {"gpt2": 65536}
 
 
 def runs(name, folder):
@@ -52,7 +54,8 @@ def test_two_reductions_a_layer_and_a_share_of_the_matrices(tilefuse, name, rank
     assert [step for step in steps if step != GATHER] == [REDUCE] * 2 * LAYERS
     assert steps.count(GATHER) <= gathers
     assert [step["op"] for step in sharded["steps"]].count("Attention") == LAYERS
-    assert max(sharded["rank_weight_bytes"]) <= whole["weight_bytes"] - (1 - most) * matrix_bytes
+    untied_bytes = whole["weight_bytes"] + TIED_BYTES.get(name, 0)
+    assert max(sharded["rank_weight_bytes"]) <= untied_bytes - (1 - most) * matrix_bytes
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])
@@ -83,3 +86,11 @@ def test_a_graph_from_onnxruntime_genai_matches_onnxruntime(tilefuse, tmp_path, 
     for expected in runs("llama_genai_int4", tmp_path):
         tilefuse("run", "model.plan", "-i", "inputs.npz", "-o", "out")
         assert_matches(load(tmp_path / "out", expected), list(expected.values()))
+
+
+def test_no_rank_of_a_paged_plan_computes_two_groups_of_heads_for_a_part_of_each(tilefuse):
+    tilefuse("compile", EXPORTS / "llama.onnx", "-o", "model.plan", "--paged-kv", "--tensor-parallel", 3)
+    for rank in range(3):
+        steps = json.loads(tilefuse("inspect", "model.plan", "--json", "--rank", rank).stdout)["steps"]
+        groups = [step["outputs"][0]["shape"][1] for step in steps if step["op"] == "PagedAttention"]
+        assert groups == [1] * LAYERS
