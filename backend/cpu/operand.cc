@@ -84,18 +84,22 @@ int64_t Operand::scales_scratch_floats(int64_t depth, int64_t columns) const {
   return encoding_.has_scale ? (2 * padded(columns) + kPanel) * (rows + 1) : 0;
 }
 
-void OperandMatrix::load(Part part, Range row_blocks, Range column_blocks, float* to,
+void OperandMatrix::load(Part part, const Matrix& stored, int64_t rows, int64_t columns, float* to,
                          int64_t to_stride) const {
   const Primitives& simd = operand_.simd_;
-  simd.load(parts_[part].at(row_blocks.begin, column_blocks.begin), row_blocks.size, column_blocks.size, to,
-            to_stride);
+  simd.load(stored, rows, columns, to, to_stride);
   if (part == Operand::kScale && operand_.encoding_.has_outer_scale) {
     std::array<float, kPanel> outer;
     outer.fill(outer_scale_);
     simd.find_loop(ir::Function::kMul, ElementType::kFloat32)(Lanes::of(to, to_stride), {outer.data(), 0, 0},
-                                                              {}, row_blocks.size, padded(column_blocks.size),
-                                                              to, to_stride);
+                                                              {}, rows, padded(columns), to, to_stride);
   }
+}
+
+void OperandMatrix::load(Part part, Range row_blocks, Range column_blocks, float* to,
+                         int64_t to_stride) const {
+  load(part, parts_[part].at(row_blocks.begin, column_blocks.begin), row_blocks.size, column_blocks.size, to,
+       to_stride);
 }
 
 void OperandMatrix::load_scales(Range row_blocks, Range column_blocks, float* to, int64_t to_stride) const {
@@ -170,9 +174,18 @@ Scales OperandMatrix::scales(Range rows, Range columns, float* scratch) const {
       return {stored.at(blocks.begin, columns.begin).floats(), stored.panel_stride};
     }
     float* first = scratch;
-    for (int64_t column = 0; column < columns.size; column += kPanel, scratch += panel_floats) {
-      spread(part, blocks, {columns.begin + column, std::min(kPanel, columns.size - column)}, scratch, kPanel,
-             scratch + panel_floats + kPanel);
+    const int64_t panels = ceil_div(columns.size, kPanel);
+    scratch += panels * panel_floats;
+    if (operand_.layouts_[part] == kPanelLayout) {
+      Matrix by_panel = stored.at(blocks.begin, columns.begin);
+      by_panel.row_stride = stored.panel_stride;
+      load(part, by_panel, panels, panel_floats, first, panel_floats);
+      return {first, panel_floats};
+    }
+    for (int64_t panel = 0; panel < panels; ++panel) {
+      const int64_t column = panel * kPanel;
+      spread(part, blocks, {columns.begin + column, std::min(kPanel, columns.size - column)},
+             first + panel * panel_floats, kPanel, scratch + kPanel);
     }
     return {first, panel_floats};
   };

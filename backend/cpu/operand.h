@@ -93,6 +93,8 @@ class OperandMatrix {
 
   explicit OperandMatrix(const Operand& operand) : operand_(operand) {}
 
+  void load(Part part, const Matrix& stored, int64_t rows, int64_t columns, float* to,
+            int64_t to_stride) const;
   void load(Part part, Range row_blocks, Range column_blocks, float* to, int64_t to_stride) const;
   // The same with one lane for each column. It may write a panel too far, and needs as much scratch.
   void spread(Part part, Range row_blocks, Range columns, float* to, int64_t to_stride, float* scratch) const;

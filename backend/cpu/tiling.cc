@@ -53,7 +53,14 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& co
   const int64_t deepest =
       costs.streams_b ? kStreamDepth : l1_floats / 3 / 6 / kSumLength * kSumLength * per_float;
   const int64_t depth = Partition::even(shape.depth, deepest, depth_unit).piece;
+  // A stream passes 64 columns too quickly to repay setting up a tile, and its shares are equal anyway.
+  constexpr int64_t kStreamWeights = 1 << 17;
+  const int64_t stream_columns = std::clamp<int64_t>(kStreamWeights / depth, 64, 256);
   int64_t columns = Partition::even(shape.columns, costs.converts_a ? 256 : 64, 64).piece;
+  if (costs.streams_b && stream_columns > 64) {
+    const int64_t pieces = round_up(ceil_div(shape.columns, stream_columns), threads);
+    columns = std::max<int64_t>(padded(ceil_div(shape.columns, std::max<int64_t>(pieces, 1))), 64);
+  }
   // If each thread can have rows of its own, they stay in its cache from one step to the next.
   constexpr int64_t kFewestOwnRows = 48;  // Fewer would not repay reading all of b on every thread.
   const int64_t own_rows = shape.rows / threads >= kFewestOwnRows && !costs.converts_b
@@ -66,7 +73,7 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& co
   // Then smaller, until each thread has several tiles and the last to finish leaves the others idle only
   // briefly.
   constexpr int64_t kLeastWork = 1 << 18;  // Multiply-adds; less would not repay waking a thread.
-  const int64_t wanted = threads == 1 ? 1 : 4 * threads;
+  const int64_t wanted = threads == 1 ? 1 : (costs.streams_b ? 2 : 4) * threads;
   const auto tiles = [&] {
     return shape.batch * ceil_div(shape.rows, rows) * ceil_div(shape.columns, columns);
   };

@@ -196,9 +196,11 @@ HWY_NOINLINE void multiply_few(const Product& product, const PackedCodes& codes,
     ScaleCursor<kPanels> cursor(scales, panel);
     for (int64_t done = 0; done < product.depth; done += kSumLength) {
       ScaleAndAdd<kScaling, kRows, kPanels> run{{}, cursor, product.a + done, product.a_stride};
+      const int64_t ahead =
+          prefetch_distance<kPanels>((product.depth - done) / kStep * Reader::kStepBytes, panel_bytes);
       for (const float* end = run.a + std::min(kSumLength, product.depth - done); run.a != end;
            run.a += kStep) {
-        prefetch_step<kPanels, Reader::kStepBytes>(b, panel_bytes);
+        prefetch_step<kPanels, Reader::kStepBytes>(b, panel_bytes, ahead);
         reader.template read<kPanels * kPanelVectors>(b, panel_bytes, run);
         b += Reader::kStepBytes;
         cursor.advance(kStep);

@@ -115,10 +115,10 @@ class GroupSums {
     for (int64_t row = 0; row < kRows; ++row) sums_[row].fill(hn::Set(kWords, header(row).start));
   }
 
-  HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes) {
+  HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes, int64_t ahead) {
     // Widened weights are in the cache already.
     if constexpr (!std::is_base_of_v<WidenedNibbles, Method>)
-      prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes);
+      prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes, ahead);
 #pragma GCC unroll 4
     for (int64_t part = 0; part < Method::kParts; ++part) {
       Registers<WordVector, kVectors> weights;
@@ -134,6 +134,10 @@ class GroupSums {
           sums_[row][v] = pinned(Method::add(sums_[row][v], weights[v], activations));
       }
     }
+  }
+
+  HWY_INLINE Vector scaled(int64_t row, int64_t v, Vector column_scales, Vector c) const {
+    return add_scaled(Method::total(sums_[row][v]), splat(header(row).scale), column_scales, c);
   }
 
   // Adds the sums to c, where nothing is left to correct.
@@ -177,15 +181,57 @@ class GroupSums {
     return *reinterpret_cast<const GroupHeader*>(headers_ + row * a_stride_);
   }
 
+  // The scales go together first: a large one and a small one must not overflow on the way.
+  static HWY_INLINE Vector add_scaled(WordVector sum, Vector row_scale, Vector column_scales, Vector c) {
+    return hn::MulAdd(hn::ConvertTo(kFloats, sum), hn::Mul(row_scale, column_scales), c);
+  }
   static HWY_INLINE void accumulate(WordVector sum, Vector row_scale, Vector column_scales, float* c) {
-    // The scales go together first: a large one and a small one must not overflow on the way.
-    write(hn::MulAdd(hn::ConvertTo(kFloats, sum), hn::Mul(row_scale, column_scales), read(c)), c);
+    write(add_scaled(sum, row_scale, column_scales, read(c)), c);
   }
 
   const std::byte* headers_;
   int64_t a_stride_;
   Registers<Registers<WordVector, kVectors>, kRows> sums_;
 };
+
+// Nearly every quantized model has these groups, and their loop is short enough for its overhead to show.
+constexpr int64_t kUsualGroup = 32;
+
+bool has_usual_groups(const IntegerProduct& product) {
+  return product.group == kUsualGroup && !product.scales.zeros.data && !product.column_sums && !product.exact;
+}
+
+// One row goes through the panels one at a time, which makes them a single stream. It does so little with
+// each weight that it must look further ahead.
+constexpr int64_t kStreamPrefetchBytes = 4 * kPrefetchBytes;
+
+// For whole, usual groups that each have a scale. Even a sum that passes through memory would slow it.
+template <class Method>
+void stream_row(const IntegerProduct& product) {
+  using Sums = GroupSums<Method, 1, 1>;
+  const Scales scales = product.scales;
+  for (int64_t panel = 0; panel < product.panels; ++panel) {
+    const std::byte* a = product.a;
+    const std::byte* b = product.b.data + panel * product.b.panel_bytes;
+    const std::byte* end = b + product.depth / kStep * Method::kStepBytes;
+    const float* scale = scales.scales.data + panel * scales.scales.panel_stride;
+    const std::byte* upcoming = scales.upcoming.data + panel * scales.upcoming.panel_bytes;
+    float* c = product.c + panel * kPanel;
+    Registers<Vector, kPanelVectors> totals;
+    for (int64_t v = 0; v < kPanelVectors; ++v) totals[v] = read(c + v * kLanes);
+    for (; b < end; scale += kPanel, upcoming += scales.upcoming_row_bytes) {
+      Sums sums(a, 0);
+      a += sizeof(GroupHeader);
+#pragma GCC unroll 4
+      for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
+        sums.add_step(a, b, 0, kStreamPrefetchBytes);
+      for (int64_t v = 0; v < kPanelVectors; ++v)
+        totals[v] = sums.scaled(0, v, read(scale + v * kLanes), totals[v]);
+      prefetch_scales<1>(upcoming, 0);
+    }
+    for (int64_t v = 0; v < kPanelVectors; ++v) write(totals[v], c + v * kLanes);
+  }
+}
 
 template <class Method, int64_t kRows, int64_t kPanels>
 HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int64_t panel) {
@@ -200,16 +246,19 @@ HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int6
   float* c = product.c + corner;
   ScaleCursor<kPanels> cursor(product.scales, panel);
   int64_t left = product.depth;
+  const auto distance = [&] {
+    return kRows * kPanels == 1 ? kStreamPrefetchBytes
+                                : prefetch_distance<kPanels>(left / kStep * Method::kStepBytes, panel_bytes);
+  };
 
-  // Nearly every quantized model has these groups, and their loop is short enough for its overhead to show.
-  constexpr int64_t kUsualGroup = 32;
-  if (group == kUsualGroup && !cursor.has_zeros() && !product.column_sums && !product.exact) {
+  if (has_usual_groups(product)) {
     for (; left >= kUsualGroup; left -= kUsualGroup) {
       Sums sums(a, a_stride);
       a += sizeof(GroupHeader);
+      const int64_t ahead = distance();
 #pragma GCC unroll 4
       for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
-        sums.add_step(a, b, panel_bytes);
+        sums.add_step(a, b, panel_bytes, ahead);
       sums.scale_into(c, c_stride, cursor);
       cursor.advance(kUsualGroup);
     }
@@ -218,10 +267,11 @@ HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int6
   for (int64_t index = 0; left > 0; left -= group, ++index) {
     Sums sums(a, a_stride);
     a += sizeof(GroupHeader);
+    const int64_t ahead = distance();
 #pragma GCC unroll 1
     for (int64_t k = std::min(left, group); k > 0;
          k -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
-      sums.add_step(a, b, panel_bytes);
+      sums.add_step(a, b, panel_bytes, ahead);
     if (!cursor.has_zeros() && !product.column_sums && !product.exact) {
       sums.scale_into(c, c_stride, cursor);
     } else {
@@ -242,18 +292,20 @@ constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
 template <class Method, int64_t kPanels = kMostPanels>
 void multiply_panels(const IntegerProduct& product, int64_t panel) {
   constexpr auto kByRowCount = by_row_count<Method, kPanels>(std::make_index_sequence<kMostRows>());
-  // One row has registers to spare, and memory delivers more over two streams than over one.
-  constexpr int64_t kStreams = 2;
-  if constexpr (kMostPanels < kStreams) {
-    for (; product.rows == 1 && panel + kStreams <= product.panels; panel += kStreams)
-      multiply_tile<Method, 1, kStreams>(product, 0, panel);
-  }
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     for (int64_t row = 0; row < product.rows; row += kMostRows) {
       kByRowCount[std::min(kMostRows, product.rows - row) - 1](product, row, panel);
     }
   }
   if constexpr (kPanels > 1) multiply_panels<Method, 1>(product, panel);
+}
+
+template <class Method>
+void multiply_with(const IntegerProduct& product) {
+  if (product.rows > 1) return multiply_panels<Method>(product, 0);
+  const bool streams =
+      has_usual_groups(product) && product.scales.block == kUsualGroup && product.depth % kUsualGroup == 0;
+  streams ? stream_row<Method>(product) : multiply_panels<Method, 1>(product, 0);
 }
 
 template <class Kind>
@@ -389,12 +441,11 @@ void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to) {
 }
 
 void multiply_integers(const IntegerProduct& product) {
-  const auto multiply = !Quads::of(product.b.type).has_nibbles() ? multiply_panels<ForBytes>
-                        : product.is_b_widened                   ? multiply_panels<ForNibbles<WidenedNibbles>>
-                        : product.b.type == ElementType::kFloat4E2m1
-                            ? multiply_panels<ForNibbles<Fp4Quads>>
-                            : multiply_panels<ForNibbles<NibbleQuads>>;
-  multiply(product, 0);
+  const auto multiply = !Quads::of(product.b.type).has_nibbles() ? multiply_with<ForBytes>
+                        : product.is_b_widened                   ? multiply_with<ForNibbles<WidenedNibbles>>
+                        : product.b.type == ElementType::kFloat4E2m1 ? multiply_with<ForNibbles<Fp4Quads>>
+                                                                     : multiply_with<ForNibbles<NibbleQuads>>;
+  multiply(product);
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

@@ -18,14 +18,27 @@ inline constexpr Bytes kBytes;
 
 inline constexpr int64_t kWordRowBytes = kPanel * sizeof(uint32_t);
 
+inline constexpr int64_t kPrefetchBytes = 2048;
+
 // One row is bound by memory, and the hardware's prefetcher starts afresh on each page.
 template <int64_t kPanels, int64_t kStepBytes>
-HWY_INLINE void prefetch_step(const std::byte* current, int64_t panel_bytes) {
-  constexpr int64_t kDistance = 2048;
+HWY_INLINE void prefetch_step(const std::byte* current, int64_t panel_bytes, int64_t ahead = kPrefetchBytes) {
   for (int64_t p = 0; p < kPanels; ++p) {
     for (int64_t line = 0; line < kStepBytes; line += kWordRowBytes)
-      __builtin_prefetch(current + p * panel_bytes + line + kDistance);
+      __builtin_prefetch(current + p * panel_bytes + line + ahead);
   }
+}
+
+template <int64_t kPanels>
+HWY_INLINE void prefetch_scales(const std::byte* upcoming, int64_t panel_bytes) {
+  for (int64_t p = 0; p < kPanels; ++p)
+    __builtin_prefetch(upcoming + p * panel_bytes, 0, /*to the L2 cache*/ 2);
+}
+
+// How far ahead to fetch with so many bytes left in each panel. Near their end, that is in the next panels.
+template <int64_t kPanels>
+constexpr int64_t prefetch_distance(int64_t left, int64_t panel_bytes) {
+  return kPrefetchBytes + (left > kPrefetchBytes ? 0 : (kPanels - 1) * panel_bytes);
 }
 
 // The three kinds of quads. `half` gives the unsigned numbers of the first or the last four k of a step.
@@ -83,8 +96,7 @@ class ScaleCursor {
     left_ = all_.block;
     scales_ += kPanel;
     if (zeros_) zeros_ += kPanel;
-    for (int64_t p = 0; p < kPanels; ++p)
-      __builtin_prefetch(upcoming_ + p * all_.upcoming.panel_bytes, 0, /*to the L2 cache*/ 2);
+    prefetch_scales<kPanels>(upcoming_, all_.upcoming.panel_bytes);
     upcoming_ += all_.upcoming_row_bytes;
   }
 
