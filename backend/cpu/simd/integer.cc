@@ -247,6 +247,7 @@ HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int6
   ScaleCursor<kPanels> cursor(product.scales, panel);
   int64_t left = product.depth;
   const auto distance = [&] {
+    if (row > 0) return kPanels * panel_bytes;  // The first rows have fetched these panels.
     return kRows * kPanels == 1 ? kStreamPrefetchBytes
                                 : prefetch_distance<kPanels>(left / kStep * Method::kStepBytes, panel_bytes);
   };
