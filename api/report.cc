@@ -3,6 +3,7 @@
 
 #include "api/bridge.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/control.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -13,16 +14,18 @@ using runtime::Buffer;
 
 // The value of every symbol, if `dims` has them all.
 std::optional<std::vector<int64_t>> bind_symbols(const ir::Signature& signature, const Dims& dims) {
-  std::vector<int64_t> values(signature.symbols.size(), -1);
+  std::vector<int64_t> values(signature.input_symbol_count(), -1);
+  const std::vector<std::string> names(signature.symbols.begin(),
+                                       signature.symbols.begin() + std::ssize(values));
   api::check_dims(dims);
   for (const auto& [name, size] : dims) {
-    const auto symbol = std::ranges::find(signature.symbols, name, printable);
-    if (symbol == signature.symbols.end()) {
+    const auto symbol = std::ranges::find(names, name, printable);
+    if (symbol == names.end()) {
       fail(ErrorKind::kInvalidArgument, "the plan has no symbol {}; it has {}", quote(name),
-           quote_list(signature.symbols));
+           quote_list(names));
     }
 
-    values[symbol - signature.symbols.begin()] = size;
+    values[symbol - names.begin()] = size;
   }
   if (std::ranges::contains(values, -1)) return std::nullopt;
   signature.checks.enforce(values);
@@ -31,24 +34,31 @@ std::optional<std::vector<int64_t>> bind_symbols(const ir::Signature& signature,
 
 class Reporter {
  public:
-  Reporter(const runtime::Plan& plan, const Dims& dims)
-      : plan_(plan), symbols_(bind_symbols(plan.signature, dims)) {}
+  Reporter(const runtime::Plan& plan, std::optional<std::vector<int64_t>> symbols, PlanReport& result,
+           size_t& weight_count, std::optional<size_t> parent = std::nullopt)
+      : plan_(plan),
+        symbols_(std::move(symbols)),
+        result_(result),
+        weight_count_(weight_count),
+        first_weight_(std::exchange(weight_count, weight_count + plan.weights.size())),
+        parent_(parent) {}
 
-  PlanReport report() {
-    PlanReport result;
+  void add_steps(size_t body = 0) {
     for (const runtime::Step& step : plan_.steps) {
       if (step.is_view()) continue;
-      for (const runtime::Destination& destination : step.destinations) {
-        writers_[{destination.buffer.kind, destination.buffer.index}] = result.steps.size();
-      }
-      result.steps.push_back(report(step));
+      if (ir::is_control(step.op)) symbols_.reset();
+      const size_t number = result_.steps.size();
+      for (const runtime::Destination& destination : step.destinations)
+        writers_[{destination.buffer.kind, destination.buffer.index}] = number;
+      result_.steps.push_back(report(step));
+      result_.steps.back().body = body;
+      for (size_t i = 0; i < step.bodies.size(); ++i)
+        Reporter(step.bodies[i], std::nullopt, result_, weight_count_, number).add_steps(i);
     }
-    if (symbols_) {
-      int64_t total = 0;
-      for (size_t slot = 0; slot < plan_.slots.size(); ++slot) total += plan_.slot_bytes(slot, *symbols_);
-      result.arena_bytes = total;
-    }
-    return result;
+    if (!symbols_) return;
+    int64_t total = 0;
+    for (size_t slot = 0; slot < plan_.slots.size(); ++slot) total += plan_.slot_bytes(slot, *symbols_);
+    result_.arena_bytes = total;
   }
 
  private:
@@ -58,7 +68,14 @@ class Reporter {
     OperandReport operand{api::to_public(ir::Port{"", type}),
                           buffer.kind == Buffer::Kind::kWeight ? Place::kWeight : Place::kArena,
                           buffer.index};
-    if (buffer.kind == Buffer::Kind::kInput || buffer.kind == Buffer::Kind::kOutput) {
+    if (buffer.kind == Buffer::Kind::kWeight) operand.position += first_weight_;
+    if (parent_ && buffer.kind == Buffer::Kind::kInput &&
+        buffer.index < result_.steps[*parent_].inputs.size()) {
+      OperandReport outer = result_.steps[*parent_].inputs[buffer.index];
+      outer.tensor.shape = operand.tensor.shape;
+      return outer;
+    }
+    if (!parent_ && (buffer.kind == Buffer::Kind::kInput || buffer.kind == Buffer::Kind::kOutput)) {
       const bool is_input = buffer.kind == Buffer::Kind::kInput;
       operand.place = is_input ? Place::kInput : Place::kOutput;
       operand.tensor.name = (is_input ? plan_.signature.inputs : plan_.signature.outputs)[buffer.index].name;
@@ -69,13 +86,16 @@ class Reporter {
   }
 
   StepReport report(const runtime::Step& step) const {
-    const runtime::KernelSummary summary = api::find_device(plan_.target).summarize(plan_, step, symbols_);
+    const runtime::KernelSummary summary =
+        ir::is_control(step.op) ? runtime::KernelSummary{.is_tuned = true}
+                                : api::find_device(plan_.target).summarize(plan_, step, symbols_);
     StepReport result{.op = std::string(step.op.name()),
                       .attributes = ir::format_attributes(step.op.attributes()),
                       .nodes = step.nodes,
                       .is_tuned = summary.is_tuned,
                       .tile = summary.tile,
-                      .is_collective = ir::is_collective(step.op)};
+                      .is_collective = ir::is_collective(step.op),
+                      .parent = parent_};
     for (const runtime::ValueId id : step.inputs) {
       result.inputs.push_back(report(id));
       const Buffer buffer = plan_.values[id].buffer;
@@ -93,6 +113,10 @@ class Reporter {
 
   const runtime::Plan& plan_;
   std::optional<std::vector<int64_t>> symbols_;
+  PlanReport& result_;
+  size_t& weight_count_;  // Of all the plans so far.
+  size_t first_weight_;
+  std::optional<size_t> parent_;
   std::map<std::pair<Buffer::Kind, uint32_t>, size_t> writers_;  // The last step to write each buffer.
 };
 
@@ -108,7 +132,10 @@ int64_t weight_bytes_of(std::span<const runtime::Plan> plans) {
 PlanReport Plan::report(const Dims& dims, int rank) const {
   if (rank < 0 || (ranks() > 1 && rank >= ranks()))
     fail(ErrorKind::kInvalidArgument, "the plan has no rank {}; its ranks are 0 to {}", rank, ranks() - 1);
-  PlanReport report = Reporter(runtime::shard_of(impl_->shards, rank), dims).report();
+  const runtime::Plan& plan = runtime::shard_of(impl_->shards, rank);
+  PlanReport report;
+  size_t weight_count = 0;
+  Reporter(plan, bind_symbols(plan.signature, dims), report, weight_count).add_steps();
   report.weight_bytes = weight_bytes_of(impl_->shards);
   for (const runtime::Plan& shard : impl_->shards)
     report.rank_weight_bytes.push_back(weight_bytes_of({&shard, 1}));

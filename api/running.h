@@ -32,6 +32,9 @@ class Runner {
   // The same plan on the same ranks, with memory of its own.
   Runner sibling() const { return {shards_, options_}; }
 
+  // As in the report of its first rank.
+  size_t step_count() const;
+  std::vector<Tensor> run(std::span<const Tensor> inputs);
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
   // Gives the team, ready to execute.
   runtime::Team& bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs);

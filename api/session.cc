@@ -22,6 +22,15 @@ std::vector<Trace> execute_traced(runtime::Team& team) {
   return traces;
 }
 
+size_t count_steps(const runtime::Plan& plan) {
+  size_t count = 0;
+  for (const runtime::Step& step : plan.steps) {
+    count += step.is_view() ? 0 : 1;
+    for (const runtime::Plan& body : step.bodies) count += count_steps(body);
+  }
+  return count;
+}
+
 std::string name_of_track(int track) {
   if (track >= Trace::kFirstThread) return fmt::format("thread {}", track - Trace::kFirstThread);
   return track == Trace::kComputeQueue ? "compute queue" : "communication queue";
@@ -34,7 +43,25 @@ api::Runner::Runner(std::shared_ptr<const runtime::Shards> shards, runtime::Queu
       options_(std::move(options)),
       team_(shards_, find_device(shards_->front().target), options_) {}
 
+std::vector<Tensor> api::Runner::run(std::span<const Tensor> inputs) {
+  std::vector<Tensor> outputs;
+  if (shards_->front().has_foreseeable_outputs()) {
+    outputs = allocate_outputs(inputs);
+    bind(inputs, outputs).execute();
+    return outputs;
+  }
+  team_.guard([&] {
+    team_.run(view_all(inputs, inputs_), [&](std::span<ir::TensorView> tensors) {
+      for (ir::TensorView& tensor : tensors)
+        tensor =
+            view_of(outputs.emplace_back(tensor.type, std::vector(tensor.shape.begin(), tensor.shape.end())));
+    });
+  });
+  return outputs;
+}
+
 std::vector<Tensor> api::Runner::allocate_outputs(std::span<const Tensor> inputs) {
+  if (!shards_->front().has_foreseeable_outputs()) return run(inputs);
   return team_.guard([&] {
     std::vector<Tensor> outputs;
     for (const ir::Extents& shape : team_.output_shapes(view_all(inputs, inputs_))) {
@@ -43,6 +70,10 @@ std::vector<Tensor> api::Runner::allocate_outputs(std::span<const Tensor> inputs
     }
     return outputs;
   });
+}
+
+size_t api::Runner::step_count() const {
+  return count_steps(runtime::shard_of(*shards_, team_.first_rank()));
 }
 
 runtime::Team& api::Runner::bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
@@ -65,11 +96,7 @@ Session::Session(const Plan& plan, const SessionOptions& options) {
   impl_ = std::make_shared<Impl>(shards, queue);
 }
 
-std::vector<Tensor> Session::run(std::span<const Tensor> inputs) {
-  std::vector<Tensor> outputs = allocate_outputs(inputs);
-  run(inputs, outputs);
-  return outputs;
-}
+std::vector<Tensor> Session::run(std::span<const Tensor> inputs) { return impl_->run(inputs); }
 
 std::vector<Tensor> Session::allocate_outputs(std::span<const Tensor> inputs) {
   return impl_->allocate_outputs(inputs);
@@ -81,10 +108,10 @@ void Session::run(std::span<const Tensor> inputs, std::span<const Tensor> output
 
 std::vector<double> Session::profile(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
   const std::vector<Trace> traces = execute_traced(impl_->bind(inputs, outputs));
-  std::vector<double> seconds;
+  std::vector<double> seconds(impl_->step_count());
   for (const Trace::Span& span : traces.front().spans()) {
     if (span.track == Trace::kComputeQueue && span.chunk == Trace::kWholeStep)
-      seconds.push_back(std::chrono::duration<double>(span.end - span.begin).count());
+      seconds[span.step] += std::chrono::duration<double>(span.end - span.begin).count();
   }
   return seconds;
 }

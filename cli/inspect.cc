@@ -52,8 +52,9 @@ void print_table(const Plan& plan, const Arguments& arguments) {
   Table table({">step", "op", "result", "tile", ">writes", ">weights", "nodes"});
   for (size_t i = 0; i < report.steps.size(); ++i) {
     const StepReport& step = report.steps[i];
-    table.add({fmt::to_string(i), format_op(step), format_type(step.outputs.front().tensor), step.tile,
-               step.output_bytes ? format_bytes(*step.output_bytes) : "",
+    const std::string place = step.parent ? fmt::format("{}.{} > ", *step.parent, step.body) : "";
+    table.add({fmt::to_string(i), place + format_op(step), format_type(step.outputs.front().tensor),
+               step.tile, step.output_bytes ? format_bytes(*step.output_bytes) : "",
                step.weight_bytes > 0 ? format_bytes(step.weight_bytes) : "", format_nodes(step.nodes)});
     if (!step.attributes.empty()) table.add_note(step.attributes);
   }
@@ -103,6 +104,8 @@ Json to_json(const Plan& plan, const PlanReport& report) {
                      {"attributes", step.attributes},
                      {"inputs", to_json(step.inputs)},
                      {"outputs", to_json(step.outputs)},
+                     {"parent", or_null(step.parent)},
+                     {"body", step.body},
                      {"tuned", step.is_tuned},
                      {"tile", step.tile},
                      {"weight_bytes", step.weight_bytes},

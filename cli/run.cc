@@ -102,6 +102,8 @@ void run_plan(const Rank& rank, const Plan& plan) {
   Session session(plan, rank.session_options());
   const std::vector<Tensor> inputs = require_all(read_inputs(arguments.inputs, plan.inputs()), plan.inputs());
   require_same_on_all_ranks(rank, plan, inputs);
+  if (arguments.repeat == 1 && arguments.trace.empty())
+    return deliver(rank, plan.outputs(), session.run(inputs));
   const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
   for (int turn = 1; turn < arguments.repeat; ++turn) session.run(inputs, outputs);
   arguments.trace.empty() ? session.run(inputs, outputs)

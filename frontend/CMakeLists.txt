@@ -5,7 +5,9 @@ add_library(tilefuse_frontend STATIC
   onnx_model.cc
   tensor_proto.cc
   operators/attention.cc
+  operators/axes.cc
   operators/blocks.cc
+  operators/control.cc
   operators/elementwise.cc
   operators/heads.cc
   operators/indexing.cc

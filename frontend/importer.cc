@@ -15,7 +15,10 @@ namespace {
 
 // Functions that call each other can expand without end, or exponentially.
 constexpr int kMaxCallDepth = 64;
+constexpr int kMaxGraphDepth = 32;
 constexpr int64_t kMaxNodes = 2'000'000;
+
+std::string name_of(const OperatorId& op) { return op.domain.empty() ? op.type : op.domain + "." + op.type; }
 
 // The nodes that a body's outputs depend on, each after its inputs, whatever their order in the file.
 std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
@@ -45,8 +48,8 @@ std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
   const auto add_producers_of = [&](const std::string& value) {
     for (enter(value); !stack.empty();) {
       auto& [node, next_input] = stack.back();
-      if (next_input < node->inputs.size()) {
-        enter(node->inputs[next_input++]);
+      if (next_input < node->reads.size()) {
+        enter(node->reads[next_input++]);
       } else {
         is_finished[node] = true;
         order.push_back(node);
@@ -64,8 +67,10 @@ std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
   return order;
 }
 
-// The names that one body can see: the main graph's, or those of one call of a function.
+// The names that one body can see: a graph's, or those of one call of a function.
 struct Scope {
+  ir::Graph& graph;
+  const OnnxBody& body;
   // Null stands for an omitted argument. A value that could not be imported has no entry here.
   std::unordered_map<std::string, ir::Value*> values;
   std::set<std::string> unsupported;
@@ -81,14 +86,19 @@ class Importer {
 
   ir::Graph run() {
     if (model_.body.outputs.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
-    Scope scope{.opset = model_.body.opset};
+    Scope scope{.graph = graph_, .body = model_.body, .opset = model_.body.opset};
     for (const OnnxInput& input : model_.inputs) import_input(input, scope);
-    const std::optional<ir::Values> outputs = import_body(model_.body, scope);
+    const std::optional<ir::Values> outputs = import_body(scope);
     if (!outputs || !refusals_.empty()) refuse();
     check_options();
     for (size_t i = 0; i < outputs->size(); ++i) {
       if (!(*outputs)[i]) fail(ErrorKind::kInvalidModel, "output {} has no value", i);
       graph_.add_output(model_.body.outputs[i], (*outputs)[i]);
+    }
+    if (collective_count_ > 0 && !graph_.controls().empty()) {
+      fail(ErrorKind::kUnsupported,
+           "it has all-reduces, which do not go with the nested graph or run-time size of {}",
+           ir::describe(graph_.controls().front()->origins));
     }
     graph_.erase_dead_code();
     return std::move(graph_);
@@ -147,7 +157,7 @@ class Importer {
   }
 
   void import_input(const OnnxInput& input, Scope& scope) {
-    if (model_.initializers.contains(input.name) && !options_.kept_inputs.contains(input.name)) return;
+    if (model_.body.initializers.contains(input.name) && !options_.kept_inputs.contains(input.name)) return;
     const bool imported = attempt("its type", "input " + quote(input.name), [&] {
       if (scope.values.contains(input.name)) fail(ErrorKind::kInvalidModel, "the input is listed twice");
       if (!input.is_tensor) fail(ErrorKind::kUnsupported, "only tensors are supported");
@@ -170,11 +180,11 @@ class Importer {
     for (const std::string& name : names) {
       const bool is_new = !name.empty() && !scope.values.contains(name) && !scope.unsupported.contains(name);
       if (is_new) {
-        const auto stored = model_.initializers.find(name);
-        if (scope.depth > 0 || stored == model_.initializers.end()) {
+        const auto stored = scope.body.initializers.find(name);
+        if (stored == scope.body.initializers.end()) {
           fail(ErrorKind::kInvalidModel, "{} reads {}, which nothing defines", reader, quote(name));
         }
-        const auto decode = [&] { scope.values[name] = graph_.add_constant(stored->second()); };
+        const auto decode = [&] { scope.values[name] = scope.graph.add_constant(stored->second()); };
         if (!attempt("an initializer", quote(name), decode)) scope.unsupported.insert(name);
       }
       if (!scope.unsupported.contains(name)) values.push_back(name.empty() ? nullptr : scope.values[name]);
@@ -182,7 +192,8 @@ class Importer {
     return values.size() == names.size() ? std::optional(values) : std::nullopt;
   }
 
-  std::optional<ir::Values> import_body(const OnnxBody& body, Scope& scope) {
+  std::optional<ir::Values> import_body(Scope& scope) {
+    const OnnxBody& body = scope.body;
     if (scope.opset && (*scope.opset < kOldestOpset || *scope.opset > kNewestOpset)) {
       fail(ErrorKind::kUnsupported, "it uses opset {}; opsets {} to {} are supported", *scope.opset,
            kOldestOpset, kNewestOpset);
@@ -195,8 +206,7 @@ class Importer {
         if (name.empty()) continue;
         if (i >= results.size()) {
           scope.unsupported.insert(name);
-        } else if (!scope.values.emplace(name, results[i]).second ||
-                   (scope.depth == 0 && model_.initializers.contains(name))) {
+        } else if (!scope.values.emplace(name, results[i]).second || body.initializers.contains(name)) {
           fail(ErrorKind::kInvalidModel, "the value {} is defined twice", quote(name));
         }
       }
@@ -218,25 +228,73 @@ class Importer {
     return bound;
   }
 
+  OnnxAttributes bind_graphs(OnnxAttributes attributes, Scope& scope) {
+    for (OnnxAttribute& attribute : std::views::values(attributes)) {
+      const auto* stored = std::get_if<std::shared_ptr<const OnnxGraph>>(&attribute);
+      if (!stored) continue;
+      const std::optional<ir::Values> captures = look_up((*stored)->captures, scope, "a nested graph");
+      if (!captures) fail(ErrorKind::kUnsupported, "its graph reads what is not supported");
+      attribute =
+          Subgraph{*captures, std::bind_front(&Importer::import_graph, this, *stored, std::cref(scope))};
+    }
+    return attributes;
+  }
+
+  ir::Values import_graph(const std::shared_ptr<const OnnxGraph>& source, const Scope& outer,
+                          ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures) {
+    if (outer.depth >= kMaxGraphDepth)
+      fail(ErrorKind::kUnsupported, "graphs nest over {} deep", kMaxGraphDepth);
+    if (inputs.size() != source->inputs.size())
+      fail(ErrorKind::kInvalidModel, "its graph has {} inputs, not {}", source->inputs.size(), inputs.size());
+    Scope scope{graph, source->body, {}, {}, outer.arguments, outer.prefix, outer.opset, outer.depth + 1};
+    for (const auto [name, value] : std::views::zip(source->inputs, inputs)) scope.values[name] = value;
+    for (const auto [name, value] : std::views::zip(source->captures, captures)) scope.values[name] = value;
+    const std::optional<ir::Values> outputs = import_body(scope);
+    if (!outputs) fail(ErrorKind::kUnsupported, "its graph holds what is not supported");
+    if (std::ranges::contains(*outputs, nullptr))
+      fail(ErrorKind::kInvalidModel, "an output of its graph has no value");
+    return *outputs;
+  }
+
+  // All that can be told of a node without its inputs.
+  void note_unknown_operators(const OnnxNode& node, const std::string& prefix) {
+    std::vector<const OnnxBody*> bodies;
+    for (const OnnxAttribute& attribute : std::views::values(node.attributes)) {
+      if (const auto* graph = std::get_if<std::shared_ptr<const OnnxGraph>>(&attribute))
+        bodies.push_back(&(*graph)->body);
+    }
+    if (const auto function = model_.functions.find(node.op); function != model_.functions.end()) {
+      if (searched_functions_.size() < kMaxCallDepth && searched_functions_.insert(node.op).second)
+        bodies.push_back(&function->second.body);
+    } else if (!find_operator(name_of(node.op))) {
+      refusals_[printable(name_of(node.op)) + ": unknown or unsupported operator"].push_back(
+          "node " + quote(prefix + node.name));
+    }
+    for (const OnnxBody* body : bodies) {
+      for (const OnnxNode* inner : needed_nodes(*body)) note_unknown_operators(*inner, prefix);
+    }
+  }
+
   // Gives no results if the node, or something that it reads, is unsupported.
   ir::Values import_node(const OnnxNode& node, Scope& scope) {
     const std::string name = scope.prefix + node.name;
     const std::string where = "node " + quote(name);
-    const std::optional<ir::Values> inputs = look_up(node.inputs, scope, where);
-    if (const auto function = model_.functions.find(node.op); function != model_.functions.end()) {
-      return inputs ? import_call(function->second, node, *inputs, scope) : ir::Values();
+    std::optional<ir::Values> inputs = look_up(node.reads, scope, where);
+    const auto function = model_.functions.find(node.op);
+    const OperatorImporter* importer = find_operator(name_of(node.op));
+    if (!inputs || (!importer && function == model_.functions.end())) {
+      note_unknown_operators(node, scope.prefix);
+      return {};
     }
+    inputs->resize(node.inputs.size());
+    if (function != model_.functions.end()) return import_call(function->second, node, *inputs, scope);
 
     ir::Values results;
-    const std::string op = node.op.domain.empty() ? node.op.type : node.op.domain + "." + node.op.type;
-    attempt(printable(op), where, [&] {
-      const OperatorImporter* importer = find_operator(op);
-      if (!importer) fail(ErrorKind::kUnsupported, "unknown or unsupported operator");
+    attempt(printable(name_of(node.op)), where, [&] {
       if (!scope.opset && node.op.domain.empty())
         fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
-      if (!inputs) return;
-      NodeView view(graph_, name, scope.opset.value_or(0), *inputs, bind_attributes(node, scope),
-                    node.outputs.size(), collective_count_);
+      NodeView view(scope.graph, name, scope.opset.value_or(0), *inputs,
+                    bind_graphs(bind_attributes(node, scope), scope), node.outputs.size(), collective_count_);
       ir::Values values = (*importer)(view).values;
       view.refuse_leftovers();
       for (size_t i = 0; i < node.outputs.size(); ++i) {
@@ -258,7 +316,9 @@ class Importer {
       fail(ErrorKind::kInvalidModel, "node {} has more inputs or outputs than the function {}",
            quote(caller.prefix + call.name), quote(call.op.type));
     }
-    Scope scope{.arguments = bind_attributes(call, caller),
+    Scope scope{.graph = caller.graph,
+                .body = function.body,
+                .arguments = bind_attributes(call, caller),
                 .prefix = caller.prefix + call.name + "/",
                 .opset = function.body.opset ? function.body.opset : caller.opset,
                 .depth = caller.depth + 1};
@@ -266,7 +326,7 @@ class Importer {
     for (size_t i = 0; i < function.inputs.size(); ++i) {
       scope.values[function.inputs[i]] = i < inputs.size() ? inputs[i] : nullptr;
     }
-    return import_body(function.body, scope).value_or(ir::Values());
+    return import_body(scope).value_or(ir::Values());
   }
 
   const OnnxModel& model_;
@@ -274,6 +334,7 @@ class Importer {
   ir::Graph graph_;
   std::map<std::string, ir::Size> axes_;
   std::map<std::string, std::vector<std::string>> refusals_;  // From each reason to where it applies.
+  std::set<OperatorId> searched_functions_;
   int64_t node_count_ = 0;
   int64_t collective_count_ = 0;
 };

@@ -10,7 +10,7 @@
 
 namespace tilefuse::frontend {
 
-inline constexpr int64_t kOldestOpset = 7;
+inline constexpr int64_t kOldestOpset = 6;
 inline constexpr int64_t kNewestOpset = 27;
 
 struct ImportOptions {

@@ -1,9 +1,12 @@
 #include "frontend/node_view.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "ir/folding.h"
+#include "ir/ops/control.h"
 #include "ir/ops/elementwise.h"
+#include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -54,8 +57,8 @@ std::optional<std::vector<ir::Size>> NodeView::list(std::string_view name, int64
     const auto numbers = optional_attribute<std::vector<int64_t>>(name);
     return numbers ? std::optional(std::vector<ir::Size>(numbers->begin(), numbers->end())) : std::nullopt;
   }
-  const ir::Value* value = optional_input(position);
-  return value ? std::optional(require_sizes(value, name)) : std::nullopt;
+  ir::Value* value = optional_input(position);
+  return value ? std::optional(sizes_in(value, name)) : std::nullopt;
 }
 
 void NodeView::refuse_attribute(std::string_view name, std::string_view fault) {
@@ -107,21 +110,92 @@ ir::Value* NodeView::sizes(const ir::Shape& shape, std::vector<ir::Size> element
   return ir::add_sizes(graph_, {ElementType::kInt64, shape}, std::move(elements), origins_);
 }
 
-std::vector<ir::Size> require_sizes(const ir::Value* value, std::string_view role) {
-  if (std::optional<std::vector<ir::Size>> sizes = ir::known_sizes(*value)) return std::move(*sizes);
-  if (value->constant())
-    fail(ErrorKind::kUnsupported, "its {} is {}, where only a few integers are supported", role,
-         value->type());
-  fail(ErrorKind::kUnsupported,
-       "its {} is known only during a run, but must follow from constants and shapes by integer arithmetic",
-       role);
+ir::Size NodeView::new_symbol() {
+  return graph_.signature().add_symbol(fmt::format("{}[{}]", name(), symbol_count_++));
 }
 
-ir::Size require_size(const ir::Value* value, std::string_view role) {
-  const std::vector<ir::Size> sizes = require_sizes(value, role);
+ir::Values NodeView::add_control(const ir::Op& op, const ir::Values& inputs, std::vector<ir::Graph> bodies) {
+  ir::Node* node = graph_.add_node(op, inputs, origins_);
+  node->bodies = std::move(bodies);
+  return node->outputs();
+}
+
+std::vector<NodeView::Difference> NodeView::measure(ir::Value* vector) {
+  const auto earlier = std::ranges::find_if(
+      vector->uses(), [](const ir::Use& use) { return use.node->op().as<ir::Measure>(); });
+  ir::Measure op;
+  if (earlier != vector->uses().end()) {
+    op = *earlier->node->op().as<ir::Measure>();
+  } else {
+    const std::optional<ir::Shape> formulas = ir::known_sizes(*vector);
+    for (int64_t i = 0; i < vector->shape()[0].constant_term(); ++i) {
+      const bool may_be_negative = !formulas || !ir::always_at_most(0, (*formulas)[i]);
+      op.results.push_back({ElementType::kBool, {0, new_symbol(), may_be_negative ? new_symbol() : 0}});
+    }
+    add_control(op, {vector}, {});
+  }
+  std::vector<Difference> elements;
+  for (const ir::Type& result : op.results) elements.emplace_back(result.shape[1], result.shape[2]);
+  return elements;
+}
+
+std::vector<NodeView::Difference> NodeView::differences_in(ir::Value* value, std::string_view role) {
+  std::vector<Difference> elements;
+  if (const std::optional<ir::Shape> known = ir::known_sizes(*value)) {
+    for (const ir::Size& size : *known) elements.emplace_back(size, 0);
+    return elements;
+  }
+  const std::optional<int64_t> count = value->type().count().constant();
+  if (is_float(value->element()) || !count || count > ir::kMaxTrackedElements) {
+    fail(ErrorKind::kUnsupported, "its {} is {}, where only a small, fixed number of integers is supported",
+         role, value->type());
+  }
+  if (count == 0) return {};
+  if (value->constant()) return differences_in(cast(value, ElementType::kInt64), role);
+  // A shape is often joined from parts, most of which are known.
+  if (value->producer_as<ir::Reshape>()) {
+    ir::Value* source = value->producer()->input(0);
+    if (ir::fixed(source->shape()) && source->rank() == 1) return differences_in(source, role);
+  }
+  if (!value->producer_as<ir::Concat>() || value->rank() != 1) return measure(reshape(value, {*count}));
+  for (ir::Value* part : value->producer()->inputs())
+    std::ranges::copy(differences_in(part, role), std::back_inserter(elements));
+  return elements;
+}
+
+std::vector<ir::Size> NodeView::sizes_in(ir::Value* value, std::string_view role) {
+  std::vector<ir::Size> sizes;
+  for (const auto& [positive, negative] : differences_in(value, role)) sizes.push_back(positive - negative);
+  return sizes;
+}
+
+ir::Size NodeView::size_in(ir::Value* value, std::string_view role) {
+  const std::vector<ir::Size> sizes = sizes_in(value, role);
   if (sizes.size() != 1)
     fail(ErrorKind::kInvalidModel, "its {} must be one number, not {}", role, value->type());
   return sizes.front();
+}
+
+ir::Shape NodeView::extents_in(ir::Value* value, std::string_view role) {
+  ir::Shape extents;
+  for (const auto& [positive, negative] : differences_in(value, role)) {
+    require_at_most(0, positive - negative, fmt::format("its {} is negative", role));
+    extents.push_back(positive);
+  }
+  return extents;
+}
+
+ir::Shape NodeView::named(ir::Shape sizes) {
+  const auto is_long = [](const ir::Size& size) { return !size.constant() && !size.as_symbol(); };
+  const auto formulas = std::ranges::to<ir::Shape>(sizes | std::views::filter(is_long));
+  if (formulas.empty()) return sizes;
+  const std::vector<Difference> names = measure(this->sizes({std::ssize(formulas)}, formulas));
+  for (auto name = names.begin(); ir::Size& size : sizes) {
+    if (!is_long(size)) continue;
+    size = name->first - name->second;
+    ++name;
+  }
+  return sizes;
 }
 
 int64_t require_constant(const ir::Size& size, std::string_view role) {

@@ -19,6 +19,8 @@ class NodeView {
            size_t output_count, int64_t& collective_count);
 
   int64_t opset() const { return opset_; }
+  const std::string& name() const { return origins_.front(); }
+  size_t input_count() const { return inputs_.size(); }
   size_t output_count() const { return output_count_; }
   // The sequence number for the model's next collective.
   int64_t next_collective() { return ++collective_count_; }
@@ -57,6 +59,19 @@ class NodeView {
   // A list that is the attribute `name` before opset `since`, and an input from then on.
   std::optional<std::vector<ir::Size>> list(std::string_view name, int64_t since, size_t position);
 
+  // The elements of a small integer tensor, on which a shape depends. If only a run can tell them, they
+  // become new symbols, and the plan gains a stage. `role` is for errors.
+  std::vector<ir::Size> sizes_in(ir::Value* value, std::string_view role);
+  ir::Size size_in(ir::Value* value, std::string_view role);
+  // The same for sizes that may not be negative, which makes for simpler formulas.
+  ir::Shape extents_in(ir::Value* value, std::string_view role);
+  // Gives long formulas symbols of their own, before they are multiplied out. This adds a stage too.
+  ir::Shape named(ir::Shape sizes);
+  // For a result of the control op that is added next.
+  ir::Size new_symbol();
+  ir::Values add_control(const ir::Op& op, const ir::Values& inputs, std::vector<ir::Graph> bodies);
+  ir::Values inline_graph(const Subgraph& source) { return source.import(graph_, {}, source.captures); }
+
   // Throws kUnsupported if an input or an attribute was never asked for.
   void refuse_leftovers() const;
 
@@ -88,6 +103,11 @@ class NodeView {
   }
 
  private:
+  // An element is its first part less its second.
+  using Difference = std::pair<ir::Size, ir::Size>;
+
+  std::vector<Difference> differences_in(ir::Value* value, std::string_view role);
+  std::vector<Difference> measure(ir::Value* vector);
   ir::Inference inference() { return {{}, origins_, graph_.signature().checks}; }
   [[noreturn]] static void refuse_attribute(std::string_view name, std::string_view fault);
 
@@ -98,12 +118,10 @@ class NodeView {
   std::vector<bool> was_read_;
   OnnxAttributes attributes_;  // Those not yet asked for.
   size_t output_count_;
+  int symbol_count_ = 0;  // That this node has added.
   int64_t& collective_count_;
 };
 
-// The elements of `value`, which a shape depends on. Throws kUnsupported if only a run would give them.
-std::vector<ir::Size> require_sizes(const ir::Value* value, std::string_view role);
-ir::Size require_size(const ir::Value* value, std::string_view role);
 int64_t require_constant(const ir::Size& size, std::string_view role);
 
 // Turns an axis that may count from the end into one that does not.

@@ -5,6 +5,7 @@
 
 #include <limits>
 #include <ranges>
+#include <set>
 
 #include "frontend/tensor_proto.h"
 #include "support/error.h"
@@ -46,13 +47,8 @@ class Converter {
 
   OnnxModel model() const {
     const onnx::GraphProto& graph = proto_->graph();
-    if (graph.sparse_initializer_size() > 0)
-      fail(ErrorKind::kUnsupported, "sparse initializers are not supported");
-    OnnxModel model{.body = body(graph.node(), proto_->opset_import())};
+    OnnxModel model{.body = body(graph, proto_->opset_import())};
     for (const onnx::ValueInfoProto& value : graph.input()) model.inputs.push_back(input(value));
-    for (const onnx::ValueInfoProto& value : graph.output()) model.body.outputs.push_back(value.name());
-    for (const onnx::TensorProto& weight : graph.initializer())
-      model.initializers[weight.name()] = tensor(weight);
     for (const onnx::FunctionProto& source : proto_->functions()) {
       OnnxFunction function{std::ranges::to<std::vector>(source.input()),
                             attributes(source.attribute_proto()), body(source.node(), source.opset_import())};
@@ -82,6 +78,8 @@ class Converter {
       case onnx::AttributeProto::INTS: return std::ranges::to<std::vector>(source.ints());
       case onnx::AttributeProto::FLOATS: return std::ranges::to<std::vector>(source.floats());
       case onnx::AttributeProto::TENSOR: return tensor(source.t());
+      case onnx::AttributeProto::STRINGS: return std::ranges::to<std::vector>(source.strings());
+      case onnx::AttributeProto::GRAPH: return std::make_shared<const OnnxGraph>(nested(source.g()));
       default: return std::monostate();
     }
   }
@@ -105,7 +103,38 @@ class Converter {
                               std::ranges::to<std::vector>(node.input()),
                               std::ranges::to<std::vector>(node.output()),
                               attributes(node.attribute())});
+      OnnxNode& added = result.nodes.back();
+      added.reads = added.inputs;
+      for (const OnnxAttribute& value : std::views::values(added.attributes)) {
+        if (const auto* graph = std::get_if<std::shared_ptr<const OnnxGraph>>(&value))
+          added.reads.insert(added.reads.end(), (*graph)->captures.begin(), (*graph)->captures.end());
+      }
     }
+    return result;
+  }
+
+  OnnxBody body(const onnx::GraphProto& graph, const Repeated<onnx::OperatorSetIdProto>& opsets) const {
+    if (graph.sparse_initializer_size() > 0)
+      fail(ErrorKind::kUnsupported, "sparse initializers are not supported");
+    OnnxBody result = body(graph.node(), opsets);
+    for (const onnx::ValueInfoProto& value : graph.output()) result.outputs.push_back(value.name());
+    for (const onnx::TensorProto& weight : graph.initializer())
+      result.initializers[weight.name()] = tensor(weight);
+    return result;
+  }
+
+  OnnxGraph nested(const onnx::GraphProto& graph) const {
+    OnnxGraph result{.body = body(graph, {})};
+    for (const onnx::ValueInfoProto& value : graph.input()) result.inputs.push_back(value.name());
+    std::set<std::string> known{""};
+    known.insert(result.inputs.begin(), result.inputs.end());
+    for (const std::string& name : std::views::keys(result.body.initializers)) known.insert(name);
+    for (const OnnxNode& node : result.body.nodes) known.insert(node.outputs.begin(), node.outputs.end());
+    const auto capture = [&](const std::string& name) {
+      if (known.insert(name).second) result.captures.push_back(name);
+    };
+    for (const OnnxNode& node : result.body.nodes) std::ranges::for_each(node.reads, capture);
+    std::ranges::for_each(result.body.outputs, capture);
     return result;
   }
 

@@ -11,7 +11,7 @@
 #include <variant>
 #include <vector>
 
-#include "ir/tensor.h"
+#include "ir/graph.h"
 
 namespace tilefuse::frontend {
 
@@ -23,9 +23,19 @@ struct AttributeReference {
   std::string name;
 };
 
-// std::monostate stands for the kinds that no supported operator takes, such as graphs.
+struct OnnxGraph;
+
+// A nested graph as an operator's importer gets it, with the values that it reads from around it.
+struct Subgraph {
+  ir::Values captures;
+  // Spells it in any graph, given what stands there for its inputs and its captures. Gives its outputs.
+  std::function<ir::Values(ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures)> import;
+};
+
+// std::monostate stands for the kinds that no supported operator takes, such as sparse tensors.
 using OnnxAttribute = std::variant<std::monostate, int64_t, float, std::string, std::vector<int64_t>,
-                                   std::vector<float>, StoredTensor, AttributeReference>;
+                                   std::vector<float>, std::vector<std::string>, StoredTensor,
+                                   AttributeReference, std::shared_ptr<const OnnxGraph>, Subgraph>;
 using OnnxAttributes = std::map<std::string, OnnxAttribute, std::less<>>;
 
 struct OperatorId {
@@ -42,13 +52,21 @@ struct OnnxNode {
   std::vector<std::string> inputs;  // An empty name is an omitted input or output.
   std::vector<std::string> outputs;
   OnnxAttributes attributes;
+  std::vector<std::string> reads;  // Its inputs, and what its graphs capture.
 };
 
-// What the main graph and a function have in common.
+// What graphs and functions have in common.
 struct OnnxBody {
   std::optional<int64_t> opset;  // Of ONNX's own domain.
   std::vector<OnnxNode> nodes;   // In any order.
   std::vector<std::string> outputs;
+  std::map<std::string, StoredTensor> initializers;
+};
+
+struct OnnxGraph {
+  std::vector<std::string> inputs;
+  std::vector<std::string> captures;  // The names that it reads, but does not define.
+  OnnxBody body;
 };
 
 struct OnnxFunction {
@@ -69,7 +87,6 @@ struct OnnxInput {
 
 struct OnnxModel {
   std::vector<OnnxInput> inputs;
-  std::map<std::string, StoredTensor> initializers;
   std::map<OperatorId, OnnxFunction> functions;
   OnnxBody body;
 };

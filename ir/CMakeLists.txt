@@ -21,6 +21,7 @@ add_library(tilefuse_ir STATIC
   verifier.cc
   ops/attention.cc
   ops/collective.cc
+  ops/control.cc
   ops/decoding.cc
   ops/elementwise.cc
   ops/generators.cc

@@ -1,6 +1,7 @@
 #include "ir/attributes.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <bit>
@@ -27,6 +28,7 @@ std::string text_of(const auto& value) { return fmt::format("{}", value); }
 std::string text_of(const double& value) { return fmt::format("{:g}", value); }
 std::string text_of(const Axes& axes) { return format_list(axes); }
 std::string text_of(const Shape& shape) { return format_shape(shape); }
+std::string text_of(const Types& types) { return fmt::format("({})", fmt::join(types, ", ")); }
 
 }  // namespace
 
@@ -35,6 +37,16 @@ bool same_attributes(const Attributes& a, const Attributes& b) {
     return x.name == y.name && x.value.index() == y.value.index() &&
            std::visit([&]<class T>(const T& value) { return same(value, std::get<T>(y.value)); }, x.value);
   });
+}
+
+size_t symbol_count(const Attributes& attributes) {
+  size_t count = 0;
+  for (const Attribute& attribute : attributes) {
+    if (const auto* size = std::get_if<Size>(&attribute.value)) count = std::max(count, size->symbol_count());
+    if (const auto* shape = std::get_if<Shape>(&attribute.value))
+      count = std::max(count, symbol_count(*shape));
+  }
+  return count;
 }
 
 std::string format_attributes(const Attributes& attributes) {

@@ -15,7 +15,7 @@ namespace tilefuse::ir {
 // An op's fields in a form that generic code can print, compare and save. Enumerations go by name,
 // so that their numbering is free to change.
 struct Attribute {
-  using Value = std::variant<int64_t, double, std::string, Axes, Size, Shape, Program>;
+  using Value = std::variant<int64_t, double, std::string, Axes, Size, Shape, Program, Types>;
 
   std::string name;
   Value value;
@@ -25,6 +25,8 @@ using Attributes = std::vector<Attribute>;
 
 // Equal only where the values are interchangeable: floats compare by their bits.
 bool same_attributes(const Attributes& a, const Attributes& b);
+// One more than the highest symbol in their sizes and shapes.
+size_t symbol_count(const Attributes& attributes);
 // axis=1, shape=[2, n]
 std::string format_attributes(const Attributes& attributes);
 

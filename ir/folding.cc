@@ -4,6 +4,7 @@
 
 #include "ir/interpreter.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/control.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
@@ -25,19 +26,7 @@ bool is_trackable(const Type& type) {
           type.element == ElementType::kBool);
 }
 
-bool has_symbolic_attribute(const Op& op) {
-  return std::ranges::any_of(op.attributes(), [](const Attribute& attribute) {
-    const auto* size = std::get_if<Size>(&attribute.value);
-    const auto* sizes = std::get_if<Shape>(&attribute.value);
-    return (size && !size->constant()) || (sizes && !std::ranges::all_of(*sizes, [](const Size& one) {
-                                             return one.constant().has_value();
-                                           }));
-  });
-}
-
-Size clamp_to_bool(const Size& size) { return min(max(size, 0), 1); }
-Size is_less(const Size& a, const Size& b) { return clamp_to_bool(b - a); }
-Size is_unequal(const Size& a, const Size& b) { return is_less(a, b) + is_less(b, a); }
+bool has_symbolic_attribute(const Op& op) { return symbol_count(op.attributes()) > 0; }
 
 // ONNX divides towards zero, which is the floor only where both sides have one sign.
 std::optional<Size> truncated_div(const Size& a, const Size& b) {
@@ -48,7 +37,7 @@ std::optional<Size> truncated_div(const Size& a, const Size& b) {
 std::optional<Size> apply_to_sizes(const Elementwise& op, const Size& a, const Size& b, const Size& c) {
   switch (op.function) {
     using enum Function;
-    case kCast: return op.target == ElementType::kBool ? is_unequal(a, 0) : a;
+    case kCast: return op.target == ElementType::kBool ? 1 - is_equal(a, 0) : a;
     case kSelect: return a.constant() ? (a == 0 ? c : b) : a * b + (1 - a) * c;
     case kAdd: return a + b;
     case kSub: return a - b;
@@ -63,7 +52,7 @@ std::optional<Size> apply_to_sizes(const Elementwise& op, const Size& a, const S
     case kOr: return max(a, b);
     case kNeg: return -a;
     case kAbs: return max(a, -a);
-    case kEqual: return 1 - is_unequal(a, b);
+    case kEqual: return is_equal(a, b);
     case kLess: return is_less(a, b);
     case kLessOrEqual: return 1 - is_less(b, a);
     case kNot: return 1 - a;
@@ -193,7 +182,7 @@ Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
   const Type& type = node.output()->type();
   const auto is_known = [](const Value* input) { return input->constant() || input->producer_as<Sizes>(); };
   if (node.outputs().size() != 1 || !fixed(type.shape) || !std::ranges::all_of(node.inputs(), is_known) ||
-      has_symbolic_attribute(node.op()) || is_collective(node.op())) {
+      has_symbolic_attribute(node.op()) || is_collective(node.op()) || is_control(node.op())) {
     return nullptr;
   }
 

@@ -14,6 +14,7 @@ enum class Typing {
   kOwn,         // Cast and Select, which result_type spells out.
   kNumeric,     // Floats or integers, to the same type.
   kFloat,       // Floats, to the same type.
+  kInteger,     // Integers, to the same type.
   kComparison,  // Any type, to bool.
   kLogic,       // Bools, to bool.
 };
@@ -47,6 +48,9 @@ Integer divisor(Integer y) {
   if (y == 0) fail(ErrorKind::kInvalidArgument, "integer division by zero");
   return y;
 }
+
+// Any count that is out of range shifts all the bits out.
+int shift(Integer count) { return count < 0 || count > 64 ? 64 : static_cast<int>(count); }
 
 Integer integer_power(Integer base, Integer exponent) {
   if (exponent < 0) return base == 1 || base == -1 ? integer_power(base, -exponent) : 0;
@@ -103,6 +107,23 @@ constexpr std::array kDefinitions{
     Definition{kCos, "cos", 1, kFloat, [](double x, double) { return std::cos(x); }},
     Definition{kTanh, "tanh", 1, kFloat, [](double x, double) { return std::tanh(x); }},
     Definition{kErf, "erf", 1, kFloat, [](double x, double) { return std::erf(x); }},
+    Definition{kExpm1, "expm1", 1, kFloat, [](double x, double) { return std::expm1(x); }},
+    Definition{kTan, "tan", 1, kFloat, [](double x, double) { return std::tan(x); }},
+    Definition{kAsin, "asin", 1, kFloat, [](double x, double) { return std::asin(x); }},
+    Definition{kAcos, "acos", 1, kFloat, [](double x, double) { return std::acos(x); }},
+    Definition{kAtan, "atan", 1, kFloat, [](double x, double) { return std::atan(x); }},
+    Definition{kSinh, "sinh", 1, kFloat, [](double x, double) { return std::sinh(x); }},
+    Definition{kCosh, "cosh", 1, kFloat, [](double x, double) { return std::cosh(x); }},
+    Definition{kAsinh, "asinh", 1, kFloat, [](double x, double) { return std::asinh(x); }},
+    Definition{kAcosh, "acosh", 1, kFloat, [](double x, double) { return std::acosh(x); }},
+    Definition{kAtanh, "atanh", 1, kFloat, [](double x, double) { return std::atanh(x); }},
+    Definition{kBitAnd, "bit_and", 2, kInteger, nullptr, [](Integer x, Integer y) { return x & y; }},
+    Definition{kBitOr, "bit_or", 2, kInteger, nullptr, [](Integer x, Integer y) { return x | y; }},
+    Definition{kBitXor, "bit_xor", 2, kInteger, nullptr, [](Integer x, Integer y) { return x ^ y; }},
+    Definition{kBitNot, "bit_not", 1, kInteger, nullptr, [](Integer x, Integer) { return ~x; }},
+    Definition{kShiftLeft, "shift_left", 2, kInteger, nullptr,
+               [](Integer x, Integer y) { return wrapping_multiply(x, Integer{1} << shift(y)); }},
+    Definition{kShiftRight, "shift_right", 2, kInteger, nullptr, [](Integer x, Integer y) { return x >> shift(y); }},
     Definition{kLeakyRelu, "leaky_relu", 2, kNumeric, [](double x, double slope) { return x < 0 ? x * slope : x; },
                [](Integer x, Integer slope) { return x < 0 ? wrapping_multiply(x, slope) : x; }},
     Definition{kSigmoid, "sigmoid", 1, kFloat, [](double x, double) { return sigmoid(x); }},
@@ -133,6 +154,7 @@ bool accepts(Typing typing, ElementType type) {
   switch (typing) {
     case kNumeric: return type != ElementType::kBool;
     case kFloat: return is_float(type);
+    case kInteger: return is_integer(type);
     case kLogic: return type == ElementType::kBool;
     default: return true;
   }
@@ -150,7 +172,8 @@ std::optional<Function> function_named(std::string_view name) {
 size_t arity(Function function) { return definition_of(function).arity; }
 
 bool is_commutative(Function function) {
-  return std::ranges::contains(std::array{kAdd, kMul, kMin, kMax, kEqual, kAnd, kOr, kXor}, function);
+  return std::ranges::contains(
+      std::array{kAdd, kMul, kMin, kMax, kEqual, kAnd, kOr, kXor, kBitAnd, kBitOr, kBitXor}, function);
 }
 
 ElementType result_type(Function function, std::span<const ElementType> operands, ElementType target) {

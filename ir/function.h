@@ -16,6 +16,8 @@ enum class Function : uint8_t {
   kCast, kSelect,
   kAdd, kSub, kMul, kDiv, kPow, kMod, kRemainder, kMin, kMax, kNeg, kAbs, kSign,
   kFloor, kCeil, kRound, kSqrt, kExp, kLog, kSin, kCos, kTanh, kErf,
+  kExpm1, kTan, kAsin, kAcos, kAtan, kSinh, kCosh, kAsinh, kAcosh, kAtanh,
+  kBitAnd, kBitOr, kBitXor, kBitNot, kShiftLeft, kShiftRight,
   kLeakyRelu, kSigmoid, kSilu, kSoftplus, kGelu, kGeluTanh,
   kEqual, kLess, kLessOrEqual, kIsNan,
   kNot, kAnd, kOr, kXor,

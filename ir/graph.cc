@@ -1,7 +1,10 @@
 #include "ir/graph.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
+
+#include "ir/ops/control.h"
 
 namespace tilefuse::ir {
 
@@ -21,6 +24,9 @@ Types types_of(std::span<Value* const> values) {
   for (const Value* value : values) types.push_back(value->type());
   return types;
 }
+
+Node::Node(Op op, Values inputs, Origins origins)
+    : origins(std::move(origins)), op_(std::move(op)), inputs_(std::move(inputs)) {}
 
 Value* Graph::add_input(std::string name, Type type) {
   signature_.inputs.push_back({std::move(name), type});
@@ -46,6 +52,7 @@ Node* Graph::add_node(Op op, Values inputs, Origins origins) {
   for (size_t operand = 0; operand < node->inputs_.size(); ++operand) link(node, operand);
   for (Type& type : types)
     node->outputs_.emplace_back(&values_.emplace_back(std::move(type)))->producer_ = node;
+  if (is_control(node->op())) controls_.push_back(node);
   return node;
 }
 
@@ -99,7 +106,8 @@ void Graph::erase_if_unused(Value* value) {
     pending.pop_back();
     if (unused(next)) next->constant_.reset();
     Node* node = next->producer_;
-    if (!node || node->is_erased_ || !std::ranges::all_of(node->outputs_, unused)) continue;
+    if (!node || node->is_erased_ || is_control(node->op()) || !std::ranges::all_of(node->outputs_, unused))
+      continue;
     node->is_erased_ = true;
     for (size_t operand = 0; operand < node->inputs_.size(); ++operand) {
       unlink(node, operand);
@@ -124,6 +132,8 @@ std::vector<Node*> Graph::sorted_nodes(Values first) const {
   const auto enter = [&](const Value* value) {
     if (value->producer_ && seen.insert(value->producer_).second) stack.push_back({value->producer_, 0});
   };
+  for (const auto [position, control] : std::views::enumerate(controls_))
+    first.insert(first.begin() + position, control->output());
   first.insert(first.end(), outputs_.begin(), outputs_.end());
   for (const Value* root : first) {
     enter(root);

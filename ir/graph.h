@@ -12,6 +12,7 @@
 
 namespace tilefuse::ir {
 
+class Graph;
 class Node;
 
 struct Use {
@@ -59,8 +60,7 @@ Types types_of(std::span<Value* const> values);
 
 class Node {
  public:
-  Node(Op op, Values inputs, Origins origins)
-      : origins(std::move(origins)), op_(std::move(op)), inputs_(std::move(inputs)) {}
+  Node(Op op, Values inputs, Origins origins);
 
   const Op& op() const { return op_; }
   const Values& inputs() const { return inputs_; }
@@ -71,6 +71,7 @@ class Node {
   bool is_erased() const { return is_erased_; }
 
   Origins origins;
+  std::vector<Graph> bodies;  // Of a control op.
 
  private:
   friend class Graph;
@@ -99,6 +100,9 @@ class Graph {
   const Signature& signature() const { return signature_; }
   const Values& inputs() const { return inputs_; }
   const Values& outputs() const { return outputs_; }
+  // The nodes of ir/ops/control.h. Others need them for their symbols without reading a result, so they are
+  // never erased, and come as early as they can, in the order in which they were added.
+  const std::vector<Node*>& controls() const { return controls_; }
 
   Value* add_input(std::string name, Type type);
   void add_output(std::string name, Value* value);
@@ -118,7 +122,7 @@ class Graph {
   void erase_dead_code();
 
   // The nodes that the outputs depend on, each after its inputs. The order depends on the structure alone.
-  // The producers of `first` come as early as they can, in that order.
+  // After the controls, the producers of `first` come as early as they can, in that order.
   std::vector<Node*> sorted_nodes(Values first = {}) const;
 
  private:
@@ -128,6 +132,7 @@ class Graph {
   Signature signature_;
   Values inputs_;
   Values outputs_;
+  std::vector<Node*> controls_;
   std::deque<Value> values_;
   std::deque<Node> nodes_;
 };

@@ -48,8 +48,9 @@ void Checks::truncate(size_t count) {
   }
 }
 
-void Checks::enforce(Bindings symbols) const {
+void Checks::enforce(Bindings symbols, std::optional<size_t> enforced) const {
   for (const Check& check : checks_) {
+    if (check.symbol_count > symbols.size() || check.symbol_count <= enforced) continue;
     const auto [left, right] = with_context(check.complaint, [&] {
       return std::pair(check.left.evaluate(symbols), check.right.evaluate(symbols));
     });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <set>
 #include <span>
@@ -28,6 +29,7 @@ struct Check {
   Size left;
   Size right;
   std::string complaint;  // Says what is wrong, and where, if the relation does not hold.
+  size_t symbol_count = std::max(left.symbol_count(), right.symbol_count());
 };
 
 // The checks of a graph or plan. They outlive the nodes that asked for them, so folding or fusing a
@@ -39,8 +41,9 @@ class Checks {
   std::span<const Check> all() const { return checks_; }
   // Forgets all but the first `count`.
   void truncate(size_t count);
-  // Throws kInvalidArgument for the first check that fails.
-  void enforce(Bindings symbols) const;
+  // Throws kInvalidArgument for the first check that fails, of those that these symbols decide. With
+  // `enforced`, it skips those that so many of them had decided already.
+  void enforce(Bindings symbols, std::optional<size_t> enforced = std::nullopt) const;
 
  private:
   std::vector<Check> checks_;

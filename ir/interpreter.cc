@@ -1,12 +1,40 @@
 #include "ir/interpreter.h"
 
+#include <ranges>
 #include <unordered_map>
 
 #include "ir/ops/collective.h"
+#include "ir/ops/control.h"
 #include "ir/order.h"
 #include "support/error.h"
 
 namespace tilefuse::ir {
+namespace {
+
+// Binds more symbols, and counts them in `bound`.
+std::vector<Tensor> run_control_node(const Node& node, std::span<const TensorView> inputs,
+                                     const Signature& signature, std::span<int64_t> symbols, size_t& bound) {
+  std::vector<Tensor> dense;
+  for (const TensorView& input : inputs)
+    dense.push_back(Tensor::from_bytes(input.type, input.shape, Tensor{input}.dense_bytes()));
+  const auto call = [&](size_t body, std::span<const TensorView> arguments, const Allocate& allocate) {
+    const std::vector<Tensor> outputs = interpret(node.bodies[body], arguments, {});
+    std::vector<TensorView> targets(outputs.begin(), outputs.end());
+    allocate(targets);
+    for (const auto [from, to] : std::views::zip(outputs, targets)) copy_elements(from, to);
+  };
+  std::vector<Tensor> results;
+  const auto allocate = [&](std::span<TensorView> tensors) {
+    bound = signature.bind_results(types_of(node.outputs()), tensors, symbols, bound);
+    for (TensorView& tensor : tensors)
+      tensor = results.emplace_back(Tensor::allocate(tensor.type, tensor.shape));
+  };
+  run_control(node.op(),
+              {std::vector<TensorView>(dense.begin(), dense.end()), symbols.first(bound), call, allocate});
+  return results;
+}
+
+}  // namespace
 
 std::vector<Tensor> evaluate_node(const Node& node, std::span<const TensorView> inputs, Bindings symbols) {
   std::vector<Tensor> outputs;
@@ -20,7 +48,7 @@ std::vector<Tensor> evaluate_node(const Node& node, std::span<const TensorView> 
 std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> inputs,
                               const GatherRanks& gather_ranks) {
   std::vector<int64_t> symbols(graph.signature().symbols.size());
-  graph.signature().bind(inputs, symbols);
+  size_t bound = graph.signature().bind(inputs, symbols);
 
   std::unordered_map<const Value*, Tensor> live;
   std::unordered_map<const Value*, size_t> reads;
@@ -37,8 +65,12 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> in
       const std::vector<Tensor> parts = gather_ranks(*node, operands[0]);
       operands[0] = combined = reduce->combine(std::vector<TensorView>(parts.begin(), parts.end()));
     }
-    std::vector<Tensor> results = with_context([&] { return describe(node->origins); },
-                                               [&] { return evaluate_node(*node, operands, symbols); });
+    std::vector<Tensor> results = with_context(
+        [&] { return describe(node->origins); },
+        [&] {
+          return is_control(node->op()) ? run_control_node(*node, operands, graph.signature(), symbols, bound)
+                                        : evaluate_node(*node, operands, symbols);
+        });
     for (size_t i = 0; i < results.size(); ++i) live[node->outputs()[i]] = std::move(results[i]);
     for (const Value* input : node->inputs()) {
       if (++reads[input] == input->uses().size() && !input->is_graph_output()) live.erase(input);

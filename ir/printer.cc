@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <ranges>
 #include <unordered_map>
 
 #include "support/text.h"
@@ -37,6 +38,14 @@ std::string print(const Graph& graph) {
     if (!node->inputs().empty()) text += " " + list(node->inputs(), mention);
     if (!node->origins.empty()) text += "  # " + quote_list(node->origins, node->origins.size());
     text += '\n';
+    for (const Graph& body : node->bodies) {
+      const std::string nested = print(body);
+      text += "  {\n";
+      for (const auto line : std::views::split(nested, '\n')) {
+        if (!line.empty()) text += fmt::format("    {}\n", std::string_view(line));
+      }
+      text += "  }\n";
+    }
   }
   for (size_t i = 0; i < graph.outputs().size(); ++i) {
     text += fmt::format("output {} = {}\n", quote(signature.outputs[i].name), mention(graph.outputs()[i]));

@@ -14,7 +14,13 @@ Size Signature::add_symbol(std::string name) {
   return Size::symbol(static_cast<int>(symbols.size() - 1), symbols.back());
 }
 
-void Signature::bind(std::span<const TensorView> tensors, std::span<int64_t> values) const {
+size_t Signature::input_symbol_count() const {
+  size_t count = 0;
+  for (const Port& input : inputs) count = std::max(count, symbol_count(input.type.shape));
+  return count;
+}
+
+size_t Signature::bind(std::span<const TensorView> tensors, std::span<int64_t> values) const {
   if (tensors.size() != inputs.size()) {
     fail(ErrorKind::kInvalidArgument, "the model takes {} inputs, but was given {}", inputs.size(),
          tensors.size());
@@ -37,7 +43,31 @@ void Signature::bind(std::span<const TensorView> tensors, std::span<int64_t> val
       refuse(symbol ? fmt::format(", and an earlier axis made {} {}", size, values[*symbol]) : "");
     }
   }
-  checks.enforce(values);
+  const size_t bound = std::ranges::find(values, kUnbound) - values.begin();
+  checks.enforce(values.first(bound));
+  return bound;
+}
+
+size_t Signature::bind_results(std::span<const Type> types, std::span<const TensorView> tensors,
+                               std::span<int64_t> values, size_t bound) const {
+  if (tensors.size() != types.size())
+    fail(ErrorKind::kInvalidPlan, "it gives {} results, not {}", tensors.size(), types.size());
+  const size_t before = bound;
+  for (size_t i = 0; i < types.size(); ++i) {
+    const TensorView& tensor = tensors[i];
+    bool fits = tensor.type == types[i].element && tensor.rank() == types[i].rank();
+    for (size_t axis = 0; fits && axis < tensor.rank(); ++axis) {
+      const Size& size = types[i].shape[axis];
+      if (size.as_symbol() == static_cast<int>(bound)) values[bound++] = tensor.shape[axis];
+      fits = size.evaluate(values) == tensor.shape[axis];
+    }
+    if (!fits) {
+      fail(ErrorKind::kInvalidArgument, "its result {} is {}{}, but must be {}", i, tensor.type,
+           format_list(tensor.shape), types[i]);
+    }
+  }
+  checks.enforce(values.first(bound), before);
+  return bound;
 }
 
 }  // namespace tilefuse::ir

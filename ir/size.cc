@@ -146,7 +146,10 @@ struct SizeAlgebra {
     for (const Size& operand : std::span(atom.operands).subspan(1)) {
       atom.bounds = combine(kind, atom.bounds, operand.bounds());
     }
-    for (const Size& operand : atom.operands) atom.weight += operand.weight();
+    for (const Size& operand : atom.operands) {
+      atom.weight += operand.weight();
+      atom.symbol_count = std::max(atom.symbol_count, operand.symbol_count());
+    }
     return sum({{1, {std::make_shared<const Atom>(std::move(atom))}}});
   }
 };
@@ -208,7 +211,11 @@ std::string format_atom(const Atom& atom) {
 }  // namespace
 
 Size Size::symbol(int number, std::string name) {
-  Atom atom{.kind = Atom::Kind::kSymbol, .symbol = number, .name = std::move(name), .bounds = {0, kInfinity}};
+  Atom atom{.kind = Atom::Kind::kSymbol,
+            .symbol = number,
+            .name = std::move(name),
+            .bounds = {0, kInfinity},
+            .symbol_count = static_cast<size_t>(number) + 1};
   return SizeAlgebra::sum({{1, {std::make_shared<const Atom>(std::move(atom))}}});
 }
 
@@ -218,6 +225,14 @@ std::optional<int> Size::as_symbol() const {
 }
 
 std::span<const Term> Size::terms() const { return terms_ ? std::span(*terms_) : std::span<const Term>(); }
+
+size_t Size::symbol_count() const {
+  size_t count = 0;
+  for (const Term& term : terms()) {
+    for (const Factor& factor : term.factors) count = std::max(count, factor->symbol_count);
+  }
+  return count;
+}
 
 int64_t Size::weight() const {
   int64_t total = 1;

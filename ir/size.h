@@ -13,7 +13,7 @@ namespace tilefuse::ir {
 // The value of each symbol, by its number.
 using Bindings = std::span<const int64_t>;
 
-// An integer that may depend on the shapes of the inputs: a polynomial over atoms, in normal form.
+// An integer that may depend on the run: a polynomial over atoms, in normal form.
 // Sizes that compare equal are equal in every run; sizes that do not may still be equal in some.
 class Size {
  public:
@@ -31,6 +31,8 @@ class Size {
 
   std::optional<int64_t> constant() const { return terms_ ? std::nullopt : std::optional(constant_); }
   std::optional<int> as_symbol() const;
+  // One more than the highest symbol in it.
+  size_t symbol_count() const;
   Bounds bounds() const;
   // The length of the formula written out.
   int64_t weight() const;
@@ -66,6 +68,7 @@ struct Size::Atom {
   std::vector<Size> operands;  // Sorted and distinct, except for kFloorDiv.
   Bounds bounds;
   int64_t weight = 1;  // The length of the expression written out.
+  size_t symbol_count = 0;
 };
 
 struct Size::Term {
@@ -78,6 +81,10 @@ Size min(const Size& a, const Size& b);
 Size max(const Size& a, const Size& b);
 // The size of two axes broadcast together, given that they can be. It is not max: (0, 1) gives 0.
 Size broadcast(const Size& a, const Size& b);
+
+// Comparisons, as 1 or 0.
+inline Size is_less(const Size& a, const Size& b) { return min(max(b - a, 0), 1); }
+inline Size is_equal(const Size& a, const Size& b) { return 1 - is_less(a, b) - is_less(b, a); }
 
 // Whether a <= b in every run. False means that it is not known.
 inline bool always_at_most(const Size& a, const Size& b) { return (b - a).bounds().low >= 0; }

@@ -29,6 +29,12 @@ std::optional<Extents> fixed(const Shape& shape) {
 
 std::string format_shape(const Shape& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
+size_t symbol_count(const Shape& shape) {
+  size_t count = 0;
+  for (const Size& size : shape) count = std::max(count, size.symbol_count());
+  return count;
+}
+
 Axes all_axes(size_t rank) {
   Axes axes(rank);
   std::ranges::iota(axes, 0);

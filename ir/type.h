@@ -22,6 +22,9 @@ Extents evaluate(const Shape& shape, Bindings symbols);
 std::optional<Extents> fixed(const Shape& shape);
 std::string format_shape(const Shape& shape);
 
+// One more than the highest symbol in it.
+size_t symbol_count(const Shape& shape);
+
 // 0, 1, ..., rank - 1
 Axes all_axes(size_t rank);
 bool is_permutation(const Axes& axes, size_t rank);

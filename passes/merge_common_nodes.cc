@@ -35,6 +35,7 @@ bool merge_common_nodes(ir::Graph& graph, ir::Remarks& /*remarks*/) {
   // The printed op only narrows the search, since it rounds floats.
   std::map<std::pair<ir::Values, std::string>, std::vector<ir::Node*>> seen;
   for (ir::Node* node : nodes) {
+    if (!node->bodies.empty()) continue;
     std::vector<ir::Node*>& alike = seen[{node->inputs(), format_as(node->op())}];
     const auto twin = std::ranges::find(alike, node->op(), &ir::Node::op);
     if (twin == alike.end()) {

@@ -2,6 +2,7 @@
 
 #include "ir/verifier.h"
 #include "passes/passes.h"
+#include "support/error.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -23,7 +24,6 @@ void run_to_fixed_point(std::initializer_list<Pass> passes, ir::Graph& graph, ir
 void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
   const auto run = [&](std::initializer_list<Pass> passes) { run_to_fixed_point(passes, graph, remarks); };
   const Precision& precision = options.precision;
-  check_exclusions(graph, precision);
   choose_activations(graph, precision);
   // Codes must be recognised before folding can turn them into values.
   run({sink_dequantize, fold_constants, simplify, merge_common_nodes});
@@ -57,9 +57,26 @@ void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remar
   run({fuse_all_reduce});
 }
 
+void optimize_bodies(const ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
+  for (ir::Node* control : graph.controls()) {
+    for (ir::Graph& body : control->bodies) {
+      optimize_bodies(body, options, remarks);
+      optimize_model(body, options, remarks);
+      optimize_shard(body, options, remarks);
+    }
+  }
+}
+
 }  // namespace
 
 Optimized optimize(ir::Graph graph, const Options& options, ir::Remarks& remarks) {
+  if (!graph.controls().empty() && (options.ranks > 1 || options.pages_cache)) {
+    fail(ErrorKind::kUnsupported, "{}, since {} has a nested graph, or a size that only a run can tell",
+         options.pages_cache ? "its cache cannot be paged" : "it cannot be made tensor-parallel",
+         ir::describe(graph.controls().front()->origins));
+  }
+  check_exclusions(graph, options.precision);
+  optimize_bodies(graph, options, remarks);
   optimize_model(graph, options, remarks);
   Optimized result;
   if (options.ranks == 1) {

@@ -161,7 +161,11 @@ class WeightQuantizer {
 }  // namespace
 
 void check_exclusions(const ir::Graph& graph, const Precision& precision) {
-  const std::vector<Node*> nodes = graph.sorted_nodes();
+  std::vector<Node*> nodes = graph.sorted_nodes();
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    for (const ir::Graph& body : nodes[i]->bodies)
+      std::ranges::copy(body.sorted_nodes(), std::back_inserter(nodes));
+  }
   for (const std::string& pattern : precision.excluded) {
     if (std::ranges::any_of(nodes, [&](const Node* node) { return is_named(*node, pattern); })) continue;
     ir::Origins matmuls;

@@ -34,8 +34,9 @@ class Queue {
   virtual std::unique_ptr<Kernel> load(const Plan& plan, const Step& step) = 0;
   // Takes all the memory that the kernels need. It must follow any change to their tensors.
   virtual void prepare(Kernels kernels) = 0;
-  // Runs the kernels in order, and returns when the last has finished or one has failed.
-  virtual void run(Kernels kernels, Trace* trace) = 0;
+  // Runs the kernels in order, and returns when the last has finished or one has failed. A trace
+  // counts their steps on from `first_step`.
+  virtual void run(Kernels kernels, Trace* trace, size_t first_step) = 0;
 };
 
 struct QueueOptions {

@@ -8,6 +8,12 @@
 
 namespace tilefuse::runtime {
 
+bool Plan::has_foreseeable_outputs() const {
+  return stages.size() == 1 || std::ranges::all_of(signature.outputs, [&](const ir::Port& output) {
+           return ir::symbol_count(output.type.shape) <= stages.front().symbol_count;
+         });
+}
+
 ir::Types Plan::types_of(std::span<const ValueId> ids) const {
   ir::Types types;
   for (const ValueId id : ids) types.push_back(values[id].type);
@@ -53,12 +59,16 @@ int64_t Plan::slot_bytes(size_t slot, ir::Bindings symbols) const {
 std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans) {
   std::vector<std::span<const std::byte>> distinct;
   std::set<std::pair<const std::byte*, size_t>> seen;
-  for (const Plan& plan : plans) {
+  const auto collect = [&](this const auto& self, const Plan& plan) -> void {
     for (const Weight& weight : plan.weights) {
       const std::span<const std::byte> bytes = weight.data.bytes;
       if (seen.emplace(bytes.data(), bytes.size()).second) distinct.push_back(bytes);
     }
-  }
+    for (const Step& step : plan.steps) {
+      for (const Plan& body : step.bodies) self(body);
+    }
+  };
+  for (const Plan& plan : plans) collect(plan);
   return distinct;
 }
 

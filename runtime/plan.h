@@ -60,6 +60,8 @@ struct Tuning {
   int64_t turns = 0;  // The chunks in which a product is reduced over the ranks.
 };
 
+struct Plan;
+
 struct Step {
   ir::Op op;
   std::vector<ValueId> inputs;
@@ -67,9 +69,18 @@ struct Step {
   ir::Origins nodes;
   Tuning tuning;
   std::vector<ValueId> outputs;  // Filled in by PlanBuilder.
+  std::vector<Plan> bodies;      // Of a control op.
 
   // A view only names part of a buffer another way. Nothing runs for it.
   bool is_view() const { return destinations.empty(); }
+};
+
+// Steps whose sizes are all known at once. Each stage but the first starts with the control op that decides
+// them. It has slots of its own, since earlier values cannot move, and only the last writes the outputs.
+struct Stage {
+  size_t first_step = 0;
+  size_t first_slot = 0;
+  size_t symbol_count = 0;  // Bound by then.
 };
 
 // A compiled model, or one rank's shard of it. It never changes once built, so any number of sessions can
@@ -83,7 +94,14 @@ struct Plan {
   std::vector<ValueId> outputs;
   // For each slot of the arena, the distinct sizes in bytes of the values that take turns in it.
   std::vector<std::vector<ir::Size>> slots;
+  std::vector<Stage> stages;
 
+  // Where a stage ends.
+  Stage after(size_t stage) const {
+    return stage + 1 < stages.size() ? stages[stage + 1] : Stage{steps.size(), slots.size()};
+  }
+  // Whether the shapes of the inputs decide those of the outputs.
+  bool has_foreseeable_outputs() const;
   ir::Types types_of(std::span<const ValueId> ids) const;
   // kRowMajor for anything but a packed weight.
   std::string_view layout_of(ValueId id) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/ops/collective.h"
+#include "ir/ops/control.h"
 #include "ir/ops/paged_attention.h"
 #include "support/error.h"
 
@@ -26,7 +27,7 @@ std::vector<int64_t> collectives_of(const Plan& plan) {
 PlanBuilder::PlanBuilder(const Device& device, ir::Signature signature)
     : device_(device), plan_{.target = std::string(device.name()), .signature = std::move(signature)} {
   plan_.signature.outputs.clear();
-  std::vector<bool> is_bound(plan_.signature.symbols.size());
+  std::vector<bool> is_bound(plan_.signature.input_symbol_count());
   for (const ir::Port& input : plan_.signature.inputs) {
     ir::check_rank(input.type.rank());
     for (const ir::Size& size : input.type.shape) {
@@ -38,6 +39,7 @@ PlanBuilder::PlanBuilder(const Device& device, ir::Signature signature)
               ir::Layout::row_major(input.type.shape));
   }
   expect(!std::ranges::contains(is_bound, false), "a symbol occurs in no input");
+  plan_.stages.push_back({.symbol_count = is_bound.size()});
 }
 
 ValueId PlanBuilder::add_value(ir::Type type, Buffer buffer, ir::Layout layout) {
@@ -79,6 +81,25 @@ void PlanBuilder::check_operands(const Step& step) const {
          "a tile size, or a number of splits or turns, is out of range");
 }
 
+void PlanBuilder::open_stage(const Step& step, const ir::Types& results) {
+  for (const ValueId id : step.inputs)
+    expect(value(id).layout.is_dense(value(id).type.shape), "a control op reads a value that is not dense");
+  for (const Destination& destination : step.destinations)
+    expect(std::ranges::is_sorted(destination.axis_order), "a control op's result is not dense");
+  for (const Plan& body : step.bodies) {
+    expect(collectives_of(body).empty() && body.updated_inputs().empty(),
+           "a nested plan has a collective or a paged cache");
+  }
+  size_t bound = plan_.stages.back().symbol_count;
+  for (const ir::Type& result : results) {
+    for (const ir::Size& size : result.shape) {
+      if (size.as_symbol() == static_cast<int>(bound)) ++bound;
+      expect(size.symbol_count() <= bound, "a symbol is used before it is bound");
+    }
+  }
+  plan_.stages.push_back({plan_.steps.size(), plan_.slots.size(), bound});
+}
+
 ValueId PlanBuilder::add_view(const Step& step, ir::Type type) {
   const Value& source = value(step.inputs.front());
   std::optional<ir::Layout> layout = step.op.view(source.type, source.layout);
@@ -91,6 +112,7 @@ ValueId PlanBuilder::add_result(const Destination& destination, ir::Type type) {
   if (destination.buffer.kind == Buffer::Kind::kSlot) {
     const size_t slot = destination.buffer.index;
     expect(slot <= plan_.slots.size(), "slots are not numbered in order");
+    expect(slot >= plan_.stages.back().first_slot, "a slot is written in two stages");
     if (slot == plan_.slots.size()) plan_.slots.emplace_back();
     if (!std::ranges::contains(plan_.slots[slot], type.bytes())) plan_.slots[slot].push_back(type.bytes());
   }
@@ -102,6 +124,11 @@ std::vector<ValueId> PlanBuilder::add_step(Step step) {
   for (const ValueId id : step.inputs) value(id);
   const ir::Types types = step.op.infer(plan_.types_of(step.inputs), step.nodes, plan_.signature.checks);
   check_operands(step);
+  expect(step.bodies.size() == ir::body_count(step.op).value_or(0),
+         "a step has more or fewer bodies than its op");
+  if (ir::is_control(step.op)) open_stage(step, types);
+  expect(ir::symbol_count(step.op.attributes()) <= plan_.stages.back().symbol_count,
+         "a symbol is used before it is bound");
   if (step.is_view()) {
     expect(step.op.is_view(), "a step has no destination");
     step.outputs = {add_view(step, types.front())};
@@ -123,10 +150,15 @@ void PlanBuilder::add_output(std::string name, ValueId id) {
 }
 
 Plan PlanBuilder::finish() && {
+  expect(plan_.stages.back().symbol_count == plan_.signature.symbols.size(), "a symbol is never bound");
+  expect(plan_.stages.size() == 1 || (collectives_of(plan_).empty() && plan_.updated_inputs().empty()),
+         "a plan of several stages has a collective or a paged cache");
+  const Step* last_stage = plan_.steps.data() + plan_.stages.back().first_step;
   for (const Step& step : plan_.steps) {
     for (const ValueId id : step.outputs) {
       const Value& result = plan_.values[id];
       if (step.is_view() || result.buffer.kind != Buffer::Kind::kOutput) continue;
+      expect(&step >= last_stage, "an output is written before the last stage");
       const std::vector<ir::Port>& outputs = plan_.signature.outputs;
       const size_t index = result.buffer.index;
       expect(index < outputs.size() && result.type.element == outputs[index].type.element &&
@@ -146,6 +178,7 @@ void check_shards(const Shards& shards) {
     expect(same_types(first.signature.inputs, other.signature.inputs) &&
                same_types(first.signature.outputs, other.signature.outputs),
            "its ranks differ in their inputs or outputs");
+    expect(first.stages.size() == 1 && other.stages.size() == 1, "its ranks have several stages");
     expect(collectives_of(first) == collectives_of(other), "its ranks differ in their collectives");
   }
 }

@@ -26,6 +26,7 @@ class PlanBuilder {
   ValueId add_value(ir::Type type, Buffer buffer, ir::Layout layout);
   const Value& value(ValueId id) const;
   void check_operands(const Step& step) const;
+  void open_stage(const Step& step, const ir::Types& results);
   ValueId add_view(const Step& step, ir::Type type);
   ValueId add_result(const Destination& destination, ir::Type type);
 

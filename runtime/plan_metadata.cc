@@ -42,7 +42,7 @@ class Encoder {
     message_.set_target(plan.target);
     signature(plan);
     for (const Weight& source : plan.weights) weight(source, offset_of(source), *message_.add_weights());
-    for (const Step& source : plan.steps) step(source, *message_.add_steps());
+    for (const Step& source : plan.steps) step(source, offset_of, *message_.add_steps());
     return std::move(message_);
   }
 
@@ -65,13 +65,17 @@ class Encoder {
     return sizes_[source] = message_.sizes_size() - 1;
   }
 
+  void type(const ir::Type& source, schema::Input& target) {
+    target.set_element_type(name_of(source.element));
+    for (const ir::Size& axis : source.shape) target.add_shape(size(axis));
+  }
+
   void signature(const Plan& plan) {
     for (const std::string& symbol : plan.signature.symbols) message_.add_symbols(symbol);
     for (const ir::Port& port : plan.signature.inputs) {
       schema::Input& input = *message_.add_inputs();
       input.set_name(port.name);
-      input.set_element_type(name_of(port.type.element));
-      for (const ir::Size& axis : port.type.shape) input.add_shape(size(axis));
+      type(port.type, input);
     }
     for (const ir::Check& source : plan.signature.checks.all()) {
       schema::Check& check = *message_.add_checks();
@@ -106,6 +110,10 @@ class Encoder {
     schema::Attribute::Sizes& sizes = *target.mutable_sizes();
     for (const ir::Size& axis : source) sizes.add_values(size(axis));
   }
+  void value(const ir::Types& source, schema::Attribute& target) {
+    schema::Attribute::Types& types = *target.mutable_types();
+    for (const ir::Type& one : source) type(one, *types.add_values());
+  }
   static void value(const ir::Program& source, schema::Attribute& target) {
     schema::Program& program = *target.mutable_program();
     for (const ir::Instruction& original : source.instructions()) {
@@ -120,7 +128,7 @@ class Encoder {
     }
   }
 
-  void step(const Step& source, schema::Step& target) {
+  void step(const Step& source, const WeightOffset& offset_of, schema::Step& target) {
     target.set_op(source.op.name());
     for (const ir::Attribute& original : source.op.attributes()) {
       schema::Attribute& attribute = *target.add_attributes();
@@ -140,6 +148,7 @@ class Encoder {
     target.set_tile_columns(source.tuning.tile_columns);
     target.set_tile_depth(source.tuning.tile_depth);
     target.set_turns(source.tuning.turns);
+    for (const Plan& body : source.bodies) *target.add_bodies() = Encoder().encode(body, offset_of);
   }
 
   schema::Plan message_;
@@ -151,7 +160,12 @@ class Decoder {
   Plan decode(const schema::Plan& message, const SharedBytes& weights, const Device& device) {
     PlanBuilder builder(device, signature(message));
     for (const schema::Weight& source : message.weights()) builder.add_weight(weight(source, weights));
-    for (const schema::Step& source : message.steps()) builder.add_step(step(source));
+    for (const schema::Step& source : message.steps()) {
+      Step decoded = step(source);
+      for (const schema::Plan& body : source.bodies())
+        decoded.bodies.push_back(Decoder().decode(body, weights, device));
+      builder.add_step(std::move(decoded));
+    }
     for (const schema::Output& output : message.outputs()) builder.add_output(output.name(), output.value());
     return std::move(builder).finish();
   }
@@ -186,14 +200,15 @@ class Decoder {
     return result;
   }
 
+  ir::Type type(const schema::Input& source) const {
+    return {parsed<ElementType>(source.element_type()), shape(source.shape())};
+  }
+
   ir::Signature signature(const schema::Plan& message) {
     ir::Signature result;
     for (const std::string& name : message.symbols()) symbols_.push_back(result.add_symbol(name));
     for (const schema::Size& source : message.sizes()) sizes_.push_back(size(source));
-    for (const schema::Input& input : message.inputs()) {
-      result.inputs.push_back(
-          {input.name(), {parsed<ElementType>(input.element_type()), shape(input.shape())}});
-    }
+    for (const schema::Input& input : message.inputs()) result.inputs.push_back({input.name(), type(input)});
     for (const schema::Check& check : message.checks()) {
       result.checks.add({at(kRelations, check.relation()), at(sizes_, check.left()),
                          at(sizes_, check.right()), check.complaint()});
@@ -237,6 +252,11 @@ class Decoder {
       case schema::Attribute::kSize: return at(sizes_, source.size());
       case schema::Attribute::kSizes: return shape(source.sizes().values());
       case schema::Attribute::kProgram: return program(source.program());
+      case schema::Attribute::kTypes: {
+        ir::Types types;
+        for (const schema::Input& one : source.types().values()) types.push_back(type(one));
+        return types;
+      }
       default: ir::refuse_attribute(source.name());
     }
   }

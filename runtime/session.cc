@@ -1,6 +1,7 @@
 #include "runtime/session.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "support/error.h"
 #include "support/text.h"
@@ -19,12 +20,16 @@ bool overlap(const ir::TensorView& a, const ir::TensorView& b) {
 }  // namespace
 
 Session::Session(std::shared_ptr<const Plan> plan, const Device& device, const QueueOptions& options)
+    : Session(std::move(plan), device.make_queue(options), size_t{0}) {}
+
+Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue, size_t& step_number)
     : plan_(std::move(plan)),
-      queue_(device.make_queue(options)),
+      queue_(std::move(queue)),
       symbols_(plan_->signature.symbols.size()),
       output_shapes_(plan_->outputs.size()),
+      outputs_(plan_->outputs.size()),
       caller_addresses_(plan_->signature.inputs.size() + plan_->outputs.size()),
-      slot_offsets_(plan_->slots.size()),
+      slot_addresses_(plan_->slots.size()),
       bound_symbols_(symbols_.size()),
       updates_inputs_(!plan_->updated_inputs().empty()) {
   for (size_t output = 0; output < plan_->outputs.size(); ++output)
@@ -33,13 +38,22 @@ Session::Session(std::shared_ptr<const Plan> plan, const Device& device, const Q
     const Buffer::Kind kind = plan_->values[id].buffer.kind;
     return kind == Buffer::Kind::kInput || kind == Buffer::Kind::kOutput;
   };
+  stages_.emplace_back().first_number = step_number;
   for (const Step& step : plan_->steps) {
     if (step.is_view()) continue;
-    kernels_.push_back(queue_->load(*plan_, step));
-    bindings_.push_back(
-        {&step, std::vector<ir::TensorView>(step.inputs.size()),
-         std::vector<ir::TensorView>(step.outputs.size()),
-         std::ranges::any_of(step.inputs, is_callers) || std::ranges::any_of(step.outputs, is_callers)});
+    ++step_number;
+    Binding binding{
+        &step, std::vector<ir::TensorView>(step.inputs.size()),
+        std::vector<ir::TensorView>(step.outputs.size()),
+        std::ranges::any_of(step.inputs, is_callers) || std::ranges::any_of(step.outputs, is_callers)};
+    if (!ir::is_control(step.op)) {
+      stages_.back().kernels.push_back(queue_->load(*plan_, step));
+      stages_.back().bindings.push_back(std::move(binding));
+      continue;
+    }
+    LoadedStage& stage = stages_.emplace_back(std::move(binding));
+    for (const Plan& body : step.bodies) stage.bodies.push_back(Session({plan_, &body}, queue_, step_number));
+    stage.first_number = step_number;
   }
 }
 
@@ -52,38 +66,101 @@ std::span<const ir::Extents> Session::output_shapes(std::span<const ir::TensorVi
 }
 
 void Session::bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs) {
-  output_shapes(inputs);
-  check_outputs(outputs);
-
-  // Cleared for the time being, so that a failure leaves nothing half bound.
-  const bool same_shapes = std::exchange(is_bound_, false) && symbols_ == bound_symbols_;
-  if (note_addresses(inputs, outputs) || !same_shapes) {
-    check_overlaps(inputs, outputs);
-    bound_symbols_ = symbols_;
-    if (!same_shapes) lay_out_arena();
-    bind_kernels(!same_shapes);
-    queue_->prepare(kernels_);
-  }
-  is_bound_ = true;
+  if (stages_.size() == 1)
+    return begin(inputs,
+                 [this, &outputs](std::span<ir::TensorView> wanted) { take_outputs(outputs, wanted); });
+  plan_->signature.bind(inputs, symbols_);
+  given_inputs_.assign(inputs.begin(), inputs.end());
+  given_outputs_.assign(outputs.begin(), outputs.end());
 }
 
-void Session::check_outputs(std::span<const ir::TensorView> outputs) const {
-  const std::vector<ir::Port>& ports = plan_->signature.outputs;
-  if (outputs.size() != ports.size()) {
-    fail(ErrorKind::kInvalidArgument, "the model gives {} outputs, but has room for {}", ports.size(),
-         outputs.size());
+void Session::execute(Trace* trace) {
+  if (stages_.size() == 1) return queue_->run(stages_.front().kernels, trace, 0);
+  run(
+      given_inputs_, [this](std::span<ir::TensorView> wanted) { take_outputs(given_outputs_, wanted); },
+      trace);
+}
+
+void Session::run(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate, Trace* trace) {
+  for (size_t index = 0; index < stages_.size(); ++index) {
+    index == 0 ? begin(inputs, allocate) : run_control(index, inputs, allocate, trace);
+    const LoadedStage& stage = stages_[index];
+    if (!stage.kernels.empty()) queue_->run(stage.kernels, trace, stage.first_number);
   }
-  for (size_t i = 0; i < ports.size(); ++i) {
-    if (outputs[i].type != ports[i].type.element || outputs[i].shape != output_shapes_[i]) {
-      fail(ErrorKind::kInvalidArgument, "output {} is {}{}, but its buffer is {}{}", quote(ports[i].name),
-           ports[i].type.element, format_list(output_shapes_[i]), outputs[i].type,
-           format_list(outputs[i].shape));
+}
+
+void Session::begin(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {
+  plan_->signature.bind(inputs, symbols_);
+  note_addresses(inputs, 0);
+  settle(0, inputs, allocate);
+}
+
+void Session::run_control(size_t stage, std::span<const ir::TensorView> inputs, const ir::Allocate& allocate,
+                          Trace* trace) {
+  Binding& control = stages_[stage].control.value();
+  const Step& step = *control.step;
+  const size_t bound = plan_->stages[stage - 1].symbol_count;
+  const auto call = [&](size_t body, std::span<const ir::TensorView> arguments, const ir::Allocate& results) {
+    stages_[stage].bodies[body].run(arguments, results, trace);
+  };
+  const auto allocate_results = [&](std::span<ir::TensorView> results) {
+    plan_->signature.bind_results(plan_->types_of(step.outputs), results, symbols_, bound);
+    settle(stage, inputs, allocate);
+    bind_operands(step.outputs, results);
+  };
+  bind_operands(step.inputs, control.inputs);
+  with_context([&] { return ir::describe(step.nodes); },
+               [&] {
+                 ir::run_control(step.op, {control.inputs, std::span(symbols_).first(bound), std::cref(call),
+                                           std::cref(allocate_results)});
+               });
+}
+
+void Session::settle(size_t stage, std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {
+  const bool is_last = stage + 1 == stages_.size();
+  for (size_t symbol = 0; symbol < plan_->stages[stage].symbol_count; ++symbol)
+    has_new_shapes_ |= std::exchange(bound_symbols_[symbol], symbols_[symbol]) != symbols_[symbol];
+  if (is_last) {
+    for (size_t i = 0; has_new_shapes_ && i < outputs_.size(); ++i) {
+      const ir::Type& type = plan_->signature.outputs[i].type;
+      const ir::Extents shape = ir::evaluate(type.shape, symbols_);
+      ir::byte_count(type.element, shape);
+      outputs_[i] = ir::TensorView::dense(type.element, shape, nullptr);
     }
+    allocate(outputs_);
+    note_addresses(outputs_, inputs.size());
+  }
+  if (!has_new_shapes_ && !has_new_addresses_) return;
+
+  if (is_last) check_overlaps(inputs);
+  if (has_new_shapes_) lay_out_arena(stage);
+  LoadedStage& loaded = stages_[stage];
+  for (auto [binding, kernel] : std::views::zip(loaded.bindings, loaded.kernels)) {
+    if (!has_new_shapes_ && !binding.touches_caller_memory) continue;
+    bind_operands(binding.step->inputs, binding.inputs);
+    bind_operands(binding.step->outputs, binding.outputs);
+    kernel->bind({binding.inputs, binding.outputs, bound_symbols_});
+  }
+  queue_->prepare(loaded.kernels);
+  if (is_last) has_new_shapes_ = has_new_addresses_ = false;
+}
+
+void Session::take_outputs(std::span<const ir::TensorView> given, std::span<ir::TensorView> wanted) const {
+  if (given.size() != wanted.size())
+    fail(ErrorKind::kInvalidArgument, "the model gives {} outputs, but has room for {}", wanted.size(),
+         given.size());
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (given[i].type != wanted[i].type || given[i].shape != wanted[i].shape) {
+      fail(ErrorKind::kInvalidArgument, "output {} is {}{}, but its buffer is {}{}",
+           quote(plan_->signature.outputs[i].name), wanted[i].type, format_list(wanted[i].shape),
+           given[i].type, format_list(given[i].shape));
+    }
+    wanted[i].data = given[i].data;
   }
 }
 
-void Session::check_overlaps(std::span<const ir::TensorView> inputs,
-                             std::span<const ir::TensorView> outputs) {
+void Session::check_overlaps(std::span<const ir::TensorView> inputs) {
+  const std::span<const ir::TensorView> outputs = outputs_;
   writes_inputs_ = updates_inputs_;
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto overlaps = [&](const ir::TensorView& other) { return overlap(outputs[i], other); };
@@ -99,20 +176,16 @@ void Session::check_overlaps(std::span<const ir::TensorView> inputs,
   }
 }
 
-bool Session::note_addresses(std::span<const ir::TensorView> inputs,
-                             std::span<const ir::TensorView> outputs) {
-  bool moved = false;
-  auto address = caller_addresses_.begin();
-  for (const auto tensors : {inputs, outputs}) {
-    for (const ir::TensorView& tensor : tensors)
-      moved |= std::exchange(*address++, tensor.data) != tensor.data;
-  }
-  return moved;
+void Session::note_addresses(std::span<const ir::TensorView> tensors, size_t first) {
+  for (const ir::TensorView& tensor : tensors)
+    has_new_addresses_ |= std::exchange(caller_addresses_[first++], tensor.data) != tensor.data;
 }
 
-void Session::lay_out_arena() {
+void Session::lay_out_arena(size_t stage) {
+  const Stage& begin = plan_->stages[stage];
+  const Stage end = plan_->after(stage);
   // Once every value is within the limit on bytes, no stride or offset can overflow.
-  for (const Step& step : plan_->steps) {
+  for (const Step& step : std::span(plan_->steps).first(end.first_step).subspan(begin.first_step)) {
     with_context([&] { return ir::describe(step.nodes); },
                  [&] {
                    for (const ValueId id : step.outputs) {
@@ -122,34 +195,25 @@ void Session::lay_out_arena() {
                  });
   }
   int64_t total = 0;
-  for (size_t slot = 0; slot < slot_offsets_.size(); ++slot) {
-    slot_offsets_[slot] = total;
+  for (size_t slot = begin.first_slot; slot < end.first_slot; ++slot)
     total = std::min(total + plan_->slot_bytes(slot, symbols_), 2 * ir::kMaxTensorBytes);
-  }
-  arena_address_ = arena_.reserve(total);
+  std::byte* address = stages_[stage].arena.reserve(total);
+  for (size_t slot = begin.first_slot; slot < end.first_slot; ++slot)
+    slot_addresses_[slot] = std::exchange(address, address + plan_->slot_bytes(slot, symbols_));
 }
 
-ir::TensorView Session::view_of(ValueId id) const {
-  const Value& value = plan_->values[id];
-  const size_t index = value.buffer.index;
-  const std::byte* address = nullptr;
-  switch (value.buffer.kind) {
-    case Buffer::Kind::kInput: address = caller_addresses_[index]; break;
-    case Buffer::Kind::kOutput: address = caller_addresses_[plan_->signature.inputs.size() + index]; break;
-    case Buffer::Kind::kWeight: address = plan_->weights[index].data.bytes.data(); break;
-    case Buffer::Kind::kSlot: address = arena_address_ + slot_offsets_[index]; break;
-  }
-  return value.layout.bind(value.type, symbols_, address);
-}
-
-void Session::bind_kernels(bool all) {
-  const auto view = [&](ValueId id) { return view_of(id); };
-  for (size_t i = 0; i < bindings_.size(); ++i) {
-    Binding& binding = bindings_[i];
-    if (!all && !binding.touches_caller_memory) continue;
-    std::ranges::transform(binding.step->inputs, binding.inputs.begin(), view);
-    std::ranges::transform(binding.step->outputs, binding.outputs.begin(), view);
-    kernels_[i]->bind({binding.inputs, binding.outputs, bound_symbols_});
+void Session::bind_operands(const std::vector<ValueId>& ids, std::span<ir::TensorView> views) const {
+  for (const auto [id, view] : std::views::zip(ids, views)) {
+    const Value& value = plan_->values[id];
+    const size_t index = value.buffer.index;
+    const std::byte* address = nullptr;
+    switch (value.buffer.kind) {
+      case Buffer::Kind::kInput: address = caller_addresses_[index]; break;
+      case Buffer::Kind::kOutput: address = caller_addresses_[plan_->signature.inputs.size() + index]; break;
+      case Buffer::Kind::kWeight: address = plan_->weights[index].data.bytes.data(); break;
+      case Buffer::Kind::kSlot: address = slot_addresses_[index]; break;
+    }
+    view = value.layout.bind(value.type, symbols_, address);
   }
 }
 

@@ -26,6 +26,11 @@ class Team {
   // A failure ends the other ranks too. `traces` is empty, or has one for each rank here.
   void execute(std::span<Trace> traces = {});
 
+  // For a plan of several stages, which has no other ranks to wait for.
+  void run(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {
+    members_.front().session->run(inputs, allocate);
+  }
+
   // For what leads up to a run: if it fails, the ranks outside the team are told not to wait.
   decltype(auto) guard(const auto& body) { return aborting_on_failure(outside_.get(), body); }
   // For a run that this team will not make after all.

@@ -17,7 +17,7 @@ class Trace {
 
   struct Span {
     int track;
-    size_t step;  // Among those that are not views.
+    size_t step;  // Among those that are not views, with a control op's bodies after it.
     int64_t chunk;
     Clock::time_point begin;
     Clock::time_point end;

@@ -44,10 +44,10 @@ class Queue final : public runtime::Queue {
     for (const auto& kernel : kernels) as_step(kernel).prepare(workers_, staging);
   }
 
-  void run(Kernels kernels, runtime::Trace* trace) override {
+  void run(Kernels kernels, runtime::Trace* trace, size_t first_step) override {
     const auto run_all = [&] {
       for (size_t index = 0; index < kernels.size(); ++index) {
-        const runtime::Tracer tracer{trace, index};
+        const runtime::Tracer tracer{trace, first_step + index};
         tracer.record(runtime::Trace::kComputeQueue, [&] { as_step(kernels[index]).run(workers_, tracer); });
       }
     };

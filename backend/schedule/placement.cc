@@ -1,5 +1,9 @@
 #include "backend/schedule/placement.h"
 
+#include <unordered_set>
+
+#include "backend/schedule/axis_order.h"
+#include "ir/ops/control.h"
 #include "ir/ops/views.h"
 #include "ir/order.h"
 
@@ -8,24 +12,19 @@ namespace {
 
 using ir::Value;
 
-// A result that is only transposed is written in its transposed order, so that what follows finds it
-// dense. The last axis has to stay, since kernels store whole vectors along it.
-ir::Axes best_axis_order(const Value& result) {
-  const ir::Node* reader = result.sole_consumer();
-  const auto* transpose = reader ? reader->op().as<ir::Transpose>() : nullptr;
-  const ir::Axes row_major = ir::all_axes(result.rank());
-  return transpose && !row_major.empty() && transpose->permutation.back() == row_major.back()
-             ? transpose->permutation
-             : row_major;
-}
-
 class Placer {
  public:
   explicit Placer(ir::Graph& graph) : graph_(graph) {}
 
   Placement run() && {
-    for (ir::Node* node : graph_.sorted_nodes())
-      node->op().is_view() ? place_view(node) : place_results(*node);
+    for (ir::Node* node : graph_.sorted_nodes()) {
+      if (ir::is_control(node->op())) {
+        place_control(node);
+      } else {
+        node->op().is_view() ? place_view(node) : place_results(*node);
+      }
+      last_stage_.insert(node);
+    }
     for (uint32_t position = 0; position < graph_.outputs().size(); ++position) place_output(position);
     placement_.order = ir::execution_order(graph_);
     return std::move(placement_);
@@ -46,7 +45,19 @@ class Placer {
 
   void place_results(const ir::Node& node) {
     for (const Value* input : node.inputs()) place_of(input);
-    for (const Value* result : node.outputs()) own_buffer(result, best_axis_order(*result));
+    for (const Value* result : node.outputs()) own_buffer(result, choose_axis_order(*result, placement_));
+  }
+
+  // Its operands are the inputs and outputs of other plans.
+  void place_control(ir::Node* node) {
+    for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
+      Value* input = node->input(operand);
+      const bool may_start_mid_byte = ir::is_sub_byte(input->element()) && place_of(input).layout.offset != 0;
+      if (may_start_mid_byte || !place_of(input).layout.is_dense(input->shape()))
+        graph_.set_input(node, operand, dense_copy(input));
+    }
+    for (const Value* result : node->outputs()) own_buffer(result, ir::all_axes(result->rank()));
+    last_stage_.clear();
   }
 
   Value* dense_copy(Value* value) {
@@ -70,7 +81,9 @@ class Placer {
     const auto& [owner, layout] = place_of(output);
     const bool fills_buffer = layout.offset == 0 && layout.is_dense(output->shape()) &&
                               owner->type().count() == output->type().count();
-    if (owner->producer() && fills_buffer && placement_.output_of.emplace(owner, position).second) return;
+    if (last_stage_.contains(owner->producer()) && fills_buffer &&
+        placement_.output_of.emplace(owner, position).second)
+      return;
     Value* copy = dense_copy(output);
     graph_.set_output(position, copy);
     placement_.output_of[copy] = position;
@@ -78,6 +91,7 @@ class Placer {
 
   ir::Graph& graph_;
   Placement placement_;
+  std::unordered_set<const ir::Node*> last_stage_;  // The nodes that can write to an output.
 };
 
 }  // namespace

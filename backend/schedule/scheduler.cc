@@ -69,8 +69,10 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const ru
   std::unordered_map<const ir::Value*, runtime::ValueId> ids;
   for (runtime::ValueId id = 0; id < graph.inputs().size(); ++id) ids[graph.inputs()[id]] = id;
 
-  for (const ir::Node* node : placement.order) {
+  for (ir::Node* node : placement.order) {
     runtime::Step step{.op = node->op(), .nodes = node->origins, .tuning = tuning_of(*node, tuning)};
+    for (ir::Graph& body : node->bodies)
+      step.bodies.push_back(make_plan(std::move(body), device, tuning, pool, remarks));
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
       const ir::Value* input = node->input(operand);
       step.inputs.push_back(input->constant() ? weights.at({node, operand}) : ids.at(input));

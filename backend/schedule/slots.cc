@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "ir/ops/control.h"
+
 namespace tilefuse::schedule {
 namespace {
 
@@ -35,10 +37,17 @@ class SlotPool {
 
   // Among equals the most recently freed goes first, since it is the likeliest to be in the cache.
   void release(uint32_t slot) {
+    if (slot < first_of_stage_) return;
     free_.emplace_hint(free_.lower_bound(capacities_[slot]), capacities_[slot], slot);
   }
 
+  void start_stage() {
+    free_.clear();
+    first_of_stage_ = capacities_.size();
+  }
+
  private:
+  size_t first_of_stage_ = 0;
   std::vector<double> capacities_;
   std::multimap<double, uint32_t> free_;
 };
@@ -61,6 +70,7 @@ std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& pla
   SlotPool pool;
   std::unordered_map<const ir::Value*, uint32_t> slots;
   for (const ir::Node* node : placement.order) {
+    if (ir::is_control(node->op())) pool.start_stage();
     for (const ir::Value* result : node->outputs()) {
       if (placement.owner(result) == result && !placement.output_of.contains(result)) {
         slots[result] = pool.take(typical_bytes(result->type()));

@@ -46,6 +46,7 @@ int64_t constant_bytes(std::span<ir::Node* const> nodes) {
     for (const ir::Value* input : node->inputs()) {
       if (input->constant()) bytes += input->type().bytes().constant_term();
     }
+    for (const ir::Graph& body : node->bodies) bytes += constant_bytes(body.sorted_nodes());
   }
   return bytes;
 }

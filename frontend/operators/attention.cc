@@ -187,7 +187,7 @@ Results group_query_attention(NodeView& node) {
     k = rotate(node, k, angles, is_interleaved);
   }
 
-  ir::Size keys = require_size(node.input(6), "total_sequence_length");
+  ir::Size keys = node.size_in(node.input(6), "total_sequence_length");
   for (auto [position, part] : {std::pair{3, &k}, std::pair{4, &v}}) {
     node.require_equal((*part)->shape()[2], added, "it needs a new key and value for each query");
     Value* past = node.optional_input(position);

@@ -2,7 +2,9 @@
 #include "ir/ops/indexing.h"
 
 #include <algorithm>
+#include <ranges>
 
+#include "frontend/operators/axes.h"
 #include "frontend/operators/registry.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/views.h"
@@ -24,7 +26,7 @@ bool is_beyond(const Size& bound, int64_t sign) {
 // The position that a bound names: from the end if it is negative, and not yet clamped to the axis.
 Size position_of(const Size& bound, const Size& length) {
   if (is_beyond(bound, 1)) return length;
-  return is_beyond(bound, -1) ? -1 : bound + min(max(-bound, 0), 1) * length;
+  return is_beyond(bound, -1) ? -1 : bound + is_less(bound, 0) * length;
 }
 
 // Sizes are built so as to name the length as seldom as they can, or slices of slices would double them.
@@ -49,20 +51,48 @@ Value* slice_axis(NodeView& node, Value* input, int64_t axis, const Size& start,
   return node.add(ir::Slice{axis, first, count, ir::always_at_most(count, 1) ? 1 : step}, {input});
 }
 
+// A view needs a constant step, so any other is a gather.
+Value* gather_slice(NodeView& node, Value* input, int64_t axis, const Size& start, const Size& end,
+                    const Size& step) {
+  node.require_equal(is_equal(step, 0), 0, "a step is 0");
+  const Size length = input->shape()[axis];
+  const Size is_backward = is_less(step, 0);
+  const ir::Shape bounds =
+      node.named({min(max(position_of(start, length), 0), length - is_backward),
+                  min(max(position_of(end, length), -is_backward), length - is_backward)});
+  const Size count = node.named({max(-floor_div(bounds[0] - bounds[1], step), 0)}).front();
+  Value* offsets = node.apply(ir::Function::kMul, {node.add(ir::Iota{count}, {}), node.sizes({}, {step})});
+  return node.add(ir::Gather{axis},
+                  {input, node.apply(ir::Function::kAdd, {offsets, node.sizes({}, {bounds[0]})})});
+}
+
 Results slice(NodeView& node) {
   Value* result = node.input(0);
-  const auto starts = node.list("starts", 10, 1);
-  const auto ends = node.list("ends", 10, 2);
+  auto starts = node.list("starts", 10, 1);
+  auto ends = node.list("ends", 10, 2);
   if (!starts || !ends) fail(ErrorKind::kInvalidModel, "it needs both starts and ends");
-  const ir::Axes leading = ir::all_axes(starts->size());
-  const ir::Axes axes = resolve_axes(
-      node.list("axes", 10, 3).value_or(std::vector<Size>(leading.begin(), leading.end())), result->rank());
-  const std::vector<Size> steps = node.list("steps", 10, 4).value_or(std::vector<Size>(starts->size(), 1));
-  if (ends->size() != starts->size() || axes.size() != starts->size() || steps.size() != starts->size()) {
+  const auto leading = [](size_t count) { return std::ranges::to<ir::Shape>(ir::all_axes(count)); };
+  ir::Shape listed = node.list("axes", 10, 3).value_or(leading(starts->size()));
+  ir::Shape steps = node.list("steps", 10, 4).value_or(ir::Shape(starts->size(), 1));
+  if (ends->size() != starts->size() || listed.size() != starts->size() || steps.size() != starts->size()) {
     fail(ErrorKind::kInvalidModel, "its starts, ends, axes and steps differ in length");
   }
+  if (const size_t rank = result->rank(); !are_constant(listed)) {
+    const auto spread = [&](ir::Shape& values, const ir::Shape& others) {
+      for (Size& value : values) value = min(max(value, -ir::kMaxTensorBytes), ir::kMaxTensorBytes);
+      values = by_axis(node, listed, values, others);
+    };
+    spread(*starts, ir::Shape(rank, 0));
+    spread(*ends, result->shape());
+    const bool has_steps = std::ranges::count(steps, Size(1)) < std::ssize(steps);
+    has_steps ? spread(steps, ir::Shape(rank, 1)) : steps.assign(rank, 1);
+    listed = leading(rank);
+  }
+  const ir::Axes axes = resolve_axes(listed, result->rank());
   for (size_t i = 0; i < axes.size(); ++i) {
-    result = slice_axis(node, result, axes[i], (*starts)[i], (*ends)[i], require_constant(steps[i], "step"));
+    result = steps[i].constant()
+                 ? slice_axis(node, result, axes[i], (*starts)[i], (*ends)[i], steps[i].constant_term())
+                 : gather_slice(node, result, axes[i], (*starts)[i], (*ends)[i], steps[i]);
   }
   return result;
 }

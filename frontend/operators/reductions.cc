@@ -2,7 +2,9 @@
 #include "ir/ops/reductions.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "frontend/operators/axes.h"
 #include "frontend/operators/registry.h"
 #include "frontend/tensor_proto.h"
 #include "ir/ops/views.h"
@@ -15,46 +17,103 @@ using ir::Function;
 using ir::Reduction;
 using ir::Value;
 
-// `axes_input_since` is the opset in which the operator's axes turned from an attribute into an input.
-Value* reduce(NodeView& node, Value* input, Reduction reduction, int64_t axes_input_since = 18) {
-  ir::Axes axes = resolve_axes(node.list("axes", axes_input_since, 1).value_or(ir::Shape()), input->rank());
-  const bool keeps_axes = node.flag("keepdims", true);
-  const bool empty_means_none = node.flag("noop_with_empty_axes");
-  if (axes.empty() && empty_means_none) return input;
-  if (axes.empty()) axes = ir::all_axes(input->rank());
-  std::ranges::sort(axes);
-
-  Value* result = node.add(ir::Reduce{reduction, axes}, {input});
-  ir::Shape shape;
-  for (int64_t axis = 0; axis < std::ssize(result->shape()); ++axis) {
-    if (keeps_axes || !std::ranges::contains(axes, axis)) shape.push_back(result->shape()[axis]);
+// A reduction's input, arranged so that the axes to reduce are constants.
+class Reducer {
+ public:
+  // `axes_input_since` is the opset in which the operator's axes turned from an attribute into an input.
+  explicit Reducer(NodeView& node, int64_t axes_input_since = 18) : node_(node), input_(node.input(0)) {
+    const ir::Shape listed = node.list("axes", axes_input_since, 1).value_or(ir::Shape());
+    const bool takes_all = !node.flag("noop_with_empty_axes") && listed.empty();
+    const ir::Shape shape = input_->shape();
+    const ir::Shape flags = takes_all ? ir::Shape(shape.size(), 1) : axis_flags(node, listed, shape.size());
+    // An axis that may or may not be reduced becomes two, a kept and a reduced one, of which one has size 1.
+    ir::Shape split;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      result_.push_back(choose(flags[axis], 1, shape[axis]));
+      if (flags[axis] != 1) split.push_back(result_.back());
+      if (flags[axis] == 0) continue;
+      axes_.push_back(std::ssize(split));
+      split.push_back(choose(flags[axis], shape[axis], 1));
+    }
+    input_ = node.reshape(input_, split);
+    if (!node.flag("keepdims", true))
+      result_ = without_flagged(node, shape, flags, takes_all ? shape.size() : listed.size());
   }
-  return node.reshape(result, shape);
-}
+
+  Value* input() const { return input_; }
+  // It keeps the axes, so that the result broadcasts against the input.
+  Value* reduce(Reduction reduction, Value* x) const {
+    return axes_.empty() ? x : node_.add(ir::Reduce{reduction, axes_}, {x});
+  }
+  Value* finish(Value* reduced) const { return node_.reshape(reduced, result_); }
+
+ private:
+  NodeView& node_;
+  Value* input_;
+  ir::Axes axes_;
+  ir::Shape result_;
+};
 
 OperatorImporter reduction_of(Reduction reduction, int64_t axes_input_since = 18) {
-  return [=](NodeView& node) { return reduce(node, node.input(0), reduction, axes_input_since); };
+  return [=](NodeView& node) {
+    const Reducer reducer(node, axes_input_since);
+    return reducer.finish(reducer.reduce(reduction, reducer.input()));
+  };
 }
 
-Value* sum_of_squares(NodeView& node, Value* x) {
-  return reduce(node, node.apply(Function::kMul, {x, x}), Reduction::kSum);
+// finish(sum(term(x))). Integers go through float64 if there is a `finish`.
+OperatorImporter sum_of(Value* (*term)(NodeView&, Value*), std::optional<Function> finish = std::nullopt) {
+  return in_float32([=](NodeView& node) {
+    const Reducer reducer(node);
+    const ElementType type = reducer.input()->element();
+    Value* x =
+        finish && !is_float(type) ? node.cast(reducer.input(), ElementType::kFloat64) : reducer.input();
+    Value* sum = reducer.finish(reducer.reduce(Reduction::kSum, term(node, x)));
+    return finish ? node.cast(node.apply(*finish, {sum}), type) : sum;
+  });
 }
 
-Results euclidean_norm(NodeView& node) {
-  Value* x = node.input(0);
-  Value* real = is_float(x->element()) ? x : node.cast(x, ElementType::kFloat64);
-  return node.cast(node.apply(Function::kSqrt, {sum_of_squares(node, real)}), x->element());
+Value* itself(NodeView& /*node*/, Value* x) { return x; }
+Value* magnitude(NodeView& node, Value* x) { return node.apply(Function::kAbs, {x}); }
+Value* square(NodeView& node, Value* x) { return node.apply(Function::kMul, {x, x}); }
+
+Results log_sum_exp(NodeView& node) {
+  using enum Function;
+  const Reducer reducer(node);
+  const ElementType type = reducer.input()->element();
+  Value* x = is_float(type) ? reducer.input() : node.cast(reducer.input(), ElementType::kFloat64);
+  Value* largest = reducer.reduce(Reduction::kMax, x);
+  Value* is_finite = node.apply(kLess, {node.apply(kAbs, {largest}), node.scalar(INFINITY, x)});
+  Value* shift = node.apply(kSelect, {is_finite, largest, node.scalar(0, x)});
+  Value* sum = reducer.reduce(Reduction::kSum, node.apply(kExp, {node.apply(kSub, {x, shift})}));
+  return node.cast(reducer.finish(node.apply(kAdd, {node.apply(kLog, {sum}), shift})), type);
+}
+
+// As [what comes before the axis, the axis, what comes after it].
+ir::Shape around_axis(NodeView& node, const ir::Shape& shape, const ir::Size& axis) {
+  const ir::Shape flags = axis_flags(node, {axis}, shape.size());
+  ir::Shape parts(3);
+  for (size_t i = 0; i < shape.size(); ++i) {
+    parts[0] = parts[0] + flags[i] * ir::product(std::span(shape).first(i));
+    parts[1] = parts[1] + flags[i] * shape[i];
+    parts[2] = parts[2] + flags[i] * ir::product(std::span(shape).subspan(i + 1));
+  }
+  return parts;
 }
 
 Results cumulative_sum(NodeView& node) {
-  Value* input = node.input(0);
-  const int64_t axis = resolve_axes({require_size(node.input(1), "axis")}, input->rank()).front();
+  const ir::Shape shape = node.input(0)->shape();
+  const ir::Size given = node.size_in(node.input(1), "axis");
+  Value* input =
+      given.constant() ? node.input(0) : node.reshape(node.input(0), around_axis(node, shape, given));
+  const int64_t axis = resolve_axis(given.constant().value_or(1), input->rank());
   const ir::Size length = input->shape()[axis];
   const bool backwards = node.flag("reverse");
   const auto oriented = [&](Value* value) {
     return backwards ? node.add(ir::Slice{axis, length - 1, length, -1}, {value}) : value;
   };
-  return oriented(node.add(ir::CumulativeSum{axis, node.flag("exclusive")}, {oriented(input)}));
+  return node.reshape(oriented(node.add(ir::CumulativeSum{axis, node.flag("exclusive")}, {oriented(input)})),
+                      shape);
 }
 
 // Applies an op that works along the last axis to all the axes from `axis` on, taken as one.
@@ -146,17 +205,16 @@ OperatorTable reduction_operators() {
       {"CumSum", cumulative_sum},
       {"LayerNormalization", [](NodeView& node) { return normalization(node, true); }},
       {"LogSoftmax", in_float32(log_softmax)},
-      {"ReduceL1",
-       [](NodeView& node) {
-         return reduce(node, node.apply(Function::kAbs, {node.input(0)}), Reduction::kSum);
-       }},
-      {"ReduceL2", in_float32(euclidean_norm)},
+      {"ReduceL1", sum_of(magnitude)},
+      {"ReduceL2", sum_of(square, Function::kSqrt)},
+      {"ReduceLogSum", sum_of(itself, Function::kLog)},
+      {"ReduceLogSumExp", in_float32(log_sum_exp)},
       {"ReduceMax", reduction_of(Reduction::kMax)},
       {"ReduceMean", reduction_of(Reduction::kMean)},
       {"ReduceMin", reduction_of(Reduction::kMin)},
       {"ReduceProd", reduction_of(Reduction::kProduct)},
       {"ReduceSum", reduction_of(Reduction::kSum, 13)},
-      {"ReduceSumSquare", in_float32([](NodeView& node) { return sum_of_squares(node, node.input(0)); })},
+      {"ReduceSumSquare", sum_of(square)},
       {"RMSNormalization", [](NodeView& node) { return normalization(node, false); }},
       {"SimplifiedLayerNormalization", [](NodeView& node) { return normalization(node, false); }},
       {"Softmax", softmax},

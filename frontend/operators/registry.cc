@@ -14,7 +14,7 @@ const OperatorImporter* find_operator(std::string_view name) {
   static const OperatorTable table = [] {
     OperatorTable all;
     for (const auto group :
-         {attention_operators, elementwise_operators, indexing_operators, linear_operators,
+         {attention_operators, control_operators, elementwise_operators, indexing_operators, linear_operators,
           quantized_operators, reduction_operators, shape_operators, tilefuse_operators, vendor_operators}) {
       all.merge(group());
     }

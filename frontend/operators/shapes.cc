@@ -2,7 +2,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "frontend/operators/axes.h"
 #include "frontend/operators/registry.h"
+#include "ir/folding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/views.h"
@@ -36,38 +38,44 @@ Results constant(NodeView& node) {
 Results constant_of_shape(NodeView& node) {
   const auto given = node.optional_attribute<StoredTensor>("value");
   Value* element = node.constant(given ? (*given)() : ir::Tensor::scalar(ElementType::kFloat32, {}));
-  return node.add(ir::Broadcast{require_sizes(node.input(0), "shape")}, {node.reshape(element, {})});
+  return node.add(ir::Broadcast{node.extents_in(node.input(0), "shape")}, {node.reshape(element, {})});
 }
 
-// A bound of Range as a size, if it is a whole number. Exporters cast lengths to float for float ranges.
-Size whole_number(const Value* value, std::string_view role) {
+// A bound of Range as a size, if it is known to be one. Exporters cast lengths to float for float ranges.
+std::optional<Size> whole_number(const Value* value) {
   const auto* cast = value->producer_as<ir::Elementwise>();
-  if (cast && cast->function == ir::Function::kCast && value->element() == ElementType::kFloat32) {
-    return require_size(value->producer()->input(0), role);
-  }
+  if (cast && cast->function == ir::Function::kCast && value->element() == ElementType::kFloat32)
+    value = value->producer()->input(0);
   const std::optional<double> number = is_float(value->element()) ? value->scalar() : std::nullopt;
-  const bool whole = number && *number == std::floor(*number) && std::abs(*number) < 0x1p53;
-  return whole ? Size(static_cast<int64_t>(*number)) : require_size(value, role);
+  if (number && *number == std::floor(*number) && std::abs(*number) < 0x1p53)
+    return static_cast<int64_t>(*number);
+  const std::optional<Shape> known = ir::known_sizes(*value);
+  return known && known->size() == 1 ? std::optional(known->front()) : std::nullopt;
 }
 
-Size range_length(const Value* start, const Value* limit, const Value* delta) {
+Size range_length(NodeView& node, Value* start, Value* limit, Value* delta) {
   if (delta->scalar() == 0) fail(ErrorKind::kInvalidModel, "its delta is 0");
-  if (start->scalar() && limit->scalar() && delta->scalar() && start->element() != ElementType::kInt64) {
-    // In the bounds' own precision, as other runtimes do: in double, 0.3f / 0.1f would make four steps.
-    const ElementType precision =
-        start->element() == ElementType::kFloat32 ? start->element() : ElementType::kFloat64;
-    const auto rounded = [&](double value) { return ir::Scalar::real(value).cast(precision).as_real(); };
-    const double length = std::ceil(rounded(rounded(*limit->scalar() - *start->scalar()) / *delta->scalar()));
-    return length > 0 ? static_cast<int64_t>(std::min(length, 0x1p62)) : 0;
-  }
-  const Size distance = whole_number(limit, "limit") - whole_number(start, "start");
-  return max(-floor_div(-distance, require_constant(whole_number(delta, "delta"), "delta")), 0);
+  const std::optional<Size> first = whole_number(start);
+  const std::optional<Size> last = whole_number(limit);
+  const std::optional<Size> step = whole_number(delta);
+  if (first && last && step && step->constant()) return max(-floor_div(*first - *last, *step), 0);
+
+  // Floats divide in their own precision, as in other runtimes: in double, 0.3f / 0.1f would make four steps.
+  using enum ir::Function;
+  const auto real = [&](Value* x) {
+    return is_float(x->element()) ? x : node.cast(x, ElementType::kFloat64);
+  };
+  Value* steps =
+      node.apply(kDiv, {node.apply(kSub, {real(node.reshape(limit, {})), real(start)}), real(delta)});
+  Value* length = node.apply(kMax, {node.apply(kCeil, {steps}), node.scalar(0, steps)});
+  length = node.apply(kMin, {length, node.scalar(0x1p62, steps)});
+  return node.extents_in(node.cast(length, ElementType::kInt64), "length").front();
 }
 
 Results range(NodeView& node) {
   Value* start = node.reshape(node.input(0), {});
   Value* delta = node.reshape(node.input(2), {});
-  const Size length = range_length(start, node.input(1), delta);
+  const Size length = range_length(node, start, node.input(1), delta);
   node.integer("stash_type", 1);  // It may ask for float32, which in_float32 gives in any case.
   Value* steps =
       node.apply(ir::Function::kMul, {node.cast(node.add(ir::Iota{length}, {}), start->element()), delta});
@@ -95,10 +103,30 @@ void refuse_runs_that_copy(NodeView& node, const Size& wanted, const Size& copie
   }
 }
 
+// For a shape in which only a run can tell where the 0s and the -1 are.
+Shape resolve_during_run(NodeView& node, const Value* input, const Shape& target, bool zero_copies) {
+  Shape given;
+  Size inferred_count;
+  for (const Size& size : target) {
+    node.require_at_most(-1, size, "a size in the new shape is below -1");
+    inferred_count = inferred_count + is_less(size, 0);
+    const Size copied = zero_copies && given.size() < input->rank() ? input->shape()[given.size()] : 0;
+    given.push_back(max(max(size, -size) + is_equal(size, 0) * copied, 0));
+  }
+  node.require_at_most(inferred_count, 1, "its shape has more than one -1");
+  given = node.named(given);
+  const Size rest = floor_div(input->type().count(), max(ir::product(given), 1));
+  for (size_t axis = 0; axis < target.size(); ++axis)
+    given[axis] = max(choose(is_less(target[axis], 0), rest, given[axis]), 0);
+  return node.named(given);
+}
+
 Results reshape(NodeView& node) {
   Value* input = node.input(0);
-  Shape target = require_sizes(node.input(1), "shape");
+  Shape target = node.sizes_in(node.input(1), "shape");
   const bool zero_copies = !node.flag("allowzero");
+  if (!ir::known_sizes(*node.input(1)) && !are_constant(target))
+    return node.reshape(input, resolve_during_run(node, input, target, zero_copies));
   for (size_t axis = 0; zero_copies && axis < std::min(target.size(), input->rank()); ++axis) {
     if (target[axis] == 0) target[axis] = input->shape()[axis];
     if (!target[axis].constant()) refuse_runs_that_copy(node, target[axis], input->shape()[axis]);
@@ -122,33 +150,30 @@ Results flatten(NodeView& node) {
 
 Results squeeze(NodeView& node) {
   Value* input = node.input(0);
-  const std::vector<Size> listed = node.list("axes", 13, 1).value_or(std::vector<Size>());
-  const ir::Axes axes = resolve_axes(listed, input->rank());
+  const Shape axes = node.list("axes", 13, 1).value_or(Shape());
+  if (!axes.empty()) {
+    const Shape flags = axis_flags(node, axes, input->rank());
+    for (size_t axis = 0; axis < flags.size(); ++axis)
+      node.require_equal(choose(flags[axis], input->shape()[axis], 1), 1, "a squeezed axis must have size 1");
+    return node.reshape(input, without_flagged(node, input->shape(), flags, axes.size()));
+  }
   Shape kept;
-  for (int64_t axis = 0; axis < std::ssize(input->shape()); ++axis) {
-    const Size& size = input->shape()[axis];
-    if (std::ranges::contains(axes, axis) || (axes.empty() && size == 1)) {
-      node.require_equal(size, 1, "a squeezed axis must have size 1");
-      continue;
-    }
-    if (axes.empty() && !size.constant()) {
-      // The rank has to be known now.
-      node.require_equal(min(max(size - 1, 1 - size), 1), 1,
-                         "with no axes given, an axis of varying size may not be 1");
-    }
+  for (const Size& size : input->shape()) {
+    if (size == 1) continue;
+    // The rank has to be known now.
+    node.require_equal(is_equal(size, 1), 0, "with no axes given, an axis of varying size may not be 1");
     kept.push_back(size);
   }
   return node.reshape(input, kept);
 }
 
 Results unsqueeze(NodeView& node) {
-  Shape sizes = node.input(0)->shape();
-  const std::optional<std::vector<Size>> listed = node.list("axes", 13, 1);
-  if (!listed) fail(ErrorKind::kInvalidModel, "it has no axes");
-  ir::Axes axes = resolve_axes(*listed, sizes.size() + listed->size());
-  std::ranges::sort(axes);
-  for (const int64_t axis : axes) sizes.insert(sizes.begin() + axis, 1);
-  return node.reshape(node.input(0), sizes);
+  Value* input = node.input(0);
+  const std::optional<Shape> axes = node.list("axes", 13, 1);
+  if (!axes) fail(ErrorKind::kInvalidModel, "it has no axes");
+  ir::check_rank(input->rank() + axes->size());
+  return node.reshape(
+      input, with_flagged(node, input->shape(), axis_flags(node, *axes, input->rank() + axes->size())));
 }
 
 Results transpose(NodeView& node) {
@@ -160,7 +185,7 @@ Results transpose(NodeView& node) {
 
 Results tile(NodeView& node) {
   Value* result = node.input(0);
-  const std::vector<Size> repeats = require_sizes(node.input(1), "repeats");
+  const std::vector<Size> repeats = node.extents_in(node.input(1), "repeats");
   if (repeats.size() != result->rank()) {
     fail(ErrorKind::kInvalidModel, "it has {} repeats for {}", repeats.size(), result->type());
   }
@@ -185,7 +210,7 @@ OperatorTable shape_operators() {
       {"ConstantOfShape", constant_of_shape},
       {"Expand",
        [](NodeView& node) {
-         return node.add(ir::Broadcast{require_sizes(node.input(1), "shape")}, {node.input(0)});
+         return node.add(ir::Broadcast{node.extents_in(node.input(1), "shape")}, {node.input(0)});
        }},
       {"Flatten", flatten},
       {"Range", in_float32(range)},

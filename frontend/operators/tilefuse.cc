@@ -51,7 +51,7 @@ Results to_nz(NodeView& node) {
 Results from_nz(NodeView& node) {
   Value* x = node.input(0);
   const int64_t rows = resolve_axis(-4, x->rank());
-  const std::vector<ir::Size> size = require_sizes(node.input(1), "size");
+  const std::vector<ir::Size> size = node.sizes_in(node.input(1), "size");
   if (size.size() != 2) fail(ErrorKind::kInvalidModel, "its size is {}, not a pair", node.input(1)->type());
   for (const ir::Size& extent : size) node.require_at_most(0, extent, "its size is negative");
   node.require_at_most(1, x->shape().back(), "its input's last axis, c0, is empty");

@@ -40,10 +40,13 @@ struct StepReport {
   int64_t weight_bytes = 0;
   std::optional<int64_t> output_bytes;
   std::string tile;
-  bool is_collective = false;  ///< Whether all ranks take part in it.
+  bool is_collective = false;    ///< Whether all ranks take part in it.
+  std::optional<size_t> parent;  ///< The If or Loop in whose body it is. A body's steps follow that step.
+  size_t body = 0;               ///< Which of the parent's bodies: 1 is an If's else.
 };
 
-/// What is optional here, and the tiles, are known only when every symbol has a size.
+/// What is optional here, and the tiles, are known only when every symbol has a size, and never after
+/// a step that decides sizes during the run.
 struct PlanReport {
   std::vector<StepReport> steps;  ///< Of one rank.
   int64_t weight_bytes = 0;       ///< Of all ranks, with what they share counted once.

@@ -1,6 +1,7 @@
 // Every op, by name. The names and attributes here are part of the plan format: see docs/plan-format.md.
 #include "ir/ops/attention.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/control.h"
 #include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
@@ -42,9 +43,9 @@ constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
     kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Copy, CumulativeSum,
-               Dequantize, Elementwise, Gather, GatherElements, GatherNd, Iota, Lookup, Map, MatMul,
-               MatMulAllReduce, Normalize, PagedAttention, Reduce, Reinterpret, Reshape, Rotary, ScatterNd,
-               Sizes, Slice, Softmax, Transpose>;
+               Dequantize, Elementwise, Gather, GatherElements, GatherNd, If, Iota, Lookup, Loop, Map, MatMul,
+               MatMulAllReduce, Measure, Normalize, PagedAttention, Reduce, Reinterpret, Reshape, Rotary,
+               ScatterNd, Sizes, Slice, Softmax, Transpose>;
 
 }  // namespace
 

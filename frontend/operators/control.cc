@@ -1,0 +1,282 @@
+// If, Loop and Scan. A body becomes a graph of its own, whose inputs are all that it reads but constants.
+#include "ir/ops/control.h"
+
+#include <algorithm>
+#include <map>
+#include <ranges>
+#include <set>
+
+#include "frontend/operators/registry.h"
+#include "ir/folding.h"
+#include "ir/ops/indexing.h"
+#include "ir/ops/views.h"
+#include "support/error.h"
+
+namespace tilefuse::frontend {
+namespace {
+
+using ir::Size;
+using ir::Value;
+using ir::Values;
+
+// The axes of a loop's inputs whose sizes change from turn to turn, as (input, axis).
+using Varying = std::set<std::pair<size_t, size_t>>;
+
+// A nested graph, with an input for each of its node's. Sizes that are equal outside share a symbol inside.
+class Body {
+ public:
+  Body(const Values& outer, const Varying& varying = {}) : outer_(outer) {
+    std::map<Size, Size> inner_sizes;
+    for (size_t input = 0; input < outer.size(); ++input) {
+      ir::Type type = outer[input]->type();
+      for (size_t axis = 0; axis < type.rank(); ++axis) {
+        Size& size = type.shape[axis];
+        if (varying.contains({input, axis})) {
+          size = graph.signature().add_symbol(
+              fmt::format("carried{}[{}]", input - ir::Loop::kFirstCarried, axis));
+        } else if (!size.constant()) {
+          const auto [entry, is_new] = inner_sizes.try_emplace(size);
+          if (is_new) outer_sizes_[entry->second = graph.signature().add_symbol(format_as(size))] = size;
+          size = entry->second;
+        }
+      }
+      graph.add_input(fmt::format("operand {}", input), type);
+    }
+  }
+
+  // What stands inside for values that are the same in every turn, which are the inputs from `first` on.
+  Values invariants(const Values& outer, size_t first) {
+    Values inner;
+    for (const Value* value : outer) {
+      const auto position = std::find(outer_.begin() + static_cast<ptrdiff_t>(first), outer_.end(), value);
+      inner.push_back(!value              ? nullptr
+                      : value->constant() ? graph.add_constant(*value->constant())
+                                          : graph.inputs()[position - outer_.begin()]);
+    }
+    return inner;
+  }
+
+  void finish(const Values& outputs) {
+    for (Value* output : outputs) graph.add_output(fmt::format("result {}", graph.outputs().size()), output);
+    graph.erase_dead_code();
+  }
+
+  // The size outside, if it is known there beforehand.
+  std::optional<Size> outside(const Size& size) const {
+    if (size.constant()) return size;
+    const auto found = outer_sizes_.find(size);
+    return found == outer_sizes_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  ir::Graph graph;
+
+ private:
+  Values outer_;
+  std::map<Size, Size> outer_sizes_;
+};
+
+void append_variables(Values& inputs, size_t first, const Values& values) {
+  for (Value* value : values) {
+    if (value && !value->constant() && !std::ranges::contains(inputs | std::views::drop(first), value))
+      inputs.push_back(value);
+  }
+}
+
+void require_alike(const Value* a, const Value* b, std::string_view what) {
+  if (a->element() == b->element() && a->rank() == b->rank()) return;
+  fail(a->element() == b->element() ? ErrorKind::kUnsupported : ErrorKind::kInvalidModel,
+       "{} {} and {}, but must keep to one type and number of axes", what, a->type(), b->type());
+}
+
+Results conditional(NodeView& node) {
+  Value* condition = node.reshape(node.input(0), {});
+  const std::array branches{node.attribute<Subgraph>("then_branch"), node.attribute<Subgraph>("else_branch")};
+  if (const auto known = ir::known_sizes(*condition); known && known->front().constant()) {
+    const Subgraph& taken = branches[known->front() != 0 ? 0 : 1];
+    return node.inline_graph(taken);
+  }
+
+  Values inputs{condition};
+  for (const Subgraph& branch : branches) append_variables(inputs, 0, branch.captures);
+  std::array bodies{Body(inputs), Body(inputs)};
+  for (const auto [body, branch] : std::views::zip(bodies, branches)) {
+    body.finish(branch.import(body.graph, {}, body.invariants(branch.captures, 0)));
+    if (body.graph.outputs().size() != node.output_count())
+      fail(ErrorKind::kInvalidModel, "a branch has {} outputs, not {}", body.graph.outputs().size(),
+           node.output_count());
+  }
+
+  ir::If op;
+  for (const auto [a, b] : std::views::zip(bodies[0].graph.outputs(), bodies[1].graph.outputs())) {
+    require_alike(a, b, "its branches give");
+    ir::Type& result = op.results.emplace_back(a->element());
+    for (size_t axis = 0; axis < a->rank(); ++axis) {
+      const std::optional<Size> size = bodies[0].outside(a->shape()[axis]);
+      result.shape.push_back(size && size == bodies[1].outside(b->shape()[axis]) ? *size : node.new_symbol());
+    }
+  }
+  std::vector<ir::Graph> graphs;
+  for (Body& body : bodies) graphs.push_back(std::move(body.graph));
+  return node.add_control(op, inputs, std::move(graphs));
+}
+
+// An ir::Loop, and how to spell its body.
+struct LoopSketch {
+  Values inputs;
+  size_t carried;
+  std::optional<Size> turns;  // If it cannot stop early.
+  std::function<Values(Body&)> spell;
+};
+
+// Takes each carried size to stay as it starts, and spells the body again whenever that proves wrong.
+Body settled_body(const LoopSketch& sketch) {
+  for (Varying varying;;) {
+    Body body(sketch.inputs, varying);
+    const Values outputs = sketch.spell(body);
+    if (outputs.size() <= sketch.carried)
+      fail(ErrorKind::kInvalidModel, "its body has too few outputs for {} carried values", sketch.carried);
+    const size_t known = varying.size();
+    for (size_t i = 0; i < sketch.carried; ++i) {
+      const Value* before = body.graph.inputs()[ir::Loop::kFirstCarried + i];
+      require_alike(before, outputs[1 + i], "a value that it carries is");
+      for (size_t axis = 0; axis < before->rank(); ++axis) {
+        if (before->shape()[axis] != outputs[1 + i]->shape()[axis])
+          varying.emplace(ir::Loop::kFirstCarried + i, axis);
+      }
+    }
+    if (varying.size() > known) continue;
+    body.finish(outputs);
+    return body;
+  }
+}
+
+Values add_loop(NodeView& node, const LoopSketch& sketch) {
+  Body body = settled_body(sketch);
+  ir::Loop op{.carried = static_cast<int64_t>(sketch.carried)};
+  std::optional<Size> turns = sketch.turns;
+  for (size_t i = 0; i + 1 < body.graph.outputs().size(); ++i) {
+    const bool is_carried = i < sketch.carried;
+    const Value* inner =
+        is_carried ? body.graph.inputs()[ir::Loop::kFirstCarried + i] : body.graph.outputs()[1 + i];
+    ir::Type& result = op.results.emplace_back(inner->element());
+    if (!is_carried && !turns) turns = node.new_symbol();
+    if (!is_carried) result.shape.push_back(*turns);
+    for (const Size& size : inner->shape()) {
+      const std::optional<Size> known = body.outside(size);
+      result.shape.push_back(known ? *known : node.new_symbol());
+    }
+  }
+  std::vector<ir::Graph> graphs;
+  graphs.push_back(std::move(body.graph));
+  return node.add_control(op, sketch.inputs, std::move(graphs));
+}
+
+Value* truth(NodeView& node) {
+  return node.constant(ir::Tensor::scalar(ElementType::kBool, ir::Scalar::integer(1)));
+}
+
+Results loop(NodeView& node) {
+  const auto source = node.attribute<Subgraph>("body");
+  Value* turns = node.optional_input(0);
+  Value* condition = node.optional_input(1);
+  if (!turns && !condition)
+    fail(ErrorKind::kInvalidModel, "with neither a count nor a condition, it never ends");
+  LoopSketch sketch{.inputs = {turns ? node.reshape(turns, {}) : node.sizes({}, {INT64_MAX}),
+                               condition ? node.reshape(condition, {}) : truth(node)}};
+  for (size_t i = ir::Loop::kFirstCarried; i < node.input_count(); ++i)
+    sketch.inputs.push_back(node.input(i));
+  const size_t own = sketch.inputs.size();
+  sketch.carried = own - ir::Loop::kFirstCarried;
+  if (const auto count = ir::known_sizes(*sketch.inputs[0]); count && !condition)
+    sketch.turns = max(count->front(), 0);
+  append_variables(sketch.inputs, own, source.captures);
+
+  sketch.spell = [&](Body& body) {
+    const Values arguments(body.graph.inputs().begin(),
+                           body.graph.inputs().begin() + static_cast<ptrdiff_t>(own));
+    Values outputs = source.import(body.graph, arguments, body.invariants(source.captures, own));
+    if (outputs.empty()) return outputs;
+    // Without a condition to start from, ONNX ignores the body's too.
+    outputs[0] = condition ? body.graph.add(ir::Reshape{}, {outputs[0]}) : arguments[ir::Loop::kCondition];
+    if (outputs[0]->element() != ElementType::kBool)
+      fail(ErrorKind::kInvalidModel, "its body's condition is {}, not bool", outputs[0]->element());
+    return outputs;
+  };
+  return add_loop(node, sketch);
+}
+
+// The axis and the direction of each of Scan's inputs, or of each of its outputs.
+class ScanOrder {
+ public:
+  ScanOrder(NodeView& node, std::string_view side, size_t count) : node_(node) {
+    for (auto [list, what] : {std::pair{&axes_, "axes"}, std::pair{&directions_, "directions"}}) {
+      const std::string name = fmt::format("scan_{}_{}", side, what);
+      *list = node.optional_attribute<ir::Axes>(name).value_or(ir::Axes(count));
+      if (list->size() != count)
+        fail(ErrorKind::kInvalidModel, "its {} has {} entries, not {}", name, list->size(), count);
+    }
+  }
+
+  int64_t axis(size_t i, const Value* value) const { return resolve_axis(axes_[i], value->rank()); }
+  Value* oriented(size_t i, Value* value) const {
+    const Size length = value->shape()[axis(i, value)];
+    return directions_[i] == 0 ? value
+                               : node_.add(ir::Slice{axis(i, value), length - 1, length, -1}, {value});
+  }
+
+ private:
+  NodeView& node_;
+  ir::Axes axes_;
+  ir::Axes directions_;
+};
+
+Results scan(NodeView& node) {
+  if (node.opset() < 9)
+    fail(ErrorKind::kUnsupported, "its form of opset 8, with a batch axis, is not supported");
+  const auto source = node.attribute<Subgraph>("body");
+  const Values given = node.inputs();
+  const auto scanned = node.attribute<int64_t>("num_scan_inputs");
+  if (scanned < 1 || scanned > std::ssize(given) || given.size() - scanned > node.output_count())
+    fail(ErrorKind::kInvalidModel, "it cannot scan {} of its {} inputs", scanned, given.size());
+  const size_t carried = given.size() - scanned;
+  const ScanOrder reading(node, "input", scanned);
+  const ScanOrder writing(node, "output", node.output_count() - carried);
+
+  const Size turns = given.back()->shape()[reading.axis(scanned - 1, given.back())];
+  LoopSketch sketch{{node.sizes({}, {turns}), truth(node)}, carried, turns};
+  sketch.inputs.insert(sketch.inputs.end(), given.begin(), given.end() - scanned);
+  for (int64_t i = 0; i < scanned; ++i) {
+    Value* input = sketch.inputs.emplace_back(reading.oriented(i, given[carried + i]));
+    node.require_equal(input->shape()[reading.axis(i, input)], turns, "its scanned inputs differ in length");
+  }
+  const size_t own = sketch.inputs.size();
+  append_variables(sketch.inputs, own, source.captures);
+
+  sketch.spell = [&](Body& body) {
+    const Values& inputs = body.graph.inputs();
+    Values arguments(inputs.begin() + ir::Loop::kFirstCarried, inputs.begin() + static_cast<ptrdiff_t>(own));
+    for (int64_t i = 0; i < scanned; ++i) {
+      Value*& input = arguments[carried + i];
+      input = body.graph.add(ir::Gather{reading.axis(i, input)}, {input, inputs[ir::Loop::kTurns]});
+    }
+    Values outputs = source.import(body.graph, arguments, body.invariants(source.captures, own));
+    if (outputs.size() != node.output_count())
+      fail(ErrorKind::kInvalidModel, "its body has {} outputs, not {}", outputs.size(), node.output_count());
+    outputs.insert(outputs.begin(), inputs[ir::Loop::kCondition]);
+    return outputs;
+  };
+  Values results = add_loop(node, sketch);
+  for (size_t i = 0; carried + i < results.size(); ++i) {
+    Value*& stacked = results[carried + i];
+    ir::Axes order = ir::all_axes(stacked->rank());
+    std::rotate(order.begin(), order.begin() + 1, order.begin() + writing.axis(i, stacked) + 1);
+    stacked = writing.oriented(i, node.add(ir::Transpose{order}, {stacked}));
+  }
+  return results;
+}
+
+}  // namespace
+
+OperatorTable control_operators() { return {{"If", conditional}, {"Loop", loop}, {"Scan", scan}}; }
+
+}  // namespace tilefuse::frontend
