@@ -54,6 +54,14 @@ def other_peers(result: Result) -> str:
     return "; ".join(f"{typical_figure(result, other)}, {name}" for name, other in result.ranked_peers()[1:])
 
 
+def plain_share(result: Result) -> str:
+    contender = result.comparison.ours
+    assert isinstance(contender, Tilefuse)
+    steps = contender.report([*contender.set_up(result.stage), "--profile"], 1)["steps"]
+    plain = sum(step["median_seconds"] for step in steps if not step["tuned"])
+    return f"{plain / sum(step['median_seconds'] for step in steps):.1%}"
+
+
 def against_beside(result: Result) -> str:
     return ", ".join(f"{median(result.ratios(other)):.2f}x" for other in result.comparison.beside)
 

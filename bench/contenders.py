@@ -117,7 +117,8 @@ class Runtime(Contender):
     def output(self, stage: Stage, inputs: list[str]) -> Array:
         folder = stage.new_folder()
         capture(*self.run_command(stage), *input_flags(inputs), *self.thread_flags(stage), "-o", folder)
-        (file,) = folder.iterdir()
+        named = folder / f"{stage.workload(self.recipe).output}.npy"
+        (file,) = [named] if named.exists() else folder.iterdir()
         output: Array = np.load(file)
         return output
 

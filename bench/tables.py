@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from bench import columns
+from bench import columns, media_workloads
 from bench.collective_workloads import all_reduce, mlp, product
 from bench.comparison import Comparison, Result
 from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
@@ -119,6 +119,25 @@ def float32() -> Table:
     rows.append(Comparison(f"{main.name}, peak memory", main.ours, main.peers, figure="peak_memory_bytes"))
     extra: Columns = {"Against its other setting": columns.other_settings}
     return Table("float32", "ONNX Runtime at its best", rows, extra, seconds=0.6)
+
+
+def media() -> Table:
+    recipes: dict[str, Recipe] = {
+        "ResNet-50, one image": partial(media_workloads.classifier, "resnet"),
+        "ViT-base, one image": partial(media_workloads.classifier, "vit"),
+        "piper, 50 phonemes": media_workloads.piper,
+        "whisper-tiny, encoder": media_workloads.whisper_encoder,
+        "whisper-tiny, decoder's first step": partial(media_workloads.whisper_decoder, has_past=False),
+        "whisper-tiny, decoder's second step": partial(media_workloads.whisper_decoder, has_past=True),
+    }
+    close = Tolerance(relative=1e-3)
+    rows = [
+        Comparison(name, Tilefuse(recipe, close), {"as exported": OnnxRuntime(recipe, close)})
+        for name, recipe in recipes.items()
+    ]
+    return Table(
+        "Images and speech", "ONNX Runtime", rows, {"Time in plain steps": columns.plain_share}, seconds=1
+    )
 
 
 def int8_activations() -> Table:
@@ -303,6 +322,7 @@ def all_reduces() -> Table:
 
 TABLES = [
     float32(),
+    media(),
     int8_activations(),
     float_activations(),
     formats(),

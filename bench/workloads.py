@@ -20,6 +20,7 @@ class Workload:
     model: Path
     inputs: list[str]  # The values of `-i`: one .npz file, or NAME=FILE for each input.
     expected: Array
+    output: str = "output"  # Its name, if there are others after it.
 
 
 # Makes its files in the folder that it is given.

@@ -136,6 +136,7 @@ Json to_json(const Plan& plan, const Measurements& measured) {
   for (size_t i = 0; i < measured.steps.size(); ++i) {
     json["steps"].push_back({{"op", report.steps[i].op},
                              {"nodes", report.steps[i].nodes},
+                             {"tuned", report.steps[i].is_tuned},
                              {"median_seconds", measured.steps[i]}});
   }
   return json;

@@ -1,7 +1,11 @@
 #include "passes/paging/token_mixing.h"
 
+#include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/matmul.h"
+#include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/rotary.h"
 #include "ir/ops/views.h"
 
 namespace tilefuse::passes {
@@ -13,7 +17,7 @@ ir::Size outside_tokens(const ir::Shape& shape) {
   return ir::product(std::span(shape.begin(), tokens));
 }
 
-// Whether the op moves or combines values along the tokens, although it may keep their number.
+// Whether the op may move or combine values along the tokens, although it may keep their number.
 bool works_along_tokens(const ir::Node& node) {
   const ir::Op& op = node.op();
   const ir::Shape& shape = node.input(0)->shape();
@@ -27,7 +31,10 @@ bool works_along_tokens(const ir::Node& node) {
   if (const auto* reshape = op.as<ir::Reshape>())
     return outside_tokens(reshape->shape) != outside_tokens(shape);
   if (op.as<ir::Softmax>() || op.as<ir::Normalize>()) return has_tokens(std::ssize(shape) - 1);
-  return (op.as<ir::GatherNd>() || op.as<ir::ScatterNd>()) && !ir::fixed(shape);
+  // Of these, one that combined tokens would change their number.
+  const bool is_harmless = op.is_view() || op.as<ir::Elementwise>() || op.as<ir::Map>() || op.as<ir::MatMul>() || op.as<ir::Reduce>() ||
+                           op.as<ir::Rotary>() || op.as<ir::Dequantize>();
+  return !is_harmless && !(ir::fixed(shape) && (op.as<ir::Lookup>() || op.as<ir::GatherNd>()));
 }
 
 }  // namespace

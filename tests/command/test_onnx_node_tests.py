@@ -1,52 +1,56 @@
-"""ONNX's own tests of single operators: each passes or is refused by name, and none is wrong."""
+"""ONNX's own tests, unedited and at their own tolerance: each passes or is refused by name."""
 
 import re
-import shutil
 from pathlib import Path
 
 import onnx
 import pytest
 
-NODE_TESTS = Path(onnx.__file__).parent / "backend" / "test" / "data" / "node"
-OPERATOR_DOCS = Path(__file__).parents[2] / "docs" / "operators.md"
+from tools import onnx_suite
 
-# ONNX's tests pass shapes and axes as inputs, where real models have constants. By operator, the first
-# input that is made a constant here; all those after it are too.
-FIRST_CONSTANT = {"ConstantOfShape": 0, "Range": 0, "Dropout": 1, "CumSum": 1, "Expand": 1, "Reshape": 1}
-FIRST_CONSTANT |= dict.fromkeys(["Slice", "Split", "Squeeze", "Tile", "Unsqueeze"], 1)
-
-
-def with_constant_shapes(source, model, first, target):
-    shutil.copytree(source, target)
-    for position in reversed(range(first, len(model.graph.input))):
-        path = target / "test_data_set_0" / f"input_{position}.pb"
-        model.graph.initializer.append(onnx.load_tensor(path))
-        model.graph.initializer[-1].name = model.graph.input.pop(position).name
-        path.unlink()
-    onnx.save(model, target / "model.onnx")
-    return target
+UPDATE = "run `./dev exec python -m tools.onnx_suite`"
+# Their expected values come from NumPy's generator.
+RANDOM = re.compile(r"node/test_bernoulli")
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    """The operators that each folder uses."""
-    scratch = tmp_path_factory.mktemp("node_tests")
-    operators = {}
-    for folder in sorted(NODE_TESTS.iterdir()):
-        model = onnx.load(folder / "model.onnx")
-        names = [node.op_type for node in model.graph.node]
-        first = 1 if names[0].startswith("Reduce") else FIRST_CONSTANT.get(names[0])
-        is_edited = len(names) == 1 and first is not None
-        path = with_constant_shapes(folder, model, first, scratch / folder.name) if is_edited else folder
-        operators[str(path)] = set(names)
-    return operators
+def absolute(command):
+    return str(Path(command).resolve()) if "/" in command else command
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-fuse"]])
-def test_none_is_wrong_and_every_documented_operator_passes_one(tilefuse, cases, flags):
-    report = tilefuse("check", *cases, *flags, status=1).stdout
-    assert re.findall(r"^FAIL .*", report, re.MULTILINE) == []
+@pytest.fixture(scope="module")
+def verdicts(absolute):
+    return onnx_suite.check(absolute)
 
-    passed = set().union(*(cases[folder] for folder in re.findall(r"^PASS (.*)", report, re.MULTILINE)))
-    table = "\n".join(re.findall(r"^\|.*", OPERATOR_DOCS.read_text(), re.MULTILINE))
-    assert passed == set(re.findall(r"`(\w+)`", table))
+
+def test_each_gets_a_verdict_and_none_is_wrong(verdicts):
+    assert list(verdicts) == onnx_suite.all_tests()
+    wrong = {test: reasons for test, (outcome, reasons) in verdicts.items() if outcome == "FAIL"}
+    assert {test: reasons for test, reasons in wrong.items() if not RANDOM.match(test)} == {}
+
+
+def test_enough_pass(verdicts):
+    assert sum(test.startswith("node/") and one.outcome == "PASS" for test, one in verdicts.items()) >= 1400
+
+
+def test_fusion_changes_no_verdict(absolute, verdicts):
+    assert onnx_suite.check(absolute, "--no-fuse") == verdicts
+
+
+def test_a_refusal_names_an_operator_or_a_type(verdicts):
+    for test, (outcome, reasons) in verdicts.items():
+        if outcome == "UNSUPPORTED":
+            text = onnx.printer.to_text(onnx.load(onnx_suite.DATA / test / "model.onnx"))
+            subjects = [reason.partition(":")[0].rpartition(".")[2] for reason in reasons]
+            assert all(
+                subject in text or subject in ("its type", "an initializer") for subject in subjects
+            ), test
+
+
+def test_the_list_of_refused_tests_is_current(verdicts):
+    assert onnx_suite.list_of_refused(verdicts) == onnx_suite.REFUSED.read_text(), UPDATE
+
+
+def test_the_table_of_operators_is_current(absolute, verdicts, tmp_path):
+    table = onnx_suite.table_of_operators(absolute, verdicts, tmp_path)
+    assert onnx_suite.docs_with(table) == onnx_suite.DOCS.read_text(), UPDATE

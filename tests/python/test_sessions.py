@@ -243,3 +243,28 @@ threading.Thread(target=work, daemon=True).start()
 started.wait()
 """
     assert python("-c", code, cwd=tmp_path) == ("", "")
+
+
+def test_a_session_follows_sizes_that_depend_on_data_even_after_a_failure(compile_graph):
+    graph = """(float[n] x, int64[1] count, int64[1] at) => (early, y) <int64[1] zero = {0}> {
+        early = Neg(x)  tiled = Tile(early, count)  part = Slice(tiled, zero, at)  item = Gather(tiled, at)
+        y = Add(part, item) }"""
+    session = tilefuse.Session(compile_graph(graph))
+    for length, count, at in [
+        (3, 2, 4),
+        (3, 2, 4),
+        (3, 2, 1),
+        (3, 1, 9),
+        (900, 700, 5000),
+        (3, -1, 0),
+        (3, 2, 4),
+    ]:
+        x = np.arange(length, dtype=np.float32)
+        inputs = {"x": x, "count": np.array([count]), "at": np.array([at])}
+        if at >= length * count:
+            with pytest.raises(tilefuse.Error, match=r"out of range|negative"):
+                session.run(inputs)
+            continue
+        outputs, tiled = session.run(inputs), np.tile(-x, count)
+        np.testing.assert_array_equal(outputs["early"], -x)
+        np.testing.assert_array_equal(outputs["y"], tiled[:at] + tiled[at])
