@@ -145,6 +145,9 @@ void print_dot(const Plan& plan, const PlanReport& report) {
     const StepReport& step = report.steps[i];
     fmt::println("  step{} [{}];", i,
                  dot_label({fmt::format("{}: {}", i, step.op), step.attributes, format_nodes(step.nodes)}));
+    if (step.parent)
+      fmt::println("  step{} -> step{} [style=dotted, {}];", *step.parent, i,
+                   dot_label({fmt::format("body {}", step.body)}));
     for (const OperandReport& input : step.inputs) {
       if (input.place == Place::kWeight) continue;
       const std::string source =

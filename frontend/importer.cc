@@ -243,7 +243,7 @@ class Importer {
   ir::Values import_graph(const std::shared_ptr<const OnnxGraph>& source, const Scope& outer,
                           ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures) {
     if (outer.depth >= kMaxGraphDepth)
-      fail(ErrorKind::kUnsupported, "graphs nest over {} deep", kMaxGraphDepth);
+      fail(ErrorKind::kUnsupported, "graphs and calls nest over {} deep", kMaxGraphDepth);
     if (inputs.size() != source->inputs.size())
       fail(ErrorKind::kInvalidModel, "its graph has {} inputs, not {}", source->inputs.size(), inputs.size());
     Scope scope{graph, source->body, {}, {}, outer.arguments, outer.prefix, outer.opset, outer.depth + 1};
@@ -267,8 +267,9 @@ class Importer {
       if (searched_functions_.size() < kMaxCallDepth && searched_functions_.insert(node.op).second)
         bodies.push_back(&function->second.body);
     } else if (!find_operator(name_of(node.op))) {
-      refusals_[printable(name_of(node.op)) + ": unknown or unsupported operator"].push_back(
-          "node " + quote(prefix + node.name));
+      if (searched_nodes_.insert(&node).second)
+        refusals_[printable(name_of(node.op)) + ": unknown or unsupported operator"].push_back(
+            "node " + quote(prefix + node.name));
     }
     for (const OnnxBody* body : bodies) {
       for (const OnnxNode* inner : needed_nodes(*body)) note_unknown_operators(*inner, prefix);
@@ -303,6 +304,7 @@ class Importer {
       }
       results = std::move(values);
     });
+    if (results.empty()) note_unknown_operators(node, scope.prefix);
     return results;
   }
 
@@ -335,6 +337,7 @@ class Importer {
   std::map<std::string, ir::Size> axes_;
   std::map<std::string, std::vector<std::string>> refusals_;  // From each reason to where it applies.
   std::set<OperatorId> searched_functions_;
+  std::set<const OnnxNode*> searched_nodes_;
   int64_t node_count_ = 0;
   int64_t collective_count_ = 0;
 };

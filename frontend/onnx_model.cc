@@ -125,7 +125,9 @@ class Converter {
 
   OnnxGraph nested(const onnx::GraphProto& graph) const {
     OnnxGraph result{.body = body(graph, {})};
-    for (const onnx::ValueInfoProto& value : graph.input()) result.inputs.push_back(value.name());
+    for (const onnx::ValueInfoProto& value : graph.input()) {
+      if (!result.body.initializers.contains(value.name())) result.inputs.push_back(value.name());
+    }
     std::set<std::string> known{""};
     known.insert(result.inputs.begin(), result.inputs.end());
     for (const std::string& name : std::views::keys(result.body.initializers)) known.insert(name);

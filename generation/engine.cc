@@ -122,7 +122,7 @@ Progress Engine::accept(Sequence& sequence, const Share& share, std::span<const 
     if (row > 0 && share.tokens[row] != progress.tokens.back()) break;
     const size_t width = logits.size() / share.logit_count;
     const std::optional<int64_t> token =
-        sequence.sampler.pick(logits.subspan(row * width, limits_.vocabulary));
+        sequence.sampler.pick(logits.subspan(row * width, limits_.candidates));
     if (!token) {
       progress.finish = Finish::kInvalidLogits;
       break;

@@ -1,7 +1,9 @@
 #include "generation/paged_model.h"
 
 #include <ranges>
+#include <set>
 
+#include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
@@ -17,22 +19,27 @@ ModelLimits ModelLimits::of(const runtime::Plan& plan) {
   const bool is_paged = std::ranges::equal(signature.symbols, ir::paged::kSymbolNames) && logits &&
                         logits->rank() == 2 && logits->shape[1].constant() > 0;
   std::optional<int64_t> context;
-  int64_t vocabulary = is_paged ? logits->shape[1].constant_term() : 0;
+  std::optional<int64_t> table_rows;
+  std::set<runtime::ValueId> tokens{kTokens};
   for (const runtime::Step& step : plan.steps) {
     if (const auto* attention = step.op.as<ir::PagedAttention>()) context = attention->context;
-    // A head may be padded with columns that the embedding has no rows for.
+    const auto* elementwise = step.op.as<ir::Elementwise>();
+    if ((step.is_view() || (elementwise && elementwise->function == ir::Function::kCast)) &&
+        tokens.contains(step.inputs[0]))
+      tokens.insert(step.outputs[0]);
     const auto* gather = step.op.as<ir::Gather>();
-    if ((gather || step.op.as<ir::Lookup>()) &&
-        plan.values[step.inputs[1]].buffer == runtime::Buffer{runtime::Buffer::Kind::kInput, kTokens}) {
-      const ir::Size& rows = plan.values[step.inputs[0]].type.shape[gather ? gather->axis : 1];
-      vocabulary = std::min(vocabulary, rows.constant().value_or(vocabulary));
-    }
+    if ((!gather && !step.op.as<ir::Lookup>()) || !tokens.contains(step.inputs[1])) continue;
+    const std::optional<int64_t> rows =
+        plan.values[step.inputs[0]].type.shape[gather ? gather->axis : 1].constant();
+    if (rows && (!table_rows || rows < table_rows)) table_rows = rows;
   }
-  if (!context || vocabulary == 0 || signature.inputs.size() < kFirstPool)
+  const int64_t columns = is_paged ? logits->shape[1].constant_term() : 0;
+  const int64_t vocabulary = table_rows.value_or(columns);
+  if (!context || !is_paged || vocabulary == 0 || signature.inputs.size() < kFirstPool)
     fail(ErrorKind::kInvalidArgument,
          "the plan has no paged cache to generate from; compile its model with --paged-kv, or paged_kv in "
          "the library");
-  return {vocabulary, *context};
+  return {vocabulary, std::min(vocabulary, columns), *context};
 }
 
 PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,

@@ -10,6 +10,8 @@ namespace tilefuse::generation {
 // What a generator needs to know of a plan.
 struct ModelLimits {
   int64_t vocabulary;
+  int64_t
+      candidates;  // The tokens that can be picked: a head may be padded, or lack some of the embedding's.
   int64_t context;
 
   // Throws kInvalidArgument unless the plan has a paged cache.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "runtime/trace.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -52,6 +53,7 @@ Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue,
       continue;
     }
     LoadedStage& stage = stages_.emplace_back(std::move(binding));
+    stage.control_number = step_number - 1;
     for (const Plan& body : step.bodies) stage.bodies.push_back(Session({plan_, &body}, queue_, step_number));
     stage.first_number = step_number;
   }
@@ -100,20 +102,35 @@ void Session::run_control(size_t stage, std::span<const ir::TensorView> inputs, 
   Binding& control = stages_[stage].control.value();
   const Step& step = *control.step;
   const size_t bound = plan_->stages[stage - 1].symbol_count;
-  const auto call = [&](size_t body, std::span<const ir::TensorView> arguments, const ir::Allocate& results) {
-    stages_[stage].bodies[body].run(arguments, results, trace);
+  // The step's own time is what lies between its bodies' runs.
+  Trace::Clock::time_point resumed = trace ? Trace::Clock::now() : Trace::Clock::time_point();
+  const auto note_own_time = [&] {
+    if (trace)
+      trace->add({Trace::kComputeQueue, stages_[stage].control_number, Trace::kWholeStep, resumed,
+                  Trace::Clock::now()});
   };
+  const auto call = [&](size_t body, std::span<const ir::TensorView> arguments, const ir::Allocate& results) {
+    note_own_time();
+    stages_[stage].bodies[body].run(arguments, results, trace);
+    if (trace) resumed = Trace::Clock::now();
+  };
+  bool is_settling = false;  // What fails then is another node, which is named already.
   const auto allocate_results = [&](std::span<ir::TensorView> results) {
+    is_settling = true;
     plan_->signature.bind_results(plan_->types_of(step.outputs), results, symbols_, bound);
     settle(stage, inputs, allocate);
     bind_operands(step.outputs, results);
+    is_settling = false;
   };
   bind_operands(step.inputs, control.inputs);
-  with_context([&] { return ir::describe(step.nodes); },
-               [&] {
-                 ir::run_control(step.op, {control.inputs, std::span(symbols_).first(bound), std::cref(call),
-                                           std::cref(allocate_results)});
-               });
+  try {
+    ir::run_control(step.op, {control.inputs, std::span(symbols_).first(bound), std::cref(call),
+                              std::cref(allocate_results)});
+  } catch (const Error& error) {
+    if (is_settling) throw;
+    fail(error.kind(), "{}: {}", ir::describe(step.nodes), error.what());
+  }
+  note_own_time();
 }
 
 void Session::settle(size_t stage, std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {

@@ -43,7 +43,9 @@ class Session {
   struct LoadedStage {
     std::optional<Binding> control;
     std::vector<Session> bodies;  // Of that.
-    size_t first_number = 0;      // Of its kernels' steps, in a trace.
+    // In a trace: the number of that step, and of the first kernel's.
+    size_t control_number = 0;
+    size_t first_number = 0;
     std::vector<std::unique_ptr<Kernel>> kernels;
     std::vector<Binding> bindings;  // One for each kernel.
     GrowingBuffer arena;

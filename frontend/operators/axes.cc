@@ -35,16 +35,15 @@ Size is_kept_at(const Shape& flags, size_t axis, int64_t position) {
   return (1 - flags[axis]) * is_equal(static_cast<int64_t>(axis) - flagged_before, position);
 }
 
-Shape named_extents(NodeView& node, Shape shape, const Shape& flags) {
-  if (are_constant(flags)) return shape;
-  for (Size& size : shape) size = max(size, 0);
-  return node.named(shape);
-}
-
 }  // namespace
 
 bool are_constant(std::span<const Size> sizes) {
   return std::ranges::all_of(sizes, [](const Size& size) { return size.constant().has_value(); });
+}
+
+Shape named_extents(NodeView& node, Shape shape) {
+  for (Size& size : shape) size = max(size, 0);
+  return node.named(shape);
 }
 
 Shape by_axis(NodeView& node, const Shape& axes, const Shape& values, const Shape& others) {
@@ -72,7 +71,7 @@ Shape without_flagged(NodeView& node, const Shape& shape, const Shape& flags, si
     for (size_t axis = position; axis <= position + count; ++axis)
       kept[position] = kept[position] + is_kept_at(flags, axis, position) * shape[axis];
   }
-  return named_extents(node, kept, flags);
+  return are_constant(flags) ? kept : named_extents(node, kept);
 }
 
 Shape with_flagged(NodeView& node, const Shape& shape, const Shape& flags) {
@@ -81,7 +80,7 @@ Shape with_flagged(NodeView& node, const Shape& shape, const Shape& flags) {
     for (int64_t position = 0; position < std::ssize(shape); ++position)
       grown[axis] = grown[axis] + is_kept_at(flags, axis, position) * shape[position];
   }
-  return named_extents(node, grown, flags);
+  return are_constant(flags) ? grown : named_extents(node, grown);
 }
 
 }  // namespace tilefuse::frontend

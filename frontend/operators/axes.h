@@ -8,6 +8,9 @@ namespace tilefuse::frontend {
 
 bool are_constant(std::span<const ir::Size> sizes);
 
+// NodeView::named, for sizes that cannot be negative.
+ir::Shape named_extents(NodeView& node, ir::Shape shape);
+
 // For each axis of a tensor, the entry of `values` if `axes` lists it, and else its entry of `others`.
 ir::Shape by_axis(NodeView& node, const ir::Shape& axes, const ir::Shape& values, const ir::Shape& others);
 // For each axis, 1 if it is listed, and else 0.

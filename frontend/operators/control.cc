@@ -1,4 +1,4 @@
-// If, Loop and Scan. A body becomes a graph of its own, whose inputs are all that it reads but constants.
+// If, Loop and Scan. A body becomes a graph of its own, whose inputs are all that it reads but weights.
 #include "ir/ops/control.h"
 
 #include <algorithm>
@@ -6,8 +6,10 @@
 #include <ranges>
 #include <set>
 
+#include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
 #include "ir/folding.h"
+#include "ir/ops/collective.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -21,6 +23,16 @@ using ir::Values;
 
 // The axes of a loop's inputs whose sizes change from turn to turn, as (input, axis).
 using Varying = std::set<std::pair<size_t, size_t>>;
+
+// Whether a value is a constant, or a few steps from constants, as a transposed or dequantized weight is.
+// Such a value is made again inside a body, where the passes can see what it is.
+bool is_weight(const Value* value, int steps = 4) {
+  const ir::Node* node = value->producer();
+  if (!node) return value->constant() != nullptr;
+  return steps > 0 && node->outputs().size() == 1 && !ir::is_control(node->op()) &&
+         !ir::is_collective(node->op()) && ir::symbol_count(node->op().attributes()) == 0 &&
+         std::ranges::all_of(node->inputs(), [&](const Value* input) { return is_weight(input, steps - 1); });
+}
 
 // A nested graph, with an input for each of its node's. Sizes that are equal outside share a symbol inside.
 class Body {
@@ -36,7 +48,10 @@ class Body {
               fmt::format("carried{}[{}]", input - ir::Loop::kFirstCarried, axis));
         } else if (!size.constant()) {
           const auto [entry, is_new] = inner_sizes.try_emplace(size);
-          if (is_new) outer_sizes_[entry->second = graph.signature().add_symbol(format_as(size))] = size;
+          if (is_new) {
+            outer_sizes_[static_cast<int>(graph.signature().symbols.size())] = size;
+            entry->second = graph.signature().add_symbol(format_as(size));
+          }
           size = entry->second;
         }
       }
@@ -49,9 +64,9 @@ class Body {
     Values inner;
     for (const Value* value : outer) {
       const auto position = std::find(outer_.begin() + static_cast<ptrdiff_t>(first), outer_.end(), value);
-      inner.push_back(!value              ? nullptr
-                      : value->constant() ? graph.add_constant(*value->constant())
-                                          : graph.inputs()[position - outer_.begin()]);
+      inner.push_back(!value             ? nullptr
+                      : is_weight(value) ? copy_of_weight(value)
+                                         : graph.inputs()[position - outer_.begin()]);
     }
     return inner;
   }
@@ -63,21 +78,38 @@ class Body {
 
   // The size outside, if it is known there beforehand.
   std::optional<Size> outside(const Size& size) const {
-    if (size.constant()) return size;
-    const auto found = outer_sizes_.find(size);
-    return found == outer_sizes_.end() ? std::nullopt : std::optional(found->second);
+    Size total = size.constant_term();
+    for (const Size::Term& term : size.terms()) {
+      Size product = term.coefficient;
+      for (const auto& atom : term.factors) {
+        const auto found =
+            atom->kind == Size::Atom::Kind::kSymbol ? outer_sizes_.find(atom->symbol) : outer_sizes_.end();
+        if (found == outer_sizes_.end()) return std::nullopt;
+        product = product * found->second;
+      }
+      total = total + product;
+    }
+    return total;
   }
 
   ir::Graph graph;
 
  private:
+  Value* copy_of_weight(const Value* weight) {
+    if (weight->constant()) return graph.add_constant(*weight->constant());
+    const ir::Node& node = *weight->producer();
+    Values inputs;
+    for (const Value* input : node.inputs()) inputs.push_back(copy_of_weight(input));
+    return graph.add(node.op(), inputs, node.origins);
+  }
+
   Values outer_;
-  std::map<Size, Size> outer_sizes_;
+  std::map<int, Size> outer_sizes_;  // By the symbol inside.
 };
 
 void append_variables(Values& inputs, size_t first, const Values& values) {
   for (Value* value : values) {
-    if (value && !value->constant() && !std::ranges::contains(inputs | std::views::drop(first), value))
+    if (value && !is_weight(value) && !std::ranges::contains(inputs | std::views::drop(first), value))
       inputs.push_back(value);
   }
 }
@@ -91,9 +123,16 @@ void require_alike(const Value* a, const Value* b, std::string_view what) {
 Results conditional(NodeView& node) {
   Value* condition = node.reshape(node.input(0), {});
   const std::array branches{node.attribute<Subgraph>("then_branch"), node.attribute<Subgraph>("else_branch")};
+  require_type(condition, "condition", {ElementType::kBool});
+  const auto require_outputs = [&](const Values& outputs) {
+    if (outputs.size() != node.output_count())
+      fail(ErrorKind::kInvalidModel, "a branch has {} outputs, not {}", outputs.size(), node.output_count());
+  };
   if (const auto known = ir::known_sizes(*condition); known && known->front().constant()) {
     const Subgraph& taken = branches[known->front() != 0 ? 0 : 1];
-    return node.inline_graph(taken);
+    const Values outputs = node.inline_graph(taken);
+    require_outputs(outputs);
+    return outputs;
   }
 
   Values inputs{condition};
@@ -101,9 +140,7 @@ Results conditional(NodeView& node) {
   std::array bodies{Body(inputs), Body(inputs)};
   for (const auto [body, branch] : std::views::zip(bodies, branches)) {
     body.finish(branch.import(body.graph, {}, body.invariants(branch.captures, 0)));
-    if (body.graph.outputs().size() != node.output_count())
-      fail(ErrorKind::kInvalidModel, "a branch has {} outputs, not {}", body.graph.outputs().size(),
-           node.output_count());
+    require_outputs(body.graph.outputs());
   }
 
   ir::If op;
@@ -124,15 +161,41 @@ Results conditional(NodeView& node) {
 struct LoopSketch {
   Values inputs;
   size_t carried;
-  std::optional<Size> turns;  // If it cannot stop early.
   std::function<Values(Body&)> spell;
 };
+
+Varying all_carried_axes(const LoopSketch& sketch) {
+  Varying all;
+  for (size_t input = ir::Loop::kFirstCarried; input < ir::Loop::kFirstCarried + sketch.carried; ++input) {
+    for (size_t axis = 0; axis < sketch.inputs[input]->rank(); ++axis) all.emplace(input, axis);
+  }
+  return all;
+}
+
+// Known if the loop cannot stop early.
+std::optional<Size> number_of_turns(const LoopSketch& sketch, const ir::Graph& body) {
+  const Value* goes_on = body.outputs().front();
+  const std::optional<ir::Shape> most = ir::known_sizes(*sketch.inputs[ir::Loop::kTurns]);
+  const bool takes_all = sketch.inputs[ir::Loop::kCondition]->scalar() == 1 &&
+                         (goes_on == body.inputs()[ir::Loop::kCondition] || goes_on->scalar() == 1);
+  if (takes_all && most == ir::Shape{INT64_MAX}) fail(ErrorKind::kInvalidModel, "it never ends");
+  return takes_all && most ? std::optional(max(most->front(), 0)) : std::nullopt;
+}
 
 // Takes each carried size to stay as it starts, and spells the body again whenever that proves wrong.
 Body settled_body(const LoopSketch& sketch) {
   for (Varying varying;;) {
     Body body(sketch.inputs, varying);
-    const Values outputs = sketch.spell(body);
+    Values outputs;
+    try {
+      outputs = sketch.spell(body);
+    } catch (const Error& error) {
+      // A branch that the first turn skips may be impossible for its sizes.
+      const Varying all = all_carried_axes(sketch);
+      if (error.kind() != ErrorKind::kInvalidModel || varying == all) throw;
+      varying = all;
+      continue;
+    }
     if (outputs.size() <= sketch.carried)
       fail(ErrorKind::kInvalidModel, "its body has too few outputs for {} carried values", sketch.carried);
     const size_t known = varying.size();
@@ -153,7 +216,7 @@ Body settled_body(const LoopSketch& sketch) {
 Values add_loop(NodeView& node, const LoopSketch& sketch) {
   Body body = settled_body(sketch);
   ir::Loop op{.carried = static_cast<int64_t>(sketch.carried)};
-  std::optional<Size> turns = sketch.turns;
+  std::optional<Size> turns = number_of_turns(sketch, body.graph);
   for (size_t i = 0; i + 1 < body.graph.outputs().size(); ++i) {
     const bool is_carried = i < sketch.carried;
     const Value* inner =
@@ -179,16 +242,12 @@ Results loop(NodeView& node) {
   const auto source = node.attribute<Subgraph>("body");
   Value* turns = node.optional_input(0);
   Value* condition = node.optional_input(1);
-  if (!turns && !condition)
-    fail(ErrorKind::kInvalidModel, "with neither a count nor a condition, it never ends");
   LoopSketch sketch{.inputs = {turns ? node.reshape(turns, {}) : node.sizes({}, {INT64_MAX}),
                                condition ? node.reshape(condition, {}) : truth(node)}};
   for (size_t i = ir::Loop::kFirstCarried; i < node.input_count(); ++i)
     sketch.inputs.push_back(node.input(i));
   const size_t own = sketch.inputs.size();
   sketch.carried = own - ir::Loop::kFirstCarried;
-  if (const auto count = ir::known_sizes(*sketch.inputs[0]); count && !condition)
-    sketch.turns = max(count->front(), 0);
   append_variables(sketch.inputs, own, source.captures);
 
   sketch.spell = [&](Body& body) {
@@ -196,8 +255,7 @@ Results loop(NodeView& node) {
                            body.graph.inputs().begin() + static_cast<ptrdiff_t>(own));
     Values outputs = source.import(body.graph, arguments, body.invariants(source.captures, own));
     if (outputs.empty()) return outputs;
-    // Without a condition to start from, ONNX ignores the body's too.
-    outputs[0] = condition ? body.graph.add(ir::Reshape{}, {outputs[0]}) : arguments[ir::Loop::kCondition];
+    if (outputs[0]->rank() > 0) outputs[0] = body.graph.add(ir::Reshape{}, {outputs[0]});
     if (outputs[0]->element() != ElementType::kBool)
       fail(ErrorKind::kInvalidModel, "its body's condition is {}, not bool", outputs[0]->element());
     return outputs;
@@ -243,7 +301,7 @@ Results scan(NodeView& node) {
   const ScanOrder writing(node, "output", node.output_count() - carried);
 
   const Size turns = given.back()->shape()[reading.axis(scanned - 1, given.back())];
-  LoopSketch sketch{{node.sizes({}, {turns}), truth(node)}, carried, turns};
+  LoopSketch sketch{{node.sizes({}, {turns}), truth(node)}, carried};
   sketch.inputs.insert(sketch.inputs.end(), given.begin(), given.end() - scanned);
   for (int64_t i = 0; i < scanned; ++i) {
     Value* input = sketch.inputs.emplace_back(reading.oriented(i, given[carried + i]));

@@ -6,6 +6,7 @@
 
 #include "frontend/operators/axes.h"
 #include "frontend/operators/registry.h"
+#include "ir/folding.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -31,7 +32,7 @@ Size position_of(const Size& bound, const Size& length) {
 
 // Sizes are built so as to name the length as seldom as they can, or slices of slices would double them.
 Value* slice_axis(NodeView& node, Value* input, int64_t axis, const Size& start, const Size& end,
-                  int64_t step) {
+                  int64_t step, bool is_measured) {
   if (step == 0) fail(ErrorKind::kInvalidModel, "a step is 0");
   step = std::clamp(step, -ir::kMaxTensorBytes, ir::kMaxTensorBytes);
   const Size length = input->shape()[axis];
@@ -47,7 +48,8 @@ Value* slice_axis(NodeView& node, Value* input, int64_t axis, const Size& start,
     first = min(first, length - 1);
     distance = first - max(to, -1);
   }
-  const Size count = max(-floor_div(-distance, std::abs(step)), 0);
+  Size count = max(-floor_div(-distance, std::abs(step)), 0);
+  if (is_measured) count = node.named({count}).front();
   return node.add(ir::Slice{axis, first, count, ir::always_at_most(count, 1) ? 1 : step}, {input});
 }
 
@@ -89,10 +91,12 @@ Results slice(NodeView& node) {
     listed = leading(rank);
   }
   const ir::Axes axes = resolve_axes(listed, result->rank());
+  const bool is_measured =
+      node.opset() >= 10 && !(ir::known_sizes(*node.input(1)) && ir::known_sizes(*node.input(2)));
   for (size_t i = 0; i < axes.size(); ++i) {
-    result = steps[i].constant()
-                 ? slice_axis(node, result, axes[i], (*starts)[i], (*ends)[i], steps[i].constant_term())
-                 : gather_slice(node, result, axes[i], (*starts)[i], (*ends)[i], steps[i]);
+    result = steps[i].constant() ? slice_axis(node, result, axes[i], (*starts)[i], (*ends)[i],
+                                              steps[i].constant_term(), is_measured)
+                                 : gather_slice(node, result, axes[i], (*starts)[i], (*ends)[i], steps[i]);
   }
   return result;
 }

@@ -35,6 +35,10 @@ class Reducer {
       axes_.push_back(std::ssize(split));
       split.push_back(choose(flags[axis], shape[axis], 1));
     }
+    if (!are_constant(flags)) {
+      split = named_extents(node, split);
+      result_ = named_extents(node, result_);
+    }
     input_ = node.reshape(input_, split);
     if (!node.flag("keepdims", true))
       result_ = without_flagged(node, shape, flags, takes_all ? shape.size() : listed.size());

@@ -60,16 +60,20 @@ Size range_length(NodeView& node, Value* start, Value* limit, Value* delta) {
   const std::optional<Size> step = whole_number(delta);
   if (first && last && step && step->constant()) return max(-floor_div(*first - *last, *step), 0);
 
-  // Floats divide in their own precision, as in other runtimes: in double, 0.3f / 0.1f would make four steps.
+  // Floats divide in their own precision, as ONNX's function does: in double, 0.3f / 0.1f would make four
+  // steps.
   using enum ir::Function;
   const auto real = [&](Value* x) {
     return is_float(x->element()) ? x : node.cast(x, ElementType::kFloat64);
   };
+  const auto wide = [&](Value* x) { return is_float(x->element()) ? x : node.cast(x, ElementType::kInt64); };
   Value* steps =
-      node.apply(kDiv, {node.apply(kSub, {real(node.reshape(limit, {})), real(start)}), real(delta)});
+      node.apply(kDiv, {real(node.apply(kSub, {wide(node.reshape(limit, {})), wide(start)})), real(delta)});
+  Value* is_sound = node.apply(kLess, {node.apply(kAbs, {steps}), node.scalar(0x1p62, steps)});
   Value* length = node.apply(kMax, {node.apply(kCeil, {steps}), node.scalar(0, steps)});
-  length = node.apply(kMin, {length, node.scalar(0x1p62, steps)});
-  return node.extents_in(node.cast(length, ElementType::kInt64), "length").front();
+  length = node.cast(node.apply(kSelect, {is_sound, length, node.scalar(-1, steps)}), ElementType::kInt64);
+  node.require_at_most(0, node.size_in(length, "length"), "its delta is 0, or its bounds are not finite");
+  return node.extents_in(length, "length").front();
 }
 
 Results range(NodeView& node) {

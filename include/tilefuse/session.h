@@ -67,10 +67,11 @@ class Session {
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
   /// Runs into the caller's tensors, which may overlap neither the inputs nor each other, except that an
   /// output of an AdvanceStep may be the very input that it replaces. A paged cache is written in place. Once
-  /// the session has seen the largest shapes, a plan of tuned steps allocates nothing.
+  /// the session has seen the largest shapes, a plan of tuned steps allocates nothing, unless it has control
+  /// flow or sizes that depend on data.
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// The same, and gives the seconds that each of the report's steps took, on the session's first rank.
-  /// A step in a loop has the sum of its turns; If and Loop themselves have 0.
+  /// A step in a loop has the sum of its turns, and If and Loop have only the time between their bodies.
   std::vector<double> profile(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   /// The same, and gives what the queues and threads of the session's ranks did.
   std::vector<TraceSpan> trace(std::span<const Tensor> inputs, std::span<const Tensor> outputs);

@@ -31,6 +31,14 @@ constexpr int64_t kLongestContext = 1 << 17;
                 ir::describe(origins));
 }
 
+// The axis of a table that an op's indices count along.
+std::optional<int64_t> indexed_axis(const ir::Op& op) {
+  if (const auto* gather = op.as<ir::Gather>()) return gather->axis;
+  if (const auto* gather = op.as<ir::GatherElements>()) return gather->axis;
+  if (const auto* gather = op.as<ir::GatherNd>()) return gather->batch_axes;
+  return op.as<ir::Lookup>() ? std::optional(1) : std::nullopt;
+}
+
 class Pager {
  public:
   Pager(const ir::Graph& model, std::optional<ElementType> cache_type)
@@ -96,18 +104,20 @@ class Pager {
   void settle_context() {
     context_ = Probe::longest_accepted(decoder_, kLongestContext);
     for (const Node* node : decoder_.nodes()) {
-      const auto* gather = node->op().as<ir::Gather>();
-      if ((!gather && !node->op().as<ir::Lookup>()) || !formulas_.contains(node->input(1))) continue;
-      const ir::Size rows = inputs_of(*node)[0]->shape()[gather ? gather->axis : 1];
+      const std::optional<int64_t> axis = indexed_axis(node->op());
+      if (!axis || !formulas_.contains(node->input(1))) continue;
+      const ir::Size rows = inputs_of(*node)[0]->shape()[*axis];
       context_ =
           std::min(context_, rows.constant().value_or(kLongestContext) - formulas_[node->input(1)].offset);
     }
     // Far from the ends and from any round number.
     probes_.emplace_back(decoder_, context_ * 3 / 7, 2);
-    Probe& at_end = probes_.emplace_back(decoder_, std::max<int64_t>(context_ - 1, 0), 1);
-    for (const auto& [value, formula] : formulas_) {
-      if (at_end.formula_of(value) != formula)
-        refuse_paging("it treats position {} otherwise than the first few", at_end.past());
+    probes_.emplace_back(decoder_, std::max<int64_t>(context_ - 1, 0), 1);
+    for (Probe& probe : std::span(probes_).last(2)) {
+      for (const auto& [value, formula] : formulas_) {
+        if (probe.formula_of(value) != formula)
+          refuse_paging("it treats position {} otherwise than the first few", probe.past());
+      }
     }
   }
 

@@ -112,12 +112,33 @@ def test_a_loop_whose_state_grows_stops_by_count_or_by_condition(build, turns, s
     assert_gives(model, [np.tile([1, 2], 2**made), 3 * 2 ** np.arange(1, made + 1)])
 
 
-def test_a_loop_without_a_condition_ignores_its_bodys(build):
-    nodes = """a, b = Loop<body = g (i, going, u, v) => (never, v1, w) {
-        never = Not(going)  v1 = Identity(v)  w = Add(u, v)
-    }>(ten, , x, x)"""
-    model = build(nodes, {"x": np.int64([1]), "ten": np.array(10)}, "x", "a b")
+def test_a_loop_without_inputs_for_them_stops_by_its_bodys_condition(build):
+    nodes = """a, b = Loop<body = g (i, going, u, v) => (again, v1, w) {
+        v1 = Identity(v)  w = Add(u, v)  again = Less(w, hundred)
+    }>("", "", x, x)"""
+    model = build(nodes, {"x": np.int64([1]), "hundred": np.array(100)}, "x", "a b")
     assert_gives(model, [[89], [144]])
+
+
+def test_a_branch_may_need_what_only_later_turns_have(build):
+    nodes = """y = Loop<body = g (i, c, seen) => (c1, more) {
+        c1 = Identity(c)  is_later = Greater(i, zero)
+        last = If<then_branch = a () => (p) { s = Slice(seen, minus, far)  t = Squeeze(s, first)  p = Add(t, x) },
+                  else_branch = b () => (q) { q = Identity(x) }>(is_later)
+        more = Concat<axis = 0>(seen, last)
+    }>(three, , none)"""
+    integers = {"zero": 0, "three": 3, "minus": [-1], "far": [99], "first": [0]}
+    tensors = {"x": np.float32([2]), "none": np.float32([])} | {k: np.array(v) for k, v in integers.items()}
+    assert_gives(build(nodes, tensors), [[2, 4, 6]])
+
+
+def test_a_weight_that_is_transposed_outside_a_loop_is_still_one_inside(build, random):
+    nodes = """t = Transpose(w)
+        y = Loop<body = g (i, c, v) => (c1, p) { c1 = Identity(c)  p = MatMul(v, t) }>(two, , x)"""
+    x, w = normal(random, (1, 64)), normal(random, (64, 64)) / 8
+    model = build(nodes, {"x": x, "w": w, "two": np.array(2)})
+    assert_gives(model, [x @ w.T @ w.T])
+    assert model.inspect("--quantize", "int8")["weight_bytes"] < w.nbytes / 3
 
 
 def test_bodies_nest_and_read_from_any_level(build):

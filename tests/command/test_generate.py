@@ -380,3 +380,28 @@ def test_a_bad_prompt_ends_every_rank(build, launcher):
 def test_a_sharded_plan_needs_its_number_of_ranks(build, refusal):
     LLAMA.build(build).compile("--paged-kv", "--tensor-parallel", 2)
     assert "ranks" in refusal("--prompt", "1,2", "--ranks", 3)
+
+
+def test_a_later_tokens_nan_does_not_reach_an_earlier_one(build, tilefuse):
+    decoder = Decoder(attention_gain=0.2, rotation=None, windows=(0, 4))
+    places = decoder.weights["places"].copy()
+    places[45] = np.nan
+    decoder.build(build, tensors={"places": places}).compile("--paged-kv")
+    prompt = decoder.greedy([5], 20) * 2
+    for drafts in 0, 8:
+        words = ["generate", "model.plan", *prompt_flags([prompt]), "--json", "--speculate", drafts]
+        (sequence,) = json.loads(tilefuse(*words, status=1).stdout)["sequences"]
+        assert sequence == {"tokens": decoder.greedy(prompt, 6), "finish": "invalid_logits"}
+
+
+def test_the_embedding_limits_the_tokens_even_through_a_cast(build, refusal):
+    edit = "Gather(embedding, input_ids)", "Gather(embedding, narrow)  narrow = Cast<to = 6>(input_ids)"
+    LLAMA.build(build, edit, tensors={"embedding": LLAMA.weights["embedding"][:50]}).compile("--paged-kv")
+    assert "from 0 to 49" in refusal("--prompt", 50)
+
+
+def test_a_table_that_gather_nd_reads_limits_the_context(build, refusal):
+    edit = "Gather(places, positions)", "GatherND(places, column)  column = Unsqueeze(positions, innermost)"
+    decoder = Decoder(rotation=None, context=20)
+    decoder.build(build, edit, tensors={"innermost": np.int64([2])}).compile("--paged-kv")
+    assert "20 positions" in refusal("--prompt", "1,2", "--max-new-tokens", 19)

@@ -221,3 +221,10 @@ def test_a_size_that_the_model_fixes(edited):
 def test_flags(tilefuse, flags, status, words):
     result = tilefuse("compile", EXPORTS / "llama.onnx", "-o", "model.plan", *flags.split(), status=status)
     assert words in result.stderr
+
+
+def test_positions_that_differ_only_in_the_middle(edited):
+    moved = """is_past = Greater(position_ids, low)  is_before = Less(position_ids, high)
+        is_inside = And(is_past, is_before)  counted = Where(is_inside, zero, position_ids)"""
+    tensors = {"low": np.int64(9), "high": np.int64(590)}
+    assert "otherwise than the first" in edited(("counted = Identity(position_ids)", moved), tensors=tensors)

@@ -103,3 +103,23 @@ def test_the_known_parts_of_a_shape_stay_known(build, x):
     assert_close(model.run_plan(), np.broadcast_to(x, (5, *SHAPE)))
     assert "negative" in model.refusal(n=np.array([-5]))
     assert "too large" in model.refusal(n=np.array([2**62]))
+
+
+def test_a_range_of_large_integers_is_exact(build):
+    model = build(
+        "y = Range(x, limit, delta)",
+        {"x": np.array(2**60), "limit": np.array(2**60 + 7), "delta": np.array(3)},
+        "x limit delta",
+    )
+    assert model.run().tolist() == [2**60, 2**60 + 3, 2**60 + 6]
+    assert "delta is 0" in model.refusal(delta=np.array(0))
+
+
+def test_formulas_stay_short_along_a_chain(build, random):
+    slices = " ".join(f"s{i + 1} = Slice(s{i}, start, end)" for i in range(8))
+    x = normal(random, (20, 2, 3, 4))
+    tensors = {"s0": x, "start": np.array([1]), "end": np.array([-1]), "axes": np.array([3, 1])}
+    model = build(
+        f"{slices}  y = ReduceSum(s8, axes)", tensors, " ".join(tensors), shapes={"s0": list("abcd")}
+    )
+    assert_close(model.run(), x[8:-8].sum((1, 3), keepdims=True))

@@ -219,17 +219,35 @@ class PagedAttentionKernel final : public TiledKernel {
     }
     weigh(table, run, {first, padded(keys.end - first)}, scores, partials);
 
-    for_each_block(table, run, keys, [&](ir::PageTable::Slot slot, Range piece) {
-      const Matrix block = readable(pooled(kValuePool, run.head, slot), piece.size, width_, width_, scratch);
-      const int64_t later = piece.begin + kKeyChunk;
-      const std::byte* next = later < run.seen.end
-                                  ? pooled(kKeyPool, run.head, table.slot_of(run.sequence, later)).data
-                                  : block.data;
-      simd().multiply_cached({queries, partials.width / kPanel, piece.size, scores + (piece.begin - first),
-                              kScoreStride, block, partials.data, partials.stride(),
-                              /*continues=*/piece.begin > keys.begin, next});
+    for (int64_t query = 0; query < queries; ++query) std::fill_n(partials.sums(query), partials.width, 0.0F);
+    for_each_audience(run, keys, [&](Positions shared, Range tokens) {
+      const int64_t query = tokens.begin * members_;
+      for_each_block(table, run, shared, [&](ir::PageTable::Slot slot, Range piece) {
+        const Matrix block =
+            readable(pooled(kValuePool, run.head, slot), piece.size, width_, width_, scratch);
+        const int64_t later = piece.begin + kKeyChunk;
+        const std::byte* next = later < run.seen.end
+                                    ? pooled(kKeyPool, run.head, table.slot_of(run.sequence, later)).data
+                                    : block.data;
+        simd().multiply_cached({tokens.size * members_, partials.width / kPanel, piece.size,
+                                scores + query * kScoreStride + (piece.begin - first), kScoreStride, block,
+                                partials.sums(query), partials.stride(), /*continues=*/true, next});
+      });
     });
     return partials;
+  }
+
+  // Calls `visit(positions, tokens)` with the run's tokens that see those positions. A weight of 0 would not
+  // keep a NaN from the others.
+  void for_each_audience(const Run& run, Positions keys, const auto& visit) const {
+    const int64_t count = run.tokens.size;
+    const int64_t first_end = run.seen.end - count + 1;
+    for (int64_t position = keys.begin; position < keys.end;) {
+      const int64_t first = std::max<int64_t>(position + 1 - first_end, 0);
+      const int64_t end = op_.window > 0 ? std::min(count, position + 1 - first_end + op_.window) : count;
+      const int64_t next = end - first == count ? std::min(keys.end, first_end) : position + 1;
+      visit(Positions{std::exchange(position, next), next}, Range{first, end - first});
+    }
   }
 
   // Turns scores into weights, which are 0 for what a token does not see.
