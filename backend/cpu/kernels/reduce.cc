@@ -1,5 +1,5 @@
-// A float reduction along one axis, such as mean pooling. The results lie in the lanes, and the
-// reduced axis runs down the rows of a block.
+// A float reduction, such as mean pooling. The results lie in the lanes, and the reduced axes run down the
+// rows of a block.
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/tiling.h"
 #include "ir/ops/reductions.h"
@@ -25,6 +25,7 @@ class ReduceKernel final : public TiledKernel {
   void run(const Tile& tile) const override {
     const Grid::Cell cell = grid_[tile.index];
     const int64_t width = padded(cell.columns.size);
+    const int64_t length = group_.shape.back();
     float* partial = tile.scratch;
     float* block = partial + kBlockFloats;
     const auto fold_in = [&](const float* rows, int64_t count) {
@@ -33,16 +34,19 @@ class ReduceKernel final : public TiledKernel {
 
     for (int64_t row = 0; row < cell.rows.size; ++row) {
       Matrix input = matrix_at(views_[1], cell).at(row, 0);
-      input.row_stride = stride_;
+      input.row_stride = group_.strides.back();
       std::fill_n(partial, kBlockRows * width, identity_);
-      for (int64_t done = 0; done < length_; done += kBlockRows) {
-        const int64_t count = std::min(kBlockRows, length_ - done);
-        simd().load(input.at(done, 0), count, cell.columns.size, block, width);
-        fold_in(block, count);
-      }
+      ir::for_each_index(group_.shape.first(group_.rank() - 1), [&](const ir::Extents& outer) {
+        const Matrix members = input.moved(group_.offset_of(outer));
+        for (int64_t done = 0; done < length; done += kBlockRows) {
+          const int64_t count = std::min(kBlockRows, length - done);
+          simd().load(members.at(done, 0), count, cell.columns.size, block, width);
+          fold_in(block, count);
+        }
+      });
       for (int64_t half = kBlockRows / 2; half > 0; half /= 2) fold_in(partial + half * width, half);
       if (op_.reduction == ir::Reduction::kMean) {
-        for (float& sum : std::span(partial, width)) sum /= static_cast<float>(length_);
+        for (float& sum : std::span(partial, width)) sum /= static_cast<float>(group_.count());
       }
       simd().store(partial, width, 1, cell.columns.size, matrix_at(views_[0], cell).at(row, 0));
     }
@@ -50,10 +54,13 @@ class ReduceKernel final : public TiledKernel {
 
  private:
   Work divide(const ir::Evaluation& tensors) override {
-    const int64_t axis = op_.axes.front();
-    length_ = tensors.inputs[0].shape[axis];
-    stride_ = tensors.inputs[0].strides[axis];
-    views_ = {tensors.output(), tensors.inputs[0].narrowed(axis, 0, 1)};
+    views_ = {tensors.output(), tensors.inputs[0]};
+    views_[1].shape = views_[0].shape;
+    group_ = tensors.inputs[0];
+    for (int64_t axis = 0; axis < std::ssize(group_.shape); ++axis) {
+      if (!std::ranges::contains(op_.axes, axis)) group_.shape[axis] = 1;
+    }
+    ir::coalesce_axes({&group_, 1}, 0, 1);
     ir::coalesce_axes(views_, 0, 2);
     const ir::Extents& shape = views_[0].shape;
     grid_ = {shape.first(shape.size() - 2), {shape[shape.size() - 2], 1}, {shape.back(), kBlockColumns}};
@@ -63,9 +70,8 @@ class ReduceKernel final : public TiledKernel {
   const ir::Reduce& op_;
   Loop combine_;
   float identity_;
-  std::array<ir::TensorView, 2> views_;  // The output, and the input's first slice along the axis.
-  int64_t length_ = 0;
-  int64_t stride_ = 0;
+  std::array<ir::TensorView, 2> views_;  // The output, and the input's first slice along the axes.
+  ir::TensorView group_;                 // The elements that make up the first result.
   Grid grid_;
 };
 
@@ -73,8 +79,7 @@ class ReduceKernel final : public TiledKernel {
 
 KernelPointer make_reduce(const KernelContext& context) {
   const auto* op = context.step.op.as<ir::Reduce>();
-  if (!op || op->axes.size() != 1 ||
-      !ir::is_float32_or_half(context.plan.values[context.step.inputs[0]].type.element)) {
+  if (!op || !ir::is_float32_or_half(context.plan.values[context.step.inputs[0]].type.element)) {
     return nullptr;
   }
   return std::make_unique<ReduceKernel>(context, *op);
