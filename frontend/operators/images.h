@@ -1,0 +1,51 @@
+// What the operators on tensors of [batch, channels, spatial axes...] have in common.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "frontend/operators/registry.h"
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::frontend {
+
+inline constexpr int64_t kChannelAxis = 1;
+inline constexpr int64_t kFirstSpatialAxis = 2;
+
+// The first input, which must have at least `least_rank` axes.
+inline ir::Value* image_input(NodeView& node, size_t least_rank = kFirstSpatialAxis + 1) {
+  ir::Value* image = node.input(0);
+  if (image->rank() < least_rank)
+    fail(ErrorKind::kInvalidModel, "it needs at least {} axes, not {}", least_rank, image->type());
+  return image;
+}
+
+inline ir::Shape spatial_shape(const ir::Value* image) {
+  return {image->shape().begin() + kFirstSpatialAxis, image->shape().end()};
+}
+
+inline ir::Shape joined(ir::Shape front, const ir::Shape& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
+// The image's batch and channels, with other spatial axes.
+inline ir::Shape with_spatial(const ir::Value* image, const ir::Shape& spatial) {
+  return joined({image->shape()[0], image->shape()[kChannelAxis]}, spatial);
+}
+
+// A scalar.
+inline ir::Value* size_as(NodeView& node, const ir::Size& size, ElementType type) {
+  return node.cast(node.sizes({}, {size}), type);
+}
+
+// What the word in a string attribute stands for.
+template <class T>
+T choice(NodeView& node, std::string_view name, const char* fallback, const std::map<std::string, T>& known) {
+  const std::string word = node.optional_attribute<std::string>(name).value_or(fallback);
+  if (!known.contains(word)) fail(ErrorKind::kInvalidModel, "its {} cannot be {}", name, quote(word));
+  return known.at(word);
+}
+
+}  // namespace tilefuse::frontend
