@@ -9,7 +9,11 @@ add_library(tilefuse_frontend STATIC
   operators/blocks.cc
   operators/control.cc
   operators/elementwise.cc
+  operators/grids.cc
   operators/heads.cc
+  operators/images.cc
+  operators/pooling.cc
+  operators/resize.cc
   operators/indexing.cc
   operators/linear.cc
   operators/quantized.cc

@@ -31,7 +31,9 @@ add_library(tilefuse_ir STATIC
   ops/quantized.cc
   ops/reductions.cc
   ops/registry.cc
+  ops/roi_align.cc
   ops/rotary.cc
+  ops/spatial.cc
   ops/views.cc
 )
 target_link_libraries(tilefuse_ir PUBLIC tilefuse_support)

@@ -33,10 +33,11 @@ add_library(tilefuse_cpu STATIC
   kernels/rotary.cc
   kernels/rows.cc
   kernels/selection.cc
+  kernels/spatial.cc
 )
 target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE hwy::hwy TBB::tbb)
 # Only for the pragma that has a loop vectorized: no OpenMP runtime is used.
-set_source_files_properties(collectives/combine.cc kernels/rotary.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
+set_source_files_properties(collectives/combine.cc kernels/rotary.cc kernels/spatial.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)
 # Prefetching for a write. x86-64 processors that lack the instruction treat it as a no-op.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(tilefuse_cpu PRIVATE -mprfchw)

@@ -2,6 +2,11 @@
 
 namespace tilefuse::frontend {
 
+OperatorTable grid_operators();
+OperatorTable image_operators();
+OperatorTable pooling_operators();
+OperatorTable resize_operators();
+
 OperatorImporter in_float32(OperatorImporter importer) {
   return [importer = std::move(importer)](NodeView& node) {
     const std::optional<ElementType> half = node.widen_half_inputs();
@@ -14,8 +19,9 @@ const OperatorImporter* find_operator(std::string_view name) {
   static const OperatorTable table = [] {
     OperatorTable all;
     for (const auto group :
-         {attention_operators, control_operators, elementwise_operators, indexing_operators, linear_operators,
-          quantized_operators, reduction_operators, shape_operators, tilefuse_operators, vendor_operators}) {
+         {attention_operators, control_operators, elementwise_operators, grid_operators, image_operators,
+          pooling_operators, resize_operators, indexing_operators, linear_operators, quantized_operators,
+          reduction_operators, shape_operators, tilefuse_operators, vendor_operators}) {
       all.merge(group());
     }
     return all;

@@ -10,7 +10,9 @@
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/roi_align.h"
 #include "ir/ops/rotary.h"
+#include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -44,8 +46,8 @@ constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 constexpr auto kEntries =
     kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Copy, CumulativeSum,
                Dequantize, Elementwise, Gather, GatherElements, GatherNd, If, Iota, Lookup, Loop, Map, MatMul,
-               MatMulAllReduce, Measure, Normalize, PagedAttention, Reduce, Reinterpret, Reshape, Rotary,
-               ScatterNd, Sizes, Slice, Softmax, Transpose>;
+               MatMulAllReduce, Measure, Normalize, Pad, PagedAttention, Pool, Reduce, Reinterpret, Reshape,
+               Resize, RoiAlign, Rotary, ScatterNd, Sizes, Slice, Softmax, Transpose>;
 
 }  // namespace
 
