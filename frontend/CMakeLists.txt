@@ -8,6 +8,7 @@ add_library(tilefuse_frontend STATIC
   operators/axes.cc
   operators/blocks.cc
   operators/control.cc
+  operators/convolution.cc
   operators/elementwise.cc
   operators/grids.cc
   operators/heads.cc

@@ -22,6 +22,7 @@ add_library(tilefuse_ir STATIC
   ops/attention.cc
   ops/collective.cc
   ops/control.cc
+  ops/convolution.cc
   ops/decoding.cc
   ops/elementwise.cc
   ops/generators.cc

@@ -3,6 +3,7 @@ add_library(tilefuse_passes STATIC
   fuse_activations.cc
   fuse_all_reduce.cc
   fuse_attention.cc
+  fuse_convolution.cc
   fuse_dequantize.cc
   fuse_elementwise.cc
   fuse_normalization.cc

@@ -1,5 +1,6 @@
 // Each elementwise node swallows the nodes that feed only it, one at a time. Swallowing another
-// elementwise node gives a Map; swallowing a matmul, a norm or an all-reduce makes its epilogue longer.
+// elementwise node gives a Map; swallowing a matmul, a convolution, a norm or an all-reduce makes its
+// epilogue longer.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,6 +9,7 @@
 #include <unordered_set>
 
 #include "ir/ops/collective.h"
+#include "ir/ops/convolution.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
@@ -49,6 +51,7 @@ std::optional<Fusible> as_host(const Node& node) {
   const auto first_side = node.inputs().begin() + op->operand_count();
   ElementType own_type = node.input(0)->element();
   if constexpr (std::is_same_v<T, ir::MatMul>) own_type = op->product_type(own_type);
+  if constexpr (std::is_same_v<T, ir::Conv>) own_type = node.input(1)->element();
   return Fusible{{node.inputs().begin(), first_side},
                  own_type,
                  {first_side, node.inputs().end()},
@@ -67,9 +70,11 @@ std::optional<Fusible> as_fusible(const Node* node) {
                    .program = std::move(*program),
                    .with_program = [](Program whole) { return ir::Map{std::move(whole)}; }};
   }
-  return as_host<ir::MatMul>(*node).or_else([&] { return as_host<ir::Normalize>(*node); }).or_else([&] {
-    return as_host<ir::AllReduce>(*node);
-  });
+  for (const auto view :
+       {as_host<ir::MatMul>, as_host<ir::Conv>, as_host<ir::Normalize>, as_host<ir::AllReduce>}) {
+    if (std::optional<Fusible> host = view(*node)) return host;
+  }
+  return std::nullopt;
 }
 
 bool is_elementwise(const Node* node) {
@@ -156,6 +161,8 @@ std::optional<Candidate> consider(const Value* link, Node* consumer) {
     candidate.obstacle =
         fmt::format("broadcasting {} to {} would repeat its work", ir::format_shape(link->shape()),
                     ir::format_shape(consumer->output()->shape()));
+  } else if (link->producer_as<ir::Conv>() && link->rank() != consumer->output()->rank()) {
+    candidate.obstacle = "broadcasting would add axes to a convolution";
   } else if (waits_for_later_collective(*link->producer(), reader->sides)) {
     candidate.obstacle = "it needs a later collective, and their order is fixed";
   } else if (!program.fits_float_lanes() || !producer->sums_in_lanes()) {

@@ -21,6 +21,9 @@ bool merge_common_nodes(ir::Graph& graph, ir::Remarks& remarks);
 bool fuse_dequantize(ir::Graph& graph, ir::Remarks& remarks);
 // The same, but only where both were one ONNX operator.
 bool rejoin_quantized_operators(ir::Graph& graph, ir::Remarks& remarks);
+// Moves a constant scale and shift for each channel, such as a batch norm, into a convolution's weight and
+// bias.
+bool fold_into_convolutions(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.
 bool fuse_activations(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises LayerNorm and RMSNorm where they are spelled out.
@@ -37,6 +40,8 @@ bool group_heads(ir::Graph& graph, ir::Remarks& remarks);
 bool merge_projections(ir::Graph& graph, ir::Remarks& remarks);
 // Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
 bool fuse_elementwise(ir::Graph& graph, ir::Remarks& remarks);
+// Has convolutions apply a cheap function of their input as they read it, where no epilogue could take it.
+bool fuse_prologues(ir::Graph& graph, ir::Remarks& remarks);
 
 // Moves an all-reduce above a reshape that parts it from its matmul.
 bool hoist_all_reduce(ir::Graph& graph, ir::Remarks& remarks);

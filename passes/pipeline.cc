@@ -36,6 +36,7 @@ void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remar
   run({tie_embeddings});
 
   // From the most specific to the most general: a Map would hide the patterns from the others.
+  if (options.fuse) run({fold_into_convolutions, fold_constants});
   if (options.fuse) run({fuse_activations, fuse_normalization, fuse_rotary});
   if (options.fuse || options.pages_cache) run({fuse_attention});
   if (options.pages_cache) {
@@ -54,6 +55,7 @@ void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remar
   run({hoist_all_reduce});
   run({merge_projections});
   run({fuse_elementwise, fold_constants, simplify});
+  run({fuse_prologues});
   run({fuse_all_reduce});
 }
 

@@ -1,5 +1,5 @@
 # The only code that is compiled once for each instruction set. It needs nothing but Highway.
-add_library(tilefuse_simd STATIC simd/cached.cc simd/decode.cc simd/integer.cc simd/primitives.cc)
+add_library(tilefuse_simd STATIC simd/cached.cc simd/decode.cc simd/gathered.cc simd/integer.cc simd/primitives.cc)
 target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
@@ -17,6 +17,7 @@ add_library(tilefuse_cpu STATIC
   queue.cc
   tiling.cc
   vector_program.cc
+  windows.cc
   workers.cc
   collectives/all_gather.cc
   collectives/all_reduce.cc
@@ -24,6 +25,7 @@ add_library(tilefuse_cpu STATIC
   collectives/combine.cc
   collectives/peers.cc
   kernels/attention.cc
+  kernels/convolution.cc
   kernels/dequantize.cc
   kernels/map.cc
   kernels/matmul.cc

@@ -66,6 +66,7 @@ std::string_view Device::preferred_layout(const ir::Op& op, std::span<const ir::
     const ir::MatMul& matmul = *op.as<ir::MatMul>();
     return layout_in(matmul.b, [&](auto all) { return matmul.right(all); });
   }
+  if (operand == 1 && is_conv_in_panels(op, inputs)) return kPanelLayout;
   if (is_tuned_lookup(op)) {
     const ir::Lookup& lookup = *op.as<ir::Lookup>();
     return layout_in(lookup.encoding, [&](auto all) { return lookup.table(all); });

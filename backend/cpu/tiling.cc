@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <numeric>
+
 namespace tilefuse::cpu {
 namespace {
 
@@ -30,6 +32,26 @@ Grid::Cell Grid::operator[](int64_t index) const {
   const int64_t across = columns.count();
   const int64_t down = rows.count();
   return {ir::index_at(batch, index / across / down), rows[index / across % down], columns[index % across]};
+}
+
+Grid arrange_for_streaming(std::span<ir::TensorView> views) {
+  const ir::Extents strides = views.front().strides;
+  ir::Extents order = ir::Extents::zeros(strides.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int64_t axis) { return std::pair(-strides[axis], axis); });
+  for (ir::TensorView& view : views) view = view.transposed(order);
+  ir::coalesce_axes(views, 0, 2);
+
+  const ir::Extents& shape = views.front().shape;
+  const size_t row_axis = shape.size() - 2;
+  const auto is_transposed = [&](const ir::TensorView& view) {
+    return view.strides[row_axis] == 1 && view.strides.back() > 1;
+  };
+  if (shape[row_axis] < kPanel || std::ranges::none_of(views, is_transposed))
+    return Grid::for_streaming(shape, /*keep_rows_whole=*/false);
+  // Tiles that are nearly square use whole cache lines on both sides.
+  return {shape.first(row_axis), Partition::even(shape[row_axis], 8 * kPanel, kPanel),
+          Partition::even(shape.back(), 4 * kPanel, kPanel)};
 }
 
 Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {

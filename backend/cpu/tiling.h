@@ -53,6 +53,10 @@ struct Grid {
   Cell operator[](int64_t index) const;
 };
 
+// For a step that streams through views of one shape: puts their axes in the order in which the first lies in
+// memory, joins those that it can, and gives the tiles.
+Grid arrange_for_streaming(std::span<ir::TensorView> views);
+
 // The last two axes of `view` at one index of the others.
 Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch);
 inline Matrix matrix_at(const ir::TensorView& view, const Grid::Cell& cell) {

@@ -1,15 +1,75 @@
 #include "backend/schedule/axis_order.h"
 
+#include <algorithm>
+
+#include "ir/ops/convolution.h"
+#include "ir/ops/elementwise.h"
+#include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
 
 namespace tilefuse::schedule {
+namespace {
 
-// A result that is only transposed is written in its transposed order, so that what follows finds it
-// dense. The last axis has to stay, since kernels store whole vectors along it.
-ir::Axes choose_axis_order(const ir::Value& result, const Placement& /*placement*/) {
+// [batch, spatial..., channels], which is how a convolution reads and writes best.
+ir::Axes channels_last(size_t rank) {
+  ir::Axes order = ir::all_axes(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
+
+// Whether the op is as fast in any order of axes, as long as its inputs and its result agree on one.
+bool follows_its_inputs(const ir::Op& op) {
+  constexpr std::array<std::string_view, 6> kNames{
+      ir::Elementwise::kName, ir::Map::kName, ir::Concat::kName, "Pad", "Pool", "Resize"};
+  return std::ranges::contains(kNames, op.name());
+}
+
+bool prefers_channels_last(const ir::Value& result, const Placement& placement) {
+  if (result.rank() < 3 || result.shape()[1] == 1 || ir::is_sub_byte(result.element())) return false;
+  const ir::Node& node = *result.producer();
+  if (node.op().as<ir::Conv>()) return true;
+  if (!follows_its_inputs(node.op())) return false;
+
+  // A transposed matrix has its channels last too, which matters only if it is on its way to a convolution.
+  const bool is_convolved = std::ranges::any_of(
+      result.uses(), [](const ir::Use& use) { return use.operand == 0 && use.node->op().as<ir::Conv>(); });
+  return std::ranges::any_of(node.inputs(), [&](const ir::Value* input) {
+    const auto& [owner, layout] = placement.places.at(input);
+    if (input->rank() != result.rank() || layout.strides[1] != 1 || input->shape()[1] == 1 ||
+        ir::product(std::span(input->shape()).subspan(2)) == 1)
+      return false;
+    const auto order = placement.axis_orders.find(owner);
+    return is_convolved || (order != placement.axis_orders.end() && owner->rank() >= 3 &&
+                            order->second == channels_last(owner->rank()));
+  });
+}
+
+// Whether a reshape or an output would need a copy of the value, if it lay like this.
+bool needs_copy(const ir::Value& value, const ir::Layout& layout) {
+  if (value.is_graph_output() && !layout.is_dense(value.shape())) return true;
+  return std::ranges::any_of(value.uses(), [&](const ir::Use& use) {
+    if (!use.node->op().is_view()) return false;
+    const std::optional<ir::Layout> view = use.node->op().view(value.type(), layout);
+    return !view || needs_copy(*use.node->output(), *view);
+  });
+}
+
+}  // namespace
+
+ir::Axes choose_axis_order(const ir::Value& result, const Placement& placement) {
+  const ir::Axes row_major = ir::all_axes(result.rank());
+  if (prefers_channels_last(result, placement)) {
+    const auto is_copied = [&](const ir::Axes& order) {
+      return needs_copy(result, ir::Layout::in_order(result.shape(), order));
+    };
+    const ir::Axes order = channels_last(result.rank());
+    return is_copied(order) && !is_copied(row_major) ? row_major : order;
+  }
+
+  // A result that is only transposed is written in its transposed order, so that what follows finds it
+  // dense. The last axis has to stay, since kernels store whole vectors along it.
   const ir::Node* reader = result.sole_consumer();
   const auto* transpose = reader ? reader->op().as<ir::Transpose>() : nullptr;
-  const ir::Axes row_major = ir::all_axes(result.rank());
   return transpose && !row_major.empty() && transpose->permutation.back() == row_major.back()
              ? transpose->permutation
              : row_major;

@@ -19,7 +19,7 @@ const OperatorImporter* find_operator(std::string_view name) {
   static const OperatorTable table = [] {
     OperatorTable all;
     for (const auto group :
-         {attention_operators, control_operators, elementwise_operators, grid_operators, image_operators,
+         {attention_operators, control_operators, convolution_operators, elementwise_operators, grid_operators, image_operators,
           pooling_operators, resize_operators, indexing_operators, linear_operators, quantized_operators,
           reduction_operators, shape_operators, tilefuse_operators, vendor_operators}) {
       all.merge(group());

@@ -31,6 +31,7 @@ ir::Value* multiply(NodeView& node, ir::Value* a, ir::Value* b, const ir::MatMul
 // One for each file in this folder.
 OperatorTable attention_operators();
 OperatorTable control_operators();
+OperatorTable convolution_operators();
 OperatorTable elementwise_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();

@@ -2,6 +2,7 @@
 #include "ir/ops/attention.h"
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
+#include "ir/ops/convolution.h"
 #include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
@@ -44,7 +45,7 @@ template <class... Ops>
 constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
-    kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Copy, CumulativeSum,
+    kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Conv, Copy, CumulativeSum,
                Dequantize, Elementwise, Gather, GatherElements, GatherNd, If, Iota, Lookup, Loop, Map, MatMul,
                MatMulAllReduce, Measure, Normalize, Pad, PagedAttention, Pool, Reduce, Reinterpret, Reshape,
                Resize, RoiAlign, Rotary, ScatterNd, Sizes, Slice, Softmax, Transpose>;

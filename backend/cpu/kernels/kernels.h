@@ -11,6 +11,7 @@ namespace tilefuse::cpu {
 using KernelPointer = std::unique_ptr<TiledKernel>;
 
 KernelPointer make_attention(const KernelContext& context);
+KernelPointer make_conv(const KernelContext& context);
 KernelPointer make_copy(const KernelContext& context);
 KernelPointer make_dequantize(const KernelContext& context);
 KernelPointer make_gather(const KernelContext& context);
@@ -37,5 +38,7 @@ KernelPointer make_program_kernel(const KernelContext& context, const ir::Progra
 // Whether make_matmul or make_lookup takes this op, and so can read its weight in panels.
 bool is_tuned_lookup(const ir::Op& op);
 bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs);
+// Whether make_conv takes this op, and can read its weight in panels.
+bool is_conv_in_panels(const ir::Op& op, std::span<const ir::Type> inputs);
 
 }  // namespace tilefuse::cpu

@@ -22,8 +22,7 @@ class MapKernel final : public TiledKernel {
     views_[0] = tensors.output();
     for (size_t i = 1; i < views_.size(); ++i)
       views_[i] = tensors.inputs[i - 1].broadcast_to(views_[0].shape);
-    ir::coalesce_axes(views_, 0, 2);
-    grid_ = Grid::for_streaming(views_[0].shape, /*keep_rows_whole=*/false);
+    grid_ = arrange_for_streaming(views_);
     return {.tiles = {grid_.count()}, .scratch_floats = program_.scratch_floats()};
   }
 

@@ -25,12 +25,12 @@ class CopyKernel final : public TiledKernel {
                             {matrix.row_stride, matrix.column_stride},
                             matrix.data};
     };
-    ir::copy_elements(rectangle(part.views[0]), rectangle(part.views[1]));
+    ir::copy_elements(rectangle(part.views[1]), rectangle(part.views[0]));
   }
 
  private:
   struct Part {
-    std::array<ir::TensorView, 2> views;  // From and to.
+    std::array<ir::TensorView, 2> views;  // To and from.
     Grid grid;
     int64_t end_tile = 0;
   };
@@ -40,14 +40,13 @@ class CopyKernel final : public TiledKernel {
     int64_t start = 0;
     for (size_t i = 0; i < parts_.size(); ++i) {
       Part& part = parts_[i];
-      part.views = {tensors.inputs[i], tensors.output()};
+      part.views = {tensors.output(), tensors.inputs[i]};
       if (concat_axis_) {
         const int64_t length = tensors.inputs[i].shape[*concat_axis_];
-        part.views[1] =
+        part.views[0] =
             tensors.output().narrowed(*concat_axis_, std::exchange(start, start + length), length);
       }
-      ir::coalesce_axes(part.views, 0, 2);
-      part.grid = Grid::for_streaming(part.views[0].shape, /*keep_rows_whole=*/false);
+      part.grid = arrange_for_streaming(part.views);
       part.end_tile = tiles += part.grid.count();
     }
     return {.tiles = {tiles}};

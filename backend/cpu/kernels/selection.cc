@@ -26,7 +26,7 @@ class PlainKernel final : public TiledKernel {
 KernelPointer make_tuned_kernel(const KernelContext& context) {
   // Tiles could meet in the middle of a byte.
   if (ir::is_sub_byte(context.plan.values[context.step.outputs.front()].type.element)) return nullptr;
-  for (const auto make : {make_matmul, make_attention, make_paged_attention, make_rotary, make_normalize,
+  for (const auto make : {make_matmul, make_conv, make_attention, make_paged_attention, make_rotary, make_normalize,
                           make_softmax, make_reduce, make_pool, make_resize, make_pad, make_map,
                           make_dequantize, make_lookup, make_gather, make_copy}) {
     if (KernelPointer kernel = make(context)) return kernel;

@@ -1,4 +1,4 @@
-// The primitives that cached.cc, decode.cc and integer.cc define for each instruction set.
+// The primitives that cached.cc, decode.cc, gathered.cc and integer.cc define for each instruction set.
 #if defined(TILEFUSE_SIMD_ENTRIES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_ENTRIES_INL_H
 #undef TILEFUSE_SIMD_ENTRIES_INL_H
@@ -14,6 +14,8 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
 void multiply_cached(const CachedProduct& product);
+void multiply_gathered(const GatheredProduct& product);
+void multiply_depthwise(const GatheredProduct& product);
 
 void pack_quads(const float* numbers, int64_t depth, ElementType codes, uint32_t* to);
 void unpack_quads(const PackedCodes& codes, int64_t depth, float* to);

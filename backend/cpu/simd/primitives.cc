@@ -37,6 +37,8 @@ constexpr std::string_view kName = HWY_TARGET == HWY_AVX3_DL          ? "avx512v
 constexpr Primitives kPrimitives{kName,
                                  multiply,
                                  multiply_cached,
+                                 multiply_gathered,
+                                 multiply_depthwise,
                                  load,
                                  store,
                                  find_loop,

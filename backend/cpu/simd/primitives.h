@@ -86,6 +86,30 @@ struct CachedProduct {
   const std::byte* next;  // As much as b is fetched from here into the cache along the way.
 };
 
+// Consecutive terms of a GatheredProduct: where they start in each row of a, and in each panel of b.
+struct Segment {
+  int64_t a_offset;
+  int64_t b_offset;
+  int64_t depth;
+};
+
+// c = a · b, or c += a · b, where the rows of a start anywhere and may overlap, as a convolution's windows
+// do. Each element is one running sum over all the segments, so its bits do not depend on where they are cut.
+struct GatheredProduct {
+  const float* a;
+  std::span<const int64_t> rows;  // Offsets into a.
+  std::span<const Segment> segments;
+  int64_t panels;
+  const float* b;  // [panels][depth][kPanel]
+  int64_t b_stride;
+  float* c;  // [rows][panels * kPanel]
+  int64_t c_stride;
+  bool accumulate;
+  // Weights to fetch into the cache along the way: `next_floats` of each panel, which lie as those of b do.
+  const float* next;
+  int64_t next_floats;
+};
+
 // An operand of a Loop. A row stride of 0 repeats one row; a column mask of 0 repeats one panel.
 struct Lanes {
   static constexpr int64_t kAllColumns = -1;
@@ -106,6 +130,9 @@ struct Primitives {
 
   void (*multiply)(const Product& product);
   void (*multiply_cached)(const CachedProduct& product);
+  void (*multiply_gathered)(const GatheredProduct& product);
+  // The same where each column has its own lane of a, and each segment is one term.
+  void (*multiply_depthwise)(const GatheredProduct& product);
   // Converts to float32, and pads each row with zeros.
   void (*load)(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride);
   // Converts to float32, float16, bfloat16 or a type of 8 bits.

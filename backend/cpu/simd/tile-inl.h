@@ -57,6 +57,11 @@ class Tile {
       sums_[row][v] = hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]);
   }
 
+  // The same for one vector of one row of the tile.
+  HWY_INLINE void add_at(int64_t row, int64_t v, Vector factors, Vector weights) {
+    sums_[row][v] = pinned(hn::MulAdd(factors, weights, sums_[row][v]));
+  }
+
   HWY_INLINE void load(const float* c, int64_t c_stride) {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row, c += c_stride) {

@@ -1,0 +1,141 @@
+// Products whose rows are the windows of a convolution, which are read where they lie.
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/simd/gathered.cc"
+#include <hwy/foreach_target.h>  // Includes this file once more for each target.
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/entries-inl.h"
+#include "backend/cpu/simd/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tilefuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// Each turn of the inner loop takes this many terms, and prefetches once for each panel.
+constexpr int64_t kTurn = 4;
+
+// Some of a product's rows, and their share of the weights to fetch: `step` floats further at each turn.
+struct Band {
+  int64_t row;
+  const float* next;
+  int64_t step;
+};
+
+template <int64_t kRows>
+using Windows = Registers<const float*, kRows>;
+
+template <int64_t kRows>
+HWY_INLINE Windows<kRows> windows_of(const GatheredProduct& product, int64_t first) {
+  Windows<kRows> windows;
+#pragma GCC unroll 8
+  for (int64_t row = 0; row < kRows; ++row) windows[row] = product.a + product.rows[first + row];
+  return windows;
+}
+
+template <int64_t kRows, int64_t kPanels>
+HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const Windows<kRows>& windows, int64_t k, const float* b,
+                         int64_t b_stride) {
+  constexpr int64_t kVectors = kPanels * kPanelVectors;
+  Registers<Vector, kVectors> weights;
+#pragma GCC unroll 4
+  for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
+#pragma GCC unroll 8
+  for (int64_t row = 0; row < kRows; ++row) {
+    const Vector factor = splat(windows[row][k]);
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) tile.add_at(row, v, factor, weights[v]);
+  }
+}
+
+// All the panels from `panel` on: kPanels at a time, then fewer.
+template <int64_t kRows, int64_t kPanels = kTilePanels>
+HWY_NOINLINE void multiply_band(const GatheredProduct& product, const Band& band, int64_t panel) {
+  const Windows<kRows> windows = windows_of<kRows>(product, band.row);
+  const int64_t b_stride = product.b_stride;
+  for (; panel + kPanels <= product.panels; panel += kPanels) {
+    const float* next = band.next + panel * b_stride;
+    Tile<kRows, kPanels> tile;
+    for (const Segment& segment : product.segments) {
+      const float* b = product.b + panel * b_stride + segment.b_offset;
+      const int64_t end = segment.a_offset + segment.depth;
+      int64_t k = segment.a_offset;
+      for (; k + kTurn <= end; k += kTurn, b += kTurn * kPanel, next += band.step) {
+        for (int64_t p = 0; p < kPanels; ++p)
+          __builtin_prefetch(next + p * b_stride, 0, /*to the L2 cache*/ 2);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < kTurn; ++i) add_term(tile, windows, k + i, b + i * kPanel, b_stride);
+      }
+#pragma GCC unroll 1
+      for (; k < end; ++k, b += kPanel) add_term(tile, windows, k, b, b_stride);
+    }
+    tile.store(product.c + band.row * product.c_stride + panel * kPanel, product.c_stride,
+               product.accumulate);
+  }
+  if constexpr (kPanels > 1) {
+    if (panel < product.panels) multiply_band<kRows, kPanels / 2>(product, band, panel);
+  }
+}
+
+template <size_t... kRowsLessOne>
+constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
+  return std::array{multiply_band<kRowsLessOne + 1>...};
+}
+
+template <int64_t kRows>
+void multiply_lanes(const GatheredProduct& product, int64_t first) {
+  const Windows<kRows> windows = windows_of<kRows>(product, first);
+  for (int64_t panel = 0; panel < product.panels; ++panel) {
+    Tile<kRows, 1> tile;
+    for (const Segment& segment : product.segments) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kPanelVectors; ++v) {
+        const Vector weights = read(product.b + panel * product.b_stride + segment.b_offset + v * kLanes);
+        const int64_t lane = segment.a_offset + panel * kPanel + v * kLanes;
+#pragma GCC unroll 8
+        for (int64_t row = 0; row < kRows; ++row) tile.add_at(row, v, read(windows[row] + lane), weights);
+      }
+    }
+    tile.store(product.c + first * product.c_stride + panel * kPanel, product.c_stride, product.accumulate);
+  }
+}
+
+}  // namespace
+
+void multiply_gathered(const GatheredProduct& product) {
+  static constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
+  const int64_t rows = std::ssize(product.rows);
+  if (rows == 0) return;
+  // Rows are shared out evenly, since a last band of one or two could not keep the multipliers busy.
+  const int64_t bands = (rows + kTileRows - 1) / kTileRows;
+  const int64_t fewest = rows / bands;
+  const int64_t taller_bands = rows % bands;
+  int64_t turns = 0;
+  for (const Segment& segment : product.segments) turns += segment.depth / kTurn;
+  const int64_t all_turns = std::max<int64_t>(bands * turns, 1);
+
+  Band band{0, product.next, std::min(kPanel, (product.next_floats + all_turns - 1) / all_turns)};
+  for (int64_t index = 0; index < bands; ++index) {
+    const int64_t height = index < taller_bands ? fewest + 1 : fewest;
+    kByRowCount[height - 1](product, band, 0);
+    band.row += height;
+    band.next += turns * band.step;
+  }
+}
+
+void multiply_depthwise(const GatheredProduct& product) {
+  int64_t row = 0;
+  for (; row + kTileRows <= std::ssize(product.rows); row += kTileRows)
+    multiply_lanes<kTileRows>(product, row);
+  for (; row < std::ssize(product.rows); ++row) multiply_lanes<1>(product, row);
+}
+
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

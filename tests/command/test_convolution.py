@@ -1,0 +1,244 @@
+"""Convolutions and batch norms against NumPy, and what fuses into them."""
+
+import itertools
+import subprocess
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+from onnx.reference import ReferenceEvaluator
+
+from tests.command.model import assert_same_bits
+
+
+def convolved(x, w, group=1, strides=None, dilations=None, pads=None, output_padding=None, transposed=False):
+    """In float64, by shifted slices."""
+    axes = x.ndim - 2
+    strides, dilations = np.array(strides or [1] * axes), np.array(dilations or [1] * axes)
+    before, after = np.reshape(pads or [0] * 2 * axes, (2, axes))
+    reach = (np.array(w.shape[2:]) - 1) * dilations + 1
+    if transposed:
+        places = np.array(x.shape[2:])
+        lengths = (places - 1) * strides + reach + (output_padding or 0)
+    else:
+        x = np.pad(x, [(0, 0), (0, 0), *zip(before, after)])
+        places = lengths = (x.shape[2:] - reach) // strides + 1
+    x = x.astype(float).reshape(len(x), group, x.shape[1] // group, *x.shape[2:])
+    w = w.astype(float).reshape(group, -1, *w.shape[1:])
+    y = np.zeros((len(x), group, w.shape[1 + transposed], *lengths))
+    for tap in itertools.product(*map(range, w.shape[3:])):
+        under = (..., *map(slice, tap * dilations, tap * dilations + places * strides, strides))
+        if transposed:
+            y[under] += np.einsum("ngc...,gcm->ngm...", x, w[..., *tap])
+        else:
+            y += np.einsum("ngc...,gmc->ngm...", x[under], w[..., *tap])
+    y = y.reshape(len(y), group * y.shape[2], *lengths)
+    return y[..., *map(slice, before, lengths - after)] if transposed else y
+
+
+def spelled(transposed=False, **attributes):
+    listed = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    return ("ConvTranspose" if transposed else "Conv") + (f"<{listed}>" if listed else "")
+
+
+def normal(random, **shapes):
+    return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    assert actual.shape == expected.shape
+    scale = np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=tolerance * scale)
+
+
+def ops(model, *flags):
+    return [step["op"] for step in model.inspect(*flags)["steps"]]
+
+
+def leaky(x):
+    return np.where(x < 0, x * 0.25, x)
+
+
+CASES = {
+    "long": ((2, 20, 1000), (70, 20, 7), {"dilations": [3], "pads": [9, 4]}),
+    "one output": ((1, 32, 500), (1, 32, 7), {"pads": [3, 3]}),
+    "stem": ((1, 3, 45, 39), (24, 3, 7, 7), {"strides": [2, 2], "pads": [3, 2, 1, 3]}),
+    "deep": ((3, 70, 7, 7), (150, 70, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "pointwise": ((2, 300, 9, 11), (33, 300, 1, 1), {"strides": [2, 2]}),
+    "unpadded": ((1, 16, 30, 31), (16, 16, 3, 2), {"dilations": [2, 1]}),
+    "patches": ((2, 3, 32, 48), (40, 3, 16, 16), {"strides": [16, 16]}),
+    "far apart": ((1, 5, 9, 8), (6, 5, 3, 3), {"dilations": [40, 30], "pads": [40, 30, 40, 33]}),
+    "volume": ((2, 4, 5, 6, 7), (9, 4, 2, 3, 2), {"strides": [1, 2, 3], "pads": [1, 0, 2, 0, 3, 1]}),
+    "four axes": ((1, 2, 3, 4, 3, 4), (3, 2, 2, 2, 1, 3), {"pads": [1, 0, 0, 1, 0, 0, 1, 1]}),
+    "narrow groups": ((1, 12, 50), (21, 4, 3), {"group": 3, "pads": [1, 1]}),
+    "wide groups": ((1, 8, 9, 9), (160, 4, 2, 2), {"group": 2}),
+    "depthwise": ((2, 83, 13, 12), (83, 1, 3, 3), {"group": 83, "strides": [2, 1], "pads": [1, 1, 1, 1]}),
+    "depthwise unpadded": ((1, 96, 400), (96, 1, 5), {"group": 96, "dilations": [9]}),
+    "multiplier": ((1, 4, 20), (12, 1, 3), {"group": 4}),
+    "upsampling": ((1, 140, 130), (140, 70, 16), {"transposed": True, "strides": [8], "pads": [4, 4]}),
+    "gaps": ((2, 3, 5, 4), (3, 5, 2, 1), {"transposed": True, "strides": [3, 2], "output_padding": [2, 1]}),
+    "transposed groups": (
+        (1, 6, 7, 9),
+        (6, 5, 3, 4),
+        {"transposed": True, "group": 2, "strides": [2, 4], "dilations": [3, 2], "pads": [5, 0, 1, 3]},
+    ),
+    "transposed depthwise": ((1, 20, 60), (20, 1, 4), {"transposed": True, "group": 20, "strides": [2]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_layout_and_number_of_threads_gives_the_same_bits(build, random, case):
+    x_shape, w_shape, attributes = CASES[case]
+    tensors = normal(random, x=x_shape, w=w_shape)
+    expected = convolved(tensors["x"], tensors["w"], **attributes)
+    tensors |= normal(random, side=expected.shape)
+    expected += tensors["side"]
+    tensors["last"] = np.moveaxis(tensors["x"], 1, -1).copy()
+    axes = list(range(2, len(x_shape)))
+    conv = spelled(**attributes)
+
+    model = build(f"c = {conv}(x, w) y = Add(c, side)", tensors, inputs="x w side")
+    first = model.run("--threads", 1)
+    assert_close(first, expected)
+    assert_close(model.run("--reference"), expected)
+    channels_last = f"""
+        t = Transpose<perm = {[0, axes[-1], 1, *axes[:-1]]}>(last)
+        c = {conv}(t, w) s = Add(c, side) y = Transpose<perm = {[0, *axes, 1]}>(s)"""
+    assert_same_bits(np.moveaxis(build(channels_last, tensors, inputs="last").run("--threads", 3), -1, 1), first)
+
+
+def test_every_instruction_set_agrees(build, command, monkeypatch, random):
+    tensors = normal(random, x=(1, 19, 11, 9), w=(83, 19, 3, 3), d=(83, 1, 2, 2))
+    model = build("c = Conv<pads = [1, 1, 1, 1]>(x, w) y = Conv<group = 83>(c, d)", tensors)
+    expected = convolved(convolved(tensors["x"], tensors["w"], pads=[1] * 4), tensors["d"], group=83)
+    tried = 0
+    for name in ["avx512", "avx2", "sse2", "neon"]:
+        monkeypatch.setenv("TILEFUSE_ISA", name)
+        if subprocess.run([command, "--version"], capture_output=True, check=False).returncode == 0:
+            assert_close(model.run(), expected)
+            tried += 1
+    assert tried > 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (bfloat16, 2e-2), (np.float64, 1e-14)])
+def test_other_floats(build, random, dtype, tolerance):
+    tensors = normal(random, x=(2, 18, 40), w=(32, 9, 3), b=(32,))
+    x, w, b = (value.astype(dtype) for value in tensors.values())
+    model = build("a = LeakyRelu<alpha = 0.25>(x) y = Conv<group = 2, pads = [1, 1]>(a, w, b)", {"x": x, "w": w, "b": b})
+    y = model.run()
+    assert y.dtype == dtype
+    assert_close(y, convolved(leaky(x.astype(float)), w, 2, pads=[1, 1]) + b.astype(float)[:, None], tolerance)
+
+
+@pytest.mark.parametrize("side", ["UPPER", "LOWER"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_same_padding_of_any_length(build, random, side, transposed):
+    tensors = normal(random, x=(1, 3, 1), w=(3, 3, 6))
+    conv = spelled(transposed, auto_pad=f'"SAME_{side}"', strides=[3])
+    model = build(f"y = {conv}(x, w)", tensors, shapes={"x": ["batch", 3, "length"]})
+    model.compile()
+    for batch, length in [(1, 1), (2, 8), (1, 9), (0, 4)]:
+        x = normal(random, x=(batch, 3, length))["x"]
+        total = 3 if transposed else 5 - (length - 1) % 3
+        pads = sorted([total // 2, total - total // 2], reverse=side == "LOWER")
+        assert_close(model.run_plan(x=x), convolved(x, tensors["w"], strides=[3], pads=pads, transposed=transposed))
+    assert model.run_plan(x=np.zeros((2, 3, 0), np.float32)).shape == (2, 3, 0)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_an_epilogue_may_broadcast_the_result(build, random, transposed):
+    tensors = normal(random, x=(1, 4, 1), w=(4, 4, 3), side=(3, 4, 70))
+    attributes = {"strides": [2], "pads": [1, 1], "transposed": transposed}
+    shapes = {"x": ["a", 4, "b"], "side": ["c", 4, "d"]}
+    model = build(f"c = {spelled(**attributes)}(x, w) y = Add(c, side)", tensors, inputs="x side", shapes=shapes)
+    assert ops(model) == ["Conv"]
+    assert_close(model.run_plan(), convolved(tensors["x"], tensors["w"], **attributes) + tensors["side"])
+
+
+def test_a_vocoder_is_only_convolutions(build, random):
+    tensors = normal(random, x=(1, 8, 50), up=(8, 16, 4), u=(16, 16, 3), v=(16, 16, 3), out=(1, 16, 7), b=(16,))
+    nodes = """
+        a = LeakyRelu<alpha = 0.25>(x)  h = ConvTranspose<strides = [2], pads = [1, 1]>(a, up, b)
+        c = LeakyRelu<alpha = 0.25>(h)  d = Conv<pads = [2, 2], dilations = [2]>(c, u, b)
+        e = Conv<pads = [1, 1]>(c, v)  f = Sum(d, e, h)
+        g = LeakyRelu<alpha = 0.25>(f)  y = Conv<pads = [3, 3]>(g, out)"""
+    model = build(nodes, tensors, shapes={"x": [1, 8, "frames"]})
+    assert ops(model) == ["Conv"] * 4
+    expected = ReferenceEvaluator(model.proto).run(None, model.inputs)[0]
+    assert_close(model.run_plan(), expected)
+    assert_same_bits(model.run("--quantize", "int4"), model.run_plan())
+    assert_close(model.run("--tensor-parallel", 2), expected)
+
+
+@pytest.mark.parametrize(
+    ("before", "outputs", "steps"),
+    [("Add(x, one)", "y", 1), ("Add(x, one)", "y a", 2), ("Sigmoid(x)", "y", 2), ("Mul(x, each)", "y", 2)],
+)
+def test_a_prologue_leaves_the_padding_zero(build, random, before, outputs, steps):
+    tensors = normal(random, x=(1, 4, 9), w=(5, 4, 3), one=(), each=(4, 1))
+    model = build(f"a = {before} y = Conv<pads = [2, 2]>(a, w)", tensors, outputs=outputs)
+    assert len(ops(model)) == steps
+    y = model.run_plan()
+    assert_close(y if outputs == "y" else y[0], ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
+
+
+@pytest.mark.parametrize("conv", ["Conv(x, w, b)", "Conv(x, w)", "ConvTranspose<strides = [2, 1]>(x, w, b)"])
+def test_a_batch_norm_folds_away(build, random, conv):
+    tensors = normal(random, x=(2, 6, 5, 5), w=(6, 6, 2, 2), b=6, scale=6, shift=6, mean=6, each=(6, 1, 1))
+    tensors["variance"] = random.uniform(0.5, 2, 6).astype(np.float32)
+    nodes = f"""c = {conv}  n = BatchNormalization(c, scale, shift, mean, variance)
+                s = Sub(n, each)  y = Div(s, each)"""
+    model = build(nodes, tensors)
+    report = model.inspect()
+    assert [step["op"] for step in report["steps"]] == ["Conv"]
+    assert len(report["weights"]) == 2
+    assert_close(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
+
+
+@pytest.mark.parametrize("scale", [np.float32([1, 2, 3]), np.float32([[1], [np.inf], [3]])], ids=["row", "inf"])
+def test_other_scales_stay_out_of_the_weight(build, random, scale):
+    tensors = normal(random, x=(1, 8, 4), w=(3, 8, 2)) | {"scale": scale}
+    y = build("c = Conv(x, w) y = Mul(c, scale)", tensors).run()
+    np.testing.assert_allclose(y, convolved(tensors["x"], tensors["w"]) * scale, rtol=1e-5)
+
+
+def test_channels_stay_last_without_a_copy(build, random):
+    tensors = normal(random, x=(2, 5, 20, 9), w=(40, 5, 1, 1), v=(7, 85, 3, 3))
+    tensors["flat"] = np.int64([2, -1])
+    nodes = """c = Conv(x, w)  t = Tanh(c)  j = Concat<axis = 1>(c, x, t)  d = Conv(j, v)
+               y = Reshape(d, flat)  z = Neg(t)"""
+    model = build(nodes, tensors, outputs="y z")
+    assert "Copy" not in ops(model)
+    for actual, expected in zip(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)):
+        assert_close(actual, expected)
+
+
+def test_integers_are_exact(build, random):
+    x = random.integers(200, 256, (1, 300, 4, 4), np.uint8)
+    w = random.integers(-128, -100, (3, 300, 3, 3), np.int8)
+    tensors = {"x": x, "w": w, "x_zero": np.array(3, np.uint8), "w_zero": np.int8([127, 0, -5])}
+    y = build("y = ConvInteger<pads = [1, 1, 1, 1]>(x, w, x_zero, w_zero)", tensors).run()
+    centred = w.astype(int) - tensors["w_zero"][:, None, None, None]
+    assert_same_bits(y, convolved(x.astype(int) - 3, centred, pads=[1] * 4).astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    ("node", "complaint"),
+    [
+        ("Conv<group = 0>(x, w)", "0 groups"),
+        ("Conv<group = 2>(x, w)", "does not suit the input channels"),
+        ("Conv<strides = [0]>(x, w)", "positive"),
+        ("Conv<strides = [1, 1]>(x, w)", "must be 1 numbers"),
+        ("Conv<strides = [1000000]>(x, w)", "at most"),
+        ("Conv<pads = [-1, 0]>(x, w)", "none negative"),
+        ("Conv<kernel_shape = [2]>(x, w)", "kernel_shape differs"),
+        ("Conv<dilations = [9]>(x, w)", "too short"),
+        ('Conv<auto_pad = "SAME">(x, w)', "no auto_pad"),
+        ('Conv<auto_pad = "VALID", pads = [1, 1]>(x, w)', "both pads and auto_pad"),
+        ("Conv(x, w, b)", "bias"),
+        ("ConvTranspose<output_padding = [1]>(x, w)", "output_padding"),
+        ("BatchNormalization(x, b, b, b, b)", "scale"),
+    ],
+)
+def test_refusals(build, random, node, complaint):
+    assert complaint in build(f"y = {node}", normal(random, x=(1, 4, 6), w=(4, 4, 3), b=3)).refusal()
