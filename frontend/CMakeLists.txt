@@ -9,18 +9,26 @@ add_library(tilefuse_frontend STATIC
   operators/blocks.cc
   operators/control.cc
   operators/convolution.cc
+  operators/einsum.cc
   operators/elementwise.cc
   operators/grids.cc
   operators/heads.cc
   operators/images.cc
-  operators/pooling.cc
-  operators/resize.cc
   operators/indexing.cc
   operators/linear.cc
+  operators/losses.cc
+  operators/placement.cc
+  operators/pooling.cc
   operators/quantized.cc
+  operators/random.cc
+  operators/recurrent.cc
   operators/reductions.cc
   operators/registry.cc
+  operators/resize.cc
+  operators/selection.cc
   operators/shapes.cc
+  operators/signal.cc
+  operators/spelling.cc
   operators/tilefuse.cc
   operators/vendors.cc
 )

@@ -71,6 +71,12 @@ class NodeView {
   ir::Size new_symbol();
   ir::Values add_control(const ir::Op& op, const ir::Values& inputs, std::vector<ir::Graph> bodies);
   ir::Values inline_graph(const Subgraph& source) { return source.import(graph_, {}, source.captures); }
+  // For an operator that is spelled through another: a node of this name, with other operands.
+  NodeView delegate(int64_t opset, ir::Values inputs, OnnxAttributes attributes, size_t output_count) const {
+    return {graph_, name(), opset, std::move(inputs), std::move(attributes), output_count, collective_count_};
+  }
+  // The means to spell part of this node in a body of its own.
+  NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, 0, collective_count_}; }
 
   // Throws kUnsupported if an input or an attribute was never asked for.
   void refuse_leftovers() const;

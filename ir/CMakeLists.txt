@@ -30,10 +30,12 @@ add_library(tilefuse_ir STATIC
   ops/matmul.cc
   ops/paged_attention.cc
   ops/quantized.cc
+  ops/random.cc
   ops/reductions.cc
   ops/registry.cc
   ops/roi_align.cc
   ops/rotary.cc
+  ops/selection.cc
   ops/spatial.cc
   ops/views.cc
 )

@@ -31,11 +31,13 @@ add_library(tilefuse_cpu STATIC
   kernels/matmul.cc
   kernels/movement.cc
   kernels/paged_attention.cc
+  kernels/random.cc
   kernels/reduce.cc
   kernels/rotary.cc
   kernels/rows.cc
   kernels/selection.cc
   kernels/spatial.cc
+  kernels/top_positions.cc
 )
 target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE hwy::hwy TBB::tbb)
 # Only for the pragma that has a loop vectorized: no OpenMP runtime is used.

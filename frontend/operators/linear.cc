@@ -1,4 +1,5 @@
 // Matrix products.
+#include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/views.h"
@@ -22,6 +23,8 @@ Results gemm(NodeView& node) {
   const float beta = node.real("beta", 1);
   // As in BLAS, a beta of 0 leaves C unread, NaN and all.
   Value* given = node.optional_input(2);
+  if (node.opset() < 7 && !node.flag("broadcast") && given)
+    require_shape(node, given, "addend", product->shape());
   Value* addend = beta == 0 ? nullptr : given;
 
   // The factors are float32, and must not be rounded to a narrower or an integer type.

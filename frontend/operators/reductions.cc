@@ -6,7 +6,9 @@
 
 #include "frontend/operators/axes.h"
 #include "frontend/operators/registry.h"
+#include "frontend/operators/spelling.h"
 #include "frontend/tensor_proto.h"
+#include "ir/ops/cumulative_product.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -93,19 +95,8 @@ Results log_sum_exp(NodeView& node) {
   return node.cast(reducer.finish(node.apply(kAdd, {node.apply(kLog, {sum}), shift})), type);
 }
 
-// As [what comes before the axis, the axis, what comes after it].
-ir::Shape around_axis(NodeView& node, const ir::Shape& shape, const ir::Size& axis) {
-  const ir::Shape flags = axis_flags(node, {axis}, shape.size());
-  ir::Shape parts(3);
-  for (size_t i = 0; i < shape.size(); ++i) {
-    parts[0] = parts[0] + flags[i] * ir::product(std::span(shape).first(i));
-    parts[1] = parts[1] + flags[i] * shape[i];
-    parts[2] = parts[2] + flags[i] * ir::product(std::span(shape).subspan(i + 1));
-  }
-  return parts;
-}
-
-Results cumulative_sum(NodeView& node) {
+template <class Op>
+Results cumulative(NodeView& node) {
   const ir::Shape shape = node.input(0)->shape();
   const ir::Size given = node.size_in(node.input(1), "axis");
   Value* input =
@@ -116,8 +107,7 @@ Results cumulative_sum(NodeView& node) {
   const auto oriented = [&](Value* value) {
     return backwards ? node.add(ir::Slice{axis, length - 1, length, -1}, {value}) : value;
   };
-  return node.reshape(oriented(node.add(ir::CumulativeSum{axis, node.flag("exclusive")}, {oriented(input)})),
-                      shape);
+  return node.reshape(oriented(node.add(Op{axis, node.flag("exclusive")}, {oriented(input)})), shape);
 }
 
 // Applies an op that works along the last axis to all the axes from `axis` on, taken as one.
@@ -206,7 +196,8 @@ Results skip_normalization(NodeView& node, bool centered) {
 
 OperatorTable reduction_operators() {
   return {
-      {"CumSum", cumulative_sum},
+      {"CumProd", cumulative<ir::CumulativeProduct>},
+      {"CumSum", cumulative<ir::CumulativeSum>},
       {"LayerNormalization", [](NodeView& node) { return normalization(node, true); }},
       {"LogSoftmax", in_float32(log_softmax)},
       {"ReduceL1", sum_of(magnitude)},

@@ -32,12 +32,19 @@ ir::Value* multiply(NodeView& node, ir::Value* a, ir::Value* b, const ir::MatMul
 OperatorTable attention_operators();
 OperatorTable control_operators();
 OperatorTable convolution_operators();
+OperatorTable einsum_operators();
 OperatorTable elementwise_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();
+OperatorTable loss_operators();
+OperatorTable placement_operators();
 OperatorTable quantized_operators();
+OperatorTable random_operators();
+OperatorTable recurrent_operators();
 OperatorTable reduction_operators();
+OperatorTable selection_operators();
 OperatorTable shape_operators();
+OperatorTable signal_operators();
 OperatorTable tilefuse_operators();
 OperatorTable vendor_operators();
 

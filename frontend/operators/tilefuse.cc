@@ -21,6 +21,7 @@ Value* in_format(NodeView& node, size_t position, std::string_view attribute,
   if (name.empty()) return node.input(position);
   const auto format = formats.find(name);
   if (format == formats.end()) fail(ErrorKind::kUnsupported, "there is no {} {}", attribute, quote(name));
+  require_type(node.input(position), fmt::format("input with a {}", attribute), {ElementType::kUint8});
   return node.add(ir::Reinterpret{format->second}, {node.input(position)});
 }
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "ir/ops/cumulative_product.h"
 #include "ir/ops/elementwise.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -38,6 +39,18 @@ void transform_rows(const TensorView& input, const TensorView& output, const Tra
     copy_elements(input.at(index), wide);
     transform(row);
     copy_elements(wide, output.at(index));
+  });
+}
+
+void accumulate(Reduction reduction, int64_t axis, bool exclusive, const Evaluation& evaluation) {
+  const TensorView& input = evaluation.inputs[0];
+  if (input.count() == 0) return;
+  const auto [combine, identity] = monoid_of(reduction, input.type);
+  for_each_index(input.narrowed(axis, 0, 1).shape, [&](Extents index) {
+    for (Scalar total = identity; index[axis] < input.shape[axis]; ++index[axis]) {
+      const Scalar before = std::exchange(total, ir::apply(combine, {total, input.get(index)}));
+      evaluation.output().set(index, exclusive ? before : total);
+    }
   });
 }
 
@@ -96,15 +109,13 @@ Types CumulativeSum::infer(Inference& inference) const {
 }
 
 void CumulativeSum::evaluate(const Evaluation& evaluation) const {
-  const TensorView& input = evaluation.inputs[0];
-  if (input.count() == 0) return;
-  for_each_index(input.narrowed(axis, 0, 1).shape, [&](Extents index) {
-    Scalar total = Scalar::integer(0).cast(input.type);
-    for (; index[axis] < input.shape[axis]; ++index[axis]) {
-      const Scalar before = std::exchange(total, ir::apply(Function::kAdd, {total, input.get(index)}));
-      evaluation.output().set(index, exclusive ? before : total);
-    }
-  });
+  accumulate(Reduction::kSum, axis, exclusive, evaluation);
+}
+
+Types CumulativeProduct::infer(Inference& inference) const { return CumulativeSum{axis}.infer(inference); }
+
+void CumulativeProduct::evaluate(const Evaluation& evaluation) const {
+  accumulate(Reduction::kProduct, axis, exclusive, evaluation);
 }
 
 Types Softmax::infer(Inference& inference) const { return {require_float_rows(inference.only_input())}; }

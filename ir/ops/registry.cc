@@ -3,6 +3,7 @@
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
 #include "ir/ops/convolution.h"
+#include "ir/ops/cumulative_product.h"
 #include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
@@ -10,9 +11,11 @@
 #include "ir/ops/matmul.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
+#include "ir/ops/random.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/roi_align.h"
 #include "ir/ops/rotary.h"
+#include "ir/ops/selection.h"
 #include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -45,10 +48,11 @@ template <class... Ops>
 constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
-    kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Conv, Copy, CumulativeSum,
-               Dequantize, Elementwise, Gather, GatherElements, GatherNd, If, Iota, Lookup, Loop, Map, MatMul,
-               MatMulAllReduce, Measure, Normalize, Pad, PagedAttention, Pool, Reduce, Reinterpret, Reshape,
-               Resize, RoiAlign, Rotary, ScatterNd, Sizes, Slice, Softmax, Transpose>;
+    kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Conv, Copy,
+               CumulativeProduct, CumulativeSum, Dequantize, Elementwise, Gather, GatherElements, GatherNd,
+               If, Iota, Lookup, Loop, Map, MatMul, MatMulAllReduce, Measure, Normalize, Pad, PagedAttention,
+               Pool, Random, Reduce, Reinterpret, Reshape, Resize, RoiAlign, Rotary, RowOrder, ScatterNd,
+               Sizes, Slice, Softmax, SuppressBoxes, TopPositions, Transpose, TruePositions>;
 
 }  // namespace
 

@@ -143,23 +143,23 @@ std::optional<Layout> Broadcast::view(const Type& input, const Layout& layout) c
 
 Types Reinterpret::infer(Inference& inference) const {
   Type output = inference.only_input();
-  if (output.element != ElementType::kUint8 || bits_of(codes) > 8 ||
-      (is_sub_byte(codes) && output.rank() == 0)) {
+  if (bits_of(output.element) == bits_of(codes)) return {{codes, output.shape}};
+  if (output.element != ElementType::kUint8 || !is_sub_byte(codes) || output.rank() == 0) {
     fail(ErrorKind::kInvalidModel, "{} cannot be read as codes of {}, which are stored as uint8", output,
          codes);
   }
   output.element = codes;
-  if (is_sub_byte(codes)) output.shape.back() = output.shape.back() * (8 / bits_of(codes));
+  output.shape.back() = output.shape.back() * (8 / bits_of(codes));
   return {output};
 }
 
 void Reinterpret::evaluate(const Evaluation& evaluation) const {
-  const Tensor bytes = Tensor{evaluation.inputs[0]}.cast(ElementType::kUint8);
-  copy_elements(TensorView::dense(codes, evaluation.output().shape, bytes.data), evaluation.output());
+  const Tensor dense = Tensor{evaluation.inputs[0]}.cast(evaluation.inputs[0].type);
+  copy_elements(TensorView::dense(codes, evaluation.output().shape, dense.data), evaluation.output());
 }
 
 std::optional<Layout> Reinterpret::view(const Type& input, const Layout& layout) const {
-  if (!is_sub_byte(codes)) return layout;
+  if (bits_of(input.element) == bits_of(codes)) return layout;
   if (layout.strides.back() != 1 && input.shape.back() != 1) return std::nullopt;
   const int64_t per_byte = 8 / bits_of(codes);
   Layout result{layout.offset * per_byte, layout.strides};

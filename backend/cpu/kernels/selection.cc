@@ -1,6 +1,10 @@
 #include "backend/cpu/kernels/kernels.h"
 
 namespace tilefuse::cpu {
+
+KernelPointer make_random(const KernelContext& context);
+KernelPointer make_top_positions(const KernelContext& context);
+
 namespace {
 
 class PlainKernel final : public TiledKernel {
@@ -26,9 +30,10 @@ class PlainKernel final : public TiledKernel {
 KernelPointer make_tuned_kernel(const KernelContext& context) {
   // Tiles could meet in the middle of a byte.
   if (ir::is_sub_byte(context.plan.values[context.step.outputs.front()].type.element)) return nullptr;
-  for (const auto make : {make_matmul, make_conv, make_attention, make_paged_attention, make_rotary, make_normalize,
-                          make_softmax, make_reduce, make_pool, make_resize, make_pad, make_map,
-                          make_dequantize, make_lookup, make_gather, make_copy}) {
+  for (const auto make :
+       {make_matmul, make_conv, make_attention, make_paged_attention, make_rotary, make_normalize,
+        make_softmax, make_reduce, make_pool, make_resize, make_pad, make_map, make_dequantize, make_lookup,
+        make_gather, make_copy, make_random, make_top_positions}) {
     if (KernelPointer kernel = make(context)) return kernel;
   }
   return nullptr;

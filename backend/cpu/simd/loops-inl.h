@@ -112,11 +112,16 @@ inline Loop find_loop(ir::Function function, ElementType result) {
     case kRound: return loop<round>;
     case kSqrt: return loop<sqrt>;
     case kExp: return loop<exp>;
+    case kExpm1: return loop<expm1>;
+    case kLog: return loop<log>;
+    case kSin: return loop<sin>;
+    case kCos: return loop<cos>;
     case kTanh: return loop<tanh>;
     case kErf: return loop<erf>;
     case kLeakyRelu: return loop<leaky_relu>;
     case kSigmoid: return loop<sigmoid>;
     case kSilu: return loop<silu>;
+    case kSoftplus: return loop<softplus>;
     case kGelu: return loop<gelu>;
     case kGeluTanh: return loop<gelu_tanh>;
     case kEqual: return loop<equal>;
