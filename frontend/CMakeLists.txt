@@ -31,6 +31,7 @@ add_library(tilefuse_frontend STATIC
   operators/spelling.cc
   operators/tilefuse.cc
   operators/vendors.cc
+  operators/windows.cc
 )
 # ONNX::onnx already holds the messages; linking ONNX::onnx_proto too would register them twice.
 target_link_libraries(tilefuse_frontend PUBLIC tilefuse_ir PRIVATE ONNX::onnx protobuf::libprotobuf)

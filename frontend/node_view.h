@@ -32,6 +32,8 @@ class NodeView {
   // All of them, and at least one.
   ir::Values inputs();
 
+  // Whether it is there, and has not been asked for yet.
+  bool has_attribute(std::string_view name) const { return attributes_.contains(name); }
   template <class T>
   std::optional<T> optional_attribute(std::string_view name) {
     const auto found = attributes_.find(name);

@@ -5,6 +5,7 @@
 #include "ir/ops/convolution.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 
 namespace tilefuse::schedule {
@@ -19,9 +20,8 @@ ir::Axes channels_last(size_t rank) {
 
 // Whether the op is as fast in any order of axes, as long as its inputs and its result agree on one.
 bool follows_its_inputs(const ir::Op& op) {
-  constexpr std::array<std::string_view, 6> kNames{
-      ir::Elementwise::kName, ir::Map::kName, ir::Concat::kName, "Pad", "Pool", "Resize"};
-  return std::ranges::contains(kNames, op.name());
+  return op.as<ir::Elementwise>() || op.as<ir::Map>() || op.as<ir::Concat>() || op.as<ir::Pad>() ||
+         op.as<ir::Pool>() || op.as<ir::Resize>();
 }
 
 bool prefers_channels_last(const ir::Value& result, const Placement& placement) {

@@ -5,10 +5,10 @@
 
 #include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
+#include "frontend/operators/windows.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
-#include "support/text.h"
 
 namespace tilefuse::frontend {
 namespace {
@@ -18,40 +18,9 @@ using ir::Value;
 using enum ElementType;
 using enum ir::Function;
 
-enum class Padding { kExplicit, kValid, kSameUpper, kSameLower };
-
-Padding padding_of(NodeView& node) {
-  const std::string name = node.optional_attribute<std::string>("auto_pad").value_or("NOTSET");
-  if (name == "NOTSET") return Padding::kExplicit;
-  if (name == "VALID") return Padding::kValid;
-  if (name == "SAME_UPPER") return Padding::kSameUpper;
-  if (name == "SAME_LOWER") return Padding::kSameLower;
-  fail(ErrorKind::kInvalidModel, "there is no auto_pad {}", quote(name));
-}
-
-bool is_same(Padding padding) { return padding == Padding::kSameUpper || padding == Padding::kSameLower; }
-
-// The share of `total` that goes before the first position.
-Size leading_pad(const Size& total, Padding padding) {
-  return floor_div(max(total, 0) + (padding == Padding::kSameUpper ? 0 : 1), 2);
-}
-
-// `count` numbers that are not negative, if the attribute is there.
-std::optional<ir::Axes> numbers(NodeView& node, std::string_view name, size_t count) {
-  std::optional<ir::Axes> values = node.optional_attribute<ir::Axes>(name);
-  if (values && (values->size() != count || std::ranges::min(*values) < 0)) {
-    fail(ErrorKind::kInvalidModel, "its {} must be {} numbers, none negative, not {}", name, count,
-         format_list(*values));
-  }
-  return values;
-}
-
-// Those before each axis, then those after.
-ir::Axes explicit_pads(NodeView& node, Padding padding, size_t axes) {
-  ir::Axes pads = numbers(node, "pads", 2 * axes).value_or(ir::Axes(2 * axes, 0));
-  if (padding != Padding::kExplicit && std::ranges::max(pads) > 0)
-    fail(ErrorKind::kInvalidModel, "it has both pads and auto_pad");
-  return pads;
+std::optional<ir::Axes> optional_sizes(NodeView& node, std::string_view name, size_t count) {
+  if (!node.has_attribute(name)) return std::nullopt;
+  return numbers(node, name, count, 0);
 }
 
 // All of the op but its pads and lengths.
@@ -59,9 +28,9 @@ ir::Conv window_of(NodeView& node, const Value* x, const Value* w) {
   if (x->rank() < 3 || w->rank() != x->rank())
     fail(ErrorKind::kInvalidModel, "{} cannot be convolved with {}", x->type(), w->type());
   const size_t axes = x->rank() - 2;
-  const std::optional<ir::Axes> declared = numbers(node, "kernel_shape", axes);
-  ir::Conv op{.strides = numbers(node, "strides", axes).value_or(ir::Axes(axes, 1)),
-              .dilations = numbers(node, "dilations", axes).value_or(ir::Axes(axes, 1)),
+  const std::optional<ir::Axes> declared = optional_sizes(node, "kernel_shape", axes);
+  ir::Conv op{.strides = numbers(node, "strides", axes, 1),
+              .dilations = numbers(node, "dilations", axes, 1),
               .groups = node.integer("group", 1)};
   for (size_t axis = 0; axis < axes; ++axis) {
     const Size& extent = w->shape()[axis + 2];
@@ -88,17 +57,16 @@ Value* taps_first(NodeView& node, Value* w, const ir::Axes& channel_axes, const 
 Value* convolve(NodeView& node, Value* x, Value* w) {
   ir::Conv op = window_of(node, x, w);
   const size_t axes = op.window.size();
-  const Padding padding = padding_of(node);
-  const ir::Axes pads = explicit_pads(node, padding, axes);
+  const Pads pads(node, axes);
   for (size_t axis = 0; axis < axes; ++axis) {
     const Size slack = x->shape()[axis + 2] - reach(op, axis);
     const int64_t stride = op.strides[axis];
-    if (is_same(padding)) {
+    if (pads.is_same()) {
       op.lengths.push_back(floor_div(x->shape()[axis + 2] + stride - 1, stride));
-      op.pads.push_back(leading_pad((op.lengths.back() - 1) * stride - slack, padding));
+      op.pads.push_back(pads.leading_share((op.lengths.back() - 1) * stride - slack));
     } else {
-      op.lengths.push_back(floor_div(slack + pads[axis] + pads[axes + axis], stride) + 1);
-      op.pads.emplace_back(pads[axis]);
+      op.lengths.push_back(floor_div(slack + pads.before(axis) + pads.after(axis), stride) + 1);
+      op.pads.emplace_back(pads.before(axis));
     }
   }
   return node.add(op, {x, taps_first(node, w, {1, 0}, w->shape()[0])});
@@ -108,22 +76,21 @@ Value* convolve_transposed(NodeView& node, Value* x, Value* w) {
   ir::Conv op = window_of(node, x, w);
   op.transposed = true;
   const size_t axes = op.window.size();
-  const Padding padding = padding_of(node);
-  const ir::Axes pads = explicit_pads(node, padding, axes);
-  const ir::Axes extra = numbers(node, "output_padding", axes).value_or(ir::Axes(axes, 0));
-  const std::optional<ir::Axes> wanted = numbers(node, "output_shape", axes);
+  const Pads pads(node, axes);
+  const ir::Axes extra = numbers(node, "output_padding", axes, 0);
+  const std::optional<ir::Axes> wanted = optional_sizes(node, "output_shape", axes);
   for (size_t axis = 0; axis < axes; ++axis) {
     const Size& length = x->shape()[axis + 2];
     const int64_t stride = op.strides[axis];
     if (extra[axis] >= std::max(stride, op.dilations[axis]))
       fail(ErrorKind::kInvalidModel, "its output_padding must be less than its stride or its dilation");
     const Size full = (length - 1) * stride + reach(op, axis) + extra[axis];
-    if (wanted || is_same(padding)) {
+    if (wanted || pads.is_same()) {
       op.lengths.push_back(wanted ? (*wanted)[axis] : length * stride);
-      op.pads.push_back(leading_pad(full - op.lengths.back(), padding));
+      op.pads.push_back(pads.leading_share(full - op.lengths.back()));
     } else {
-      op.lengths.push_back(full - pads[axis] - pads[axes + axis]);
-      op.pads.emplace_back(pads[axis]);
+      op.lengths.push_back(full - pads.before(axis) - pads.after(axis));
+      op.pads.emplace_back(pads.before(axis));
     }
   }
 

@@ -1,12 +1,9 @@
 // What the operators on tensors of [batch, channels, spatial axes...] have in common.
 #pragma once
 
-#include <map>
-#include <string>
-
 #include "frontend/operators/registry.h"
+#include "frontend/operators/spelling.h"
 #include "support/error.h"
-#include "support/text.h"
 
 namespace tilefuse::frontend {
 
@@ -38,14 +35,6 @@ inline ir::Shape with_spatial(const ir::Value* image, const ir::Shape& spatial) 
 // A scalar.
 inline ir::Value* size_as(NodeView& node, const ir::Size& size, ElementType type) {
   return node.cast(node.sizes({}, {size}), type);
-}
-
-// What the word in a string attribute stands for.
-template <class T>
-T choice(NodeView& node, std::string_view name, const char* fallback, const std::map<std::string, T>& known) {
-  const std::string word = node.optional_attribute<std::string>(name).value_or(fallback);
-  if (!known.contains(word)) fail(ErrorKind::kInvalidModel, "its {} cannot be {}", name, quote(word));
-  return known.at(word);
 }
 
 }  // namespace tilefuse::frontend

@@ -12,7 +12,7 @@ namespace {
 using ir::Value;
 using enum ir::Function;
 
-enum Summary : size_t { kMean, kSum, kNone };
+enum Summary { kMean, kSum, kNone };
 
 Value* likelihood_loss(NodeView& node, Value* scores) {
   require_floats(scores, "scores");
@@ -36,7 +36,8 @@ Value* likelihood_loss(NodeView& node, Value* scores) {
   Value* picked = node.reshape(node.add(ir::GatherElements{1}, {scores, unsqueeze(node, target, 1)}), shape);
   Value* losses = unless_ignored(node.apply(kMul, {node.apply(kNeg, {picked}), weights}));
 
-  const size_t summary = choice(node, "reduction", {"mean", "sum", "none"});
+  const auto summary =
+      choice<Summary>(node, "reduction", "mean", {{"mean", kMean}, {"sum", kSum}, {"none", kNone}});
   if (summary == kNone) return losses;
   const auto sum = [&](Value* x) {
     return node.reshape(

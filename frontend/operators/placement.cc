@@ -48,7 +48,7 @@ Results tensor_scatter(NodeView& node) {
   node.require_at_most(shape[axis], capacity, "its update is longer than the cache");
   shape.resize(axis + 1);
 
-  const bool is_circular = choice(node, "mode", {"linear", "circular"}) == 1;
+  const bool is_circular = choice<bool>(node, "mode", "linear", {{"linear", false}, {"circular", true}});
   Value* places = positions(node, shape.back());
   if (Value* starts = node.optional_input(2)) {
     require_shape(node, starts, "vector of write indices", {shape[0]});

@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "frontend/operators/images.h"
+#include "frontend/operators/windows.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/spatial.h"
@@ -17,17 +18,6 @@ using ir::Shape;
 using ir::Size;
 using ir::Value;
 
-// An attribute of `count` numbers, which are all `least` if it is absent.
-ir::Axes numbers(NodeView& node, std::string_view name, size_t count, int64_t least) {
-  const ir::Axes given = node.optional_attribute<ir::Axes>(name).value_or(ir::Axes(count, least));
-  const auto is_valid = [&](int64_t number) { return number >= least && number <= ir::Pool::kLargestStep; };
-  if (given.size() != count || !std::ranges::all_of(given, is_valid)) {
-    fail(ErrorKind::kInvalidModel, "its {} must be {} numbers from {} to {}, not {}", name, count, least,
-         ir::Pool::kLargestStep, format_list(given));
-  }
-  return given;
-}
-
 Shape kernel_shape(NodeView& node, size_t rank) {
   const auto taps = node.attribute<ir::Axes>("kernel_shape");
   if (taps.size() != rank || std::ranges::min(taps) < 1 || std::ranges::max(taps) > ir::Pool::kLargestStep)
@@ -39,30 +29,24 @@ Size ceil_div(const Size& dividend, int64_t divisor) { return floor_div(dividend
 
 // One op for each spatial axis, but for those that would change nothing.
 std::vector<ir::Pool> pools_of(NodeView& node, Pooling pooling) {
-  enum class AutoPad { kNotSet, kValid, kSameUpper, kSameLower };
-  using enum AutoPad;
   const Shape lengths = spatial_shape(image_input(node));
   const size_t rank = lengths.size();
   const Shape taps = kernel_shape(node, rank);
   const ir::Axes strides = numbers(node, "strides", rank, 1);
   const ir::Axes dilations = numbers(node, "dilations", rank, 1);
-  const ir::Axes pads = numbers(node, "pads", 2 * rank, 0);
+  const Pads pads(node, rank);
   const bool rounds_up = node.flag("ceil_mode");
-  const auto auto_pad = choice<AutoPad>(
-      node, "auto_pad", "NOTSET",
-      {{"NOTSET", kNotSet}, {"VALID", kValid}, {"SAME_UPPER", kSameUpper}, {"SAME_LOWER", kSameLower}});
-  if (auto_pad != kNotSet && std::ranges::max(pads) > 0)
-    fail(ErrorKind::kInvalidModel, "it has both pads and auto_pad");
 
   std::vector<ir::Pool> pools;
   for (size_t i = 0; i < rank; ++i) {
     const Size& length = lengths[i];
     const int64_t axis = kFirstSpatialAxis + static_cast<int64_t>(i);
-    ir::Pool pool{pooling, axis, taps[i].constant_term(), strides[i], dilations[i], pads[i], pads[rank + i]};
-    if (auto_pad == kSameUpper || auto_pad == kSameLower) {
+    ir::Pool pool{pooling,        axis,         taps[i].constant_term(), strides[i], dilations[i],
+                  pads.before(i), pads.after(i)};
+    if (pads.is_same()) {
       pool.count = ceil_div(length, pool.stride);
       const Size total = max((pool.count - 1) * pool.stride + pool.span() - length, 0);
-      pool.before = floor_div(total + (auto_pad == kSameLower ? 1 : 0), 2);
+      pool.before = pads.leading_share(total);
       pool.after = max(total - pool.before, 0);
     } else {
       // Windows start below this limit. Rounding up lets one overhang, but not start in the padding after.

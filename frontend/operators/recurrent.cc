@@ -20,7 +20,7 @@ using ir::Values;
 using enum ir::Function;
 
 enum Input : size_t { kX, kWeights, kRecurrence, kBias, kLengths, kFirstState, kPeepholes = kFirstState + 2 };
-enum Direction : size_t { kForward, kReverse, kBidirectional };
+enum Direction { kForward, kReverse, kBidirectional };
 
 struct Activation {
   std::string_view name;
@@ -157,7 +157,9 @@ class Layer {
   Layer(NodeView& node, Cell cell)
       : node_(node),
         cell_(std::move(cell)),
-        direction_(choice(node, "direction", {"forward", "reverse", "bidirectional"})),
+        direction_(choice<Direction>(
+            node, "direction", "forward",
+            {{"forward", kForward}, {"reverse", kReverse}, {"bidirectional", kBidirectional}})),
         directions_(direction_ == kBidirectional ? 2 : 1),
         is_batch_first_(node.flag("layout")),
         activations_(read_activations(node, cell_.activations, directions_)),
@@ -287,7 +289,7 @@ class Layer {
 
   NodeView& node_;
   Cell cell_;
-  size_t direction_;
+  Direction direction_;
   int64_t directions_;
   bool is_batch_first_;
   std::vector<Activation> activations_;

@@ -8,7 +8,6 @@
 #include "frontend/operators/registry.h"
 #include "frontend/operators/spelling.h"
 #include "frontend/tensor_proto.h"
-#include "ir/ops/cumulative_product.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 

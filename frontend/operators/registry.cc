@@ -2,11 +2,6 @@
 
 namespace tilefuse::frontend {
 
-OperatorTable grid_operators();
-OperatorTable image_operators();
-OperatorTable pooling_operators();
-OperatorTable resize_operators();
-
 OperatorImporter in_float32(OperatorImporter importer) {
   return [importer = std::move(importer)](NodeView& node) {
     const std::optional<ElementType> half = node.widen_half_inputs();

@@ -6,7 +6,6 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
-#include "support/text.h"
 
 namespace tilefuse::frontend {
 
@@ -80,13 +79,6 @@ Value* require_integers(NodeView& node, Value* value, std::string_view role) {
   if (!is_integer(value->element()))
     fail(ErrorKind::kInvalidModel, "its {} must be integers, not {}", role, value->element());
   return node.cast(value, ElementType::kInt64);
-}
-
-size_t choice(NodeView& node, std::string_view attribute, std::initializer_list<std::string_view> names) {
-  const std::optional<std::string> given = node.optional_attribute<std::string>(attribute);
-  const auto* found = given ? std::ranges::find(names, *given) : names.begin();
-  if (found == names.end()) fail(ErrorKind::kInvalidModel, "there is no {} {}", attribute, quote(*given));
-  return found - names.begin();
 }
 
 }  // namespace tilefuse::frontend

@@ -1,7 +1,12 @@
 // Phrases that many importers need.
 #pragma once
 
+#include <map>
+#include <string>
+
 #include "frontend/node_view.h"
+#include "support/error.h"
+#include "support/text.h"
 
 namespace tilefuse::frontend {
 
@@ -29,7 +34,12 @@ void require_floats(const ir::Value* value, std::string_view role);
 // Gives them as int64.
 ir::Value* require_integers(NodeView& node, ir::Value* value, std::string_view role);
 
-// The position in `names` of a string attribute's value. The first is the default.
-size_t choice(NodeView& node, std::string_view attribute, std::initializer_list<std::string_view> names);
+// What the word in a string attribute stands for.
+template <class T>
+T choice(NodeView& node, std::string_view name, const char* fallback, const std::map<std::string, T>& known) {
+  const std::string word = node.optional_attribute<std::string>(name).value_or(fallback);
+  if (!known.contains(word)) fail(ErrorKind::kInvalidModel, "its {} cannot be {}", name, quote(word));
+  return known.at(word);
+}
 
 }  // namespace tilefuse::frontend

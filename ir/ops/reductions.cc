@@ -5,7 +5,6 @@
 #include <limits>
 #include <numeric>
 
-#include "ir/ops/cumulative_product.h"
 #include "ir/ops/elementwise.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -111,8 +110,6 @@ Types CumulativeSum::infer(Inference& inference) const {
 void CumulativeSum::evaluate(const Evaluation& evaluation) const {
   accumulate(Reduction::kSum, axis, exclusive, evaluation);
 }
-
-Types CumulativeProduct::infer(Inference& inference) const { return CumulativeSum{axis}.infer(inference); }
 
 void CumulativeProduct::evaluate(const Evaluation& evaluation) const {
   accumulate(Reduction::kProduct, axis, exclusive, evaluation);

@@ -46,6 +46,20 @@ struct CumulativeSum {
   void evaluate(const Evaluation& evaluation) const;
 };
 
+// The same with products.
+struct CumulativeProduct {
+  static constexpr std::string_view kName = "CumulativeProduct";
+  int64_t axis = 0;
+  bool exclusive = false;
+
+  void fields(this auto& self, const auto& visit) {
+    visit("axis", self.axis);
+    visit("exclusive", self.exclusive);
+  }
+  Types infer(Inference& inference) const { return CumulativeSum{axis}.infer(inference); }
+  void evaluate(const Evaluation& evaluation) const;
+};
+
 // exp(x - max(x)) / sum(exp(x - max(x))) along the last axis. A row that holds NaN or +infinity, or
 // nothing but -infinity, is all NaN.
 struct Softmax {

@@ -3,7 +3,6 @@
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
 #include "ir/ops/convolution.h"
-#include "ir/ops/cumulative_product.h"
 #include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"

@@ -104,7 +104,9 @@ def test_every_layout_and_number_of_threads_gives_the_same_bits(build, random, c
     channels_last = f"""
         t = Transpose<perm = {[0, axes[-1], 1, *axes[:-1]]}>(last)
         c = {conv}(t, w) s = Add(c, side) y = Transpose<perm = {[0, *axes, 1]}>(s)"""
-    assert_same_bits(np.moveaxis(build(channels_last, tensors, inputs="last").run("--threads", 3), -1, 1), first)
+    assert_same_bits(
+        np.moveaxis(build(channels_last, tensors, inputs="last").run("--threads", 3), -1, 1), first
+    )
 
 
 def test_every_instruction_set_agrees(build, command, monkeypatch, random):
@@ -124,10 +126,14 @@ def test_every_instruction_set_agrees(build, command, monkeypatch, random):
 def test_other_floats(build, random, dtype, tolerance):
     tensors = normal(random, x=(2, 18, 40), w=(32, 9, 3), b=(32,))
     x, w, b = (value.astype(dtype) for value in tensors.values())
-    model = build("a = LeakyRelu<alpha = 0.25>(x) y = Conv<group = 2, pads = [1, 1]>(a, w, b)", {"x": x, "w": w, "b": b})
+    model = build(
+        "a = LeakyRelu<alpha = 0.25>(x) y = Conv<group = 2, pads = [1, 1]>(a, w, b)", {"x": x, "w": w, "b": b}
+    )
     y = model.run()
     assert y.dtype == dtype
-    assert_close(y, convolved(leaky(x.astype(float)), w, 2, pads=[1, 1]) + b.astype(float)[:, None], tolerance)
+    assert_close(
+        y, convolved(leaky(x.astype(float)), w, 2, pads=[1, 1]) + b.astype(float)[:, None], tolerance
+    )
 
 
 @pytest.mark.parametrize("side", ["UPPER", "LOWER"])
@@ -141,7 +147,9 @@ def test_same_padding_of_any_length(build, random, side, transposed):
         x = normal(random, x=(batch, 3, length))["x"]
         total = 3 if transposed else 5 - (length - 1) % 3
         pads = sorted([total // 2, total - total // 2], reverse=side == "LOWER")
-        assert_close(model.run_plan(x=x), convolved(x, tensors["w"], strides=[3], pads=pads, transposed=transposed))
+        assert_close(
+            model.run_plan(x=x), convolved(x, tensors["w"], strides=[3], pads=pads, transposed=transposed)
+        )
     assert model.run_plan(x=np.zeros((2, 3, 0), np.float32)).shape == (2, 3, 0)
 
 
@@ -150,13 +158,17 @@ def test_an_epilogue_may_broadcast_the_result(build, random, transposed):
     tensors = normal(random, x=(1, 4, 1), w=(4, 4, 3), side=(3, 4, 70))
     attributes = {"strides": [2], "pads": [1, 1], "transposed": transposed}
     shapes = {"x": ["a", 4, "b"], "side": ["c", 4, "d"]}
-    model = build(f"c = {spelled(**attributes)}(x, w) y = Add(c, side)", tensors, inputs="x side", shapes=shapes)
+    model = build(
+        f"c = {spelled(**attributes)}(x, w) y = Add(c, side)", tensors, inputs="x side", shapes=shapes
+    )
     assert ops(model) == ["Conv"]
     assert_close(model.run_plan(), convolved(tensors["x"], tensors["w"], **attributes) + tensors["side"])
 
 
 def test_a_vocoder_is_only_convolutions(build, random):
-    tensors = normal(random, x=(1, 8, 50), up=(8, 16, 4), u=(16, 16, 3), v=(16, 16, 3), out=(1, 16, 7), b=(16,))
+    tensors = normal(
+        random, x=(1, 8, 50), up=(8, 16, 4), u=(16, 16, 3), v=(16, 16, 3), out=(1, 16, 7), b=(16,)
+    )
     nodes = """
         a = LeakyRelu<alpha = 0.25>(x)  h = ConvTranspose<strides = [2], pads = [1, 1]>(a, up, b)
         c = LeakyRelu<alpha = 0.25>(h)  d = Conv<pads = [2, 2], dilations = [2]>(c, u, b)
@@ -195,7 +207,9 @@ def test_a_batch_norm_folds_away(build, random, conv):
     assert_close(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
 
 
-@pytest.mark.parametrize("scale", [np.float32([1, 2, 3]), np.float32([[1], [np.inf], [3]])], ids=["row", "inf"])
+@pytest.mark.parametrize(
+    "scale", [np.float32([1, 2, 3]), np.float32([[1], [np.inf], [3]])], ids=["row", "inf"]
+)
 def test_other_scales_stay_out_of_the_weight(build, random, scale):
     tensors = normal(random, x=(1, 8, 4), w=(3, 8, 2)) | {"scale": scale}
     y = build("c = Conv(x, w) y = Mul(c, scale)", tensors).run()
@@ -227,13 +241,13 @@ def test_integers_are_exact(build, random):
     [
         ("Conv<group = 0>(x, w)", "0 groups"),
         ("Conv<group = 2>(x, w)", "does not suit the input channels"),
-        ("Conv<strides = [0]>(x, w)", "positive"),
+        ("Conv<strides = [0]>(x, w)", "strides must be 1 numbers from 1"),
         ("Conv<strides = [1, 1]>(x, w)", "must be 1 numbers"),
         ("Conv<strides = [1000000]>(x, w)", "at most"),
-        ("Conv<pads = [-1, 0]>(x, w)", "none negative"),
+        ("Conv<pads = [-1, 0]>(x, w)", "pads must be 2 numbers from 0"),
         ("Conv<kernel_shape = [2]>(x, w)", "kernel_shape differs"),
         ("Conv<dilations = [9]>(x, w)", "too short"),
-        ('Conv<auto_pad = "SAME">(x, w)', "no auto_pad"),
+        ('Conv<auto_pad = "SAME">(x, w)', "auto_pad cannot be"),
         ('Conv<auto_pad = "VALID", pads = [1, 1]>(x, w)', "both pads and auto_pad"),
         ("Conv(x, w, b)", "bias"),
         ("ConvTranspose<output_padding = [1]>(x, w)", "output_padding"),

@@ -21,8 +21,8 @@ constexpr size_t kLineAxis = kPixelAxes - 1;
 template <class T>
 using ByAxis = std::array<T, kPixelAxes>;
 
-constexpr int64_t kStripRows =
-    48;  // Whole tiles of registers, and whole panels if the pixels lie in the lanes.
+// Whole tiles of registers, and whole panels if the pixels lie in the lanes.
+constexpr int64_t kStripRows = 48;
 constexpr int64_t kMostRows = 8 * kStripRows;
 constexpr int64_t kBlockColumns = 4 * kPanel;
 constexpr int64_t kBlockDepth = 2 * kSumLength;

@@ -19,13 +19,15 @@ KernelPointer make_lookup(const KernelContext& context);
 KernelPointer make_map(const KernelContext& context);
 KernelPointer make_matmul(const KernelContext& context);
 KernelPointer make_normalize(const KernelContext& context);
-KernelPointer make_paged_attention(const KernelContext& context);
 KernelPointer make_pad(const KernelContext& context);
+KernelPointer make_paged_attention(const KernelContext& context);
 KernelPointer make_pool(const KernelContext& context);
-KernelPointer make_resize(const KernelContext& context);
+KernelPointer make_random(const KernelContext& context);
 KernelPointer make_reduce(const KernelContext& context);
+KernelPointer make_resize(const KernelContext& context);
 KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
+KernelPointer make_top_positions(const KernelContext& context);
 
 // The first of the above that takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);

@@ -1,10 +1,6 @@
 #include "backend/cpu/kernels/kernels.h"
 
 namespace tilefuse::cpu {
-
-KernelPointer make_random(const KernelContext& context);
-KernelPointer make_top_positions(const KernelContext& context);
-
 namespace {
 
 class PlainKernel final : public TiledKernel {
