@@ -17,9 +17,14 @@ dependencies:
   - libzip=1.12
   - nanobind=2.12
   - nlohmann_json=3.12
+  - onnxruntime-cpp=1.24.2=*cpu  # Only its headers, for the plugin.
   - openmpi=5.0
   - tbb-devel=2023.1
   - xxhash=0.8
+  # Packaging
+  - patchelf=0.19
+  - pyelftools=0.32
+  - scikit-build-core=1.1
   # Tests and benchmarks
   - gtest=1.17
   - python=3.11

@@ -1,11 +1,27 @@
-# Enough to load and run plans, with no ONNX.
-add_library(tilefuse_api_runtime STATIC bridge.cc communicator.cc generator.cc plan.cc queue.cc report.cc session.cc tensor.cc version.cc)
-target_include_directories(tilefuse_api_runtime PUBLIC ${PROJECT_SOURCE_DIR}/include)
-target_link_libraries(tilefuse_api_runtime PRIVATE tilefuse_cpu tilefuse_generation)
-target_compile_features(tilefuse_api_runtime PUBLIC cxx_std_20)
-set_source_files_properties(version.cc PROPERTIES COMPILE_DEFINITIONS TILEFUSE_VERSION="${PROJECT_VERSION}")
-add_library(tilefuse::runtime ALIAS tilefuse_api_runtime)
+# Shared, so that a program, its plugins and the Python package all see one set of custom operators.
+function(add_public_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OBJECTS")
+  set(target tilefuse_api_${name})
+  add_library(${target} SHARED ${arg_SOURCES})
+  add_library(tilefuse::${name} ALIAS ${target})
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME tilefuse_${name} EXPORT_NAME ${name} LINK_DEPENDS ${exports})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+  target_compile_features(${target} INTERFACE cxx_std_20)
+  target_link_libraries(${target} PRIVATE ${arg_OBJECTS})
+  target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+  install(TARGETS ${target} EXPORT tilefuse INCLUDES DESTINATION include)
+endfunction()
 
-add_library(tilefuse_api_compiler STATIC compile.cc reference.cc)
-target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime PRIVATE tilefuse_frontend tilefuse_passes tilefuse_schedule)
-add_library(tilefuse::compiler ALIAS tilefuse_api_compiler)
+# Enough to load and run plans, with no ONNX.
+add_public_library(runtime
+  SOURCES bridge.cc communicator.cc generator.cc operator.cc plan.cc queue.cc report.cc session.cc tensor.cc version.cc
+          c/calls.cc c/generator.cc c/plan.cc c/session.cc
+  OBJECTS tilefuse_cpu tilefuse_generation tilefuse_ir tilefuse_plan_schema tilefuse_runtime tilefuse_simd tilefuse_support
+)
+
+add_public_library(compiler
+  SOURCES compile.cc compile_options.cc reference.cc c/compile.cc
+  OBJECTS tilefuse_frontend tilefuse_passes tilefuse_schedule
+)
+target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime)

@@ -25,6 +25,13 @@ void check_ranks(int ranks) {
   }
 }
 
+int64_t check_memory(ElementType type, const ir::Extents& shape, const void* data) {
+  const int64_t size = ir::byte_count(type, shape);
+  if (size > 0 && (!data || reinterpret_cast<uintptr_t>(data) % ir::bytes_of(type) != 0))
+    fail(ErrorKind::kInvalidArgument, "a tensor's memory is null, or not aligned for {}", type);
+  return size;
+}
+
 ir::TensorView view_of(const Tensor& tensor) {
   return ir::TensorView::dense(tensor.type(), ir::Extents(tensor.shape()), tensor.bytes().data());
 }

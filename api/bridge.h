@@ -36,6 +36,9 @@ void check_dims(const Dims& dims);
 // Throws kInvalidArgument for a number of ranks that one process or one plan cannot have.
 void check_ranks(int ranks);
 
+// Gives the bytes of a dense tensor at `data`. Throws kInvalidArgument if none can lie there.
+int64_t check_memory(ElementType type, const ir::Extents& shape, const void* data);
+
 ir::TensorView view_of(const Tensor& tensor);
 // The tensor must be dense.
 Tensor to_public(const ir::Tensor& tensor);

@@ -71,20 +71,7 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
           in_range("the number of turns", options.comm_turns, runtime::Tuning::kMaxTurns)};
 }
 
-}  // namespace
-
-ir::Graph api::read_graph(const std::filesystem::path& model, const ModelOptions& options) {
-  check_dims(options.dims);
-  return frontend::import_model(model, {options.dims, options.keep_inputs});
-}
-
-std::vector<std::string> weight_formats() {
-  std::vector<std::string> names;
-  for (const passes::WeightFormat& format : passes::weight_formats()) names.emplace_back(format.name);
-  return names;
-}
-
-Plan compile(const std::filesystem::path& model, const CompileOptions& options) {
+Plan compile_source(frontend::ModelSource model, const CompileOptions& options) {
   const auto progress = [&](std::string_view stage, double fraction) {
     if (options.on_progress) options.on_progress(stage, fraction);
   };
@@ -96,10 +83,11 @@ Plan compile(const std::filesystem::path& model, const CompileOptions& options) 
   const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel,
                                    options.paged_kv, cache_type_of(options)};
   progress("reading the model", 0);
-  ir::Graph graph = api::read_graph(model, options.model);
+  const std::string name = model.name;
+  ir::Graph graph = api::read_graph(std::move(model), options.model);
 
   ir::Remarks remarks;
-  runtime::Shards plans = with_context(quote(model.string()), [&] {
+  runtime::Shards plans = with_context(name, [&] {
     progress("optimizing", 0);
     auto [shards, replicas] = passes::optimize(std::move(graph), optimizing, remarks);
     for (const ir::Graph& shard : shards) {
@@ -115,6 +103,33 @@ Plan compile(const std::filesystem::path& model, const CompileOptions& options) 
       options.on_remark({remark.fusion, remark.nodes, remark.obstacle});
   }
   return Plan(std::make_shared<const Plan::Impl>(std::move(plans)));
+}
+
+}  // namespace
+
+ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options) {
+  check_dims(options.dims);
+  if (!options.data_folder.empty()) {
+    source.external = {};
+    source.external.add_folder(options.data_folder);
+  }
+  for (const auto& [location, content] : options.data_files)
+    source.external.add_file(location, {std::make_shared<const Tensor>(content), content.bytes()});
+  return frontend::import_model(source, {options.dims, options.keep_inputs});
+}
+
+std::vector<std::string> weight_formats() {
+  std::vector<std::string> names;
+  for (const passes::WeightFormat& format : passes::weight_formats()) names.emplace_back(format.name);
+  return names;
+}
+
+Plan compile(const std::filesystem::path& model, const CompileOptions& options) {
+  return compile_source(frontend::ModelSource::of_file(model), options);
+}
+
+Plan compile(std::span<const std::byte> model, const CompileOptions& options) {
+  return compile_source(api::source_of(model), options);
 }
 
 Tensor read_onnx_tensor(const std::filesystem::path& path) {

@@ -1,12 +1,17 @@
 #pragma once
 
-#include <filesystem>
+#include <span>
 
+#include "frontend/model_source.h"
 #include "ir/graph.h"
 #include "tilefuse/compile.h"
 
 namespace tilefuse::api {
 
-ir::Graph read_graph(const std::filesystem::path& model, const ModelOptions& options);
+inline frontend::ModelSource source_of(std::span<const std::byte> model) {
+  return {"the model", {nullptr, model}};
+}
+
+ir::Graph read_graph(frontend::ModelSource source, const ModelOptions& options);
 
 }  // namespace tilefuse::api

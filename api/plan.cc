@@ -2,6 +2,7 @@
 
 #include "api/bridge.h"
 #include "runtime/plan_file.h"
+#include "support/error.h"
 
 namespace tilefuse {
 
@@ -17,6 +18,10 @@ uint64_t Plan::Impl::checksum() const {
   const std::scoped_lock lock(mutex_);
   if (!checksum_) checksum_ = runtime::checksum_of(shards);
   return *checksum_;
+}
+
+Plan::Plan(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {
+  if (!impl_) fail(ErrorKind::kInvalidArgument, "a plan comes from compiling or loading");
 }
 
 Plan Plan::load(const std::filesystem::path& path, const LoadOptions& options) {

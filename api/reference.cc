@@ -47,7 +47,10 @@ struct Reference::Impl {
 };
 
 Reference::Reference(const std::filesystem::path& model, const ModelOptions& options)
-    : impl_(std::make_shared<const Impl>(api::read_graph(model, options))) {}
+    : impl_(std::make_shared<const Impl>(api::read_graph(frontend::ModelSource::of_file(model), options))) {}
+
+Reference::Reference(std::span<const std::byte> model, const ModelOptions& options)
+    : impl_(std::make_shared<const Impl>(api::read_graph(api::source_of(model), options))) {}
 
 const std::vector<TensorInfo>& Reference::inputs() const { return impl_->inputs; }
 const std::vector<TensorInfo>& Reference::outputs() const { return impl_->outputs; }

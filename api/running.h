@@ -35,6 +35,7 @@ class Runner {
   // As in the report of its first rank.
   size_t step_count() const;
   std::vector<Tensor> run(std::span<const Tensor> inputs);
+  void run(std::span<const Tensor> inputs, const ir::Allocate& allocate);
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
   // Gives the team, ready to execute.
   runtime::Team& bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs);

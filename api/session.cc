@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/running.h"
+#include "support/error.h"
 
 namespace tilefuse {
 namespace {
@@ -43,19 +44,29 @@ api::Runner::Runner(std::shared_ptr<const runtime::Shards> shards, runtime::Queu
       options_(std::move(options)),
       team_(shards_, find_device(shards_->front().target), options_) {}
 
+void api::Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
+  const runtime::Plan& plan = shards_->front();
+  if (!plan.has_foreseeable_outputs())
+    return team_.guard([&] { team_.run(view_all(inputs, inputs_), allocate); });
+  team_.guard([&] {
+    outputs_.clear();
+    for (const ir::Extents& shape : team_.output_shapes(view_all(inputs, inputs_))) {
+      const ElementType type = plan.signature.outputs[outputs_.size()].type.element;
+      ir::byte_count(type, shape);
+      outputs_.push_back(ir::TensorView::dense(type, shape, nullptr));
+    }
+    allocate(outputs_);
+    team_.bind(inputs_, outputs_);
+  });
+  team_.execute();
+}
+
 std::vector<Tensor> api::Runner::run(std::span<const Tensor> inputs) {
   std::vector<Tensor> outputs;
-  if (shards_->front().has_foreseeable_outputs()) {
-    outputs = allocate_outputs(inputs);
-    bind(inputs, outputs).execute();
-    return outputs;
-  }
-  team_.guard([&] {
-    team_.run(view_all(inputs, inputs_), [&](std::span<ir::TensorView> tensors) {
-      for (ir::TensorView& tensor : tensors)
-        tensor =
-            view_of(outputs.emplace_back(tensor.type, std::vector(tensor.shape.begin(), tensor.shape.end())));
-    });
+  run(inputs, [&](std::span<ir::TensorView> views) {
+    for (ir::TensorView& view : views)
+      view.data =
+          outputs.emplace_back(view.type, std::vector(view.shape.begin(), view.shape.end())).bytes().data();
   });
   return outputs;
 }
@@ -97,6 +108,17 @@ Session::Session(const Plan& plan, const SessionOptions& options) {
 }
 
 std::vector<Tensor> Session::run(std::span<const Tensor> inputs) { return impl_->run(inputs); }
+
+void Session::run_allocating(std::span<const Tensor> inputs, const OutputAllocator& allocate) {
+  if (!allocate) fail(ErrorKind::kInvalidArgument, "the allocator is empty");
+  impl_->run(inputs, [&](std::span<ir::TensorView> views) {
+    for (size_t position = 0; ir::TensorView& view : views) {
+      void* memory = allocate(position++, view.shape);
+      api::check_memory(view.type, view.shape, memory);
+      view.data = static_cast<std::byte*>(memory);
+    }
+  });
+}
 
 std::vector<Tensor> Session::allocate_outputs(std::span<const Tensor> inputs) {
   return impl_->allocate_outputs(inputs);

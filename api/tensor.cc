@@ -1,7 +1,6 @@
 #include "tilefuse/tensor.h"
 
 #include "api/bridge.h"
-#include "support/error.h"
 
 namespace tilefuse {
 
@@ -12,10 +11,7 @@ Tensor::Tensor(ElementType type, std::vector<int64_t> shape) {
 
 Tensor Tensor::borrow(ElementType type, std::vector<int64_t> shape, void* data,
                       std::shared_ptr<const void> owner) {
-  const int64_t size = ir::byte_count(type, ir::Extents(shape));
-  if (size > 0 && (!data || reinterpret_cast<uintptr_t>(data) % ir::bytes_of(type) != 0)) {
-    fail(ErrorKind::kInvalidArgument, "a tensor's memory is null, or not aligned for {}", type);
-  }
+  const int64_t size = api::check_memory(type, ir::Extents(shape), data);
   Tensor tensor;
   tensor.type_ = type;
   tensor.shape_ = std::move(shape);

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 from bench.worker import Array, Loaded, main
 
 
-def load(model: str, inputs: dict[str, Array], threads: int) -> Loaded:
+def load(
+    model: str, inputs: dict[str, Array], threads: int, configure: Callable[[Any], None] | None = None
+) -> Loaded:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    if configure:
+        configure(options)
     start = time.perf_counter()
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, enable_fallback=False)
     load_seconds = time.perf_counter() - start
 
     # Bound buffers spare each call the conversion of its arguments and the allocation of its result.

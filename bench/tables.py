@@ -10,6 +10,7 @@ from bench import columns, media_workloads
 from bench.collective_workloads import all_reduce, mlp, product
 from bench.comparison import Comparison, Result
 from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
+from bench.embedding import CppCall, InOnnxRuntime, PythonCall, least_work
 from bench.generators import (
     Generator,
     Job,
@@ -138,6 +139,26 @@ def media() -> Table:
     return Table(
         "Images and speech", "ONNX Runtime", rows, {"Time in plain steps": columns.plain_share}, seconds=1
     )
+
+
+def embedding() -> list[Table]:
+    ours, theirs = (PythonCall(least_work, FLOAT32, package) for package in ("tilefuse", "onnxruntime"))
+    calls = [
+        Comparison("warm call from C++", CppCall("tilefuse"), {"C++": CppCall("onnxruntime")}),
+        Comparison("warm call from Python", ours, {"Python": theirs}),
+    ]
+    recipe = partial(minilm, 1, 128)
+    hosted = Comparison(
+        "plugin, MiniLM at 1x128 tokens",
+        InOnnxRuntime(recipe, FLOAT32),
+        {"alone": Tilefuse(recipe, FLOAT32)},
+        [OnnxRuntime(partial(optimized_offline, recipe), FLOAT32)],
+    )
+    extra: Columns = {"Against ONNX Runtime at its best": columns.against_beside}
+    return [
+        Table("The cost of a call", "ONNX Runtime", calls),
+        Table("Inside ONNX Runtime", "tilefuse alone", [hosted], extra, seconds=0.6),
+    ]
 
 
 def int8_activations() -> Table:
@@ -323,6 +344,7 @@ def all_reduces() -> Table:
 TABLES = [
     float32(),
     media(),
+    *embedding(),
     int8_activations(),
     float_activations(),
     formats(),

@@ -18,3 +18,4 @@ add_executable(tilefuse
 target_link_libraries(tilefuse PRIVATE tilefuse::compiler tilefuse_support CLI11::CLI11 nlohmann_json::nlohmann_json ${ZIP_LIBRARY})
 # These are mostly CLI11 and JSON, which take long to optimize and are never hot.
 set_source_files_properties(bench.cc generate.cc inspect.cc main.cc trace.cc PROPERTIES COMPILE_OPTIONS -O0)
+install(TARGETS tilefuse)

@@ -10,6 +10,7 @@
 #include "cli/display.h"
 #include "cli/verbs.h"
 #include "support/text.h"
+#include "tilefuse/operator.h"
 #include "tilefuse/version.h"
 
 namespace tilefuse::cli {
@@ -74,6 +75,7 @@ class Parser {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kBadUsage;
     }
+    for (const std::string& library : plugins_) load_plugin(library);
     if (verb_) return verb_(arguments_);
     fmt::print(stderr, "{}", app_.help());
     return kBadUsage;
@@ -81,7 +83,10 @@ class Parser {
 
  private:
   CLI::App& add_verb(const std::string& name, const std::string& description, int (*verb)(const Arguments&)) {
-    return *app_.add_subcommand(name, description)->callback([this, verb] { verb_ = verb; });
+    CLI::App& added = *app_.add_subcommand(name, description)->callback([this, verb] { verb_ = verb; });
+    add_repeated(added, "--plugin", "FILE", "A shared library of custom operators",
+                 [this](const std::string& library) { plugins_.push_back(library); });
+    return added;
   }
 
   // A flag that may be repeated, and takes one value each time.
@@ -322,6 +327,7 @@ class Parser {
 
   CLI::App app_{"An ahead-of-time compiler and runtime for ONNX models", "tilefuse"};
   Arguments arguments_;
+  std::vector<std::string> plugins_;
   int (*verb_)(const Arguments&) = nullptr;
 };
 

@@ -1,4 +1,4 @@
-add_library(tilefuse_frontend STATIC
+add_library(tilefuse_frontend OBJECT
   external_data.cc
   importer.cc
   node_view.cc
@@ -9,6 +9,7 @@ add_library(tilefuse_frontend STATIC
   operators/blocks.cc
   operators/control.cc
   operators/convolution.cc
+  operators/custom.cc
   operators/einsum.cc
   operators/elementwise.cc
   operators/grids.cc

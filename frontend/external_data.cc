@@ -17,20 +17,32 @@ bool lies_under(const fs::path& file, const fs::path& folder) {
 
 }  // namespace
 
-fs::path ExternalData::resolve(const std::string& location) const {
+ExternalData ExternalData::beside(const fs::path& file) {
   // The Hugging Face cache links a model and its data to blobs in another folder, so both the folder
   // that the model was named in and the one that it really lies in count.
+  ExternalData external;
   std::error_code error;
-  const fs::path named_folder = fs::canonical(fs::absolute(model_).parent_path(), error);
-  const fs::path real_folder = fs::canonical(model_, error).parent_path();
-  fs::path file = fs::weakly_canonical(named_folder / location, error);
-  if (!fs::exists(file, error) && fs::exists(real_folder / location, error)) {
-    file = fs::canonical(real_folder / location, error);
-  }
-  if (named_folder.empty() || real_folder.empty() ||
-      !(lies_under(file, named_folder) || lies_under(file, real_folder))) {
+  external.add_folder(fs::absolute(file, error).parent_path());
+  external.add_folder(fs::canonical(file, error).parent_path());
+  return external;
+}
+
+void ExternalData::add_folder(const fs::path& folder) {
+  std::error_code error;
+  if (fs::path real = fs::canonical(folder, error); !error) folders_.push_back(std::move(real));
+}
+
+fs::path ExternalData::resolve(const std::string& location) const {
+  if (folders_.empty())
+    fail(ErrorKind::kInvalidArgument, "its data is in {}, but there is no folder to look for that in",
+         quote(location));
+  std::error_code error;
+  const auto holder = std::ranges::find_if(
+      folders_, [&](const fs::path& folder) { return fs::exists(folder / location, error); });
+  fs::path file =
+      fs::weakly_canonical((holder == folders_.end() ? folders_.front() : *holder) / location, error);
+  if (std::ranges::none_of(folders_, [&](const fs::path& folder) { return lies_under(file, folder); }))
     fail(ErrorKind::kInvalidModel, "its data, {}, lies outside the model's folder", quote(location));
-  }
   return file;
 }
 

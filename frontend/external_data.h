@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <string>
+#include <vector>
 
 #include "support/memory.h"
 
@@ -13,15 +13,19 @@ namespace tilefuse::frontend {
 // The files beside a model that hold its weights. Each is mapped once, and never copied.
 class ExternalData {
  public:
-  explicit ExternalData(std::filesystem::path model) : model_(std::move(model)) {}
+  static ExternalData beside(const std::filesystem::path& file);
 
-  // Throws unless the file lies under the model's folder and holds the whole range.
+  // Files are looked for under each folder in turn.
+  void add_folder(const std::filesystem::path& folder);
+  void add_file(const std::string& location, SharedBytes content) { files_[location] = std::move(content); }
+
+  // Throws unless the file lies under one of the folders, and holds the whole range.
   SharedBytes read(const std::string& location, uint64_t offset, uint64_t length);
 
  private:
   std::filesystem::path resolve(const std::string& location) const;
 
-  std::filesystem::path model_;
+  std::vector<std::filesystem::path> folders_;
   std::map<std::string, SharedBytes> files_;
 };
 

@@ -20,6 +20,13 @@ constexpr int64_t kMaxNodes = 2'000'000;
 
 std::string name_of(const OperatorId& op) { return op.domain.empty() ? op.type : op.domain + "." + op.type; }
 
+// A user's operator comes first, so that a release which adds one of that name changes nothing for them.
+OperatorImporter importer_of(const OperatorId& op) {
+  if (OperatorImporter custom = custom_operator(name_of(op))) return custom;
+  const OperatorImporter* built_in = find_operator(name_of(op));
+  return built_in ? *built_in : nullptr;
+}
+
 // The nodes that a body's outputs depend on, each after its inputs, whatever their order in the file.
 std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
   std::unordered_map<std::string_view, const OnnxNode*> producers;
@@ -266,7 +273,7 @@ class Importer {
     if (const auto function = model_.functions.find(node.op); function != model_.functions.end()) {
       if (searched_functions_.size() < kMaxCallDepth && searched_functions_.insert(node.op).second)
         bodies.push_back(&function->second.body);
-    } else if (!find_operator(name_of(node.op))) {
+    } else if (!importer_of(node.op)) {
       if (searched_nodes_.insert(&node).second)
         refusals_[printable(name_of(node.op)) + ": unknown or unsupported operator"].push_back(
             "node " + quote(prefix + node.name));
@@ -282,7 +289,7 @@ class Importer {
     const std::string where = "node " + quote(name);
     std::optional<ir::Values> inputs = look_up(node.reads, scope, where);
     const auto function = model_.functions.find(node.op);
-    const OperatorImporter* importer = find_operator(name_of(node.op));
+    const OperatorImporter importer = importer_of(node.op);
     if (!inputs || (!importer && function == model_.functions.end())) {
       note_unknown_operators(node, scope.prefix);
       return {};
@@ -296,7 +303,7 @@ class Importer {
         fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
       NodeView view(scope.graph, name, scope.opset.value_or(0), *inputs,
                     bind_graphs(bind_attributes(node, scope), scope), node.outputs.size(), collective_count_);
-      ir::Values values = (*importer)(view).values;
+      ir::Values values = importer(view).values;
       view.refuse_leftovers();
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (!node.outputs[i].empty() && (i >= values.size() || !values[i]))
@@ -344,9 +351,8 @@ class Importer {
 
 }  // namespace
 
-ir::Graph import_model(const std::filesystem::path& path, const ImportOptions& options) {
-  const OnnxModel model = read_model(path);
-  return with_context(quote(path.string()), [&] { return Importer(model, options).run(); });
+ir::Graph import_model(const ModelSource& source, const ImportOptions& options) {
+  return with_context(source.name, [&] { return Importer(read_model(source), options).run(); });
 }
 
 }  // namespace tilefuse::frontend

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <map>
 #include <set>
 #include <string>
 
+#include "frontend/model_source.h"
 #include "ir/graph.h"
 
 namespace tilefuse::frontend {
@@ -20,6 +20,6 @@ struct ImportOptions {
 
 // Reads an ONNX model, and spells what its outputs depend on in the IR's ops. Functions are inlined.
 // All that is unsupported is listed in one error.
-ir::Graph import_model(const std::filesystem::path& path, const ImportOptions& options = {});
+ir::Graph import_model(const ModelSource& source, const ImportOptions& options = {});
 
 }  // namespace tilefuse::frontend

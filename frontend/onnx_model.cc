@@ -9,7 +9,6 @@
 
 #include "frontend/tensor_proto.h"
 #include "support/error.h"
-#include "support/files.h"
 #include "support/text.h"
 
 namespace tilefuse::frontend {
@@ -42,8 +41,8 @@ std::string normal_domain(const std::string& domain) { return domain == "ai.onnx
 
 class Converter {
  public:
-  Converter(std::shared_ptr<const onnx::ModelProto> proto, const std::filesystem::path& path)
-      : proto_(std::move(proto)), external_(std::make_shared<ExternalData>(path)) {}
+  Converter(std::shared_ptr<const onnx::ModelProto> proto, const ExternalData& external)
+      : proto_(std::move(proto)), external_(std::make_shared<ExternalData>(external)) {}
 
   OnnxModel model() const {
     const onnx::GraphProto& graph = proto_->graph();
@@ -159,18 +158,14 @@ class Converter {
 
 }  // namespace
 
-OnnxModel read_model(const std::filesystem::path& path) {
-  const SharedBytes file = map_file(path);
-  return with_context(quote(path.string()), [&] {
-    if (file.bytes.empty()) fail(ErrorKind::kInvalidModel, "the file is empty");
-    if (file.text().starts_with("version https://git-lfs")) {
-      fail(ErrorKind::kInvalidModel, "it is a Git LFS pointer, not the model itself; run `git lfs pull`");
-    }
-    const auto proto = std::make_shared<onnx::ModelProto>();
-    const bool is_text = path.extension() == ".onnxtxt" || path.extension() == ".onnxtext";
-    (is_text ? parse_text : parse_binary)(file.text(), *proto);
-    return Converter(proto, path).model();
-  });
+OnnxModel read_model(const ModelSource& source) {
+  const std::string_view content = source.content.text();
+  if (content.empty()) fail(ErrorKind::kInvalidModel, "it is empty");
+  if (content.starts_with("version https://git-lfs"))
+    fail(ErrorKind::kInvalidModel, "it is a Git LFS pointer, not the model itself; run `git lfs pull`");
+  const auto proto = std::make_shared<onnx::ModelProto>();
+  (source.is_text ? parse_text : parse_binary)(content, *proto);
+  return Converter(proto, source.external).model();
 }
 
 }  // namespace tilefuse::frontend

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <optional>
@@ -11,6 +10,7 @@
 #include <variant>
 #include <vector>
 
+#include "frontend/model_source.h"
 #include "ir/graph.h"
 
 namespace tilefuse::frontend {
@@ -91,7 +91,6 @@ struct OnnxModel {
   OnnxBody body;
 };
 
-// Reads ONNX's text syntax from a file named *.onnxtxt or *.onnxtext, and the binary form from any other.
-OnnxModel read_model(const std::filesystem::path& path);
+OnnxModel read_model(const ModelSource& source);
 
 }  // namespace tilefuse::frontend

@@ -97,7 +97,7 @@ ir::Tensor read_tensor_file(const std::filesystem::path& path) {
         !proto->has_data_type()) {
       fail(ErrorKind::kInvalidArgument, "it is not an ONNX tensor");
     }
-    ExternalData external(path);
+    ExternalData external = ExternalData::beside(path);
     return decode_tensor(proto, external);
   });
 }

@@ -1,4 +1,4 @@
-add_library(tilefuse_ir STATIC
+add_library(tilefuse_ir OBJECT
   attributes.cc
   element_type.cc
   folding.cc
@@ -23,6 +23,7 @@ add_library(tilefuse_ir STATIC
   ops/collective.cc
   ops/control.cc
   ops/convolution.cc
+  ops/custom.cc
   ops/decoding.cc
   ops/elementwise.cc
   ops/generators.cc

@@ -16,6 +16,10 @@ bool same(const auto& a, const auto& b) { return a == b; }
 bool same(const double& a, const double& b) {
   return std::bit_cast<uint64_t>(a) == std::bit_cast<uint64_t>(b);
 }
+bool same(const Reals& a, const Reals& b) {
+  return std::ranges::equal(a, b, [](double x, double y) { return same(x, y); });
+}
+bool same(const Attributes& a, const Attributes& b) { return same_attributes(a, b); }
 bool same(const Program& a, const Program& b) {
   return std::ranges::equal(
       a.instructions(), b.instructions(), [](const Instruction& x, const Instruction& y) {
@@ -26,6 +30,9 @@ bool same(const Program& a, const Program& b) {
 
 std::string text_of(const auto& value) { return fmt::format("{}", value); }
 std::string text_of(const double& value) { return fmt::format("{:g}", value); }
+std::string text_of(const std::string& word) { return printable(word); }
+std::string text_of(const Reals& reals) { return fmt::format("[{:g}]", fmt::join(reals, ", ")); }
+std::string text_of(const Attributes& nested) { return fmt::format("({})", format_attributes(nested)); }
 std::string text_of(const Axes& axes) { return format_list(axes); }
 std::string text_of(const Shape& shape) { return format_shape(shape); }
 std::string text_of(const Types& types) { return fmt::format("({})", fmt::join(types, ", ")); }
@@ -52,7 +59,7 @@ size_t symbol_count(const Attributes& attributes) {
 std::string format_attributes(const Attributes& attributes) {
   std::string text;
   for (const auto& [name, value] : attributes) {
-    text += fmt::format("{}{}={}", text.empty() ? "" : ", ", name,
+    text += fmt::format("{}{}={}", text.empty() ? "" : ", ", printable(name),
                         std::visit([](const auto& held) { return text_of(held); }, value));
   }
   return text;

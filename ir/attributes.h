@@ -12,16 +12,19 @@
 
 namespace tilefuse::ir {
 
+struct Attribute;
+using Attributes = std::vector<Attribute>;
+using Reals = std::vector<double>;
+
 // An op's fields in a form that generic code can print, compare and save. Enumerations go by name,
 // so that their numbering is free to change.
 struct Attribute {
-  using Value = std::variant<int64_t, double, std::string, Axes, Size, Shape, Program, Types>;
+  using Value =
+      std::variant<int64_t, double, std::string, Axes, Size, Shape, Program, Types, Reals, Attributes>;
 
   std::string name;
   Value value;
 };
-
-using Attributes = std::vector<Attribute>;
 
 // Equal only where the values are interchangeable: floats compare by their bits.
 bool same_attributes(const Attributes& a, const Attributes& b);

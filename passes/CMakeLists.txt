@@ -1,4 +1,4 @@
-add_library(tilefuse_passes STATIC
+add_library(tilefuse_passes OBJECT
   fold_constants.cc
   fuse_activations.cc
   fuse_all_reduce.cc

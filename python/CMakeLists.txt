@@ -13,9 +13,13 @@ nanobind_add_module(tilefuse_python NB_DOMAIN tilefuse NB_SUPPRESS_WARNINGS NOST
 )
 target_include_directories(tilefuse_python PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(tilefuse_python PRIVATE tilefuse::compiler)
-# Other modules in the process may have their own copies of what the static libraries hold.
-target_link_options(tilefuse_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(tilefuse_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+
+# In a wheel, the package's folder is also the prefix that all else is installed under.
+if(SKBUILD)
+  set_target_properties(tilefuse_python PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  install(TARGETS tilefuse_python DESTINATION .)
+endif()
 
 # Links, so that an edit needs no build.
 file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse CONFIGURE_DEPENDS
@@ -24,4 +28,7 @@ foreach(source IN LISTS sources)
   cmake_path(GET source PARENT_PATH folder)
   file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse/${source} ${package}/${source} SYMBOLIC)
+endforeach()
+foreach(folder bin lib)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/${folder} ${package}/${folder} SYMBOLIC)
 endforeach()

@@ -1,12 +1,12 @@
 # The generated code is a target of its own, so that it is held to no warnings of ours.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/generated)
-add_library(tilefuse_plan_schema STATIC plan.proto)
+add_library(tilefuse_plan_schema OBJECT plan.proto)
 protobuf_generate(TARGET tilefuse_plan_schema IMPORT_DIRS ${PROJECT_SOURCE_DIR} PROTOC_OUT_DIR ${PROJECT_BINARY_DIR}/generated)
 target_include_directories(tilefuse_plan_schema SYSTEM PUBLIC ${PROJECT_BINARY_DIR}/generated)
 target_compile_options(tilefuse_plan_schema PRIVATE -w -O1 ${TILEFUSE_PROTOBUF_OPTIONS})
 target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 
-add_library(tilefuse_runtime STATIC
+add_library(tilefuse_runtime OBJECT
   communicator.cc
   mpi_loader.cc
   plan.cc

@@ -1,6 +1,7 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
+#include <filesystem>
 
 #include "runtime/transports.h"
 #include "support/error.h"
@@ -8,9 +9,13 @@
 namespace tilefuse::runtime {
 namespace {
 
-// It is never unloaded, since MPI lasts until the process exits. Open MPI's own plugins need RTLD_GLOBAL.
+// It lies beside this library. It is never unloaded, since MPI lasts until the process exits. Open MPI's own
+// plugins need RTLD_GLOBAL.
 OpenTransport load_module() {
-  void* module = dlopen("libtilefuse_mpi.so", RTLD_NOW | RTLD_GLOBAL);
+  Dl_info own{};
+  dladdr(reinterpret_cast<void*>(&load_module), &own);
+  const auto path = std::filesystem::path(own.dli_fname).replace_filename("libtilefuse_mpi.so");
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
   return module ? reinterpret_cast<OpenTransport>(dlsym(module, kOpenTransportSymbol)) : nullptr;
 }
 

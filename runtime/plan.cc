@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <set>
+#include "ir/ops/control.h"
+#include "ir/ops/custom.h"
 
 #include "ir/ops/decoding.h"
 #include "ir/ops/paged_attention.h"
@@ -71,5 +73,7 @@ std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> p
   for (const Plan& plan : plans) collect(plan);
   return distinct;
 }
+
+bool takes_dense_tensors(const ir::Op& op) { return ir::is_control(op) || op.as<ir::Custom>(); }
 
 }  // namespace tilefuse::runtime

@@ -124,4 +124,7 @@ inline const Plan& shard_of(const Shards& shards, size_t rank) {
 // The weights' bytes, each once, in order of first use.
 std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans);
 
+// Whether a step's operands are the inputs and outputs of other plans, or of a user's kernel.
+bool takes_dense_tensors(const ir::Op& op);
+
 }  // namespace tilefuse::runtime

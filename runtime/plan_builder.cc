@@ -74,6 +74,12 @@ void PlanBuilder::check_operands(const Step& step) const {
                value(step.inputs[operand]).buffer.kind == Buffer::Kind::kInput,
            "a cache does not lie in an input");
   }
+  if (takes_dense_tensors(step.op)) {
+    for (const ValueId id : step.inputs)
+      expect(value(id).layout.is_dense(value(id).type.shape), "a step needs a dense input");
+    for (const Destination& destination : step.destinations)
+      expect(std::ranges::is_sorted(destination.axis_order), "a step needs a dense result");
+  }
   const Tuning& tuning = step.tuning;
   const auto [smallest, largest] = std::minmax({tuning.tile_rows, tuning.tile_columns, tuning.tile_depth});
   expect(tuning.k_splits >= 1 && tuning.k_splits <= Tuning::kMaxSplits && smallest >= 0 &&
@@ -82,10 +88,6 @@ void PlanBuilder::check_operands(const Step& step) const {
 }
 
 void PlanBuilder::open_stage(const Step& step, const ir::Types& results) {
-  for (const ValueId id : step.inputs)
-    expect(value(id).layout.is_dense(value(id).type.shape), "a control op reads a value that is not dense");
-  for (const Destination& destination : step.destinations)
-    expect(std::ranges::is_sorted(destination.axis_order), "a control op's result is not dense");
   for (const Plan& body : step.bodies) {
     expect(collectives_of(body).empty() && body.updated_inputs().empty(),
            "a nested plan has a collective or a paged cache");

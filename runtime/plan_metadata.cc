@@ -105,6 +105,12 @@ class Encoder {
   static void value(const ir::Axes& source, schema::Attribute& target) {
     target.mutable_integers()->mutable_values()->Add(source.begin(), source.end());
   }
+  static void value(const ir::Reals& source, schema::Attribute& target) {
+    target.mutable_reals()->mutable_values()->Add(source.begin(), source.end());
+  }
+  void value(const ir::Attributes& source, schema::Attribute& target) {
+    attributes(source, *target.mutable_attributes()->mutable_values());
+  }
   void value(const ir::Size& source, schema::Attribute& target) { target.set_size(size(source)); }
   void value(const ir::Shape& source, schema::Attribute& target) {
     schema::Attribute::Sizes& sizes = *target.mutable_sizes();
@@ -128,13 +134,18 @@ class Encoder {
     }
   }
 
+  void attributes(const ir::Attributes& sources,
+                  google::protobuf::RepeatedPtrField<schema::Attribute>& targets) {
+    for (const ir::Attribute& source : sources) {
+      schema::Attribute& target = *targets.Add();
+      target.set_name(source.name);
+      std::visit([&](const auto& held) { value(held, target); }, source.value);
+    }
+  }
+
   void step(const Step& source, const WeightOffset& offset_of, schema::Step& target) {
     target.set_op(source.op.name());
-    for (const ir::Attribute& original : source.op.attributes()) {
-      schema::Attribute& attribute = *target.add_attributes();
-      attribute.set_name(original.name);
-      std::visit([&](const auto& held) { value(held, attribute); }, original.value);
-    }
+    attributes(source.op.attributes(), *target.mutable_attributes());
     target.mutable_inputs()->Add(source.inputs.begin(), source.inputs.end());
     for (const auto& [buffer, axis_order] : source.destinations) {
       schema::Destination& destination = *target.add_destinations();
@@ -257,22 +268,28 @@ class Decoder {
         for (const schema::Input& one : source.types().values()) types.push_back(type(one));
         return types;
       }
+      case schema::Attribute::kReals: return std::ranges::to<std::vector>(source.reals().values());
+      case schema::Attribute::kAttributes: return attributes(source.attributes().values());
       default: ir::refuse_attribute(source.name());
     }
   }
 
+  ir::Attributes attributes(const google::protobuf::RepeatedPtrField<schema::Attribute>& sources) const {
+    ir::Attributes all;
+    for (const schema::Attribute& source : sources) all.push_back({source.name(), value(source)});
+    return all;
+  }
+
   Step step(const schema::Step& source) const {
-    ir::Attributes attributes;
-    for (const schema::Attribute& attribute : source.attributes())
-      attributes.push_back({attribute.name(), value(attribute)});
     std::vector<Destination> destinations;
     for (const schema::Destination& destination : source.destinations()) {
       const Buffer buffer = destination.has_output() ? Buffer{Buffer::Kind::kOutput, destination.output()}
                                                      : Buffer{Buffer::Kind::kSlot, destination.slot()};
       destinations.push_back({buffer, std::ranges::to<std::vector>(destination.axis_order())});
     }
-    return {ir::make_op(source.op(), attributes), std::ranges::to<std::vector>(source.inputs()),
-            std::move(destinations), std::ranges::to<std::vector>(source.nodes()),
+    return {ir::make_op(source.op(), attributes(source.attributes())),
+            std::ranges::to<std::vector>(source.inputs()), std::move(destinations),
+            std::ranges::to<std::vector>(source.nodes()),
             Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth(),
                    source.turns()}};
   }

@@ -1,13 +1,16 @@
 find_package(GTest CONFIG REQUIRED)
 
 add_library(tilefuse_testing OBJECT allocations.cc testing.cc)
-target_link_libraries(tilefuse_testing PUBLIC
-  tilefuse::compiler tilefuse_cpu tilefuse_frontend tilefuse_generation tilefuse_passes tilefuse_schedule GTest::gtest_main ${XXHASH_LIBRARY})
+# The libraries also export the inner names that are tested here.
+target_link_libraries(tilefuse_testing PUBLIC tilefuse::compiler tilefuse_support GTest::gtest_main ${XXHASH_LIBRARY})
 target_compile_definitions(tilefuse_testing PUBLIC TILEFUSE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The code under test is optimized; optimizing the tests too would only slow the build.
 target_compile_options(tilefuse_testing PUBLIC -Og)
 
 add_executable(tilefuse_tests
+  api/c_test.cc
+  api/embedding_test.cc
+  api/operator_test.cc
   backend/attention_test.cc
   backend/chunks_test.cc
   backend/kernels_test.cc
@@ -29,6 +32,7 @@ add_executable(tilefuse_tests
   runtime/plan_file_test.cc
   runtime/session_test.cc
 )
+target_link_libraries(tilefuse_tests PRIVATE TBB::tbb)
 
 # Apart, so that they can also run under mpirun and under ThreadSanitizer.
 add_executable(tilefuse_rank_tests

@@ -1,7 +1,9 @@
 """Fixtures for the tests that drive the built command from outside."""
 
 import functools
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -18,6 +20,11 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def command(request):
     return request.config.getoption("--tilefuse")
+
+
+@pytest.fixture(scope="session")
+def gate_plugin(command):
+    return Path(shutil.which(command)).resolve().parents[1] / "lib" / "libgate_plugin.so"
 
 
 @pytest.fixture

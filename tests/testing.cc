@@ -183,7 +183,7 @@ struct Compiled::Impl {
   runtime::Plan make_plan(const Model& model, const Options& options) const {
     ir::Remarks remarks;
     passes::Optimized optimized =
-        passes::optimize(frontend::import_model(model.path()),
+        passes::optimize(frontend::import_model(frontend::ModelSource::of_file(model.path())),
                          {.precision = {.int8_activations = options.int8_activations}}, remarks);
     const auto [rows, columns, depth] = options.tile;
     return schedule::make_plans(std::move(optimized.shards), device,

@@ -37,6 +37,7 @@ def variables() -> dict[str, str]:
         # NumPy's idle threads spin, which takes the cores from the command that a test is waiting for.
         "OPENBLAS_NUM_THREADS": "1",
         "CMAKE_PREFIX_PATH": str(PREFIX),
+        "CC": str(PREFIX / "bin" / "gcc"),
         "CXX": str(PREFIX / "bin" / "g++"),
         # Together these let checkouts in different folders share compiled objects.
         "CCACHE_BASEDIR": str(ROOT),

@@ -23,6 +23,7 @@ MAY_INCLUDE = {
     "backend/schedule/": ["ir/", "runtime/"],
     "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "generation/", "backend/"],
     "cli/": ["tilefuse/"],
+    "ort/": ["tilefuse/"],
     "python/": ["tilefuse/"],
 }
 VOCABULARY = ["support/", "tilefuse/error.h", "tilefuse/element_type.h"]
@@ -33,7 +34,7 @@ class LintError(Exception):
 
 
 def cpp_files() -> list[str]:
-    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.h", "*.cc"]
+    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.h", "*.c", "*.cc"]
     names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")
     return [name for name in names if (ROOT / name).is_file()]
 
@@ -44,7 +45,7 @@ def forbidden_includes(name: str, source: str) -> list[str]:
         return []
     allowed = (*MAY_INCLUDE[folder], *([] if folder == "include/" else [folder, *VOCABULARY]))
     own = [path for path in re.findall(r'#include "(.+)"', source) if not path.startswith(allowed)]
-    return own + ([] if folder == "frontend/" else re.findall(r"#include <(onnx/.+)>", source))
+    return own + ([] if folder in ("frontend/", "ort/") else re.findall(r"#include <(onnx/.+)>", source))
 
 
 def check_layers(names: list[str]) -> None:

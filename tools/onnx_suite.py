@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 import subprocess
+import tempfile
 import textwrap
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -59,27 +60,42 @@ def list_of_refused(verdicts: dict[str, Verdict]) -> str:
     )
 
 
-def tuning_of_steps(command: str, test: str) -> set[bool]:
-    """Of those that touch float32, if any does. The rest then only work out shapes and indices."""
-    report = subprocess.check_output([command, "inspect", DATA / test / "model.onnx", "--json"])
-    steps = [step for step in json.loads(report)["steps"] if step["op"] not in ("Copy", "Measure")]
-    real = [
-        step for step in steps if any(one["type"] == "float32" for one in step["inputs"] + step["outputs"])
-    ]
-    return {step["tuned"] for step in real or steps}
+def tuning_of_steps(command: str, model: Path) -> set[bool]:
+    """Where the model takes or gives float32, the steps that do not only work out shapes and indices."""
+
+    def has_floats(part: dict[str, list[dict[str, str]]]) -> bool:
+        return any(tensor["type"] == "float32" for tensor in part["inputs"] + part["outputs"])
+
+    report = json.loads(subprocess.check_output([command, "inspect", model, "--json"]))
+    steps = [step for step in report["steps"] if step["op"] not in ("Copy", "Measure")]
+    return {step["tuned"] for step in steps if has_floats(step) or not has_floats(report)}
 
 
-def tests_by_operator(verdicts: dict[str, Verdict]) -> dict[str, list[str]]:
-    """The tests of one node that tilefuse runs. Where an operator has some in float32, only those."""
-    real: dict[str, list[str]] = defaultdict(list)
-    others: dict[str, list[str]] = defaultdict(list)
+def retyped(model: onnx.ModelProto, file: Path) -> Path:
+    """Saves a model of one node with float32 for each input of which its operator allows that."""
+    [node] = model.graph.node
+    declared = onnx.defs.get_schema(node.op_type).inputs
+    formals = {name: declared[min(position, len(declared) - 1)] for position, name in enumerate(node.input)}
+    for value in model.graph.input:
+        if value.name in formals and "tensor(float)" in formals[value.name].types:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    onnx.save(model, file)
+    return file
+
+
+def models_by_operator(verdicts: dict[str, Verdict], scratch: Path) -> dict[str, list[Path]]:
+    """The tests of one node that tilefuse runs: those in float32 or, if there are none, the rest retyped."""
+    real: dict[str, list[Path]] = defaultdict(list)
+    others: dict[str, list[Path]] = defaultdict(list)
     for test, verdict in verdicts.items():
-        graph = onnx.load(DATA / test / "model.onnx").graph
-        operators = [node.op_type for node in graph.node]
-        if verdict.outcome != "UNSUPPORTED" and test.startswith("node/") and len(operators) == 1:
+        file = DATA / test / "model.onnx"
+        graph = onnx.load(file).graph
+        if verdict.outcome != "UNSUPPORTED" and test.startswith("node/") and len(graph.node) == 1:
             types = {value.type.tensor_type.elem_type for value in graph.input[:1]}
-            (real if types == {onnx.TensorProto.FLOAT} else others)[operators[0]].append(test)
-    return {**others, **real}
+            (real if types == {onnx.TensorProto.FLOAT} else others)[graph.node[0].op_type].append(file)
+    for name in others.keys() - real.keys():
+        real[name] = [retyped(onnx.load(file), scratch / f"{file.parent.name}.onnx") for file in others[name]]
+    return real
 
 
 def unknown_operators(command: str, folder: Path) -> set[str]:
@@ -95,7 +111,7 @@ def unknown_operators(command: str, folder: Path) -> set[str]:
 
 def table_of_operators(command: str, verdicts: dict[str, Verdict], scratch: Path) -> str:
     unknown = unknown_operators(command, scratch)
-    tests = tests_by_operator(verdicts)
+    tests = models_by_operator(verdicts, scratch)
     rows: dict[str, list[str]] = {
         kind: [] for kind in [*KERNELS.values(), "With no test of their own", "Refused"]
     }
@@ -113,7 +129,7 @@ def table_of_operators(command: str, verdicts: dict[str, Verdict], scratch: Path
 
     def passed(suite: str) -> str:
         outcomes = [verdict.outcome for test, verdict in verdicts.items() if test.startswith(suite)]
-        return f"{outcomes.count('PASS'):,} of {'its ' if suite != 'node' else ''}{len(outcomes):,}"
+        return f"{outcomes.count('PASS'):,} of {len(outcomes):,}"
 
     summary = (
         f"ONNX {onnx.__version__} has tests of its own: {passed('node')} node tests pass, and "
@@ -132,7 +148,8 @@ def docs_with(table: str) -> str:
 def main() -> None:
     verdicts = check("tilefuse")
     REFUSED.write_text(list_of_refused(verdicts))
-    DOCS.write_text(docs_with(table_of_operators("tilefuse", verdicts, ROOT / "build")))
+    with tempfile.TemporaryDirectory() as scratch:
+        DOCS.write_text(docs_with(table_of_operators("tilefuse", verdicts, Path(scratch))))
 
 
 if __name__ == "__main__":

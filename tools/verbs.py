@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import argparse
 import os
+import platform
+import shutil
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 from tools import environment, lint
 from tools.environment import BUILD, PYTHON, ROOT, announce, run
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
+PRODUCT = ("tilefuse", "tilefuse_ort", "tilefuse_python")
 
 
 class Demo(NamedTuple):
@@ -58,6 +63,22 @@ def demo() -> None:
     show("captured_all_reduce")
 
 
+def package() -> None:
+    """Writes the wheel and the archive to build/dist."""
+    build("all")
+    folder = BUILD / "dist"
+    shutil.rmtree(folder, ignore_errors=True)
+    run(PYTHON, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", folder, ROOT, progress=True)
+    [wheel] = folder.iterdir()
+    name = f"tilefuse-{wheel.name.split('-')[1]}-linux-{platform.machine()}"
+    with tempfile.TemporaryDirectory() as staging:
+        prefix = Path(staging, name)
+        run("cmake", "--install", BUILD / "release", "--prefix", prefix, progress=True)
+        run(PYTHON, ROOT / "tools" / "bundle.py", prefix)
+        archive = shutil.make_archive(str(folder / name), "gztar", staging, name)
+    print(wheel, archive, sep="\n")
+
+
 def test_build(preset: str) -> None:
     programs = BUILD / preset / "bin"
     build("all", preset=preset)
@@ -76,13 +97,13 @@ def test_for_races() -> None:
 def test(suite: str | None) -> None:
     if suite is None:
         test_build("release")
-        run(PYTHON, "-m", "pytest", "tests/python")
+        run(PYTHON, "-m", "pytest", "tests/python", "tests/embedding")
     elif suite == "real":
         environment.ensure_peers()
-        build("tilefuse", "tilefuse_python")
+        build("all")
         run(PYTHON, "-m", "pytest", "tests/real")
     else:
-        build("tilefuse", "tilefuse_rank_tests")
+        package()
         # Protocol Buffers' headers mark spare capacity, which its uninstrumented library then rightly uses.
         os.environ["ASAN_OPTIONS"] = "detect_container_overflow=0"
         test_build("sanitize")
@@ -95,6 +116,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
     verbs.add_parser("demo", help="compile, check and time the example models")
     verbs.add_parser("build", help="build build/release/bin/tilefuse")
+    verbs.add_parser("package", help="make a wheel and an archive in build/dist")
     tests = verbs.add_parser("test", help="run the tests that need no download, or the `real` or `long` ones")
     tests.add_argument("suite", nargs="?", choices=["real", "long"])
     linter = verbs.add_parser("lint", help="run the formatters, the linters and the type checker")
@@ -114,6 +136,8 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
     environment.ensure_tools()
     if arguments.verb == "demo":
         demo()
+    elif arguments.verb == "package":
+        package()
     elif arguments.verb == "test":
         test(arguments.suite)
     elif arguments.verb == "lint":
@@ -122,10 +146,10 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
     elif arguments.verb == "bench":
         environment.ensure_peers()
         environment.ensure_llama_cpp()
-        build("tilefuse")
+        build(*PRODUCT, "call_probe")
         run(PYTHON, "-m", "bench", *rest)
     elif arguments.verb == "exec":
-        build("tilefuse", "tilefuse_python")
+        build(*PRODUCT)
         os.execvpe(rest[0], rest, environment.variables())
     else:
         build("tilefuse")

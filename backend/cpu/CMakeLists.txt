@@ -1,12 +1,12 @@
 # The only code that is compiled once for each instruction set. It needs nothing but Highway.
-add_library(tilefuse_simd STATIC simd/cached.cc simd/decode.cc simd/gathered.cc simd/integer.cc simd/primitives.cc)
+add_library(tilefuse_simd OBJECT simd/cached.cc simd/decode.cc simd/gathered.cc simd/integer.cc simd/primitives.cc)
 target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
 set(TILEFUSE_SIMD_OPTIONS -O3 CACHE STRING "Compiler options for the inner loops, but in a debug build")
 target_compile_options(tilefuse_simd PRIVATE "$<$<NOT:$<CONFIG:Debug>>:${TILEFUSE_SIMD_OPTIONS}>")
 
-add_library(tilefuse_cpu STATIC
+add_library(tilefuse_cpu OBJECT
   crew.cc
   device.cc
   float_arithmetic.cc
@@ -26,6 +26,7 @@ add_library(tilefuse_cpu STATIC
   collectives/peers.cc
   kernels/attention.cc
   kernels/convolution.cc
+  kernels/custom.cc
   kernels/dequantize.cc
   kernels/map.cc
   kernels/matmul.cc

@@ -6,6 +6,7 @@
 #include "ir/ops/control.h"
 #include "ir/ops/views.h"
 #include "ir/order.h"
+#include "runtime/plan.h"
 
 namespace tilefuse::schedule {
 namespace {
@@ -18,8 +19,9 @@ class Placer {
 
   Placement run() && {
     for (ir::Node* node : graph_.sorted_nodes()) {
-      if (ir::is_control(node->op())) {
-        place_control(node);
+      if (ir::is_control(node->op())) last_stage_.clear();
+      if (runtime::takes_dense_tensors(node->op())) {
+        place_densely(node);
       } else {
         node->op().is_view() ? place_view(node) : place_results(*node);
       }
@@ -48,8 +50,7 @@ class Placer {
     for (const Value* result : node.outputs()) own_buffer(result, choose_axis_order(*result, placement_));
   }
 
-  // Its operands are the inputs and outputs of other plans.
-  void place_control(ir::Node* node) {
+  void place_densely(ir::Node* node) {
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
       Value* input = node->input(operand);
       const bool may_start_mid_byte = ir::is_sub_byte(input->element()) && place_of(input).layout.offset != 0;
@@ -57,7 +58,6 @@ class Placer {
         graph_.set_input(node, operand, dense_copy(input));
     }
     for (const Value* result : node->outputs()) own_buffer(result, ir::all_axes(result->rank()));
-    last_stage_.clear();
   }
 
   Value* dense_copy(Value* value) {

@@ -19,11 +19,6 @@ using ir::Value;
 
 enum class Filter { kNearest, kLinear, kCubic };
 
-// A scalar function of `x` and a number.
-Value* with(NodeView& node, ir::Function function, Value* x, double number) {
-  return node.apply(function, {x, node.scalar(number, x)});
-}
-
 Value* counting(NodeView& node, const Size& count, ElementType type) {
   return node.cast(node.add(ir::Iota{count}, {}), type);
 }

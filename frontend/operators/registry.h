@@ -52,7 +52,10 @@ OperatorTable signal_operators();
 OperatorTable tilefuse_operators();
 OperatorTable vendor_operators();
 
-// Null if no supported operator has that name. Outside ONNX's own domain, a name is DOMAIN.TYPE.
+// Null unless a user has registered an operator of that name.
+OperatorImporter custom_operator(const std::string& name);
+
+// Null if no built-in operator has that name. Outside ONNX's own domain, a name is DOMAIN.TYPE.
 const OperatorImporter* find_operator(std::string_view name);
 
 }  // namespace tilefuse::frontend

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -24,6 +25,10 @@ struct ModelOptions {
   Dims dims;
   /// Initializers that are also listed as inputs are constants, unless they are named here.
   std::set<std::string> keep_inputs;
+  /// Where the model's external data lies, if not beside its file.
+  std::filesystem::path data_folder = {};
+  /// Files of external data that are in memory, by their locations. A plan may keep these tensors.
+  std::map<std::string, Tensor> data_files = {};
 };
 
 /// A fusion that was made, or one that nearly applied. The texts may change between releases.
@@ -104,14 +109,25 @@ struct CompileOptions {
   std::function<void(std::string_view graph)> on_graph;
 };
 
+/// Sets an option from text, as a configuration gives it. Booleans are "0", "1", "false" or "true".
+///
+///     fuse, paged_kv, block_size, split_k, tensor_parallel, comm_turns, data_folder    as above
+///     quantize                      a weight format
+///     activations, kv_type          "float" or "int8"; "float32" or "float16"
+///     dim, keep_input, exclude      each adds one: "NAME=N", a name, a pattern
+void set_option(CompileOptions& options, std::string_view name, std::string_view value);
+
 /// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext.
 Plan compile(const std::filesystem::path& model, const CompileOptions& options = {});
+/// Compiles what a binary ONNX file holds. The bytes are not needed afterwards.
+Plan compile(std::span<const std::byte> model, const CompileOptions& options = {});
 
 /// A model as it was imported, with no pass applied, run by each op's plain definition. It is slow,
 /// and is there to check plans against.
 class Reference {
  public:
   explicit Reference(const std::filesystem::path& model, const ModelOptions& options = {});
+  explicit Reference(std::span<const std::byte> model, const ModelOptions& options = {});
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;

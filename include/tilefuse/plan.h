@@ -64,7 +64,8 @@ struct LoadOptions {
 class Plan {
  public:
   struct Impl;
-  explicit Plan(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+  /// Not for callers: a plan comes from `compile` or `load`.
+  explicit Plan(std::shared_ptr<const Impl> impl);
 
   /// Maps a plan file. The file may be replaced or deleted afterwards, but not overwritten in place.
   static Plan load(const std::filesystem::path& path, const LoadOptions& options = {});

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -51,6 +52,9 @@ class Capture {
   std::shared_ptr<Impl> impl_;
 };
 
+/// Gives memory for an output of this position and shape, as Tensor::borrow takes it.
+using OutputAllocator = std::function<void*(size_t output, std::span<const int64_t> shape)>;
+
 /// Runs a plan, for one thread at a time. It stays usable after a run has failed, unless it has a
 /// communicator with other ranks. Inputs and outputs are in the order of Plan::inputs() and Plan::outputs().
 class Session {
@@ -61,6 +65,9 @@ class Session {
 
   /// Runs into new tensors.
   std::vector<Tensor> run(std::span<const Tensor> inputs);
+
+  /// Runs into memory that it asks for, in order, once it knows the outputs' shapes.
+  void run_allocating(std::span<const Tensor> inputs, const OutputAllocator& allocate);
 
   /// Tensors of the right types and shapes for the outputs of a run on these inputs. Where those shapes
   /// depend on what the inputs hold, finding them takes a whole run.

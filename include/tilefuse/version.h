@@ -4,9 +4,12 @@
 #include <string_view>
 #include <vector>
 
+/// The release that these headers belong to.
+#define TILEFUSE_VERSION "0.1.0"
+
 namespace tilefuse {
 
-/// The release, such as "0.1.0".
+/// The release of the library that is loaded.
 std::string_view version();
 
 /// The plan format that this release writes. It reads that one and all earlier ones.

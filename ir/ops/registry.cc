@@ -3,6 +3,7 @@
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
 #include "ir/ops/convolution.h"
+#include "ir/ops/custom.h"
 #include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
@@ -48,10 +49,10 @@ constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
     kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Conv, Copy,
-               CumulativeProduct, CumulativeSum, Dequantize, Elementwise, Gather, GatherElements, GatherNd,
-               If, Iota, Lookup, Loop, Map, MatMul, MatMulAllReduce, Measure, Normalize, Pad, PagedAttention,
-               Pool, Random, Reduce, Reinterpret, Reshape, Resize, RoiAlign, Rotary, RowOrder, ScatterNd,
-               Sizes, Slice, Softmax, SuppressBoxes, TopPositions, Transpose, TruePositions>;
+               CumulativeProduct, CumulativeSum, Custom, Dequantize, Elementwise, Gather, GatherElements,
+               GatherNd, If, Iota, Lookup, Loop, Map, MatMul, MatMulAllReduce, Measure, Normalize, Pad,
+               PagedAttention, Pool, Random, Reduce, Reinterpret, Reshape, Resize, RoiAlign, Rotary, RowOrder,
+               ScatterNd, Sizes, Slice, Softmax, SuppressBoxes, TopPositions, Transpose, TruePositions>;
 
 }  // namespace
 

@@ -8,6 +8,7 @@
 
 #include "python/native/binding.h"
 #include "tilefuse/compile.h"
+#include "tilefuse/operator.h"
 
 namespace tilefuse::python {
 namespace {
@@ -42,6 +43,7 @@ CompileOptions read_compile_options(const nb::kwargs& given) {
   std::vector<std::string> kept;
   read_option(given, "keep_inputs", "a list of names", kept);
   options.model.keep_inputs = {kept.begin(), kept.end()};
+  read_option(given, "data_folder", "a path", options.model.data_folder);
   read_option(given, "fuse", "True or False", options.fuse);
 
   read_option(given, "quantize", "the name of a format", options.quantize.format);
@@ -63,7 +65,7 @@ CompileOptions read_compile_options(const nb::kwargs& given) {
   return options;
 }
 
-Plan compile_file(const path& model, const nb::kwargs& given) {
+Plan compile_model(const auto& model, const nb::kwargs& given) {
   CompileOptions options = read_compile_options(given);
   WithoutGil without_gil;
   options.on_progress = [&, caller = std::this_thread::get_id()](std::string_view, double) {
@@ -79,11 +81,17 @@ void bind_plan(nb::module_& module) {
       .def_static(
           "load", [](const path& file, bool verify_weights) { return Plan::load(file, {verify_weights}); },
           nb::call_guard<WithoutGil>())
+      .def_static("is_plan_file", &Plan::is_plan_file)
       .def("save", &Plan::save, nb::call_guard<WithoutGil>())
       .def("inputs", [](const Plan& plan) { return describe(plan.inputs()); })
       .def("outputs", [](const Plan& plan) { return describe(plan.outputs()); })
       .def("ranks", &Plan::ranks);
-  module.def("compile", compile_file);
+  module.def("compile_file",
+             [](const path& model, const nb::kwargs& given) { return compile_model(model, given); });
+  module.def("compile_bytes", [](const nb::bytes& model, const nb::kwargs& given) {
+    return compile_model(std::span(static_cast<const std::byte*>(model.data()), model.size()), given);
+  });
+  module.def("load_plugin", load_plugin, nb::call_guard<WithoutGil>());
 }
 
 }  // namespace tilefuse::python

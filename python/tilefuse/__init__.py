@@ -4,18 +4,25 @@ from tilefuse import _native
 from tilefuse._compile import compile
 from tilefuse._error import Error
 from tilefuse._generator import Generator, GeneratorStatistics, Progress
+from tilefuse._inference_session import InferenceSession, NodeArg
 from tilefuse._plan import Plan, TensorInfo
+from tilefuse._plugins import install_prefix, load_plugin, ort_plugin_path
 from tilefuse._session import Session
 
 __all__ = [
     "Error",
     "Generator",
     "GeneratorStatistics",
+    "InferenceSession",
+    "NodeArg",
     "Plan",
     "Progress",
     "Session",
     "TensorInfo",
     "compile",
+    "install_prefix",
+    "load_plugin",
+    "ort_plugin_path",
 ]
 __version__: str = _native.version
 

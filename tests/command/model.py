@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-OPSETS = {"": 25, "ai.tilefuse": 1, "com.microsoft": 1, "npu": 1, "trt": 1}
+OPSETS = {"": 25, "ai.tilefuse": 1, "com.microsoft": 1, "example": 1, "npu": 1, "trt": 1}
 
 
 def onnx_type(dtype):

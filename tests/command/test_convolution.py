@@ -203,7 +203,7 @@ def test_a_batch_norm_folds_away(build, random, conv):
     model = build(nodes, tensors)
     report = model.inspect()
     assert [step["op"] for step in report["steps"]] == ["Conv"]
-    assert len(report["weights"]) == 2
+    assert [one["place"] for one in report["steps"][0]["inputs"]] == ["input", "weight", "weight"]
     assert_close(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
 
 

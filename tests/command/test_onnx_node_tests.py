@@ -3,14 +3,18 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
 from tools import onnx_suite
 
 UPDATE = "run `./dev exec python -m tools.onnx_suite`"
 # Their expected values come from NumPy's generator.
 RANDOM = re.compile(r"node/test_bernoulli")
+# Their expected values are wrong, as a test below shows.
+INEXACT = ["node/test_dft_inverse", "node/test_dft_inverse_opset19"]
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +29,24 @@ def verdicts(absolute):
 
 def test_each_gets_a_verdict_and_none_is_wrong(verdicts):
     assert list(verdicts) == onnx_suite.all_tests()
-    wrong = {test: reasons for test, (outcome, reasons) in verdicts.items() if outcome == "FAIL"}
-    assert {test: reasons for test, reasons in wrong.items() if not RANDOM.match(test)} == {}
+    assert [
+        test for test, one in verdicts.items() if one.outcome == "FAIL" and not RANDOM.match(test)
+    ] == INEXACT
+
+
+@pytest.mark.parametrize("test", INEXACT)
+def test_an_inverse_transform_is_exact_where_its_expected_value_is_not(tilefuse, tmp_path, test):
+    folder = onnx_suite.DATA / test / "test_data_set_0"
+    names = [one.name for one in onnx.load(folder.parent / "model.onnx").graph.input]
+    flags = [f"--input={name}={folder}/input_{position}.pb" for position, name in enumerate(names)]
+    tilefuse("run", folder.parent / "model.onnx", *flags, "-o", ".")
+    x, expected = (
+        numpy_helper.to_array(onnx.load_tensor(folder / f"{name}_0.pb")) for name in ("input", "output")
+    )
+    z = np.fft.ifft(x.astype(float) @ [1, 1j], axis=1)
+    exact = np.stack([z.real, z.imag], -1)
+    assert np.allclose(np.load(tmp_path / "y.npy"), exact, rtol=1e-3, atol=1e-7)
+    assert not np.allclose(exact, expected, rtol=1e-3, atol=1e-7)
 
 
 def test_enough_pass(verdicts):
@@ -37,9 +57,9 @@ def test_fusion_changes_no_verdict(absolute, verdicts):
     assert onnx_suite.check(absolute, "--no-fuse") == verdicts
 
 
-def test_a_refusal_names_an_operator_or_a_type(verdicts):
+def test_a_refusal_names_an_operator_a_type_or_an_opset(verdicts):
     for test, (outcome, reasons) in verdicts.items():
-        if outcome == "UNSUPPORTED":
+        if outcome == "UNSUPPORTED" and "it uses opset 1;" not in reasons[0]:
             text = onnx.printer.to_text(onnx.load(onnx_suite.DATA / test / "model.onnx"))
             subjects = [reason.partition(":")[0].rpartition(".")[2] for reason in reasons]
             assert all(

@@ -115,7 +115,7 @@ def test_alphas_and_betas_go_to_the_activations_that_take_them(build, random):
 @pytest.mark.parametrize(
     ("attributes", "length", "complaint"),
     [
-        ('direction = "up"', 2, "no direction 'up'"),
+        ('direction = "up"', 2, "direction cannot be 'up'"),
         ('direction = "bidirectional"', 2, "recurrence"),
         ('activations = ["Gelu"]', 2, "'Gelu' is not supported"),
         ("clip = -1.0", 2, "above 0"),

@@ -54,14 +54,22 @@ class AdvanceStep(OpRun):
         return sampled, lengths, lengths + 1, blocks * block_size + lengths % block_size
 
 
+class Gate(OpRun):
+    op_domain = "example"
+
+    def _run(self, x, sharpness):
+        a, b = np.split(x, 2, axis=-1)
+        return (a / (1 + np.exp(-sharpness * b)),)
+
+
 @pytest.mark.parametrize("folder", sorted({*FOLDERS} - {*PAGED}), ids=lambda folder: folder.name)
-def test_it_runs(tilefuse, tmp_path, folder):
+def test_it_runs(tilefuse, tmp_path, gate_plugin, folder):
     inputs = {"x": np.random.default_rng(0).standard_normal((3, 4), np.float32), "ids": np.array([3, 0, -2])}
     np.savez(tmp_path / "inputs.npz", **inputs)
-    tilefuse("inspect", folder / "model.plan", "--verify")
-    tilefuse("run", folder / "model.plan", "-i", "inputs.npz", "-o", ".")
+    tilefuse("inspect", folder / "model.plan", "--verify", "--plugin", gate_plugin)
+    tilefuse("run", folder / "model.plan", "-i", "inputs.npz", "-o", ".", "--plugin", gate_plugin)
     model = onnx.parser.parse_model((folder / "model.onnxtxt").read_text())
-    own = [AdvanceStep, AllReduce, DequantizeLinear, GroupQueryAttention, TRT_MXFP8DequantizeLinear]
+    own = [AdvanceStep, AllReduce, DequantizeLinear, Gate, GroupQueryAttention, TRT_MXFP8DequantizeLinear]
     evaluator = ReferenceEvaluator(model, new_ops=own)
     for name, expected in zip(evaluator.output_names, evaluator.run(None, inputs)):
         tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.

@@ -99,10 +99,10 @@ TEST(Files, NodesMayBeUnsortedAndStoredShapesStale) {
 TEST(Files, EveryOpsetInRangeIsTaken) {
   const std::string graph =
       "(float[1, 2] x) => (y) <float[2, 1] w = {1, 2}> { p = MatMul(x, w)  y = LeakyRelu<alpha = 0.5>(p) }";
-  for (int opset = 7; opset <= 27; ++opset) {
+  for (int opset = 6; opset <= 27; ++opset) {
     EXPECT_EQ(values_of(Model(graph, opset).run({tensor_of({1, 2}, {2, -3})})[0]), std::vector<double>{-2});
   }
-  EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 6"}, 6));
+  EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 5"}, 5));
   EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 28"}, 28));
 }
 
@@ -145,7 +145,7 @@ TEST(Functions, MayNotCallThemselves) {
 }
 
 TEST(Refusals, AllThatIsUnsupportedIsListedAtOnce) {
-  EXPECT_TRUE(is_refused(R"((float[2] x, int64[1] shape, string[1] text) => (b, c, d, text) {
+  EXPECT_TRUE(is_refused(R"((float[2] x, int64[n] shape, string[1] text) => (b, c, d, text) {
       a = acme.Frobnicate(x)  b = acme.Wobble(a)  c = Relu<slope = 1>(x)  [shaper] d = Reshape(x, shape) })",
                          kUnsupported, {"acme.Frobnicate", "acme.Wobble", "'slope'", "'shaper'", "STRING"}));
   EXPECT_TRUE(is_refused("(float[2] x) => (y) { y = Relu(x, x) }", kUnsupported, {"input 1"}));

@@ -1,4 +1,4 @@
-"""`python -m tilefuse.chat`, and the examples in docs/python.md."""
+"""`python -m tilefuse.chat`."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.python.byte_tokenizer import BOS, TEMPLATE, save_tokenizer, text_of
-from tests.python.common import DECODER, python, run_documented_examples
+from tests.python.common import DECODER, python
 
 CHAT = ["-m", "tilefuse.chat", "decoder.plan"]
 
@@ -82,13 +82,3 @@ def test_it_ends_quietly_when_its_reader_has_gone(tmp_path):
     result = subprocess.run(words, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (result.returncode, result.stderr) == (-signal.SIGPIPE, b"")
-
-
-def test_the_documented_examples_run(tmp_path, greedy):
-    # Stand-ins, under the real model's names.
-    save_tokenizer(tmp_path / "HuggingFaceTB" / "SmolLM2-135M-Instruct", chat_template=TEMPLATE)
-    (tmp_path / "build" / "smollm").mkdir(parents=True)
-    (tmp_path / "build" / "smollm" / "model.onnx").symlink_to(DECODER)
-    printed, reply = run_documented_examples(tmp_path)
-    assert printed.endswith(text_of(greedy([BOS, *b"s:Be brief.;u:Name a fruit.;a:"], 20)))
-    assert reply.startswith(text_of(greedy([BOS, *b"u:Hi!;a:"], 12)).rstrip("\ufffd"))

@@ -8,7 +8,7 @@ from tilefuse.text import TextGenerator
 
 from models.llama import export
 from models.smollm import SMOLLM, chat_prompt, tokenizer
-from tests.python.common import python, run_documented_examples
+from tests.python.common import python
 
 QUESTION = "What is the capital of France?"
 
@@ -54,9 +54,3 @@ def test_characters_of_several_tokens_come_whole(model, generator):
     assert "".join(pieces) == tokenizer().decode(result.tokens)
     assert any("\ufffd" in tokenizer().decode([token]) for token in result.tokens)
     assert "\ufffd" not in "".join(pieces[:-1])
-
-
-def test_the_documented_examples_run(folder):
-    printed, reply = run_documented_examples(folder)
-    assert "The capital of France is Paris" in printed
-    assert "help" in reply

@@ -13,6 +13,7 @@ using KernelPointer = std::unique_ptr<TiledKernel>;
 KernelPointer make_attention(const KernelContext& context);
 KernelPointer make_conv(const KernelContext& context);
 KernelPointer make_copy(const KernelContext& context);
+KernelPointer make_custom(const KernelContext& context);
 KernelPointer make_dequantize(const KernelContext& context);
 KernelPointer make_gather(const KernelContext& context);
 KernelPointer make_lookup(const KernelContext& context);

@@ -24,6 +24,7 @@ class PlainKernel final : public TiledKernel {
 }  // namespace
 
 KernelPointer make_tuned_kernel(const KernelContext& context) {
+  if (KernelPointer kernel = make_custom(context)) return kernel;
   // Tiles could meet in the middle of a byte.
   if (ir::is_sub_byte(context.plan.values[context.step.outputs.front()].type.element)) return nullptr;
   for (const auto make :

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <vector>
+
+#include "ort/options.h"
+
+namespace tilefuse::ort {
+
+// A partition, compiled. The host may run it from several threads at once.
+class FusedNode : public OrtNodeComputeInfo {
+ public:
+  FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options);
+
+ private:
+  void compute(Ort::KernelContext context);
+
+  Plan plan_;
+  SessionOptions options_;
+  // Where the plan's tensors are among the node's.
+  std::vector<size_t> input_positions_;
+  std::vector<size_t> output_positions_;
+
+  std::mutex mutex_;
+  std::list<Session> idle_sessions_;
+};
+
+}  // namespace tilefuse::ort

@@ -1,0 +1,63 @@
+#include "ort/partitions.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <ranges>
+
+#include "ort/submodel.h"
+
+namespace tilefuse::ort {
+namespace {
+
+// The importer alone decides, so this cannot fall out of step with it.
+std::optional<std::string> refusal_of(Ort::ConstGraph graph, const Nodes& nodes) {
+  const auto is_taken = [](Ort::ConstNode node) { return !node.GetEpName().empty(); };
+  if (std::ranges::any_of(nodes, is_taken)) return "another provider has taken it";
+  try {
+    const Submodel model(graph, nodes);
+    const Reference imported(model.bytes(), model.options);
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  } catch (const Ort::Exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+
+std::vector<Nodes> find_partitions(Ort::ConstGraph graph,
+                                   const std::function<void(const std::string&)>& on_refusal) {
+  const Nodes nodes = graph.GetNodes();  // Each after its inputs.
+  if (!refusal_of(graph, nodes)) return {nodes};
+  const auto is_supported = [&](const Nodes& part) {
+    const std::optional<std::string> refusal = refusal_of(graph, part);
+    if (refusal)
+      on_refusal(part.front().GetOperatorType() + " '" + part.front().GetName() + "': " + *refusal);
+    return !refusal;
+  };
+
+  // The host and tilefuse take turns, and each node goes in the earliest turn of its side that its inputs
+  // allow. No path can then leave a turn and come back to it.
+  std::map<std::string, int> turn_of_value;
+  std::map<int, Nodes> own_turns;
+  for (const Ort::ConstNode& node : nodes) {
+    int turn = 0;
+    for (const auto& inputs : {node.GetInputs(), node.GetImplicitInputs()}) {
+      for (const Ort::ConstValueInfo& input : present(inputs))
+        turn = std::max(turn, turn_of_value[input.GetName()]);
+    }
+    const bool is_own = is_supported({node});
+    if (is_own != (turn % 2 == 1)) ++turn;
+    if (is_own) own_turns[turn].push_back(node);
+    for (const Ort::ConstValueInfo& output : present(node.GetOutputs()))
+      turn_of_value[output.GetName()] = turn;
+  }
+
+  std::vector<Nodes> partitions;
+  std::ranges::copy_if(std::views::values(own_turns), std::back_inserter(partitions), is_supported);
+  return partitions;
+}
+
+}  // namespace tilefuse::ort

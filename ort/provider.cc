@@ -1,0 +1,52 @@
+#include "ort/provider.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+
+#include "ort/fused_node.h"
+#include "ort/partitions.h"
+
+namespace tilefuse::ort {
+
+Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
+    : OrtEp{.ort_version_supported = ORT_API_VERSION}, options_(Options::of(options)), logger_(logger) {
+  GetName = [](const OrtEp*) noexcept { return kProviderName; };
+  GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
+    return status_of([&] { static_cast<Provider*>(self)->claim(Ort::ConstGraph(graph), claims); });
+  };
+  Compile = [](OrtEp* self, const OrtGraph** partitions, const OrtNode** nodes, size_t count,
+               OrtNodeComputeInfo** results, OrtNode**) noexcept {
+    return status_of([&] { static_cast<Provider*>(self)->compile(partitions, nodes, {results, count}); });
+  };
+  ReleaseNodeComputeInfos = [](OrtEp*, OrtNodeComputeInfo** nodes, size_t count) noexcept {
+    for (OrtNodeComputeInfo* node : std::span(nodes, count)) delete static_cast<FusedNode*>(node);
+  };
+}
+
+void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) const {
+  const OrtNodeFusionOptions fusion{.ort_version_supported = ORT_API_VERSION,
+                                    .drop_constant_initializers = true};
+  for (const Nodes& partition :
+       find_partitions(graph, [&](const std::string& reason) { log("leaves " + reason); })) {
+    const std::vector<const OrtNode*> nodes(partition.begin(), partition.end());
+    Ort::ThrowOnError(
+        Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, nodes.data(), nodes.size(), &fusion));
+    log(fmt::format("takes a partition of {} nodes", nodes.size()));
+  }
+}
+
+void Provider::compile(const OrtGraph** partitions, const OrtNode** nodes,
+                       std::span<OrtNodeComputeInfo*> results) const {
+  std::vector<std::unique_ptr<FusedNode>> compiled(results.size());
+  for (size_t i = 0; i < results.size(); ++i)
+    compiled[i] =
+        std::make_unique<FusedNode>(Ort::ConstGraph(partitions[i]), Ort::ConstNode(nodes[i]), options_);
+  for (size_t i = 0; i < results.size(); ++i) results[i] = compiled[i].release();
+}
+
+void Provider::log(const std::string& message) const {
+  ORT_CXX_LOG_NOEXCEPT(logger_, ORT_LOGGING_LEVEL_INFO, ("tilefuse " + message).c_str());
+}
+
+}  // namespace tilefuse::ort

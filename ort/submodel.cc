@@ -1,0 +1,149 @@
+#include "ort/submodel.h"
+
+#include <onnx/onnx_pb.h>
+
+#include <algorithm>
+#include <set>
+
+#include "support/error.h"
+#include "support/text.h"
+
+namespace tilefuse::ort {
+namespace {
+
+template <class T>
+T one(Ort::ConstOpAttr attribute) {
+  T value{};
+  Ort::ThrowOnError(attribute.GetValue(value));
+  return value;
+}
+
+template <class T>
+void add_all(Ort::ConstOpAttr attribute, auto& field) {
+  std::vector<T> values;
+  Ort::ThrowOnError(attribute.GetValueArray(values));
+  field.Add(values.begin(), values.end());
+}
+
+class Writer {
+ public:
+  Writer(onnx::GraphProto& graph, ModelOptions& options) : graph_(graph), options_(options) {}
+
+  void write(std::span<const Ort::ConstNode> nodes) {
+    for (const Ort::ConstNode& node : nodes) {
+      members_.insert(node.GetId());
+      for (const Ort::ConstValueInfo& output : present(node.GetOutputs())) defined_.insert(output.GetName());
+    }
+    for (const Ort::ConstNode& node : nodes) add_node(node);
+  }
+
+ private:
+  void add_node(Ort::ConstNode source) {
+    onnx::NodeProto& node = *graph_.add_node();
+    node.set_name(source.GetName());
+    node.set_domain(source.GetDomain());
+    node.set_op_type(source.GetOperatorType());
+    for (const Ort::ConstOpAttr& attribute : source.GetAttributes())
+      set_attribute(attribute, *node.add_attribute());
+    for (const Ort::ConstValueInfo& input : source.GetInputs()) {
+      node.add_input(input ? input.GetName() : "");
+      if (input && defined_.insert(input.GetName()).second)
+        input.IsConstantInitializer() ? add_weight(input) : add_input(input);
+    }
+    for (const Ort::ConstValueInfo& output : source.GetOutputs()) {
+      node.add_output(output ? output.GetName() : "");
+      if (output && is_needed_outside(output)) graph_.add_output()->set_name(output.GetName());
+    }
+  }
+
+  bool is_needed_outside(Ort::ConstValueInfo value) const {
+    return value.IsGraphOutput() || std::ranges::any_of(value.GetConsumers(), [&](const auto& use) {
+             return !members_.contains(use.node.GetId());
+           });
+  }
+
+  // Axes lose their names: the host does not hold those of one name to one size.
+  void add_input(Ort::ConstValueInfo value) {
+    const Ort::ConstTypeInfo type = value.TypeInfo();
+    if (!type || type.GetONNXType() != ONNX_TYPE_TENSOR || !type.GetTensorTypeAndShapeInfo().HasShape())
+      fail(ErrorKind::kUnsupported, "{} is not a tensor of known rank", quote(value.GetName()));
+    onnx::ValueInfoProto& input = *graph_.add_input();
+    input.set_name(value.GetName());
+    onnx::TypeProto::Tensor& tensor = *input.mutable_type()->mutable_tensor_type();
+    tensor.set_elem_type(type.GetTensorTypeAndShapeInfo().GetElementType());
+    onnx::TensorShapeProto& shape = *tensor.mutable_shape();
+    for (const int64_t size : type.GetTensorTypeAndShapeInfo().GetShape())
+      shape.add_dim()->set_dim_value(size);
+  }
+
+  void add_weight(Ort::ConstValueInfo value) {
+    Ort::ConstValue content;
+    Ort::ThrowOnError(value.GetInitializer(content));
+    onnx::TensorProto& weight = *graph_.add_initializer();
+    const std::string_view bytes = describe_tensor(content, weight);
+    weight.set_name(value.GetName());
+    weight.set_data_location(onnx::TensorProto::EXTERNAL);
+    onnx::StringStringEntryProto& location = *weight.add_external_data();
+    location.set_key("location");
+    location.set_value(std::to_string(options_.data_files.size()));
+    options_.data_files.emplace(location.value(), Tensor::borrow(ElementType::kUint8, {std::ssize(bytes)},
+                                                                 const_cast<char*>(bytes.begin())));
+  }
+
+  // Gives its bytes.
+  static std::string_view describe_tensor(Ort::ConstValue value, onnx::TensorProto& tensor) {
+    const Ort::TensorTypeAndShapeInfo type = value.GetTensorTypeAndShapeInfo();
+    if (type.GetElementType() == ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING)
+      fail(ErrorKind::kUnsupported, "strings are not supported");
+    tensor.set_data_type(type.GetElementType());
+    for (const int64_t size : type.GetShape()) tensor.add_dims(size);
+    return {static_cast<const char*>(value.GetTensorRawData()), value.GetTensorSizeInBytes()};
+  }
+
+  static void set_attribute(Ort::ConstOpAttr source, onnx::AttributeProto& target) {
+    using Kind = onnx::AttributeProto;
+    target.set_name(source.GetName());
+    switch (source.GetType()) {
+      case ORT_OP_ATTR_INT: target.set_type(Kind::INT); return target.set_i(one<int64_t>(source));
+      case ORT_OP_ATTR_FLOAT: target.set_type(Kind::FLOAT); return target.set_f(one<float>(source));
+      case ORT_OP_ATTR_STRING: target.set_type(Kind::STRING); return target.set_s(one<std::string>(source));
+      case ORT_OP_ATTR_INTS:
+        target.set_type(Kind::INTS);
+        return add_all<int64_t>(source, *target.mutable_ints());
+      case ORT_OP_ATTR_FLOATS:
+        target.set_type(Kind::FLOATS);
+        return add_all<float>(source, *target.mutable_floats());
+      case ORT_OP_ATTR_STRINGS:
+        target.set_type(Kind::STRINGS);
+        return add_all<std::string>(source, *target.mutable_strings());
+      case ORT_OP_ATTR_TENSOR: {
+        Ort::Value value;
+        Ort::ThrowOnError(source.GetTensorAttributeAsOrtValue(value));
+        target.set_type(Kind::TENSOR);
+        return target.mutable_t()->set_raw_data(describe_tensor(value.GetConst(), *target.mutable_t()));
+      }
+      // The host keeps If, Loop and Scan, and offers their bodies as graphs of their own.
+      default: fail(ErrorKind::kUnsupported, "the attribute {} stays with the host", quote(target.name()));
+    }
+  }
+
+  onnx::GraphProto& graph_;
+  ModelOptions& options_;
+  std::set<size_t> members_;
+  std::set<std::string> defined_;
+};
+
+}  // namespace
+
+Submodel::Submodel(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes) {
+  onnx::ModelProto model;
+  for (const auto& [domain, version] : graph.GetOperatorSets()) {
+    onnx::OperatorSetIdProto& opset = *model.add_opset_import();
+    opset.set_domain(domain);
+    opset.set_version(version);
+  }
+  Writer(*model.mutable_graph(), options).write(nodes);
+  serialized = model.SerializeAsString();
+}
+
+}  // namespace tilefuse::ort

@@ -1,0 +1,49 @@
+"""Every example runs. They share a folder, as a reader's would, and the README's come first."""
+
+import re
+import shutil
+
+import pytest
+
+from tests.documented import PACKAGES, PAGES, ROOT, examples_of, imitate_checkout, run_examples
+
+EXPECTED = {
+    "README.md": "Paris",
+    "docs/python.md": "The capital of France is Paris",
+    "docs/library.md": "y[0, 0] = 256",
+    "docs/onnxruntime.md": "TilefuseExecutionProvider",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = imitate_checkout(tmp_path_factory.mktemp("reader"))
+    yield path
+    shutil.rmtree(path)  # pytest keeps its last few runs' folders, and these files are large.
+
+
+@pytest.mark.parametrize(
+    "name",
+    [str(page.relative_to(ROOT)) for page in PAGES if page != PACKAGES and any(examples_of(page).values())],
+)
+def test_a_page(folder, name):
+    printed = run_examples(ROOT / name, folder)
+    assert printed and EXPECTED.get(name, "") in printed
+
+
+def test_no_example_hides_in_an_indented_block():
+    for page in PAGES:
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+        for command in re.findall(r"^    ((?:\./dev|tilefuse|mpirun|cmake|pip) .*)", prose, re.MULTILINE):
+            assert re.search(r"\b[A-Z]{3,}\b", command), f"{page.name}: {command} has no placeholder"
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name}: {target}"
+            titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles], (
+                page.name
+            )
