@@ -3,6 +3,8 @@
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/matmul.h"
+#include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "passes/passes.h"
 #include "passes/rewriter.h"
@@ -72,6 +74,36 @@ Value* transpose_last(Match& match, Value* x) {
   return match.add(of_matrices(shape.size()), {match.add(ir::Reshape{shape}, {x})});
 }
 
+bool merges_batch_axes(const ir::Reshape& op, const ir::Node& node) {
+  return keeps_matrices(op, node) && op.shape.size() > 2 && op.shape.size() < node.input(0)->rank();
+}
+
+// Some models fold their heads into the batch around each product. That takes copies, and hides attention.
+std::array<Rule, 2> unfolding_rules() {
+  const Pattern a = any();
+  const Pattern b = any();
+  const auto folded = [](const Pattern& x) { return op<ir::Reshape>({x}, merges_batch_axes); };
+  const Pattern folded_a = folded(a);
+  const Pattern folded_b = folded(b);
+  const Pattern turned = op<ir::Transpose>({folded_b}, transposes_matrices);
+  const auto is_bare = [](const ir::MatMul& op, const ir::Node& node) {
+    return op.epilogue.empty() && node.inputs().size() == 2;
+  };
+  const auto refolded = [](Match& m, const ir::Values& inputs) {
+    return m.add(ir::Reshape{m.root()->shape()}, {m.add(m.root()->producer()->op(), inputs)});
+  };
+  const auto multiply = [=](Match& m) {
+    const auto same_batch = [&](const Pattern& one, const Pattern& other) {
+      const auto batch = [&](const Pattern& x) { return std::span(m[x]->shape()).first(m[x]->rank() - 2); };
+      return std::ranges::equal(batch(one), batch(other));
+    };
+    if (!same_batch(a, b) || !same_batch(folded_a, folded_b)) return m.decline("its batches differ");
+    return refolded(m, {m[a], m[turned] ? m.add(of_matrices(m[b]->rank()), {m[b]}) : m[b]});
+  };
+  return {{{op<ir::MatMul>({folded_a, one_of({turned, folded_b})}, is_bare), multiply},
+           {op<ir::Softmax>({folded_a}), [=](Match& m) { return refolded(m, {m[a]}); }}}};
+}
+
 std::vector<Rule> rules() {
   const Pattern x = any();
   const auto to_x = [=](Match& m) { return m[x]; };
@@ -126,6 +158,10 @@ std::vector<Rule> rules() {
 
 }  // namespace
 
-bool simplify(ir::Graph& graph, ir::Remarks& remarks) { return apply_rules(graph, rules(), remarks); }
+bool simplify(ir::Graph& graph, ir::Remarks& remarks) {
+  std::vector<Rule> all = rules();
+  std::ranges::move(unfolding_rules(), std::back_inserter(all));
+  return apply_rules(graph, all, remarks);
+}
 
 }  // namespace tilefuse::passes
