@@ -192,6 +192,11 @@ TEST_P(Simd, TranscendentalsHoldOverAllOfFloat32) {
   };
   const std::vector<Case> cases{
       {Function::kExp, [](double x) { return std::exp(x); }, 3e-7, 0},
+      {Function::kExpm1, [](double x) { return std::expm1(x); }, 5e-7, 0},
+      {Function::kLog, [](double x) { return std::log(x); }, 3e-7, 0},
+      {Function::kSin, [](double x) { return std::sin(x); }, 3e-7, 0},
+      {Function::kCos, [](double x) { return std::cos(x); }, 3e-7, 0},
+      {Function::kSoftplus, [](double x) { return x > 40 ? x : std::log1p(std::exp(x)); }, 5e-7, 0},
       {Function::kErf, [](double x) { return std::erf(x); }, 5e-7, 0},
       {Function::kTanh, [](double x) { return std::tanh(x); }, 5e-7, 0},
       {Function::kSigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 4e-7, 0},

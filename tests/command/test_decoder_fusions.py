@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from tests.command.codes import normal
 from tests.command.decoders import DECODERS, replaced
