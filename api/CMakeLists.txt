@@ -1,10 +1,12 @@
+set(exports ${CMAKE_CURRENT_BINARY_DIR}/exports.map)
+configure_file(exports.map.in ${exports} @ONLY)
+
 # Shared, so that a program, its plugins and the Python package all see one set of custom operators.
 function(add_public_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;OBJECTS")
   set(target tilefuse_api_${name})
   add_library(${target} SHARED ${arg_SOURCES})
   add_library(tilefuse::${name} ALIAS ${target})
-  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME tilefuse_${name} EXPORT_NAME ${name} LINK_DEPENDS ${exports})
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
   target_compile_features(${target} INTERFACE cxx_std_20)

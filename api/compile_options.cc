@@ -1,10 +1,9 @@
-#include "api/text_options.h"
+#include "support/text_options.h"
 #include "tilefuse/compile.h"
 
 namespace tilefuse {
 
 void set_option(CompileOptions& options, std::string_view name, std::string_view value) {
-  using namespace api;
   const auto set_dim = [&](std::string_view text) {
     const size_t equals = text.rfind('=');
     if (equals == std::string_view::npos) fail(ErrorKind::kInvalidArgument, "{} is not NAME=N", quote(text));

@@ -44,6 +44,8 @@ decltype(auto) as_error(ErrorKind kind, const auto& body) {
     throw;
   } catch (const std::exception& error) {
     fail(kind, "{}", printable(error.what()));
+  } catch (...) {
+    fail(kind, "it threw what is no std::exception");
   }
 }
 
@@ -112,13 +114,6 @@ class Kernel final : public ir::CustomKernel {
   std::vector<Tensor> outputs_;
 };
 
-template <class Function>
-Function* entry_of(void* library, const char* name) {
-  void* entry = dlsym(library, name);
-  if (!entry) fail(ErrorKind::kInvalidArgument, "it is no plugin, for it has no TILEFUSE_PLUGIN");
-  return reinterpret_cast<Function*>(entry);
-}
-
 }  // namespace
 
 void register_operator(CustomOperator definition) {
@@ -151,13 +146,11 @@ void load_plugin(const std::filesystem::path& library) {
   if (loaded.contains(handle)) return;
 
   with_context(quote(library.string()), [&] {
-    const std::string_view release = entry_of<const char*()>(handle, "tilefuse_plugin_release")();
-    if (release != version())
-      fail(ErrorKind::kUnsupported, "it was built with tilefuse {}; build it again with {}",
-           printable(release), version());
+    const auto entry = reinterpret_cast<void (*)()>(dlsym(handle, "tilefuse_plugin_register"));
+    if (!entry) fail(ErrorKind::kInvalidArgument, "it is no plugin, for it has no TILEFUSE_PLUGIN");
     std::string outer = std::exchange(plugin_being_loaded, library.filename().string());
     const std::shared_ptr<void> restore(nullptr, [&](void*) { plugin_being_loaded = std::move(outer); });
-    as_error(ErrorKind::kInvalidArgument, entry_of<void()>(handle, "tilefuse_plugin_register"));
+    as_error(ErrorKind::kInvalidArgument, entry);
   });
   loaded.insert(handle);
 }

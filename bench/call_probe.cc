@@ -27,7 +27,8 @@ void time_calls(double seconds, const auto& call) {
   std::array<Buffer, 2> inputs{};
   std::array<Buffer, 2> outputs{};
   std::vector<double> times;
-  for (double total = 0; times.empty() || total < seconds; total += times.back() * kBatch) {
+  const auto end = Clock::now() + std::chrono::duration<double>(seconds);
+  while (times.empty() || Clock::now() < end) {
     const Clock::time_point start = Clock::now();
     for (int i = 0; i < kBatch; ++i) call(inputs[i % 2], outputs[i % 2]);
     times.push_back(std::chrono::duration<double>(Clock::now() - start).count() / kBatch);
@@ -46,7 +47,9 @@ void time_tilefuse(const char* model, int threads, double seconds) {
 
 void time_onnxruntime(const char* model, int threads, double seconds) {
   const Ort::Env environment;
-  Ort::Session session(environment, model, Ort::SessionOptions().SetIntraOpNumThreads(threads));
+  Ort::SessionOptions settings;
+  settings.SetIntraOpNumThreads(threads);
+  Ort::Session session(environment, model, settings);
   const Ort::MemoryInfo memory = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeCPU);
   const Ort::RunOptions options;
   const std::array names{"x", "y"};

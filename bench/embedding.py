@@ -15,7 +15,7 @@ from bench.workloads import Workload, from_x_to_y
 
 def least_work(folder: Path) -> Workload:
     """So little that only the call's own cost is left."""
-    x = np.float32([-1, 2, -3, 4])
+    x = np.array([-1, 2, -3, 4], np.float32)
     return from_x_to_y([helper.make_node("Relu", ["x"], ["y"])], {}, x, x.clip(0), {"": 17}, folder)
 
 

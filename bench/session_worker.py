@@ -1,4 +1,4 @@
-"""Times `InferenceSession.run` of the package that the first argument names, with new outputs in each call."""
+"""Times `InferenceSession.run` of the package that the first argument names, with new outputs each time."""
 
 from __future__ import annotations
 

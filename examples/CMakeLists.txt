@@ -22,3 +22,9 @@ target_link_libraries(run_plan PRIVATE tilefuse::runtime)
 
 add_library(gate_plugin MODULE gate_plugin.cc)
 target_link_libraries(gate_plugin PRIVATE tilefuse::runtime)
+
+# It needs nothing of tilefuse to build, and ONNX Runtime 1.24 or later.
+if(TILEFUSE_WITH_ORT)
+  add_executable(onnxruntime_host onnxruntime_host.cc)
+  target_link_libraries(onnxruntime_host PRIVATE onnxruntime_library)
+endif()

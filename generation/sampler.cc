@@ -29,8 +29,10 @@ std::span<Candidate> nucleus(std::span<Candidate> candidates, double mass) {
   const auto is_less_likely = [](const Candidate& a, const Candidate& b) { return is_likelier(b, a); };
   std::ranges::make_heap(candidates, is_less_likely);
   size_t rest = candidates.size();
-  for (double held = 0; rest > 0 && held < mass; held += candidates[--rest].weight)
+  for (double held = 0; rest > 0 && held < mass; --rest) {
+    held += candidates.front().weight;
     std::ranges::pop_heap(candidates.first(rest), is_less_likely);
+  }
   return candidates.subspan(rest);
 }
 

@@ -6,5 +6,7 @@ target_include_directories(tilefuse_ort SYSTEM PRIVATE ${ORT_INCLUDE_DIR})
 target_compile_definitions(tilefuse_ort PRIVATE ORT_API_MANUAL_INIT)
 target_compile_options(tilefuse_ort PRIVATE ${TILEFUSE_PROTOBUF_OPTIONS})
 target_link_libraries(tilefuse_ort PRIVATE tilefuse::compiler tilefuse_support ONNX::onnx protobuf::libprotobuf)
+# Sessions may outlive the library's registration.
+target_link_options(tilefuse_ort PRIVATE LINKER:-z,nodelete)
 set_target_properties(tilefuse_ort PROPERTIES CXX_VISIBILITY_PRESET hidden)
 install(TARGETS tilefuse_ort DESTINATION lib)

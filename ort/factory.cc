@@ -1,4 +1,6 @@
 // The plugin's entry points. It offers one provider, for the CPU and in the CPU's own memory.
+#include <cstring>
+#include <memory>
 #include <span>
 
 #include "ort/provider.h"
@@ -7,24 +9,28 @@
 namespace tilefuse::ort {
 namespace {
 
+// In 1.24, the partitions of two graphs get the same names, which then collide. 1.32 is known to be sound.
+bool host_tells_graphs_apart = false;
+
 OrtStatus* list_devices(OrtEpFactory* factory, const OrtHardwareDevice* const* hardware,
                         size_t hardware_count, OrtEpDevice** devices, size_t room, size_t* count) noexcept {
-  *count = 0;
-  for (const OrtHardwareDevice* device : std::span(hardware, hardware_count)) {
-    if (room > 0 && Ort::GetApi().HardwareDevice_Type(device) == OrtHardwareDeviceType_CPU) {
-      OrtStatus* failure = Ort::GetEpApi().CreateEpDevice(factory, device, nullptr, nullptr, devices);
-      *count = failure ? 0 : 1;
-      return failure;
+  return status_of([&] {
+    *count = 0;
+    for (const OrtHardwareDevice* device : std::span(hardware, hardware_count)) {
+      if (*count == room || Ort::ConstHardwareDevice(device).Type() != OrtHardwareDeviceType_CPU) continue;
+      Ort::ThrowOnError(Ort::GetEpApi().CreateEpDevice(factory, device, nullptr, nullptr, devices));
+      *count = 1;
+      return;
     }
-  }
-  return nullptr;
+  });
 }
 
 OrtStatus* create_provider(OrtEpFactory* /*factory*/, const OrtHardwareDevice* const* /*hardware*/,
                            const OrtKeyValuePairs* const* /*metadata*/, size_t /*count*/,
                            const OrtSessionOptions* options, const OrtLogger* logger,
                            OrtEp** provider) noexcept {
-  return status_of([&] { *provider = new Provider(options, logger); });
+  return status_of(
+      [&] { *provider = std::make_unique<Provider>(options, logger, host_tells_graphs_apart).release(); });
 }
 
 // For what the host can do without, which is the last argument.
@@ -64,6 +70,7 @@ extern "C" [[gnu::visibility("default")]] OrtStatus* CreateEpFactories(const cha
   const OrtApi* api = host->GetApi(ORT_API_VERSION);
   if (!api) return host->GetApi(1)->CreateStatus(ORT_FAIL, "tilefuse needs ONNX Runtime 1.24 or later");
   Ort::InitApi(api);
+  tilefuse::ort::host_tells_graphs_apart = strverscmp(host->GetVersionString(), "1.32") >= 0;
   static OrtEpFactory factory = tilefuse::ort::make_factory();
   *count = std::min<size_t>(room, 1);
   std::fill_n(factories, *count, &factory);

@@ -3,15 +3,19 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ort/submodel.h"
 #include "support/error.h"
+#include "support/node_patterns.h"
 #include "support/text.h"
 
 namespace tilefuse::ort {
 namespace {
 
-Plan compile_partition(Ort::ConstGraph partition, CompileOptions options) {
-  const Submodel model(partition, partition.GetNodes());
+Plan compile_partition(Ort::ConstGraph partition, CompileOptions options, const FirmInputs& firm) {
+  const Nodes nodes = partition.GetNodes();
+  std::erase_if(options.quantize.exclude, [&](const std::string& pattern) {
+    return std::ranges::none_of(nodes, [&](Ort::ConstNode node) { return names(pattern, node.GetName()); });
+  });
+  const Submodel model = Submodel::importable(partition, nodes, firm);
   options.model = model.options;
   // The host frees its weights after this, and the plan may keep some as they are.
   for (Tensor& weight : std::views::values(options.model.data_files)) weight = weight.cast(weight.type());
@@ -29,11 +33,17 @@ std::vector<size_t> positions_among(const std::vector<Ort::ConstValueInfo>& valu
   return positions;
 }
 
+bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
+  return std::max(a.data(), b.data(), std::less()) <
+         std::min(a.data() + a.size(), b.data() + b.size(), std::less());
+}
+
 }  // namespace
 
-FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options)
+FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options,
+                     const FirmInputs& firm)
     : OrtNodeComputeInfo{.ort_version_supported = ORT_API_VERSION},
-      plan_(compile_partition(partition, options.compile)),
+      plan_(compile_partition(partition, options.compile, firm)),
       options_(options.session),
       input_positions_(positions_among(node.GetInputs(), plan_.inputs())),
       output_positions_(positions_among(node.GetOutputs(), plan_.outputs())) {
@@ -48,22 +58,47 @@ FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Optio
   idle_sessions_.emplace_back(plan_, options_);
 }
 
-void FusedNode::compute(Ort::KernelContext context) {
+// The host's own kernels take memory of any alignment.
+std::vector<Tensor> FusedNode::inputs_of(Ort::KernelContext context) const {
   std::vector<Tensor> inputs;
   for (const auto [position, info] : std::views::zip(input_positions_, plan_.inputs())) {
     const Ort::ConstValue input = context.GetInput(position);
-    inputs.push_back(Tensor::borrow(info.type, input.GetTensorTypeAndShapeInfo().GetShape(),
-                                    const_cast<void*>(input.GetTensorRawData())));
+    std::vector<int64_t> shape = input.GetTensorTypeAndShapeInfo().GetShape();
+    void* data = const_cast<void*>(input.GetTensorRawData());
+    if (reinterpret_cast<uintptr_t>(data) % std::max(bits_of(info.type) / 8, 1) == 0) {
+      inputs.push_back(Tensor::borrow(info.type, std::move(shape), data));
+    } else {
+      const std::span bytes = inputs.emplace_back(info.type, std::move(shape)).bytes();
+      std::copy_n(static_cast<const std::byte*>(data), bytes.size(), bytes.data());
+    }
   }
+  return inputs;
+}
 
+// An application may bind an output to the memory of an input. It is then computed elsewhere first.
+void FusedNode::run(Session& session, Ort::KernelContext context) const {
+  const std::vector<Tensor> inputs = inputs_of(context);
+  std::vector<std::pair<Tensor, void*>> detours;
+  session.run_allocating(inputs, [&](size_t output, std::span<const int64_t> shape) -> void* {
+    Ort::UnownedValue value = context.GetOutput(output_positions_[output], shape.data(), shape.size());
+    const std::span bytes(static_cast<std::byte*>(value.GetTensorMutableRawData()),
+                          value.GetTensorSizeInBytes());
+    if (std::ranges::none_of(inputs, [&](const Tensor& input) { return overlap(input.bytes(), bytes); }))
+      return bytes.data();
+    const Tensor elsewhere(plan_.outputs()[output].type, {shape.begin(), shape.end()});
+    return detours.emplace_back(elsewhere, bytes.data()).first.bytes().data();
+  });
+  for (const auto& [result, destination] : detours)
+    std::ranges::copy(result.bytes(), static_cast<std::byte*>(destination));
+}
+
+void FusedNode::compute(Ort::KernelContext context) {
   // A session whose run fails is simply dropped.
   std::list<Session> own;
   if (const std::scoped_lock lock(mutex_); !idle_sessions_.empty())
     own.splice(own.begin(), idle_sessions_, idle_sessions_.begin());
   if (own.empty()) own.emplace_back(plan_, options_);
-  own.front().run_allocating(inputs, [&](size_t output, std::span<const int64_t> shape) {
-    return context.GetOutput(output_positions_[output], shape.data(), shape.size()).GetTensorMutableRawData();
-  });
+  run(own.front(), context);
   const std::scoped_lock lock(mutex_);
   idle_sessions_.splice(idle_sessions_.begin(), own);
 }

@@ -5,15 +5,18 @@
 #include <vector>
 
 #include "ort/options.h"
+#include "ort/submodel.h"
 
 namespace tilefuse::ort {
 
 // A partition, compiled. The host may run it from several threads at once.
 class FusedNode : public OrtNodeComputeInfo {
  public:
-  FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options);
+  FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options, const FirmInputs& firm);
 
  private:
+  std::vector<Tensor> inputs_of(Ort::KernelContext context) const;
+  void run(Session& session, Ort::KernelContext context) const;
   void compute(Ort::KernelContext context);
 
   Plan plan_;

@@ -23,6 +23,8 @@ OrtStatus* status_of(const auto& body) noexcept {
     return Ort::GetApi().CreateStatus(is_callers ? ORT_INVALID_ARGUMENT : ORT_EP_FAIL, error.what());
   } catch (const std::exception& error) {
     return Ort::GetApi().CreateStatus(ORT_EP_FAIL, error.what());
+  } catch (...) {
+    return Ort::GetApi().CreateStatus(ORT_EP_FAIL, "an unknown exception");
   }
 }
 

@@ -10,13 +10,26 @@
 namespace tilefuse::ort {
 namespace {
 
-// The importer alone decides, so this cannot fall out of step with it.
+// What tilefuse supports, but not as the host's users expect.
+std::optional<std::string> difference_of(Ort::ConstNode node) {
+  const std::string type = node.GetOperatorType();
+  if (!node.GetEpName().empty()) return "another provider has taken it";
+  if (type.starts_with("Random") || type == "Bernoulli" || type == "Multinomial")
+    return "it would draw the same numbers in each run";
+  Ort::ConstOpAttr axes;
+  const bool has_axes =
+      present(node.GetInputs()).size() > 1 || (node.GetAttributeByName("axes", axes).IsOK() && axes);
+  if (type == "Squeeze" && !has_axes) return "its rank may change from run to run";
+  return std::nullopt;
+}
+
+// Otherwise the importer decides, so this cannot fall out of step with it.
 std::optional<std::string> refusal_of(Ort::ConstGraph graph, const Nodes& nodes) {
-  const auto is_taken = [](Ort::ConstNode node) { return !node.GetEpName().empty(); };
-  if (std::ranges::any_of(nodes, is_taken)) return "another provider has taken it";
+  for (const Ort::ConstNode& node : nodes) {
+    if (std::optional<std::string> difference = difference_of(node)) return difference;
+  }
   try {
-    const Submodel model(graph, nodes);
-    const Reference imported(model.bytes(), model.options);
+    Submodel::importable(graph, nodes, {});
     return std::nullopt;
   } catch (const Error& error) {
     return error.what();

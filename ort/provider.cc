@@ -6,11 +6,18 @@
 
 #include "ort/fused_node.h"
 #include "ort/partitions.h"
+#include "support/error.h"
+#include "support/node_patterns.h"
+#include "support/text.h"
 
 namespace tilefuse::ort {
 
-Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
-    : OrtEp{.ort_version_supported = ORT_API_VERSION}, options_(Options::of(options)), logger_(logger) {
+Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger, bool takes_from_bodies)
+    : OrtEp{.ort_version_supported = ORT_API_VERSION},
+      options_(Options::of(options)),
+      logger_(logger),
+      takes_from_bodies_(takes_from_bodies),
+      unmatched_exclusions_(options_.compile.quantize.exclude) {
   GetName = [](const OrtEp*) noexcept { return kProviderName; };
   GetCapability = [](OrtEp* self, const OrtGraph* graph, OrtEpGraphSupportInfo* claims) noexcept {
     return status_of([&] { static_cast<Provider*>(self)->claim(Ort::ConstGraph(graph), claims); });
@@ -24,7 +31,19 @@ Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger)
   };
 }
 
-void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) const {
+void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
+  for (const Ort::ConstNode& node : graph.GetNodes())
+    std::erase_if(unmatched_exclusions_,
+                  [&](const std::string& pattern) { return names(pattern, node.GetName()); });
+  firm_inputs_.clear();
+  if (!graph.GetParentNode()) {
+    if (!unmatched_exclusions_.empty())
+      fail(ErrorKind::kInvalidArgument, "no node matches the exclusion {}",
+           quote(unmatched_exclusions_.front()));
+    for (const Ort::ConstValueInfo& input : graph.GetInputs()) firm_inputs_.insert(input.GetName());
+  } else if (!takes_from_bodies_) {
+    return;
+  }
   const OrtNodeFusionOptions fusion{.ort_version_supported = ORT_API_VERSION,
                                     .drop_constant_initializers = true};
   for (const Nodes& partition :
@@ -40,8 +59,8 @@ void Provider::compile(const OrtGraph** partitions, const OrtNode** nodes,
                        std::span<OrtNodeComputeInfo*> results) const {
   std::vector<std::unique_ptr<FusedNode>> compiled(results.size());
   for (size_t i = 0; i < results.size(); ++i)
-    compiled[i] =
-        std::make_unique<FusedNode>(Ort::ConstGraph(partitions[i]), Ort::ConstNode(nodes[i]), options_);
+    compiled[i] = std::make_unique<FusedNode>(Ort::ConstGraph(partitions[i]), Ort::ConstNode(nodes[i]),
+                                              options_, firm_inputs_);
   for (size_t i = 0; i < results.size(); ++i) results[i] = compiled[i].release();
 }
 

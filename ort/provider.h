@@ -3,22 +3,28 @@
 #include <span>
 
 #include "ort/options.h"
+#include "ort/submodel.h"
 
 namespace tilefuse::ort {
 
 // The execution provider of one of the host's sessions.
 class Provider : public OrtEp {
  public:
-  Provider(const OrtSessionOptions* options, const OrtLogger* logger);
+  Provider(const OrtSessionOptions* options, const OrtLogger* logger, bool takes_from_bodies);
 
  private:
-  void claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) const;
+  void claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims);
   void compile(const OrtGraph** partitions, const OrtNode** nodes,
                std::span<OrtNodeComputeInfo*> results) const;
   void log(const std::string& message) const;
 
   Options options_;
   Ort::Logger logger_;
+  bool takes_from_bodies_;
+  // The host offers a graph and then has its partitions compiled, for each nested graph and last for the main
+  // one.
+  FirmInputs firm_inputs_;
+  std::vector<std::string> unmatched_exclusions_;
 };
 
 }  // namespace tilefuse::ort

@@ -27,7 +27,9 @@ void add_all(Ort::ConstOpAttr attribute, auto& field) {
 
 class Writer {
  public:
-  Writer(onnx::GraphProto& graph, ModelOptions& options) : graph_(graph), options_(options) {}
+  // Without `firm`, every declared size is taken.
+  Writer(onnx::GraphProto& graph, ModelOptions& options, const FirmInputs* firm)
+      : graph_(graph), options_(options), firm_(firm) {}
 
   void write(std::span<const Ort::ConstNode> nodes) {
     for (const Ort::ConstNode& node : nodes) {
@@ -72,8 +74,9 @@ class Writer {
     onnx::TypeProto::Tensor& tensor = *input.mutable_type()->mutable_tensor_type();
     tensor.set_elem_type(type.GetTensorTypeAndShapeInfo().GetElementType());
     onnx::TensorShapeProto& shape = *tensor.mutable_shape();
+    const bool has_sizes = !firm_ || firm_->contains(input.name());
     for (const int64_t size : type.GetTensorTypeAndShapeInfo().GetShape())
-      shape.add_dim()->set_dim_value(size);
+      shape.add_dim()->set_dim_value(has_sizes ? size : -1);
   }
 
   void add_weight(Ort::ConstValueInfo value) {
@@ -129,21 +132,34 @@ class Writer {
 
   onnx::GraphProto& graph_;
   ModelOptions& options_;
+  const FirmInputs* firm_;
   std::set<size_t> members_;
   std::set<std::string> defined_;
 };
 
-}  // namespace
-
-Submodel::Submodel(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes) {
+Submodel imported(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes, const FirmInputs* firm) {
   onnx::ModelProto model;
   for (const auto& [domain, version] : graph.GetOperatorSets()) {
     onnx::OperatorSetIdProto& opset = *model.add_opset_import();
     opset.set_domain(domain);
     opset.set_version(version);
   }
-  Writer(*model.mutable_graph(), options).write(nodes);
-  serialized = model.SerializeAsString();
+  Submodel result;
+  Writer(*model.mutable_graph(), result.options, firm).write(nodes);
+  result.serialized = model.SerializeAsString();
+  const Reference trial(result.bytes(), result.options);
+  return result;
+}
+
+}  // namespace
+
+Submodel Submodel::importable(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes,
+                              const FirmInputs& firm) {
+  try {
+    return imported(graph, nodes, &firm);
+  } catch (const Error&) {
+    return imported(graph, nodes, nullptr);
+  }
 }
 
 }  // namespace tilefuse::ort

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <span>
 #include <string>
 
@@ -8,10 +9,14 @@
 
 namespace tilefuse::ort {
 
+// The inputs whose declared sizes the host enforces. Those of other values are hints, and may be stale.
+using FirmInputs = std::set<std::string>;
+
 // Some nodes of the host's graph, as an ONNX model of their own.
 struct Submodel {
-  // Throws kUnsupported for what no model of tilefuse's can hold.
-  Submodel(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes);
+  // It relies on hints only if tilefuse cannot import it without them. Throws if it cannot with them either.
+  static Submodel importable(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes,
+                             const FirmInputs& firm);
 
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(serialized)); }
 

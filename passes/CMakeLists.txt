@@ -16,6 +16,7 @@ add_library(tilefuse_passes OBJECT
   pattern.cc
   pipeline.cc
   quantize_weights.cc
+  quantized_convolution.cc
   quantized_operand.cc
   quantizer.cc
   reblock.cc

@@ -21,6 +21,10 @@ bool merge_common_nodes(ir::Graph& graph, ir::Remarks& remarks);
 bool fuse_dequantize(ir::Graph& graph, ir::Remarks& remarks);
 // The same, but only where both were one ONNX operator.
 bool rejoin_quantized_operators(ir::Graph& graph, ir::Remarks& remarks);
+// Turns the codes of a convolution's constant weight into values, once.
+bool decode_convolution_weights(ir::Graph& graph, ir::Remarks& remarks);
+// Sums in float32 where only a cast reads an integer convolution, and spells out the dequantizing of images.
+bool convolve_codes_as_floats(ir::Graph& graph, ir::Remarks& remarks);
 // Moves a constant scale and shift for each channel, such as a batch norm, into a convolution's weight and
 // bias.
 bool fold_into_convolutions(ir::Graph& graph, ir::Remarks& remarks);

@@ -34,9 +34,10 @@ void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remar
   run({take_codes, fold_constants, simplify, merge_common_nodes});
   settle_activations(graph, remarks);
   run({tie_embeddings});
+  run({decode_convolution_weights, fold_constants});
 
   // From the most specific to the most general: a Map would hide the patterns from the others.
-  if (options.fuse) run({fold_into_convolutions, fold_constants});
+  if (options.fuse) run({convolve_codes_as_floats, fold_into_convolutions, fold_constants});
   if (options.fuse) run({fuse_activations, fuse_normalization, fuse_rotary});
   if (options.fuse || options.pages_cache) run({fuse_attention});
   if (options.pages_cache) {
@@ -73,7 +74,7 @@ void optimize_bodies(const ir::Graph& graph, const Options& options, ir::Remarks
 
 Optimized optimize(ir::Graph graph, const Options& options, ir::Remarks& remarks) {
   if (!graph.controls().empty() && (options.ranks > 1 || options.pages_cache)) {
-    fail(ErrorKind::kUnsupported, "{}, since {} has a nested graph, or a size that only a run can tell",
+    fail(ErrorKind::kUnsupported, "{}, since {} loops, branches, or has a size that only a run can tell",
          options.pages_cache ? "its cache cannot be paged" : "it cannot be made tensor-parallel",
          ir::describe(graph.controls().front()->origins));
   }

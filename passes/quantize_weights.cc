@@ -1,13 +1,12 @@
 #include "passes/quantize_weights.h"
 
-#include <fnmatch.h>
-
 #include <algorithm>
 #include <map>
 
 #include "ir/ops/indexing.h"
 #include "passes/quantized_operand.h"
 #include "support/error.h"
+#include "support/node_patterns.h"
 #include "support/text.h"
 
 namespace tilefuse::passes {
@@ -15,14 +14,6 @@ namespace {
 
 using ir::Node;
 using ir::Value;
-
-// A shell pattern for the whole name, or for some of its parts between slashes.
-bool names(const std::string& pattern, const std::string& name) {
-  const auto matches = [&](const std::string& whole) {
-    return fnmatch(whole.c_str(), name.c_str(), FNM_LEADING_DIR) == 0;
-  };
-  return name == pattern || matches(pattern) || matches("*/" + pattern);
-}
 
 bool is_named(const Node& node, const std::string& pattern) {
   return std::ranges::any_of(node.origins, [&](const std::string& name) { return names(pattern, name); });

@@ -1,9 +1,14 @@
 #include "runtime/stream.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
+#include <tuple>
 #include <vector>
+
+#include "support/error.h"
 
 namespace tilefuse::runtime {
 
@@ -98,13 +103,23 @@ void Stream::Event::wait() const {
 }
 
 Stream::Stream(std::chrono::microseconds patience)
-    : timeline_(std::make_shared<Timeline>(patience)), thread_([this] { timeline_->serve(); }) {}
+    : process_(getpid()),
+      timeline_(std::make_shared<Timeline>(patience)),
+      thread_(std::make_unique<std::jthread>([timeline = timeline_] { timeline->serve(); })) {}
 
 Stream::~Stream() {
-  timeline_->change([&] { timeline_->is_closing = true; });
+  if (process_ == getpid()) {
+    timeline_->change([&] { timeline_->is_closing = true; });
+  } else {
+    std::ignore = thread_.release();  // It could never be joined. Its share keeps the timeline too.
+  }
 }
 
 Stream::Event Stream::enqueue(Task task, Task if_skipped) {
+  if (process_ != getpid()) {
+    fail(ErrorKind::kInvalidArgument,
+         "a session with ranks, or a queue, does not survive a fork; make another in this process");
+  }
   Event event{timeline_};
   timeline_->change([&] {
     timeline_->waiting.push_back({std::move(task), std::move(if_skipped)});
@@ -118,7 +133,7 @@ std::exception_ptr Stream::drain() {
   const auto lock = timeline.wait_until([&] { return timeline.completed == timeline.enqueued; });
   if (!timeline.is_failing.exchange(false)) return nullptr;
   std::exception_ptr exception = timeline.failures.back().exception;
-  if (timeline_.use_count() == 1) timeline.failures.clear();  // No event is left to ask for them.
+  if (timeline_.use_count() == 2) timeline.failures.clear();  // Only this and its thread: no event can ask.
   return exception;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 #include <chrono>
 #include <cstdint>
 #include <exception>
@@ -42,8 +44,9 @@ class Stream {
   void finish();
 
  private:
+  pid_t process_;  // A forked one lacks the thread.
   std::shared_ptr<Timeline> timeline_;
-  std::jthread thread_;
+  std::unique_ptr<std::jthread> thread_;
 };
 
 }  // namespace tilefuse::runtime

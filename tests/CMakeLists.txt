@@ -47,3 +47,5 @@ foreach(tests tilefuse_tests tilefuse_rank_tests)
   target_link_libraries(${tests} PRIVATE tilefuse_testing)
   add_test(NAME ${tests} COMMAND ${tests})
 endforeach()
+
+add_subdirectory(fuzz)

@@ -15,6 +15,8 @@ BUILD = ROOT / "build"
 PREFIX = BUILD / "env"
 PEERS = BUILD / "peers"
 LLAMA = BUILD / "llama"
+# What the last run of the command's tests wrote. Its models seed the fuzzers.
+TEST_FILES = BUILD / "test-files"
 PYTHON = PREFIX / "bin" / "python"
 RATTLER = "py-rattler==0.30.0"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tools import environment, lint
-from tools.environment import BUILD, PYTHON, ROOT, announce, run
+from tools.environment import BUILD, PYTHON, ROOT, TEST_FILES, announce, run
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
 PRODUCT = ("tilefuse", "tilefuse_ort", "tilefuse_python")
@@ -84,7 +84,14 @@ def test_build(preset: str) -> None:
     build("all", preset=preset)
     run(programs / "tilefuse_tests", "--gtest_brief=1")
     run(programs / "tilefuse_rank_tests", "--gtest_brief=1")
-    run(PYTHON, "-m", "pytest", "tests/command", f"--tilefuse={programs / 'tilefuse'}")
+    run(
+        PYTHON,
+        "-m",
+        "pytest",
+        "tests/command",
+        f"--tilefuse={programs / 'tilefuse'}",
+        f"--basetemp={TEST_FILES}",
+    )
 
 
 def test_for_races() -> None:

@@ -1,6 +1,7 @@
 #include "api/c/calls.h"
 
 #include "tilefuse/operator.h"
+#include "tilefuse/version.h"
 
 namespace tilefuse::api {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "api/text_options.h"
+#include "support/text_options.h"
 #include "tilefuse/c_api.h"
 #include "tilefuse/plan.h"
 

@@ -9,6 +9,7 @@ struct tilefuse_generator {
   Generator generator;
   std::vector<Progress> progress;
   std::vector<tilefuse_progress> progress_views;
+  std::vector<const tilefuse_progress*> progress_pointers;
 };
 
 namespace {
@@ -70,8 +71,8 @@ tilefuse_status tilefuse_generator_is_idle(const tilefuse_generator* generator, 
   return status_of([&] { *not_null(is_idle, "the result") = generator_of(generator).is_idle() ? 1 : 0; });
 }
 
-tilefuse_status tilefuse_generator_step(tilefuse_generator* generator, const tilefuse_progress** progress,
-                                        size_t* count) {
+tilefuse_status tilefuse_generator_step(tilefuse_generator* generator,
+                                        const tilefuse_progress* const** progress, size_t* count) {
   return status_of([&] {
     const ArrayResult result(progress, count);
     generator->progress = generator_of(generator).step();
@@ -79,7 +80,10 @@ tilefuse_status tilefuse_generator_step(tilefuse_generator* generator, const til
     for (const Progress& one : generator->progress)
       generator->progress_views.push_back(
           {one.sequence, one.tokens.data(), one.tokens.size(), finish_of(one)});
-    result.set(generator->progress_views);
+    generator->progress_pointers.clear();
+    for (const tilefuse_progress& view : generator->progress_views)
+      generator->progress_pointers.push_back(&view);
+    result.set(generator->progress_pointers);
   });
 }
 

@@ -6,27 +6,36 @@ using namespace tilefuse;
 using namespace tilefuse::api;
 
 struct tilefuse_plan {
+  // An info, and what it points to.
+  struct Port {
+    std::vector<int64_t> sizes;
+    std::vector<const char*> formulas;
+    tilefuse_tensor_info info;
+  };
+
   explicit tilefuse_plan(Plan compiled)
       : plan(std::move(compiled)), inputs(describe(plan.inputs())), outputs(describe(plan.outputs())) {}
 
-  std::vector<tilefuse_tensor_info> describe(const std::vector<TensorInfo>& tensors) {
-    std::vector<tilefuse_tensor_info> infos;
+  std::vector<const tilefuse_tensor_info*> describe(const std::vector<TensorInfo>& tensors) {
+    std::vector<const tilefuse_tensor_info*> infos;
     for (const TensorInfo& tensor : tensors) {
-      auto& [sizes, formulas] = shapes.emplace_back();
+      auto& [sizes, formulas, info] = ports.emplace_back();
       for (const Axis& axis : tensor.shape) {
         sizes.push_back(axis.size.value_or(-1));
         formulas.push_back(axis.formula.c_str());
       }
-      infos.push_back({tensor.name.c_str(), std::to_underlying(tensor.type), sizes.size(), sizes.data(),
-                       formulas.data()});
+      info = {tensor.name.c_str(), std::to_underlying(tensor.type),
+              sizes.size(),        sizes.data(),
+              formulas.data(),     tensor.is_updated};
+      infos.push_back(&info);
     }
     return infos;
   }
 
   Plan plan;
-  std::deque<std::pair<std::vector<int64_t>, std::vector<const char*>>> shapes;  // That the infos point to.
-  std::vector<tilefuse_tensor_info> inputs;
-  std::vector<tilefuse_tensor_info> outputs;
+  std::deque<Port> ports;
+  std::vector<const tilefuse_tensor_info*> inputs;
+  std::vector<const tilefuse_tensor_info*> outputs;
 };
 
 tilefuse_plan* api::new_handle(const Plan& plan) { return new tilefuse_plan(plan); }
@@ -45,12 +54,12 @@ tilefuse_status tilefuse_plan_save(const tilefuse_plan* plan, const char* path) 
   return status_of([&] { plan_of(plan).save(not_null(path, "the path")); });
 }
 
-tilefuse_status tilefuse_plan_inputs(const tilefuse_plan* plan, const tilefuse_tensor_info** inputs,
+tilefuse_status tilefuse_plan_inputs(const tilefuse_plan* plan, const tilefuse_tensor_info* const** inputs,
                                      size_t* count) {
   return status_of([&] { ArrayResult(inputs, count).set(not_null(plan, "the plan")->inputs); });
 }
 
-tilefuse_status tilefuse_plan_outputs(const tilefuse_plan* plan, const tilefuse_tensor_info** outputs,
+tilefuse_status tilefuse_plan_outputs(const tilefuse_plan* plan, const tilefuse_tensor_info* const** outputs,
                                       size_t* count) {
   return status_of([&] { ArrayResult(outputs, count).set(not_null(plan, "the plan")->outputs); });
 }

@@ -37,7 +37,7 @@ bool is_weight(const Value* value, int steps = 4) {
 // A nested graph, with an input for each of its node's. Sizes that are equal outside share a symbol inside.
 class Body {
  public:
-  Body(const Values& outer, const Varying& varying = {}) : outer_(outer) {
+  explicit Body(const Values& outer, const Varying& varying = {}) : outer_(outer) {
     std::map<Size, Size> inner_sizes;
     for (size_t input = 0; input < outer.size(); ++input) {
       ir::Type type = outer[input]->type();

@@ -34,7 +34,7 @@ ir::Conv window_of(NodeView& node, const Value* x, const Value* w) {
               .groups = node.integer("group", 1)};
   for (size_t axis = 0; axis < axes; ++axis) {
     const Size& extent = w->shape()[axis + 2];
-    op.window.push_back(declared ? (*declared)[axis] : require_constant(extent, "the size of the window"));
+    op.window.push_back(declared ? (*declared)[axis] : require_constant(extent, "window's size"));
     node.require_equal(op.window.back(), extent, "kernel_shape differs from the weight's");
   }
   op.check_window(axes);
@@ -62,7 +62,7 @@ Value* convolve(NodeView& node, Value* x, Value* w) {
     const Size slack = x->shape()[axis + 2] - reach(op, axis);
     const int64_t stride = op.strides[axis];
     if (pads.is_same()) {
-      op.lengths.push_back(floor_div(x->shape()[axis + 2] + stride - 1, stride));
+      op.lengths.push_back(ceil_div(x->shape()[axis + 2], stride));
       op.pads.push_back(pads.leading_share((op.lengths.back() - 1) * stride - slack));
     } else {
       op.lengths.push_back(floor_div(slack + pads.before(axis) + pads.after(axis), stride) + 1);
@@ -164,13 +164,14 @@ Results qlinear_conv(NodeView& node) {
   for (const size_t scale : {1, 4, 6}) require_type(node.input(scale), "scale", {kFloat32});
   require_type(node.input(7), "result", {kInt8, kUint8});
   Value* sums = convolve_codes(node, node.input(0), node.input(2), node.input(3), node.input(5));
-  sums = plus_bias(node, sums, node.optional_input(8));
+  Value* bias = node.optional_input(8);
+  if (bias) require_type(bias, "bias", {kInt32});
+  sums = plus_bias(node, node.cast(sums, kFloat32), bias ? node.cast(bias, kFloat32) : nullptr);
   Value* x_scale = as_scalar(node, node.input(1), "input's scale");
   Value* both = node.apply(kMul, {x_scale, by_output_channel(node, node.input(4), "scale", sums, 1)});
   Value* factor = node.apply(kDiv, {both, as_scalar(node, node.input(6), "result's scale")});
   Value* zero_point = as_scalar(node, node.input(7), "result's zero point");
-  return round_to_codes(node, node.apply(kMul, {node.cast(sums, kFloat32), factor}), zero_point,
-                        zero_point->element());
+  return round_to_codes(node, node.apply(kMul, {sums, factor}), zero_point, zero_point->element());
 }
 
 // Until opset 14, a node trains if it has outputs for the statistics.

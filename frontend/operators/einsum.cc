@@ -59,11 +59,6 @@ struct Operand {
   }
 };
 
-Shape joined(Shape first, const Shape& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
 // Two axes with one label become one, which is every (n + 1)th element of their n * n.
 Operand take_diagonals(NodeView& node, Operand x) {
   for (const char label : Labels(x.labels)) {

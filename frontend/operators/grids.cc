@@ -19,10 +19,6 @@ using ir::Value;
 
 enum class Filter { kNearest, kLinear, kCubic };
 
-Value* counting(NodeView& node, const Size& count, ElementType type) {
-  return node.cast(node.add(ir::Iota{count}, {}), type);
-}
-
 Results affine_grid(NodeView& node) {
   Value* theta = node.input(0);
   const Shape shape = node.extents_in(node.input(1), "size");
@@ -43,7 +39,7 @@ Results affine_grid(NodeView& node) {
   Value* grid = column(rank);
   for (int64_t i = 0; i < rank; ++i) {
     const Size& length = shape[shape.size() - 1 - i];
-    Value* twice = with(node, kMul, counting(node, length, theta->element()), 2);
+    Value* twice = with(node, kMul, node.cast(positions(node, length), theta->element()), 2);
     Value* from_start = aligns_corners ? twice : with(node, kAdd, twice, 1);
     Value* span = size_as(node, aligns_corners ? max(length - 1, 1) : length, theta->element());
     Value* line = with(node, kSub, node.apply(kDiv, {from_start, span}), 1);
@@ -62,8 +58,8 @@ struct Taps {
 Taps taps_around(NodeView& node, Value* points, Filter filter) {
   if (filter == Filter::kNearest) return {node.apply(kRound, {points}), nullptr};
   const int64_t radius = filter == Filter::kCubic ? 2 : 1;
-  Value* offsets =
-      with(node, kSub, counting(node, 2 * radius, points->element()), static_cast<double>(radius - 1));
+  Value* offsets = with(node, kSub, node.cast(frontend::positions(node, 2 * radius), points->element()),
+                        static_cast<double>(radius - 1));
   Value* positions = node.apply(kAdd, {node.apply(kFloor, {points}), offsets});
   Value* distance = node.apply(kAbs, {node.apply(kSub, {positions, points})});
   if (filter == Filter::kLinear) return {positions, node.apply(kSub, {node.scalar(1, distance), distance})};
@@ -134,8 +130,11 @@ Results grid_sample(NodeView& node) {
     Value* from_start = with(node, kAdd, node.add(ir::Slice{2, rank - 1 - i, 1}, {grid}), 1);
     Value* twice = node.apply(
         kMul, {from_start, size_as(node, aligns_corners ? lengths[i] - 1 : lengths[i], grid->element())});
-    Taps taps =
-        taps_around(node, with(node, kDiv, aligns_corners ? twice : with(node, kSub, twice, 1), 2), filter);
+    Value* place = with(node, kDiv, aligns_corners ? twice : with(node, kSub, twice, 1), 2);
+    // Further out, all taps meet the same edge. An infinite place would have no weights.
+    if (padding != Padding::kReflect)
+      place = node.apply(kMin, {with(node, kMax, place, -3), size_as(node, lengths[i] + 2, grid->element())});
+    Taps taps = taps_around(node, place, filter);
     if (padding == Padding::kReflect)
       taps.positions = reflected(node, taps.positions, lengths[i], aligns_corners);
     const Size stored = lengths[i] + 2 * margin;

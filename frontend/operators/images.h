@@ -22,19 +22,9 @@ inline ir::Shape spatial_shape(const ir::Value* image) {
   return {image->shape().begin() + kFirstSpatialAxis, image->shape().end()};
 }
 
-inline ir::Shape joined(ir::Shape front, const ir::Shape& back) {
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
-}
-
 // The image's batch and channels, with other spatial axes.
 inline ir::Shape with_spatial(const ir::Value* image, const ir::Shape& spatial) {
   return joined({image->shape()[0], image->shape()[kChannelAxis]}, spatial);
-}
-
-// A scalar.
-inline ir::Value* size_as(NodeView& node, const ir::Size& size, ElementType type) {
-  return node.cast(node.sizes({}, {size}), type);
 }
 
 }  // namespace tilefuse::frontend

@@ -25,8 +25,6 @@ Shape kernel_shape(NodeView& node, size_t rank) {
   return {taps.begin(), taps.end()};
 }
 
-Size ceil_div(const Size& dividend, int64_t divisor) { return floor_div(dividend + divisor - 1, divisor); }
-
 // One op for each spatial axis, but for those that would change nothing.
 std::vector<ir::Pool> pools_of(NodeView& node, Pooling pooling) {
   const Shape lengths = spatial_shape(image_input(node));
@@ -166,8 +164,10 @@ Value* scattered(NodeView& node, const Shape& shape, Value* positions, Value* up
                   {zeros, node.reshape(positions, {positions->type().count(), 1}), updates});
 }
 
-// The indices count in the shape that the attributes give. An output_shape only pads that, at its ends.
 Results max_unpool(NodeView& node) {
+  if (node.optional_input(2))
+    fail(ErrorKind::kUnsupported,
+         "ONNX and ONNX Runtime disagree on where its indices point in an output_shape");
   Value* x = image_input(node);
   Shape lengths = spatial_shape(x);
   const size_t rank = lengths.size();
@@ -179,18 +179,7 @@ Results max_unpool(NodeView& node) {
   const Shape shape = with_spatial(x, lengths);
   Value* flat = scattered(node, {ir::product(shape)}, node.input(1), node.reshape(x, {x->type().count()}),
                           Function::kCast);
-  Value* result = node.reshape(flat, shape);
-  if (!node.optional_input(2)) return result;
-
-  Shape extra = node.extents_in(node.input(2), "output_shape");
-  if (extra.size() != shape.size())
-    fail(ErrorKind::kInvalidModel, "its output_shape has {} axes, but {} are needed", extra.size(),
-         shape.size());
-  for (size_t axis = 0; axis < shape.size(); ++axis) {
-    node.require_at_most(shape[axis], extra[axis], "its output_shape is too small");
-    extra[axis] = extra[axis] - shape[axis];
-  }
-  return node.add(ir::Pad{ir::Padding::kConstant, Shape(shape.size()), extra}, {result, node.scalar(0, x)});
+  return node.reshape(flat, shape);
 }
 
 // Adds the columns up in the padded image, and then cuts the padding off.

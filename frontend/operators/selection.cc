@@ -108,7 +108,7 @@ Results unique(NodeView& node) {
   Value* x = given ? node.input(0) : flatten(node, node.input(0));
   const int64_t axis = resolve_axis(given.value_or(0), x->rank());
   const std::span sizes(x->shape());
-  const Size count = sizes[axis];
+  const Size& count = sizes[axis];
   const Size before = ir::product(sizes.first(axis));
   const Size after = ir::product(sizes.subspan(axis + 1));
   Value* rows =

@@ -26,10 +26,6 @@ Size extent_in(NodeView& node, Value* scalar, std::string_view role) {
   return node.extents_in(node.reshape(require_integers(node, scalar, role), {}), role).front();
 }
 
-Value* real(NodeView& node, const Size& size, ElementType type = ElementType::kFloat64) {
-  return node.cast(node.sizes({}, {size}), type);
-}
-
 Value* as_output_type(NodeView& node, Value* x) {
   return node.cast(x, type_attribute(node, "output_datatype").value_or(ElementType::kFloat32));
 }
@@ -39,7 +35,8 @@ OperatorImporter cosine_window(double c0, double c1, double c2) {
   return [=](NodeView& node) {
     const Size size = extent_in(node, node.input(0), "size");
     Value* steps = with(node, kMul, node.cast(positions(node, size), ElementType::kFloat64), kTurn);
-    Value* angle = node.apply(kDiv, {steps, real(node, node.flag("periodic", true) ? size : size - 1)});
+    Value* angle = node.apply(
+        kDiv, {steps, size_as(node, node.flag("periodic", true) ? size : size - 1, ElementType::kFloat64)});
     const auto wave = [&](int multiple, double weight) {
       return with(node, kMul, node.apply(kCos, {with(node, kMul, angle, multiple)}), weight);
     };
@@ -59,7 +56,7 @@ struct Transform {
 
 // The angle between each input and each output in turns, from -1/2 to 1/2, as [inputs, 1, outputs, 1].
 Value* angles(NodeView& node, const Transform& transform, const Size& inputs, ElementType type) {
-  Value* length = real(node, transform.length, type);
+  Value* length = size_as(node, transform.length, type);
   Value* steps = node.apply(kMul, {node.cast(positions(node, inputs, 3), type),
                                    node.cast(positions(node, transform.output_count(), 1), type)});
   // Whole turns are dropped while that is still exact.
@@ -117,7 +114,8 @@ Value* fourier(NodeView& node, Value* x, const Transform& transform) {
   const std::span results = std::span(matrix->shape()).last(2);
   shape.insert(shape.end(), results.begin(), results.end());
   Value* product = node.add(ir::MatMul{}, {rows, node.reshape(matrix, {used * parts, ir::product(results)})});
-  if (transform.is_inverse) product = node.apply(kDiv, {product, real(node, transform.length, x->element())});
+  if (transform.is_inverse)
+    product = node.apply(kDiv, {product, size_as(node, transform.length, x->element())});
   return node.reshape(product, shape);
 }
 
@@ -179,11 +177,12 @@ Results mel_weights(NodeView& node) {
   };
   Value* low = with(node, kAdd, number(3), 700);
   Value* ratio = node.apply(kDiv, {with(node, kAdd, number(4), 700), low});
-  Value* share = node.apply(
-      kDiv, {node.cast(positions(node, filters + 2), ElementType::kFloat64), real(node, filters + 2)});
+  Value* share = node.apply(kDiv, {node.cast(positions(node, filters + 2), ElementType::kFloat64),
+                                   size_as(node, filters + 2, ElementType::kFloat64)});
   Value* hertz = with(node, kSub, node.apply(kMul, {low, node.apply(kPow, {ratio, share})}), 700);
-  Value* edges =
-      node.apply(kFloor, {node.apply(kDiv, {node.apply(kMul, {hertz, real(node, length + 1)}), number(2)})});
+  Value* edges = node.apply(
+      kFloor, {node.apply(kDiv, {node.apply(kMul, {hertz, size_as(node, length + 1, ElementType::kFloat64)}),
+                                 number(2)})});
 
   Value* bin = node.cast(positions(node, floor_div(length, 2) + 1, 1), ElementType::kFloat64);
   const auto edge = [&](int64_t which) { return node.add(ir::Slice{0, which, filters}, {edges}); };

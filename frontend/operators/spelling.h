@@ -20,6 +20,16 @@ ir::Value* with(NodeView& node, ir::Function function, ir::Value* x, double cons
 // function(x, size), for an int64 x.
 ir::Value* with_size(NodeView& node, ir::Function function, ir::Value* x, const ir::Size& size);
 
+// A scalar.
+inline ir::Value* size_as(NodeView& node, const ir::Size& size, ElementType type) {
+  return node.cast(node.sizes({}, {size}), type);
+}
+
+inline ir::Shape joined(ir::Shape front, const ir::Shape& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
 // 0, 1, ..., count - 1, followed by `trailing_axes` axes of size 1.
 ir::Value* positions(NodeView& node, const ir::Size& count, size_t trailing_axes = 0);
 // With a new axis of size 1, which has this position in the result.

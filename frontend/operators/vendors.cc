@@ -1,6 +1,7 @@
 // The quantized operators of ONNX Runtime, torch_npu and TensorRT.
 #include "frontend/operators/blocks.h"
 #include "frontend/operators/registry.h"
+#include "frontend/operators/spelling.h"
 #include "ir/ops/collective.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
@@ -180,13 +181,42 @@ Results sum_each_over_ranks(NodeView& node) {
   return sums;
 }
 
+OperatorImporter biased_gelu(ir::Function form) {
+  return in_float32([form](NodeView& node) {
+    Value* bias = node.optional_input(1);
+    return node.apply(form, {bias ? node.apply(ir::Function::kAdd, {node.input(0), bias}) : node.input(0)});
+  });
+}
+
+Results quick_gelu(NodeView& node) {
+  using enum ir::Function;
+  Value* x = node.input(0);
+  return node.apply(kMul, {x, node.apply(kSigmoid, {with(node, kMul, x, node.real("alpha", 1.702F))})});
+}
+
+Results fused_matmul(NodeView& node) {
+  if (node.flag("transBatchA") || node.flag("transBatchB"))
+    fail(ErrorKind::kUnsupported, "a transposed batch is not supported");
+  const auto operand = [&](size_t position, std::string_view transposed) {
+    Value* x = node.input(position);
+    return node.flag(transposed) && x->rank() >= 2 ? swap_axes(node, x, x->rank() - 2, x->rank() - 1) : x;
+  };
+  return with(node, ir::Function::kMul, multiply(node, operand(0, "transA"), operand(1, "transB")),
+              node.real("alpha", 1));
+}
+
 }  // namespace
 
 OperatorTable vendor_operators() {
   return {
       {"com.microsoft.AllReduce", sum_each_over_ranks},
+      {"com.microsoft.BiasGelu", biased_gelu(ir::Function::kGelu)},
+      {"com.microsoft.FastGelu", biased_gelu(ir::Function::kGeluTanh)},
+      {"com.microsoft.FusedMatMul", fused_matmul},
       {"com.microsoft.GatherBlockQuantized", gather_block_quantized},
+      {"com.microsoft.Gelu", biased_gelu(ir::Function::kGelu)},
       {"com.microsoft.MatMulNBits", matmul_n_bits},
+      {"com.microsoft.QuickGelu", in_float32(quick_gelu)},
       {"npu.NPUWeightQuantBatchMatmulV2", npu_weight_quant_matmul},
       {"trt.TRT_MXFP8DequantizeLinear", trt_mxfp8_dequantize},
   };

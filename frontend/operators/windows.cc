@@ -18,7 +18,8 @@ ir::Axes numbers(NodeView& node, std::string_view name, size_t count, int64_t le
 
 Pads::Pads(NodeView& node, size_t axes)
     : mode_(choice<Mode>(node, "auto_pad", "NOTSET",
-                         {{"NOTSET", Mode::kNotSet},
+                         {{"", Mode::kNotSet},
+                          {"NOTSET", Mode::kNotSet},
                           {"VALID", Mode::kValid},
                           {"SAME_UPPER", Mode::kSameUpper},
                           {"SAME_LOWER", Mode::kSameLower}})),

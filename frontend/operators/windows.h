@@ -5,6 +5,10 @@
 
 namespace tilefuse::frontend {
 
+inline ir::Size ceil_div(const ir::Size& dividend, int64_t divisor) {
+  return floor_div(dividend + divisor - 1, divisor);
+}
+
 // An attribute of `count` numbers, which are all `least` if it is absent.
 ir::Axes numbers(NodeView& node, std::string_view name, size_t count, int64_t least);
 

@@ -60,13 +60,14 @@ typedef struct tilefuse_tensor {
   void* data;
 } tilefuse_tensor;
 
-/// An input or output of a plan.
+/// An input or output of a plan. Later releases may add fields.
 typedef struct tilefuse_tensor_info {
   const char* name;
   int32_t type;
   size_t rank;
   const int64_t* shape;         ///< -1 where the size varies from run to run.
   const char* const* formulas;  ///< Each size as text: a number, a symbol's name, or a formula.
+  int is_updated;               ///< Whether it is an input that a run writes to, as it does to a paged cache.
 } tilefuse_tensor_info;
 
 typedef struct tilefuse_plan tilefuse_plan;
@@ -80,9 +81,9 @@ tilefuse_status tilefuse_compile_bytes(const void* model, size_t size, const til
 tilefuse_status tilefuse_plan_load(const char* path, const tilefuse_option* options, tilefuse_plan** plan);
 tilefuse_status tilefuse_plan_save(const tilefuse_plan* plan, const char* path);
 /// The arrays belong to the plan.
-tilefuse_status tilefuse_plan_inputs(const tilefuse_plan* plan, const tilefuse_tensor_info** inputs,
+tilefuse_status tilefuse_plan_inputs(const tilefuse_plan* plan, const tilefuse_tensor_info* const** inputs,
                                      size_t* count);
-tilefuse_status tilefuse_plan_outputs(const tilefuse_plan* plan, const tilefuse_tensor_info** outputs,
+tilefuse_status tilefuse_plan_outputs(const tilefuse_plan* plan, const tilefuse_tensor_info* const** outputs,
                                       size_t* count);
 void tilefuse_plan_free(tilefuse_plan* plan);
 
@@ -112,7 +113,7 @@ typedef enum tilefuse_finish {
   TILEFUSE_FINISH_INVALID_LOGITS = 3,
 } tilefuse_finish;
 
-/// What one step did for one sequence.
+/// What one step did for one sequence. Later releases may add fields.
 typedef struct tilefuse_progress {
   int64_t sequence;
   const int64_t* tokens;
@@ -132,8 +133,8 @@ tilefuse_status tilefuse_generator_cancel(tilefuse_generator* generator, int64_t
 /// Gives 1 if every sequence has ended, and otherwise 0.
 tilefuse_status tilefuse_generator_is_idle(const tilefuse_generator* generator, int* is_idle);
 /// Runs the model once. The array belongs to the generator, until its next step.
-tilefuse_status tilefuse_generator_step(tilefuse_generator* generator, const tilefuse_progress** progress,
-                                        size_t* count);
+tilefuse_status tilefuse_generator_step(tilefuse_generator* generator,
+                                        const tilefuse_progress* const** progress, size_t* count);
 void tilefuse_generator_free(tilefuse_generator* generator);
 
 #ifdef __cplusplus

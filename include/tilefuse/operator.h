@@ -14,7 +14,6 @@
 #include <vector>
 
 #include "tilefuse/tensor.h"
-#include "tilefuse/version.h"
 
 namespace tilefuse {
 
@@ -97,8 +96,4 @@ void load_plugin(const std::filesystem::path& library);
 
 /// Starts the function in which a plugin registers its operators: `TILEFUSE_PLUGIN { ... }`.
 /// A plugin serves only the release that it was built with.
-#define TILEFUSE_PLUGIN                                                             \
-  extern "C" [[gnu::visibility("default")]] const char* tilefuse_plugin_release() { \
-    return TILEFUSE_VERSION;                                                        \
-  }                                                                                 \
-  extern "C" [[gnu::visibility("default")]] void tilefuse_plugin_register()
+#define TILEFUSE_PLUGIN extern "C" [[gnu::visibility("default")]] void tilefuse_plugin_register()

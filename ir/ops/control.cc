@@ -14,7 +14,7 @@ void require_scalar(const Type& type, ElementType element, std::string_view role
     fail(ErrorKind::kInvalidModel, "its {} is {}, but must be one {}", role, type, element);
 }
 
-const Types& checked(const Types& results) {
+Types checked(const Types& results) {
   if (results.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
   return results;
 }

@@ -26,7 +26,7 @@ Definitions& definitions() {
 
 void define_custom(const std::string& name, CustomDefinition definition) {
   const std::scoped_lock lock(definitions().mutex);
-  if (!definitions().by_name.try_emplace(name, std::move(definition)).second)
+  if (!definitions().by_name.emplace(name, std::move(definition)).second)
     fail(ErrorKind::kInvalidArgument, "the operator {} is registered already", quote(name));
 }
 

@@ -199,6 +199,9 @@ double Sampler::position(double sample) const {
 }
 
 double Sampler::nearest(double position) const {
+  // A scale such as 1/3 is good only to float32. Its error must not move a whole position to the element
+  // before.
+  if (extent_ != count_) position = static_cast<float>(position);
   switch (op_.filter) {
     using enum Filter;
     case kCeil: return std::ceil(position);

@@ -195,6 +195,12 @@ class PaddedAxis {
 
   PaddedAxis(const Pad& op, const Evaluation& evaluation, size_t axis);
 
+  // For constant padding: the same, with each position standing for so many consecutive ones.
+  void subdivide(int64_t parts) {
+    before_ *= parts;
+    kept_ = {kept_.begin * parts, kept_.end * parts};
+  }
+
   // The positions of the output that are not padding.
   Interval interior() const { return {kept_.begin + before_, kept_.end + before_}; }
   // The position in the input that one in the output repeats, or kNowhere for the constant.

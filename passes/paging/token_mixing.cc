@@ -32,8 +32,9 @@ bool works_along_tokens(const ir::Node& node) {
     return outside_tokens(reshape->shape) != outside_tokens(shape);
   if (op.as<ir::Softmax>() || op.as<ir::Normalize>()) return has_tokens(std::ssize(shape) - 1);
   // Of these, one that combined tokens would change their number.
-  const bool is_harmless = op.is_view() || op.as<ir::Elementwise>() || op.as<ir::Map>() || op.as<ir::MatMul>() || op.as<ir::Reduce>() ||
-                           op.as<ir::Rotary>() || op.as<ir::Dequantize>();
+  const bool is_harmless = op.is_view() || op.as<ir::Elementwise>() || op.as<ir::Map>() ||
+                           op.as<ir::MatMul>() || op.as<ir::Reduce>() || op.as<ir::Rotary>() ||
+                           op.as<ir::Dequantize>();
   return !is_harmless && !(ir::fixed(shape) && (op.as<ir::Lookup>() || op.as<ir::GatherNd>()));
 }
 

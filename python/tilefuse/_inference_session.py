@@ -28,18 +28,24 @@ class NodeArg:
     shape: list[int | str | None]
 
 
-def _describe(tensor: TensorInfo) -> NodeArg:
+def _describe(tensor: TensorInfo, named_axes: set[int | str]) -> NodeArg:
     name = tensor.dtype.name
     name = _TYPE_NAMES.get(name, name.replace("_", "").replace("e2m1fn", "e2m1").replace("e8m0fnu", "e8m0"))
-    # An axis that the model does not name is called after its input.
-    shape = [None if size == f"{tensor.name}[{axis}]" else size for axis, size in enumerate(tensor.shape)]
+    shape = [size if isinstance(size, int) or size in named_axes else None for size in tensor.shape]
     return NodeArg(tensor.name, f"tensor({name})", shape)
+
+
+def _named_axes(plan: Plan) -> set[int | str]:
+    """One that the model does not name is called after its input."""
+    return {
+        size for one in plan.inputs for axis, size in enumerate(one.shape) if size != f"{one.name}[{axis}]"
+    }
 
 
 class InferenceSession:
     """Stands in for ONNX Runtime's. It takes a model or a plan, and any keywords of `tilefuse.compile`.
 
-    Of `sess_options`, only `intra_op_num_threads` counts. The providers do not: it runs on the CPU.
+    Of `sess_options`, only `intra_op_num_threads` counts. The other arguments of ONNX Runtime's do not.
     """
 
     def __init__(
@@ -48,6 +54,9 @@ class InferenceSession:
         sess_options: object = None,
         providers: object = None,
         provider_options: object = None,
+        *,
+        enable_fallback: object = None,
+        disabled_optimizers: object = None,
         **options: Any,
     ) -> None:
         model = path_or_bytes
@@ -63,10 +72,10 @@ class InferenceSession:
         self._outputs = [tensor.name for tensor in self._plan.outputs]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(tensor) for tensor in self._plan.inputs]
+        return [_describe(tensor, _named_axes(self._plan)) for tensor in self._plan.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_describe(tensor) for tensor in self._plan.outputs]
+        return [_describe(tensor, _named_axes(self._plan)) for tensor in self._plan.outputs]
 
     def get_providers(self) -> list[str]:
         return [_PROVIDER]

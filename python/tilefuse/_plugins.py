@@ -12,7 +12,7 @@ def load_plugin(library: str | os.PathLike[str]) -> None:
 
 
 def install_prefix() -> str:
-    """The folder that holds bin, include and lib. As CMAKE_PREFIX_PATH, it builds plugins for this package."""
+    """The folder of bin, include and lib. Build plugins for this package with it as CMAKE_PREFIX_PATH."""
     return str(Path(__file__).parent)
 
 

@@ -66,9 +66,10 @@ class _Tilefuse(Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
-        arrays = _by_name([name for name in node.input if name], inputs)
+        given = _by_name([name for name in node.input if name], inputs)
+        arrays = {name: np.asarray(value) for name, value in given.items()}
         declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), np.shape(value))
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
             for name, value in arrays.items()
         ]
         results = [onnx.ValueInfoProto(name=name) for name in node.output if name]

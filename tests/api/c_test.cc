@@ -53,13 +53,13 @@ TEST_F(CApi, ASavedPlanDescribesItself) {
   tilefuse_plan_free(std::exchange(plan, nullptr));
   const tilefuse_option options[] = {{"verify_weights", "1"}, {}};
   ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_plan_load((folder / "m.plan").c_str(), options, &plan)));
-  const tilefuse_tensor_info* infos = nullptr;
+  const tilefuse_tensor_info* const* infos = nullptr;
   ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_plan_outputs(plan, &infos, &count)));
   ASSERT_EQ(count, 1);
-  EXPECT_STREQ(infos[0].name, "y");
-  EXPECT_EQ(infos[0].type, TILEFUSE_FLOAT32);
-  EXPECT_EQ(Shape(infos[0].shape, infos[0].shape + infos[0].rank), (Shape{-1, 2}));
-  EXPECT_STREQ(infos[0].formulas[0], "2*n");
+  EXPECT_STREQ(infos[0]->name, "y");
+  EXPECT_EQ(infos[0]->type, TILEFUSE_FLOAT32);
+  EXPECT_EQ(Shape(infos[0]->shape, infos[0]->shape + infos[0]->rank), (Shape{-1, 2}));
+  EXPECT_STREQ(infos[0]->formulas[0], "2*n");
 }
 
 TEST_F(CApi, AnOutputMayBeTheNextInputAndOutlivesThePlan) {
@@ -98,8 +98,8 @@ TEST_F(CApi, ABadTensorLeavesTheSessionUsable) {
 
 TEST_F(CApi, NoNullPointerIsFollowed) {
   tilefuse_generator* generator = nullptr;
-  const tilefuse_tensor_info* infos = nullptr;
-  const tilefuse_progress* progress = nullptr;
+  const tilefuse_tensor_info* const* infos = nullptr;
+  const tilefuse_progress* const* progress = nullptr;
   const tilefuse_option no_value[] = {{"threads", nullptr}, {}};
   int64_t number = 0;
   int flag = 0;
@@ -167,12 +167,12 @@ TEST_F(CApi, ItGeneratesWhatCppDoes) {
   ASSERT_TRUE(
       is(TILEFUSE_OK, tilefuse_generator_add(generator, prompt.data(), prompt.size(), request, &sequence)));
   Shape tokens;
-  const tilefuse_progress* progress = nullptr;
+  const tilefuse_progress* const* progress = nullptr;
   for (int is_idle = 0; tilefuse_generator_is_idle(generator, &is_idle) == TILEFUSE_OK && !is_idle;) {
     ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_generator_step(generator, &progress, &count)));
     ASSERT_EQ(count, 1);
-    tokens.insert(tokens.end(), progress->tokens, progress->tokens + progress->token_count);
-    EXPECT_EQ(progress->finish, tokens.size() == 6 ? TILEFUSE_FINISH_LENGTH : TILEFUSE_UNFINISHED);
+    tokens.insert(tokens.end(), progress[0]->tokens, progress[0]->tokens + progress[0]->token_count);
+    EXPECT_EQ(progress[0]->finish, tokens.size() == 6 ? TILEFUSE_FINISH_LENGTH : TILEFUSE_UNFINISHED);
   }
 
   Generator same(compile(kDecoder, {.paged_kv = true}));

@@ -89,6 +89,15 @@ TEST_F(CustomOperators, NodesThatDoNotSuitAreRefused) {
                     {"limit"}));
 }
 
+TEST_F(CustomOperators, MayThrowAnything) {
+  CustomOperator custom = polynomial("Rude");
+  custom.run = [](const KernelCall&, int64_t) { throw 7; };
+  register_operator(custom);
+  const Model model("(float[1, 1] x) => (y) { [rude] y = Rude(x) }");
+  EXPECT_TRUE(
+      fails([&] { model.run({tensor_of({1, 1}, {1})}); }, kInvalidArgument, {"'rude'", "no std::exception"}));
+}
+
 TEST_F(CustomOperators, NeedANameOfTheirOwnAndBothFunctions) {
   EXPECT_TRUE(
       fails([] { register_operator(polynomial("Polynomial")); }, kInvalidArgument, {"registered already"}));

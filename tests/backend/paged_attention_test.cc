@@ -40,9 +40,9 @@ class PagedAttention : public OnEachInstructionSet {
   void draw(const Setting& wanted) {
     setting = wanted;
     const auto [heads, members, depth, width, window, cache] = setting;
-    q = values_of(normal({kTokens, heads, members, depth}));
-    k = values_of(normal({kTokens, heads, depth}, kFloat16));
-    v = values_of(normal({kTokens, heads, width}, kFloat16));
+    q_ = values_of(normal({kTokens, heads, members, depth}));
+    k_ = values_of(normal({kTokens, heads, depth}, kFloat16));
+    v_ = values_of(normal({kTokens, heads, width}, kFloat16));
   }
 
   Tensor expected() const {
@@ -53,12 +53,12 @@ class PagedAttention : public OnEachInstructionSet {
       const int64_t start = token < kLengths[0] ? 0 : kLengths[0];
       double total = 0;
       for (int64_t key = window > 0 ? std::max(start, token + 1 - window) : start; key <= token; ++key) {
-        const double* own = &q[row * depth];
+        const double* own = &q_[row * depth];
         const double weight =
-            std::exp(std::inner_product(own, own + depth, &k[(key * heads + head) * depth], 0.0) / 4);
+            std::exp(std::inner_product(own, own + depth, &k_[(key * heads + head) * depth], 0.0) / 4);
         total += weight;
         for (int64_t i = 0; i < width; ++i)
-          y[row * width + i] += weight * v[(key * heads + head) * width + i];
+          y[row * width + i] += weight * v_[(key * heads + head) * width + i];
       }
       for (int64_t i = 0; i < width; ++i) y[row * width + i] /= total;
     }
@@ -88,7 +88,7 @@ class PagedAttention : public OnEachInstructionSet {
         for (int64_t position = first; position < std::min(first + steps.chunk, kLengths[sequence]);
              ++position) {
           const int64_t token = tokens.emplace_back(sequence * kLengths[0] + position);
-          for (const auto& [input, source] : {std::pair{kQueries, &q}, {kKeys, &k}, {kValues, &v}}) {
+          for (const auto& [input, source] : {std::pair{kQueries, &q_}, {kKeys, &k_}, {kValues, &v_}}) {
             const int64_t each = std::ssize(*source) / kTokens;
             in[input].insert(in[input].end(), source->begin() + token * each,
                              source->begin() + (token + 1) * each);
@@ -143,7 +143,7 @@ class PagedAttention : public OnEachInstructionSet {
     return y;
   }
 
-  std::vector<double> q, k, v;
+  std::vector<double> q_, k_, v_;
 };
 
 constexpr std::array<Setting, 4> kSettings{

@@ -123,7 +123,8 @@ def test_a_loop_without_inputs_for_them_stops_by_its_bodys_condition(build):
 def test_a_branch_may_need_what_only_later_turns_have(build):
     nodes = """y = Loop<body = g (i, c, seen) => (c1, more) {
         c1 = Identity(c)  is_later = Greater(i, zero)
-        last = If<then_branch = a () => (p) { s = Slice(seen, minus, far)  t = Squeeze(s, first)  p = Add(t, x) },
+        last = If<then_branch = a () => (p) {
+          s = Slice(seen, minus, far)  t = Squeeze(s, first)  p = Add(t, x) },
                   else_branch = b () => (q) { q = Identity(x) }>(is_later)
         more = Concat<axis = 0>(seen, last)
     }>(three, , none)"""

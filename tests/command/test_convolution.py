@@ -29,11 +29,11 @@ def convolved(x, w, group=1, strides=None, dilations=None, pads=None, output_pad
     for tap in itertools.product(*map(range, w.shape[3:])):
         under = (..., *map(slice, tap * dilations, tap * dilations + places * strides, strides))
         if transposed:
-            y[under] += np.einsum("ngc...,gcm->ngm...", x, w[..., *tap])
+            y[under] += np.einsum("ngc...,gcm->ngm...", x, w[(..., *tap)])
         else:
-            y += np.einsum("ngc...,gmc->ngm...", x[under], w[..., *tap])
+            y += np.einsum("ngc...,gmc->ngm...", x[under], w[(..., *tap)])
     y = y.reshape(len(y), group * y.shape[2], *lengths)
-    return y[..., *map(slice, before, lengths - after)] if transposed else y
+    return y[(..., *map(slice, before, lengths - after))] if transposed else y
 
 
 def spelled(transposed=False, **attributes):
@@ -256,3 +256,33 @@ def test_integers_are_exact(build, random):
 )
 def test_refusals(build, random, node, complaint):
     assert complaint in build(f"y = {node}", normal(random, x=(1, 4, 6), w=(4, 4, 3), b=3)).refusal()
+
+
+QUANTIZED = {
+    "QDQ": """a = DequantizeLinear(x, scale, zero)  v = DequantizeLinear<axis = 0>(w, scales)
+              c = Conv<pads = [1, 1, 1, 1]>(a, v)  y = QuantizeLinear(c, step, zero)""",
+    "QLinearConv": "y = QLinearConv<pads = [1, 1, 1, 1]>(x, scale, zero, w, scales, none, step, zero, bias)",
+    "ConvInteger": "c = ConvInteger<pads = [1, 1, 1, 1]>(x, w, zero)  y = Cast<to = 1>(c)",
+}
+
+
+@pytest.mark.parametrize("form", QUANTIZED)
+def test_a_quantized_convolution_is_one_tuned_step(build, random, form):
+    """The scales are powers of two, so float32 is exact."""
+    tensors = {
+        "x": random.integers(0, 256, (2, 5, 6, 7), np.uint8),
+        "w": random.integers(-128, 128, (3, 5, 3, 3), np.int8),
+    }
+    tensors |= {
+        "scale": np.array(0.5, np.float32),
+        "scales": np.float32([1, 2, 0.25]),
+        "step": np.array(1024, np.float32),
+    }
+    tensors |= {
+        "zero": np.array(120, np.uint8),
+        "none": np.zeros(3, np.int8),
+        "bias": np.int32([5000, -300, 0]),
+    }
+    model = build(QUANTIZED[form], tensors)
+    assert [(step["op"], step["tuned"]) for step in model.inspect()["steps"]] == [("Conv", True)]
+    assert_same_bits(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)[0])

@@ -53,8 +53,7 @@ def test_other_files_are_refused(model, gate_plugin, tmp_path):
 
 
 def test_a_plugin_of_another_release_is_refused(model, tilefuse, gate_plugin, tmp_path):
-    release = tilefuse("--version").stdout.split()[1].encode()
-    (tmp_path / "old.so").write_bytes(
-        gate_plugin.read_bytes().replace(release + b"\0", b"9" + release[1:] + b"\0")
-    )
-    assert "build it again" in model.refusal("--plugin", "old.so")
+    release = tilefuse("--version").stdout.split()[1]
+    ours, other = f"TILEFUSE_{release}", f"TILEFUSE_9{release[1:]}"
+    (tmp_path / "other.so").write_bytes(gate_plugin.read_bytes().replace(ours.encode(), other.encode()))
+    assert f"{other}' not found" in model.refusal("--plugin", "other.so")

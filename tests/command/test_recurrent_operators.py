@@ -103,7 +103,8 @@ def test_the_batch_may_come_first(build, random, lengths):
 
 def test_alphas_and_betas_go_to_the_activations_that_take_them(build, random):
     tensors = operands(random, "GRU", 2, [3, 2])
-    attributes = """direction = "bidirectional", activations = ["Sigmoid", "LeakyRelu", "HardSigmoid", "ScaledTanh"],
+    attributes = """direction = "bidirectional",
+        activations = ["Sigmoid", "LeakyRelu", "HardSigmoid", "ScaledTanh"],
                     activation_alpha = [0.1, 0.3, 2.0], activation_beta = [0.4, 0.5]"""
     functions = [
         [sigmoid, lambda x: np.maximum(x, 0.1 * x)],

@@ -272,3 +272,38 @@ def test_refusals(build, node, complaint):
         "all_of_it": np.int64([0, 0, 0, -4, 0, 0, 0, 1]),
     }
     assert complaint in build(f"y = {node}", tensors).refusal()
+
+
+@pytest.mark.parametrize(("step", "length"), [(3, 10), (10, 30), (5, 23)])
+def test_an_inexact_scale_takes_every_nth_element(build, step, length):
+    node = 'y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scales)'
+    y = build(node, {"x": np.arange(length, dtype=np.float32), "scales": np.float32([1 / step])}).run()
+    assert y.tolist() == [step * i for i in range(length // step)]
+
+
+def test_an_infinite_coordinate_takes_the_border(build):
+    tensors = {"x": np.float32([[[[1, 2]]]]), "grid": np.float32([[[[-np.inf, 0], [np.inf, 0]]]])}
+    assert build('y = GridSample<padding_mode = "border">(x, grid)', tensors).run().ravel().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "pads", [[0, 2, -1, 0, 0, 1, 3, 0], [0, 1, 0, 0, 1, 0, 0, 0], [0, 0, 1, 1, 0, 0, 1, -1]]
+)
+def test_padding_around_short_rows(build, random, pads):
+    x = random.standard_normal((2, 4, 5, 3), np.float32)
+    before, after = np.reshape(pads, (2, 4))
+    padded = np.pad(x, np.maximum([before, after], 0).T)
+    expected = padded[tuple(map(slice, np.maximum(-before, 0), padded.shape + np.minimum(after, 0)))]
+    assert_same_bits(build("y = Pad(x, pads)", {"x": x, "pads": np.int64(pads)}).run(), expected)
+
+
+@pytest.mark.parametrize("reduction", ["Sum", "Mean", "Max", "Min"])
+@pytest.mark.parametrize(("shape", "axes"), [((1, 5003), [0, 1]), ((70, 257), [1]), ((3, 4, 300), [0, 2])])
+def test_long_dense_reductions(build, random, reduction, shape, axes):
+    x = random.uniform(1, 2, shape).astype(np.float32) * (-1 if reduction == "Max" else 1)
+    model = build(f"y = Reduce{reduction}(x, axes)", {"x": x, "axes": np.int64(axes)})
+    y = model.run("--threads", 1)
+    np.testing.assert_allclose(
+        y, getattr(x.astype(float), reduction.lower())(tuple(axes), keepdims=True), rtol=1e-6
+    )
+    assert_same_bits(model.run("--threads", 3), y)

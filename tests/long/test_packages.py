@@ -31,7 +31,8 @@ numpy.testing.assert_allclose(tilefuse.InferenceSession(model).run(None, inputs)
 
 onnxruntime.register_execution_provider_library("tilefuse", tilefuse.ort_plugin_path())
 options = onnxruntime.SessionOptions()
-options.add_provider_for_devices([one for one in onnxruntime.get_ep_devices() if one.ep_vendor == "tilefuse"], {})
+devices = [one for one in onnxruntime.get_ep_devices() if one.ep_vendor == "tilefuse"]
+options.add_provider_for_devices(devices, {})
 hosted = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
 numpy.testing.assert_allclose(hosted.run(None, inputs)[0], expected, atol=1e-3)
 for text in "not a model", "<ir_version: 10> m (float[1] x) => (y) { y = Abs(x) ]":  # Both use streams.
@@ -94,7 +95,7 @@ def test_the_wheel_stands_alone_and_builds_plugins(tmp_path):
     [wheel] = BUILD.glob("dist/*.whl")
     prefix = check_pip_install(tmp_path, wheel)
     Examples(prefix, tmp_path, PLAIN).check_with("venv/bin/tilefuse")
-    code = "import tilefuse; tilefuse.load_plugin('out/libgate_plugin.so'); tilefuse.compile('models/gate.onnxtxt')"
+    code = "import tilefuse as t; t.load_plugin('out/libgate_plugin.so'); t.compile('models/gate.onnxtxt')"
     run(tmp_path, "venv/bin/python", "-c", code, hidden=[ROOT])
 
 

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.python.byte_tokenizer import BOS, TEMPLATE, save_tokenizer, text_of
-from tests.python.common import DECODER, python
+from tests.python.common import python
 
 CHAT = ["-m", "tilefuse.chat", "decoder.plan"]
 

@@ -108,3 +108,22 @@ print(tilefuse.InferenceSession("models/gate.onnxtxt").run(None, {{"x": [[3, 0]]
 
 def test_the_package_runs_the_command():
     assert python("-m", "tilefuse", "--version")[0].startswith(f"tilefuse {tilefuse.__version__}\n")
+
+
+def test_after_a_fork_one_rank_runs_and_several_say_why_not():
+    code = """
+import os, numpy, tilefuse
+inputs = {"x": numpy.ones((1, 2, 256), "f"), "mask": numpy.ones((1, 2), int)}
+plans = [tilefuse.compile("models/encoder_layer.onnxtxt", tensor_parallel=ranks) for ranks in (1, 2)]
+one, two = map(tilefuse.Session, plans)
+before = [one.run(inputs)["y"], two.run(inputs)["y"]]
+if os.fork() == 0:
+    try:
+        two.run(inputs)
+    except tilefuse.Error as error:
+        print("fork" in str(error))
+    del two
+    print(numpy.array_equal(before, [one.run(inputs)["y"], tilefuse.Session(plans[1]).run(inputs)["y"]]), flush=True)
+    os._exit(0)
+os.wait()"""
+    assert python("-c", code, cwd=ROOT)[0] == "True\nTrue\n"

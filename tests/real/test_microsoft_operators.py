@@ -1,5 +1,6 @@
-"""MatMulNBits and GatherBlockQuantized, against the runtime that defines them."""
+"""The operators of com.microsoft, against the runtime that defines them."""
 
+import numpy as np
 import pytest
 
 from tests.command.codes import assert_close, assert_same, block_quantized_table, n_bits_weight, normal
@@ -51,3 +52,21 @@ def test_gather_block_quantized(
                (w, x, s{", z" * has_zero_point})"""
     model = build(node, {"x": indices, **tensors})
     assert_same(model.run(), peer_result(model))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Gelu(x)",
+        "BiasGelu(x, b)",
+        "FastGelu(x)",
+        "FastGelu(x, b)",
+        "QuickGelu(x)",
+        "QuickGelu<alpha = 1.0>(x)",
+        "FusedMatMul<alpha = 0.5, transB = 1>(x, x)",
+        "FusedMatMul<transA = 1>(x, x)",
+    ],
+)
+def test_small_fused_operators(build, random, node):
+    model = build(f"y = com.microsoft.{node}", {"x": normal(random, (2, 3, 5)), "b": normal(random, 5)})
+    np.testing.assert_allclose(model.run(), peer_result(model), atol=1e-5)

@@ -70,7 +70,10 @@ def test_options_reach_the_compiler(host):
     [exact] = open_peer(model).run(None, inputs)
     [rounded] = host(model, quantize="int8", activations="int8", threads="1").run(None, inputs)
     assert 1e-3 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < 0.05
-    for options, complaint in ({"quantise": "int8"}, "no option 'quantise'"), ({"threads": "x"}, "a count"):
+    for options, complaint in (
+        ({"quantise": "int8"}, "no option 'quantise'"),
+        ({"threads": "x"}, "not an integer"),
+    ):
         with pytest.raises(Exception, match=complaint):
             host(model, **options)
 
@@ -92,10 +95,39 @@ def test_axes_of_one_name_may_differ_and_an_initializer_may_be_overridden(host):
     assert session.run(None, inputs | {"w": np.float32([-1])})[0].tolist() == [-1, -2, -3]
 
 
+def test_a_stale_shape_does_not_bind_and_an_exclusion_needs_one_match(host):
+    model = parsed("""(float[n, 2, 2] x) => (float[?] y) <float[1] det, float[2, 2] w = {1, 2, 3, 4}> {
+        [first] p = MatMul(x, w)  det = Det(p)  y = Relu(det) }""")
+    inputs = {"x": np.random.default_rng(0).standard_normal((5, 2, 2), np.float32)}
+    assert_agrees(host(model, quantize="int4", exclude="first"), model, inputs)
+    with pytest.raises(Exception, match="no node matches the exclusion 'second'"):
+        host(model, quantize="int4", exclude="first,second")
+
+
+def test_noise_is_new_in_each_run_and_a_squeeze_may_change_its_rank(host):
+    session = host(
+        parsed("(float[n, 3] x) => (float[] y) { r = RandomNormalLike(x)  s = Add(x, r)  y = Squeeze(s) }")
+    )
+    first, second = (session.run(None, {"x": np.zeros((1, 3), np.float32)})[0] for _ in range(2))
+    assert first.shape == (3,) and not np.array_equal(first, second)
+
+
+def test_memory_may_be_misaligned_or_bound_twice(host):
+    session = host(parsed("(float[2, 2] x) => (float[2, 2] y) { y = MatMul(x, x) }"))
+    x = np.zeros(17, np.uint8)[1:].view(np.float32).reshape(2, 2)
+    x[:] = [[1, 2], [3, 4]]
+    assert session.run(None, {"x": x})[0].tolist() == [[7, 10], [15, 22]]
+    both, binding = onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()), session.io_binding()
+    binding.bind_ortvalue_input("x", both)
+    binding.bind_ortvalue_output("y", both)
+    session.run_with_iobinding(binding)
+    assert both.numpy().tolist() == [[7, 10], [15, 22]]
+
+
 def test_threads_share_a_session_that_has_failed(host):
     session = host(parsed("(float[n] x, int64[1] i) => (float[1] y) { y = Gather(x, i) }"))
     x = np.arange(50, dtype=np.float32)
-    with pytest.raises(Exception, match="INVALID_ARGUMENT.*Gather"):
+    with pytest.raises(Exception, match=r"INVALID_ARGUMENT.*Gather"):
         session.run(None, {"x": x, "i": np.int64([50])})
     with ThreadPoolExecutor(4) as pool:
         results = pool.map(lambda i: session.run(None, {"x": x, "i": np.int64([i])})[0][0], range(50))

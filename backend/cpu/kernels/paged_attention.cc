@@ -152,8 +152,9 @@ class PagedAttentionKernel final : public TiledKernel {
     for (int64_t token = tokens.begin, end = token + tokens.size; token < end;) {
       Run run{{token, 1}, cell / groups_.count(), table.sequence_of(token), table.seen_by(token)};
       // Each token of a run sees one position more, so no slot between those that they see is left unwritten.
-      while (++token < end && table.sequence_of(token) == run.sequence &&
-             table.seen_by(token).end == run.seen.end + 1) {
+      for (++token; token < end && table.sequence_of(token) == run.sequence &&
+                    table.seen_by(token).end == run.seen.end + 1;
+           ++token) {
         ++run.tokens.size;
         ++run.seen.end;
       }

@@ -1,5 +1,7 @@
-// A float reduction, such as mean pooling. The results lie in the lanes, and the reduced axes run down the
-// rows of a block.
+// A float reduction, such as mean pooling. Rows of a block are folded into rows of partial results, so a long
+// reduction that is dense in memory lies across the lanes; for any other, the results do.
+#include <bit>
+
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/tiling.h"
 #include "ir/ops/reductions.h"
@@ -11,6 +13,8 @@ namespace {
 constexpr int64_t kBlockRows = 32;
 constexpr int64_t kBlockColumns = 64;
 constexpr int64_t kBlockFloats = kBlockRows * kBlockColumns;
+// A result has a block to itself if that holds a few rows.
+constexpr int64_t kLongRun = 4 * kBlockColumns;
 
 class ReduceKernel final : public TiledKernel {
  public:
@@ -24,35 +28,74 @@ class ReduceKernel final : public TiledKernel {
 
   void run(const Tile& tile) const override {
     const Grid::Cell cell = grid_[tile.index];
-    const int64_t width = padded(cell.columns.size);
-    const int64_t length = group_.shape.back();
-    float* partial = tile.scratch;
-    float* block = partial + kBlockFloats;
-    const auto fold_in = [&](const float* rows, int64_t count) {
-      combine_(Lanes::of(partial, width), Lanes::of(rows, width), {}, count, width, partial, width);
-    };
-
     for (int64_t row = 0; row < cell.rows.size; ++row) {
-      Matrix input = matrix_at(views_[1], cell).at(row, 0);
-      input.row_stride = group_.strides.back();
-      std::fill_n(partial, kBlockRows * width, identity_);
-      ir::for_each_index(group_.shape.first(group_.rank() - 1), [&](const ir::Extents& outer) {
-        const Matrix members = input.moved(group_.offset_of(outer));
-        for (int64_t done = 0; done < length; done += kBlockRows) {
-          const int64_t count = std::min(kBlockRows, length - done);
-          simd().load(members.at(done, 0), count, cell.columns.size, block, width);
-          fold_in(block, count);
-        }
-      });
-      for (int64_t half = kBlockRows / 2; half > 0; half /= 2) fold_in(partial + half * width, half);
-      if (op_.reduction == ir::Reduction::kMean) {
-        for (float& sum : std::span(partial, width)) sum /= static_cast<float>(group_.count());
+      const Matrix input = matrix_at(views_[1], cell).at(row, 0);
+      float* results = tile.scratch;
+      float* partial = results + kBlockColumns;
+      if (has_long_runs()) {
+        for (int64_t column = 0; column < cell.columns.size; ++column)
+          results[column] = reduce_runs(input.at(0, column), partial);
+      } else {
+        reduce_columns(input, cell.columns.size, results);
       }
-      simd().store(partial, width, 1, cell.columns.size, matrix_at(views_[0], cell).at(row, 0));
+      if (op_.reduction == ir::Reduction::kMean) {
+        for (float& sum : std::span(results, cell.columns.size)) sum /= static_cast<float>(group_.count());
+      }
+      simd().store(results, 0, 1, cell.columns.size, matrix_at(views_[0], cell).at(row, 0));
     }
   }
 
  private:
+  bool has_long_runs() const { return group_.strides.back() == 1 && group_.shape.back() >= kLongRun; }
+
+  void fold(float* partial, const float* more, int64_t count) const {
+    combine_(Lanes::of(partial, 0), Lanes::of(more, 0), {}, 1, count, partial, 0);
+  }
+
+  void for_each_run(const Matrix& first, const auto& visit) const {
+    ir::for_each_index(group_.shape.first(group_.rank() - 1),
+                       [&](const ir::Extents& outer) { visit(first.moved(group_.offset_of(outer))); });
+  }
+
+  // This and the next use two blocks from `partial` on. This leaves its results at the start.
+  void reduce_columns(Matrix input, int64_t columns, float* partial) const {
+    const int64_t width = padded(columns);
+    const int64_t length = group_.shape.back();
+    float* block = partial + kBlockFloats;
+    input.row_stride = group_.strides.back();
+    std::fill_n(partial, kBlockRows * width, identity_);
+    for_each_run(input, [&](const Matrix& members) {
+      for (int64_t done = 0; done < length; done += kBlockRows) {
+        const int64_t count = std::min(kBlockRows, length - done);
+        simd().load(members.at(done, 0), count, columns, block, width);
+        fold(partial, block, count * width);
+      }
+    });
+    for (int64_t half = kBlockRows / 2; half > 0; half /= 2)
+      fold(partial, partial + half * width, half * width);
+  }
+
+  float reduce_runs(Matrix input, float* partial) const {
+    const int64_t length = group_.shape.back();
+    const int64_t width = std::min<int64_t>(kBlockFloats, std::bit_floor<uint64_t>(length));
+    float* block = partial + kBlockFloats;
+    input.column_stride = 1;
+    std::fill_n(partial, width, identity_);
+    for_each_run(input, [&](const Matrix& members) {
+      for (int64_t done = 0; done < length; done += width) {
+        const int64_t count = std::min(width, length - done);
+        simd().load(members.at(0, done), 1, count, block, 0);
+        std::fill(block + count, block + padded(count), identity_);
+        fold(partial, block, padded(count));
+      }
+    });
+    for (int64_t half = width / 2; half > 0; half /= 2) {
+      std::copy_n(partial + half, padded(half), block);
+      fold(partial, block, padded(half));
+    }
+    return partial[0];
+  }
+
   Work divide(const ir::Evaluation& tensors) override {
     views_ = {tensors.output(), tensors.inputs[0]};
     views_[1].shape = views_[0].shape;
@@ -63,8 +106,12 @@ class ReduceKernel final : public TiledKernel {
     ir::coalesce_axes({&group_, 1}, 0, 1);
     ir::coalesce_axes(views_, 0, 2);
     const ir::Extents& shape = views_[0].shape;
-    grid_ = {shape.first(shape.size() - 2), {shape[shape.size() - 2], 1}, {shape.back(), kBlockColumns}};
-    return {.tiles = {grid_.count()}, .scratch_floats = 2 * kBlockFloats};
+    grid_ = {shape.first(shape.size() - 2),
+             {shape[shape.size() - 2], 1},
+             {shape.back(), has_long_runs() ? std::clamp<int64_t>(16 * kBlockFloats / (group_.count() + 1), 1,
+                                                                  kBlockColumns)
+                                            : kBlockColumns}};
+    return {.tiles = {grid_.count()}, .scratch_floats = kBlockColumns + 2 * kBlockFloats};
   }
 
   const ir::Reduce& op_;
@@ -79,9 +126,8 @@ class ReduceKernel final : public TiledKernel {
 
 KernelPointer make_reduce(const KernelContext& context) {
   const auto* op = context.step.op.as<ir::Reduce>();
-  if (!op || !ir::is_float32_or_half(context.plan.values[context.step.inputs[0]].type.element)) {
+  if (!op || !ir::is_float32_or_half(context.plan.values[context.step.inputs[0]].type.element))
     return nullptr;
-  }
   return std::make_unique<ReduceKernel>(context, *op);
 }
 

@@ -262,14 +262,37 @@ class PadKernel final : public TiledKernel {
     }
   }
 
+  // Joins a last axis that is not padded, such as an image's three channels, with the one before it.
+  void lengthen_rows() {
+    while (axes_.size() > 1) {
+      const size_t outer = axes_.size() - 2;
+      const int64_t width = output_.shape.back();
+      const auto can_join = [&](const ir::TensorView& view) {
+        return view.shape.back() == width && view.strides[outer] == width * view.strides.back();
+      };
+      if (axes_.back().interior().size() != width || !can_join(input_) || !can_join(output_)) return;
+      axes_.pop_back();
+      axes_.back().subdivide(width);
+      for (ir::TensorView* view : {&input_, &output_}) {
+        view->shape[outer] *= width;
+        view->strides[outer] = view->strides.back();
+        view->shape = view->shape.first(outer + 1);
+        view->strides = view->strides.first(outer + 1);
+      }
+    }
+  }
+
   Work divide(const ir::Evaluation& tensors) override {
     const ir::Axes order = memory_order(tensors.output());
     input_ = tensors.inputs[0].transposed(order);
     output_ = tensors.output().transposed(order);
-    const int64_t width = output_.shape.back();
-    if (op_.padding == ir::Padding::kConstant) constant_ = {tensors.inputs[1].broadcast_to({width}), {}};
     axes_.clear();
     for (const int64_t axis : order) axes_.emplace_back(op_, tensors, axis);
+    if (op_.padding == ir::Padding::kConstant) {
+      lengthen_rows();
+      constant_ = {tensors.inputs[1].broadcast_to({output_.shape.back()}), {}};
+    }
+    const int64_t width = output_.shape.back();
     grid_ = Grid::for_streaming({output_.count() / width, width}, /*keep_rows_whole=*/false);
     return {.tiles = {grid_.count()}};
   }

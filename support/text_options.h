@@ -12,7 +12,7 @@
 #include "support/error.h"
 #include "support/text.h"
 
-namespace tilefuse::api {
+namespace tilefuse {
 
 using Setter = std::function<void(std::string_view value)>;
 using Setters = std::map<std::string, Setter, std::less<>>;
@@ -59,4 +59,4 @@ inline void apply_option(const Setters& setters, std::string_view name, std::str
   with_context("the option " + quote(name), [&] { setter->second(value); });
 }
 
-}  // namespace tilefuse::api
+}  // namespace tilefuse

@@ -1,0 +1,51 @@
+// The importer, and all that follows it. What compiles must also load.
+#include <fmt/format.h>
+
+#include "api/bridge.h"
+#include "backend/schedule/scheduler.h"
+#include "frontend/importer.h"
+#include "passes/passes.h"
+#include "runtime/plan_metadata.h"
+#include "tests/fuzz/harness.h"
+
+namespace tilefuse::fuzz {
+namespace {
+
+// The length picks the options, so that a mutant is a plain ONNX file.
+passes::Options options_for(size_t length) {
+  passes::Options options{
+      .fuse = length % 8 != 0, .ranks = length % 8 == 1 ? 2 : 1, .pages_cache = length % 16 == 2};
+  if (length % 8 == 3)
+    options.precision.weights = passes::weight_formats()[length / 8 % passes::weight_formats().size()];
+  return options;
+}
+
+runtime::Shards reloaded(const runtime::Shards& shards) {
+  const auto weights = std::make_shared<std::string>();
+  const std::string metadata = runtime::encode_metadata(shards, [&](const runtime::Weight& weight) {
+    const size_t offset = round_up(std::ssize(*weights), kAlignment);
+    weights->resize(offset);
+    weights->append(weight.data.text());
+    return offset;
+  });
+  try {
+    return runtime::decode_metadata(metadata, {weights, std::as_bytes(std::span(*weights))},
+                                    api::find_device);
+  } catch (const Error& error) {
+    throw Error(ErrorKind::kInternal, fmt::format("it compiles, but does not load: {}", error.what()));
+  }
+}
+
+}  // namespace
+
+void try_input(std::string_view bytes) {
+  ir::Graph graph = frontend::import_model({"the model", {nullptr, std::as_bytes(std::span(bytes))}});
+  ir::Remarks remarks;
+  passes::Optimized optimized = passes::optimize(std::move(graph), options_for(bytes.size()), remarks);
+  const runtime::Shards shards =
+      schedule::make_plans(std::move(optimized.shards), api::find_device("cpu"), {}, remarks);
+  reloaded(shards);
+  exercise(shards);
+}
+
+}  // namespace tilefuse::fuzz
