@@ -9,6 +9,7 @@ from functools import partial
 from bench import columns, media_workloads
 from bench.collective_workloads import all_reduce, mlp, product
 from bench.comparison import Comparison, Result
+from bench.compiling import Compiling
 from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
 from bench.embedding import CppCall, InOnnxRuntime, PythonCall, least_work
 from bench.generators import (
@@ -159,6 +160,15 @@ def embedding() -> list[Table]:
         Table("The cost of a call", "ONNX Runtime", calls),
         Table("Inside ONNX Runtime", "tilefuse alone", [hosted], extra, seconds=0.6),
     ]
+
+
+def compiling() -> Table:
+    small, large = Compiling(7_000), Compiling(70_000)
+    rows = [
+        Comparison(f"compiling an encoder, {name}", small, {"large": large}, figure=figure)
+        for name, figure in (("time", "load_seconds"), ("peak memory", "peak_memory_bytes"))
+    ]
+    return Table("Compiling 7,000 nodes", "70,000 nodes", rows)
 
 
 def int8_activations() -> Table:
@@ -345,6 +355,7 @@ TABLES = [
     float32(),
     media(),
     *embedding(),
+    compiling(),
     int8_activations(),
     float_activations(),
     formats(),

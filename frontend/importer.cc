@@ -93,6 +93,7 @@ class Importer {
 
   ir::Graph run() {
     if (model_.body.outputs.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
+    if (expanded_size(model_.body, 0) > kMaxNodes) refuse_size();
     Scope scope{.graph = graph_, .body = model_.body, .opset = model_.body.opset};
     for (const OnnxInput& input : model_.inputs) import_input(input, scope);
     const std::optional<ir::Values> outputs = import_body(scope);
@@ -133,6 +134,20 @@ class Importer {
       list += fmt::format("\n  {} ({}{})", reason, places.front(), more);
     }
     fail(ErrorKind::kUnsupported, "it uses what tilefuse does not support:{}", list);
+  }
+
+  [[noreturn]] static void refuse_size() { fail(ErrorKind::kUnsupported, "it expands to over {} nodes", kMaxNodes); }
+
+  // With every call inlined, up to just past the limit. Counting is far quicker than importing so many.
+  int64_t expanded_size(const OnnxBody& body, int depth) {
+    const auto [entry, is_new] = expanded_sizes_.try_emplace(&body, 0);
+    if (!is_new || depth > kMaxCallDepth || model_.functions.empty()) return entry->second;
+    int64_t size = 0;
+    for (const OnnxNode* node : needed_nodes(body)) {
+      const auto function = model_.functions.find(node->op);
+      size += 1 + (function == model_.functions.end() ? 0 : expanded_size(function->second.body, depth + 1));
+    }
+    return entry->second = std::min(size, kMaxNodes + 1);
   }
 
   void check_options() const {
@@ -206,7 +221,7 @@ class Importer {
            kOldestOpset, kNewestOpset);
     }
     for (const OnnxNode* node : needed_nodes(body)) {
-      if (++node_count_ > kMaxNodes) fail(ErrorKind::kUnsupported, "it expands to over {} nodes", kMaxNodes);
+      if (++node_count_ > kMaxNodes) refuse_size();
       const ir::Values results = import_node(*node, scope);
       for (size_t i = 0; i < node->outputs.size(); ++i) {
         const std::string& name = node->outputs[i];
@@ -345,6 +360,7 @@ class Importer {
   std::map<std::string, std::vector<std::string>> refusals_;  // From each reason to where it applies.
   std::set<OperatorId> searched_functions_;
   std::set<const OnnxNode*> searched_nodes_;
+  std::map<const OnnxBody*, int64_t> expanded_sizes_;
   int64_t node_count_ = 0;
   int64_t collective_count_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <onnx/defs/parser.h>
 #include <onnx/onnx_pb.h>
 
+#include <array>
 #include <limits>
 #include <ranges>
 #include <set>
@@ -14,9 +15,23 @@
 namespace tilefuse::frontend {
 namespace {
 
+// ONNX's parser recurses without a limit. Brackets in strings and comments count too, which is harmless.
+void check_nesting(std::string_view text) {
+  constexpr int kMaxDepth = 256;
+  std::array<int, 3> depths{};
+  for (const char letter : text) {
+    if (const size_t kind = std::string_view("([{").find(letter);
+        kind != text.npos && ++depths[kind] > kMaxDepth)
+      fail(ErrorKind::kUnsupported, "its brackets nest over {} deep", kMaxDepth);
+    if (const size_t kind = std::string_view(")]}").find(letter); kind != text.npos)
+      depths[kind] = std::max(depths[kind] - 1, 0);
+  }
+}
+
 void parse_text(std::string_view text, onnx::ModelProto& model) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   const std::string source(text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  check_nesting(source);
   std::string complaint;
   try {
     complaint = onnx::OnnxParser::Parse(model, source.c_str()).ErrorMessage();
@@ -33,7 +48,7 @@ void parse_binary(std::string_view bytes, onnx::ModelProto& model) {
          "it is over 2 GB, which no ONNX file can be; save its weights as external data");
   }
   if (!model.ParseFromString(bytes) || !model.has_graph()) {
-    fail(ErrorKind::kInvalidModel, "it is not an ONNX model, or is damaged or cut short");
+    fail(ErrorKind::kInvalidModel, "it is not an ONNX model, or is damaged, cut short, or nested too deep");
   }
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <ranges>
-#include <unordered_set>
 
 #include "ir/ops/control.h"
 
@@ -30,19 +29,20 @@ Node::Node(Op op, Values inputs, Origins origins)
 
 Value* Graph::add_input(std::string name, Type type) {
   signature_.inputs.push_back({std::move(name), type});
-  return inputs_.emplace_back(&values_.emplace_back(std::move(type)));
+  return inputs_.emplace_back(add_value(std::move(type)));
 }
 
 void Graph::add_output(std::string name, Value* value) {
   signature_.outputs.push_back({std::move(name), value->type()});
   outputs_.push_back(value);
+  known_order_.clear();
   value->is_graph_output_ = true;
 }
 
 Value* Graph::add_constant(Tensor tensor) {
-  Value& value = values_.emplace_back(Type{tensor.type, shape_of(tensor.shape)});
-  value.constant_ = std::make_unique<const Tensor>(std::move(tensor));
-  return &value;
+  Value* value = add_value({tensor.type, shape_of(tensor.shape)});
+  value->constant_ = std::make_unique<const Tensor>(std::move(tensor));
+  return value;
 }
 
 Node* Graph::add_node(Op op, Values inputs, Origins origins) {
@@ -50,9 +50,11 @@ Node* Graph::add_node(Op op, Values inputs, Origins origins) {
   Node* node = &nodes_.emplace_back(std::move(op), std::move(inputs), std::move(origins));
   node->use_positions_.resize(node->inputs_.size());
   for (size_t operand = 0; operand < node->inputs_.size(); ++operand) link(node, operand);
-  for (Type& type : types)
-    node->outputs_.emplace_back(&values_.emplace_back(std::move(type)))->producer_ = node;
-  if (is_control(node->op())) controls_.push_back(node);
+  for (Type& type : types) node->outputs_.emplace_back(add_value(std::move(type)))->producer_ = node;
+  if (is_control(node->op())) {
+    controls_.push_back(node);
+    known_order_.clear();
+  }
   return node;
 }
 
@@ -75,12 +77,14 @@ void Graph::unlink(Node* node, size_t operand) {
 }
 
 void Graph::set_input(Node* node, size_t operand, Value* value) {
+  known_order_.clear();
   unlink(node, operand);
   node->inputs_[operand] = value;
   link(node, operand);
 }
 
 void Graph::set_output(size_t position, Value* value) {
+  known_order_.clear();
   Value* old = std::exchange(outputs_[position], value);
   old->is_graph_output_ = std::ranges::contains(outputs_, old);
   value->is_graph_output_ = true;
@@ -88,6 +92,7 @@ void Graph::set_output(size_t position, Value* value) {
 
 void Graph::replace(Value* from, Value* to) {
   if (from == to) return;
+  known_order_.clear();
   while (!from->uses_.empty()) set_input(from->uses_.back().node, from->uses_.back().operand, to);
   if (std::exchange(from->is_graph_output_, false)) {
     std::ranges::replace(outputs_, from, to);
@@ -120,6 +125,11 @@ void Graph::erase_dead_code() {
   for (Value& value : values_) erase_if_unused(&value);
 }
 
+std::vector<Node*> Graph::sorted_nodes() {
+  if (known_order_.empty()) known_order_ = sorted_nodes({});
+  return known_order_;
+}
+
 std::vector<Node*> Graph::sorted_nodes(Values first) const {
   // Depth first, with a stack of its own: a deep model would overflow the thread's.
   struct Frame {
@@ -128,9 +138,12 @@ std::vector<Node*> Graph::sorted_nodes(Values first) const {
   };
   std::vector<Node*> order;
   std::vector<Frame> stack;
-  std::unordered_set<const Node*> seen;
+  std::vector<bool> seen(value_count());
   const auto enter = [&](const Value* value) {
-    if (value->producer_ && seen.insert(value->producer_).second) stack.push_back({value->producer_, 0});
+    Node* node = value->producer_;
+    if (!node || seen[value->number()]) return;
+    for (const Value* output : node->outputs_) seen[output->number()] = true;
+    stack.push_back({node, 0});
   };
   for (const auto [position, control] : std::views::enumerate(controls_))
     first.insert(first.begin() + position, control->output());

@@ -23,8 +23,10 @@ struct Use {
 // A tensor in the graph: an input, a constant or a node's output. It is defined once and never changes.
 class Value {
  public:
-  explicit Value(Type type) : type_(std::move(type)) {}
+  Value(Type type, size_t number) : type_(std::move(type)), number_(number) {}
 
+  // Below its graph's value_count(). A table by number is far smaller and faster than one by address.
+  size_t number() const { return number_; }
   const Type& type() const { return type_; }
   ElementType element() const { return type_.element; }
   const Shape& shape() const { return type_.shape; }
@@ -48,6 +50,7 @@ class Value {
   friend class Graph;
 
   Type type_;
+  size_t number_;
   Node* producer_ = nullptr;
   std::unique_ptr<const Tensor> constant_;
   std::vector<Use> uses_;
@@ -100,6 +103,7 @@ class Graph {
   const Signature& signature() const { return signature_; }
   const Values& inputs() const { return inputs_; }
   const Values& outputs() const { return outputs_; }
+  size_t value_count() const { return values_.size(); }
   // The nodes of ir/ops/control.h. Others need them for their symbols without reading a result, so they are
   // never erased, and come as early as they can, in the order in which they were added.
   const std::vector<Node*>& controls() const { return controls_; }
@@ -124,8 +128,11 @@ class Graph {
   // The nodes that the outputs depend on, each after its inputs. The order depends on the structure alone.
   // After the controls, the producers of `first` come as early as they can, in that order.
   std::vector<Node*> sorted_nodes(Values first = {}) const;
+  // The same, remembered until the graph changes, since most passes change nothing.
+  std::vector<Node*> sorted_nodes();
 
  private:
+  Value* add_value(Type type) { return &values_.emplace_back(std::move(type), values_.size()); }
   static void link(Node* node, size_t operand);
   static void unlink(Node* node, size_t operand);
 
@@ -135,6 +142,7 @@ class Graph {
   std::vector<Node*> controls_;
   std::deque<Value> values_;
   std::deque<Node> nodes_;
+  std::vector<Node*> known_order_;  // Empty if it is not known.
 };
 
 }  // namespace tilefuse::ir

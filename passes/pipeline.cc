@@ -1,4 +1,5 @@
 #include <initializer_list>
+#include <set>
 
 #include "ir/verifier.h"
 #include "passes/passes.h"
@@ -9,30 +10,49 @@ namespace {
 
 using Pass = bool (*)(ir::Graph&, ir::Remarks&);
 
-void run_to_fixed_point(std::initializer_list<Pass> passes, ir::Graph& graph, ir::Remarks& remarks) {
-  for (bool changed = true; changed;) {
-    changed = false;
-    for (const Pass pass : passes) {
-      if (!pass(graph, remarks)) continue;
-      ir::verify(graph);
-      changed = true;
+// Runs groups of passes to a fixed point. On a large graph each sweep is bound by memory, so a pass that has
+// found nothing is not run again until the graph has changed.
+class Driver {
+ public:
+  Driver(ir::Graph& graph, ir::Remarks& remarks) : graph_(graph), remarks_(remarks) {}
+
+  void operator()(std::initializer_list<Pass> passes) {
+    for (bool changed = true; changed;) {
+      changed = false;
+      for (const Pass pass : passes) changed |= apply(pass);
     }
   }
-}
+  // For a change that no pass has made.
+  void note_change() { settled_.clear(); }
+
+ private:
+  bool apply(Pass pass) {
+    if (!settled_.insert(pass).second || !pass(graph_, remarks_)) return false;
+    ir::verify(graph_);
+    note_change();
+    return true;
+  }
+
+  ir::Graph& graph_;
+  ir::Remarks& remarks_;
+  std::set<Pass> settled_;
+};
 
 // What sharding needs to find: weights as codes in their matmuls, and norms and attention as single ops.
 void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
-  const auto run = [&](std::initializer_list<Pass> passes) { run_to_fixed_point(passes, graph, remarks); };
+  Driver run(graph, remarks);
   const Precision& precision = options.precision;
   choose_activations(graph, precision);
   // Codes must be recognised before folding can turn them into values.
   run({sink_dequantize, fold_constants, simplify, merge_common_nodes});
   quantize_weights(graph, precision);
+  if (precision.weights) run.note_change();
   // Activations are rounded only inside a matmul that holds the codes.
   const Pass take_codes =
       options.fuse || precision.int8_activations == true ? fuse_dequantize : rejoin_quantized_operators;
   run({take_codes, fold_constants, simplify, merge_common_nodes});
   settle_activations(graph, remarks);
+  run.note_change();
   run({tie_embeddings});
   run({decode_convolution_weights, fold_constants});
 
@@ -43,12 +63,13 @@ void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remar
   if (options.pages_cache) {
     run({group_heads, simplify, merge_common_nodes});
     graph = page_cache(graph, options.cache_type);
+    run.note_change();
     run({fold_constants, simplify, merge_common_nodes});
   }
 }
 
 void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
-  const auto run = [&](std::initializer_list<Pass> passes) { run_to_fixed_point(passes, graph, remarks); };
+  Driver run(graph, remarks);
   if (options.ranks > 1) run({fold_constants, simplify, merge_common_nodes});
   if (!options.fuse) return;
   // Only now, since ranks cannot share out the query heads within a group.

@@ -54,7 +54,7 @@ Rule one_scale_for_an_image() {
     if (parts.zero_point) x = m.apply(Function::kSub, {x, in_float32(m, parts.zero_point)});
     return m.apply(Function::kMul, {x, in_float32(m, parts.scale)});
   };
-  return {op<ir::Dequantize>({}, suits), rewrite};
+  return {op<ir::Dequantize>({any()}, suits), rewrite};
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 """Fixtures for the tests that drive the built command from outside."""
 
 import functools
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -20,6 +21,24 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def command(request):
     return request.config.getoption("--tilefuse")
+
+
+@pytest.fixture(scope="session")
+def instruction_sets(command):
+    """Those that this processor has."""
+
+    def has(name):
+        environment = os.environ | {"TILEFUSE_ISA": name}
+        return (
+            subprocess.run(
+                [command, "--version"], env=environment, capture_output=True, check=False
+            ).returncode
+            == 0
+        )
+
+    names = list(filter(has, ["avx512vnni", "avx512", "avx2", "sse2", "neondot", "neon"]))
+    assert names
+    return names
 
 
 @pytest.fixture(scope="session")

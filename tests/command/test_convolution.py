@@ -1,7 +1,6 @@
 """Convolutions and batch norms against NumPy, and what fuses into them."""
 
 import itertools
-import subprocess
 
 import numpy as np
 import pytest
@@ -109,17 +108,13 @@ def test_every_layout_and_number_of_threads_gives_the_same_bits(build, random, c
     )
 
 
-def test_every_instruction_set_agrees(build, command, monkeypatch, random):
+def test_every_instruction_set_agrees(build, instruction_sets, monkeypatch, random):
     tensors = normal(random, x=(1, 19, 11, 9), w=(83, 19, 3, 3), d=(83, 1, 2, 2))
     model = build("c = Conv<pads = [1, 1, 1, 1]>(x, w) y = Conv<group = 83>(c, d)", tensors)
     expected = convolved(convolved(tensors["x"], tensors["w"], pads=[1] * 4), tensors["d"], group=83)
-    tried = 0
-    for name in ["avx512", "avx2", "sse2", "neon"]:
+    for name in instruction_sets:
         monkeypatch.setenv("TILEFUSE_ISA", name)
-        if subprocess.run([command, "--version"], capture_output=True, check=False).returncode == 0:
-            assert_close(model.run(), expected)
-            tried += 1
-    assert tried > 0
+        assert_close(model.run(), expected)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (bfloat16, 2e-2), (np.float64, 1e-14)])

@@ -14,8 +14,10 @@ from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_25
 from tests.command.paging import Step, generate
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = sorted((ROOT / "tests" / "runtime" / "plans").iterdir())
+INPUTS = ROOT / "tests" / "runtime" / "plans" / "inputs.npz"
+FOLDERS = sorted(INPUTS.parent.glob("v*"))
 PAGED = [folder for folder in FOLDERS if folder.name.endswith("_paged")]
+UNPAGED = [folder for folder in FOLDERS if folder not in PAGED]
 
 
 class DequantizeLinear(DequantizeLinear_25):
@@ -62,20 +64,34 @@ class Gate(OpRun):
         return (a / (1 + np.exp(-sharpness * b)),)
 
 
-@pytest.mark.parametrize("folder", sorted({*FOLDERS} - {*PAGED}), ids=lambda folder: folder.name)
-def test_it_runs(tilefuse, tmp_path, gate_plugin, folder):
-    inputs = {"x": np.random.default_rng(0).standard_normal((3, 4), np.float32), "ids": np.array([3, 0, -2])}
-    np.savez(tmp_path / "inputs.npz", **inputs)
-    tilefuse("inspect", folder / "model.plan", "--verify", "--plugin", gate_plugin)
-    tilefuse("run", folder / "model.plan", "-i", "inputs.npz", "-o", ".", "--plugin", gate_plugin)
+def evaluated(folder):
+    """For a new plan, save this as its outputs.npz."""
     model = onnx.parser.parse_model((folder / "model.onnxtxt").read_text())
     own = [AdvanceStep, AllReduce, DequantizeLinear, Gate, GroupQueryAttention, TRT_MXFP8DequantizeLinear]
     evaluator = ReferenceEvaluator(model, new_ops=own)
-    for name, expected in zip(evaluator.output_names, evaluator.run(None, inputs)):
-        tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.
-        np.testing.assert_allclose(
-            np.load(tmp_path / f"{name}.npy"), expected, rtol=0, atol=tolerance, err_msg=name
-        )
+    return dict(zip(evaluator.output_names, evaluator.run(None, dict(np.load(INPUTS)))))
+
+
+@pytest.mark.parametrize("folder", UNPAGED, ids=lambda folder: folder.name)
+def test_the_saved_outputs_are_the_models(folder):
+    saved, expected = np.load(folder / "outputs.npz"), evaluated(folder)
+    assert saved.keys() == expected.keys()
+    for name in saved:
+        np.testing.assert_allclose(saved[name], expected[name], rtol=0, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("folder", UNPAGED, ids=lambda folder: folder.name)
+def test_it_runs_under_each_instruction_set(
+    tilefuse, instruction_sets, monkeypatch, tmp_path, gate_plugin, folder
+):
+    tilefuse("inspect", folder / "model.plan", "--verify", "--plugin", gate_plugin)
+    for instruction_set in instruction_sets:
+        monkeypatch.setenv("TILEFUSE_ISA", instruction_set)
+        tilefuse("run", folder / "model.plan", "-i", INPUTS, "-o", instruction_set, "--plugin", gate_plugin)
+        for name, expected in np.load(folder / "outputs.npz").items():
+            tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.
+            actual = np.load(tmp_path / instruction_set / f"{name}.npy")
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
 
 
 @pytest.mark.parametrize("folder", PAGED, ids=lambda folder: folder.name)
@@ -94,9 +110,13 @@ def test_it_generates(tilefuse, tmp_path, folder):
     )
 
 
-def test_together_they_hold_every_op():
-    headers = "".join(path.read_text() for path in (ROOT / "ir" / "ops").glob("*.h"))
+@pytest.mark.parametrize(
+    ("headers", "pattern"),
+    [("ir/ops/*.h", r'kName = "(\w+)"'), ("backend/**/*.h", r'Layout = "(\w+)"')],
+    ids=["op", "layout"],
+)
+def test_together_they_hold_every(headers, pattern):
+    names = re.findall(pattern, "".join(path.read_text() for path in ROOT.glob(headers)))
     plans = b"".join((folder / "model.plan").read_bytes() for folder in FOLDERS)
-    names = re.findall(r'kName = "(\w+)"', headers)
-    assert names
+    assert len(names) >= 2
     assert [name for name in names if bytes([len(name)]) + name.encode() not in plans] == []

@@ -95,7 +95,7 @@ def test_one_plan_pools_any_size(build, random, padding, pads_by_shape):
 
 
 def test_reductions_over_several_axes(build, random):
-    x = random.standard_normal((3, 70, 9, 37), np.float32)
+    x = random.standard_normal((3, 70, 6, 37), np.float32)  # Short enough to be summed alike in both orders.
     assert_close(in_both_orders(build, "GlobalAveragePool(x)", x), x.mean((2, 3), keepdims=True))
     assert_close(in_both_orders(build, "GlobalMaxPool(x)", x), x.max((2, 3), keepdims=True))
     norms = (np.abs(x) ** 3).sum((2, 3), keepdims=True) ** (1 / 3)
@@ -115,7 +115,8 @@ ALIGNMENTS = ["half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric
 
 
 @pytest.mark.parametrize(("mode", "alignment"), list(zip(FILTERS, ALIGNMENTS)))
-@pytest.mark.parametrize(("scales", "inputs"), [([1, 1, 2, 0.375], "x"), ([1, 1, 0.31, 2.77], "x scales")])
+# No position is within a rounding of a tie, which the evaluator would break in float64.
+@pytest.mark.parametrize(("scales", "inputs"), [([1, 1, 2, 0.375], "x"), ([1, 1, 0.31, 2.7731], "x scales")])
 def test_resize(build, random, mode, alignment, scales, inputs):
     x, scales = random.standard_normal((2, 18, 21, 150), np.float32), np.float32(scales)
     node = f'Resize<{mode}, coordinate_transformation_mode = "{alignment}">(x, "", scales)'

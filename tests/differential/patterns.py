@@ -189,6 +189,8 @@ def convolution(g, x):
         g.pick(1, 2),
         g.pick(1, 2),
     )
+    if g.has_special_values:
+        dilation = 1  # The evaluator fills the gaps with zeros, which infinity turns into NaN.
     w = g.constant(
         g.normal(map(Axis, [filters, channels // groups, *[taps] * spatial]), 1 / math.sqrt(channels * taps))
     )
@@ -245,7 +247,7 @@ def generate(seed):
     g = Builder(seed)
     rows = g.axis()
     x = operand(g, (*g.batch(2), rows, like_or_new(g, rows)))
-    for pattern in g.random.choice(np.array(PATTERNS), g.pick(1, 1, 2, 3)):
+    for pattern in g.random.choice(np.array(PATTERNS), g.pick(1, 1, 2, 3), replace=False):
         if math.prod(x.sizes) < 20_000:
             x = afterwards(g, pattern(g, x))
     g.output(x)
