@@ -81,7 +81,8 @@ bool TensorView::is_dense() const {
 
 TensorView TensorView::moved(int64_t offset) const {
   const int64_t bits = bit + offset * bits_of(type);
-  return {type, shape, strides, data + (bits >> 3), static_cast<int>(bits & 7)};
+  // A report works with views that have no memory.
+  return {type, shape, strides, data ? data + (bits >> 3) : nullptr, static_cast<int>(bits & 7)};
 }
 
 TensorView TensorView::at(const Extents& index) const {

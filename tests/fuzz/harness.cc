@@ -6,7 +6,6 @@
 
 #include "api/bridge.h"
 #include "ir/ops/control.h"
-#include "tilefuse/error.h"
 #include "tilefuse/session.h"
 
 namespace tilefuse::fuzz {

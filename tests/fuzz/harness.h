@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "runtime/plan.h"
+#include "tilefuse/error.h"
 
 namespace tilefuse::fuzz {
 

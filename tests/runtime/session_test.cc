@@ -108,6 +108,12 @@ TEST(Session, IsUsableAfterAFailureOnAnyThread) {
   }
 }
 
+// Under UBSan, this shows that the parts of a view without memory have no address either.
+TEST(Report, BindsAConcatWithoutMemory) {
+  const Plan plan = Model("(float[n] x) => (y) { y = Concat<axis = 0>(x, x) }").compile();
+  EXPECT_EQ(plan.report({{"n", 3}}).steps.at(0).output_bytes, 24);
+}
+
 TEST(Session, AnIntermediateThatIsTooLargeIsAnError) {
   Session session(Model(R"((float[a, 1, 1] x, float[b, 1] y, float[c] z) => (total) {
     p = Add(x, y)  [cube] q = Add(p, z)  total = ReduceMax(q) })")
