@@ -36,10 +36,8 @@ void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
     std::erase_if(unmatched_exclusions_,
                   [&](const std::string& pattern) { return names(pattern, node.GetName()); });
   firm_inputs_.clear();
-  if (!graph.GetParentNode()) {
-    if (!unmatched_exclusions_.empty())
-      fail(ErrorKind::kInvalidArgument, "no node matches the exclusion {}",
-           quote(unmatched_exclusions_.front()));
+  is_main_graph_ = !graph.GetParentNode();
+  if (is_main_graph_) {
     for (const Ort::ConstValueInfo& input : graph.GetInputs()) firm_inputs_.insert(input.GetName());
   } else if (!takes_from_bodies_) {
     return;
@@ -57,6 +55,10 @@ void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
 
 void Provider::compile(const OrtGraph** partitions, const OrtNode** nodes,
                        std::span<OrtNodeComputeInfo*> results) const {
+  // Not when claiming, where the host would only log it and go on without tilefuse.
+  if (is_main_graph_ && !unmatched_exclusions_.empty())
+    fail(ErrorKind::kInvalidArgument, "no node matches the exclusion {}",
+         quote(unmatched_exclusions_.front()));
   std::vector<std::unique_ptr<FusedNode>> compiled(results.size());
   for (size_t i = 0; i < results.size(); ++i)
     compiled[i] = std::make_unique<FusedNode>(Ort::ConstGraph(partitions[i]), Ort::ConstNode(nodes[i]),

@@ -23,6 +23,7 @@ class Provider : public OrtEp {
   bool takes_from_bodies_;
   // The host offers a graph and then has its partitions compiled, for each nested graph and last for the main
   // one.
+  bool is_main_graph_ = false;
   FirmInputs firm_inputs_;
   std::vector<std::string> unmatched_exclusions_;
 };

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import fcntl
 import os
 import platform
 import shutil
@@ -39,7 +40,9 @@ def build(*targets: str, preset: str = "release") -> None:
         announce(f"Configuring the {preset} build")
         run("cmake", "--preset", preset, "--log-level=WARNING", progress=True)
     jobs = str(len(os.sched_getaffinity(0)))
-    run("cmake", "--build", "--preset", preset, "--parallel", jobs, "--target", *targets, progress=True)
+    with (BUILD / preset / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Two verbs may run at once, but two builds may not.
+        run("cmake", "--build", "--preset", preset, "--parallel", jobs, "--target", *targets, progress=True)
 
 
 def demo() -> None:

@@ -61,7 +61,7 @@ TEST_F(Graphs, TheVerifierFindsAStaleType) {
 TEST_F(Graphs, TheVerifierFindsADeadReader) {
   graph.add_output("y", negate(x));
   negate(x);
-  EXPECT_TRUE(fails([&] { verify(graph); }, ErrorKind::kInternal, {"lists 2 uses"}));
+  EXPECT_TRUE(fails([&] { verify(graph); }, ErrorKind::kInternal, {"lists 1 more uses"}));
   graph.erase_dead_code();
   verify(graph);
 }
