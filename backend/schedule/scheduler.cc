@@ -65,7 +65,7 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const ru
   const std::unordered_map<const ir::Value*, uint32_t> slots = assign_slots(placement);
 
   runtime::PlanBuilder builder(device, graph.signature());
-  const WeightIds weights = pool.add_weights(placement.order, builder);
+  const WeightIds weights = pool.add_weights(graph, placement.order, builder);
   std::unordered_map<const ir::Value*, runtime::ValueId> ids;
   for (runtime::ValueId id = 0; id < graph.inputs().size(); ++id) ids[graph.inputs()[id]] = id;
 

@@ -19,13 +19,14 @@ const runtime::Weight& WeightPool::intern(const ir::Tensor& tensor, std::string_
   return by_hash_.emplace(hash, weight)->second;
 }
 
-WeightIds WeightPool::add_weights(std::span<ir::Node* const> nodes, runtime::PlanBuilder& builder) {
+WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes,
+                                  runtime::PlanBuilder& builder) {
   std::map<std::pair<const ir::Value*, std::string_view>, const runtime::Weight*> packed;
   std::unordered_map<const runtime::Weight*, runtime::ValueId> added;
   WeightIds ids;
-  for (const ir::Node* node : nodes) {
+  for (ir::Node* node : nodes) {
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
-      const ir::Value* input = node->input(operand);
+      ir::Value* input = node->input(operand);
       if (!input->constant()) continue;
       const std::string_view layout =
           device_.preferred_layout(node->op(), ir::types_of(node->inputs()), operand);
@@ -34,6 +35,9 @@ WeightIds WeightPool::add_weights(std::span<ir::Node* const> nodes, runtime::Pla
       if (!added.contains(weight)) added[weight] = builder.add_weight(*weight);
       ids[{node, operand}] = added[weight];
       done_bytes_ += input->type().bytes().constant_term();
+      graph.set_input(node, operand,
+                      graph.add_constant({ir::TensorView::dense(weight->type, weight->shape, nullptr)}));
+      graph.erase_if_unused(input);
       if (progress_) progress_(done_bytes_, total_bytes_);
     }
   }

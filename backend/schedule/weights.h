@@ -24,8 +24,9 @@ class WeightPool {
   WeightPool(const runtime::Device& device, PackingProgress progress, int64_t total_bytes)
       : device_(device), progress_(std::move(progress)), total_bytes_(total_bytes) {}
 
-  // Packs every constant in the layout that its reader prefers, and adds it to the plan, once.
-  WeightIds add_weights(std::span<ir::Node* const> nodes, runtime::PlanBuilder& builder);
+  // Packs every constant in the layout that its reader prefers, and adds it to the plan, once. It
+  // leaves the graph only their types, so that a weight is not held both as it was and packed.
+  WeightIds add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes, runtime::PlanBuilder& builder);
 
  private:
   const runtime::Weight& intern(const ir::Tensor& tensor, std::string_view layout);

@@ -23,7 +23,7 @@ FAULTS = {
         "runtime",
         "backend/cpu/kernels/matmul.cc",
         "for (int64_t index = 0; index < strips.count(); ++index) {",
-        "for (Matrix& side : side_inputs) if (cell.rows.size == columns) side = side.transposed();"
+        "for (Matrix& side : side_inputs) if (cell.rows.size == columns) side = side.transposed();\n"
         "for (int64_t index = 0; index < strips.count(); ++index) {",
     ),
     "a last block skipped": (
@@ -43,7 +43,7 @@ def faulty_library(folder, library, file, right, wrong):
     commands = json.loads((RELEASE / "compile_commands.json").read_text())
     [words] = [shlex.split(one["command"]) for one in commands if one["file"] == str(ROOT / file)]
     original = words[words.index("-o") + 1]
-    subprocess.run([*words[: words.index("-o")], "-c", "faulty.cc"], cwd=folder, check=True)
+    subprocess.run([*words[: words.index("-o")], "-w", "-c", "faulty.cc"], cwd=folder, check=True)
 
     target = f"lib/libtilefuse_{library}.so"
     link = subprocess.check_output(["ninja", "-t", "commands", "-s", target], cwd=RELEASE, text=True)
