@@ -10,7 +10,9 @@ from pathlib import Path
 
 from bench.comparison import Comparison, measure
 from bench.contenders import Stage, capture
+from bench.generators import LlamaCppGenerator
 from bench.tables import TABLES, Table, print_row
+from tools.environment import ensure_llama_cpp
 from tools.hosts import HostsUnavailableError
 
 
@@ -34,14 +36,15 @@ def print_table(table: Table, chosen: list[Comparison], arguments: argparse.Name
         print_row(rows[comparison.name])
 
 
-def describe_setting(arguments: argparse.Namespace) -> str:
+def describe_setting(arguments: argparse.Namespace, has_llama: bool) -> str:
     cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["Unnamed CPU"]
     release, _, instruction_set, *_ = capture("tilefuse", "--version").splitlines()
     mpi = capture("ompi_info", "--version").splitlines()[0]
+    llama = f"llama-cpp-python {version('llama-cpp-python')}, " if has_llama else ""
     return (
         f"{cpu[0]} ({instruction_set.split()[-1]}), {arguments.threads} threads, {arguments.rounds} rounds; "
         f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}, "
-        f"llama-cpp-python {version('llama-cpp-python')}, {mpi}"
+        f"{llama}{mpi}"
     )
 
 
@@ -61,7 +64,11 @@ def main() -> None:
     if not wanted:
         sys.exit("No row has such a name. They are:\n  " + "\n  ".join(names))
 
-    print(describe_setting(arguments))
+    rows = [comparison for table in TABLES for comparison in table.comparisons if comparison.name in wanted]
+    has_llama = any(isinstance(one, LlamaCppGenerator) for row in rows for one in row.contenders())
+    if has_llama:
+        ensure_llama_cpp()  # Compiling it takes many minutes.
+    print(describe_setting(arguments, has_llama))
     for table in TABLES:
         if chosen := [comparison for comparison in table.comparisons if comparison.name in wanted]:
             print_table(table, chosen, arguments)

@@ -25,6 +25,8 @@ def typical_figure(result: Result, contender: Contender) -> str:
         return f"{value / 1e6:.0f} MB"
     if result.comparison.figure.endswith("per_token"):
         return f"{1 / value:.0f} tokens/s"
+    if value >= 1:
+        return f"{value:.3g} s"
     return f"{value * 1e6:.3g} µs" if value < 1e-4 else f"{value * 1e3:.3g} ms"
 
 

@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bench.contenders import Command, Contender, Report, Stage
+from bench.contenders import Command, Contender, Report, Stage, input_flags
+from bench.workloads import save_inputs
 
 # An encoder layer, as an exporter spells it. @ stands for the layer's number, and x for its input.
 LAYER = """
@@ -54,8 +55,10 @@ class Compiling(Contender):
     node_count: int
 
     def set_up(self, stage: Stage) -> Command:
-        model = encoder_of(self.node_count, stage.new_folder() / "model.onnx")
-        return ["tilefuse", "bench", model, "--json", "--dim", "length=1"]
+        folder = stage.new_folder()
+        inputs = {"y0": np.ones((1, 1, WIDTH), np.float32), "mask": np.zeros((1, 1, 1, 1), np.float32)}
+        model = encoder_of(self.node_count, folder / "model.onnx")
+        return ["tilefuse", "bench", model, "--json", *input_flags(save_inputs(inputs, folder))]
 
     def report(self, command: Command, seconds: float) -> Report:
         return super().report(command, 0)

@@ -136,7 +136,9 @@ class Importer {
     fail(ErrorKind::kUnsupported, "it uses what tilefuse does not support:{}", list);
   }
 
-  [[noreturn]] static void refuse_size() { fail(ErrorKind::kUnsupported, "it expands to over {} nodes", kMaxNodes); }
+  [[noreturn]] static void refuse_size() {
+    fail(ErrorKind::kUnsupported, "it expands to over {} nodes", kMaxNodes);
+  }
 
   // With every call inlined, up to just past the limit. Counting is far quicker than importing so many.
   int64_t expanded_size(const OnnxBody& body, int depth) {

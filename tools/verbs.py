@@ -155,7 +155,6 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
         lint.lint(fix=arguments.fix)
     elif arguments.verb == "bench":
         environment.ensure_peers()
-        environment.ensure_llama_cpp()
         build(*PRODUCT, "call_probe")
         run(PYTHON, "-m", "bench", *rest)
     elif arguments.verb == "exec":
