@@ -37,7 +37,8 @@ def encoder_of(node_count: int, file: Path) -> Path:
     )
     graph = onnx.parser.parse_graph(f"""
         encoder (float[batch, length, {WIDTH}] y0, float[batch, 1, 1, length] mask) => (y{len(layers)})
-        <int64[2] heads = {{2, {WIDTH // 2}}}, float half = {{0.5}}, float one = {{1}}, float root_two = {{1.41421356}}>
+        <int64[2] heads = {{2, {WIDTH // 2}}}, float half = {{0.5}}, float one = {{1}},
+         float root_two = {{1.41421356}}>
         {{ {nodes} }}""")
     random = np.random.default_rng(0)
     for layer in layers:

@@ -98,7 +98,7 @@ def smaller_than(case):
 
 
 def shrunk(case, fails):
-    """Drops outputs, moves them up, and turns inner values into inputs, for as long as the case still fails."""
+    """Drops outputs, moves them up, and turns inner values into inputs, while the case still fails."""
 
     def size(one):
         return len(one.model.graph.node) + len(one.model.graph.output)

@@ -40,9 +40,8 @@ def test_compiling_takes_no_more_private_memory_than_the_weights(tilefuse, tmp_p
     with (tmp_path / "weights.bin").open("wb") as file:
         for layer in range(layers):
             for name in "qkv":
-                weights.append(
-                    f'float[{width}, {width}] w{name}{layer} = ["location": "weights.bin", "offset": "{file.tell()}"]'
-                )
+                place = f'["location": "weights.bin", "offset": "{file.tell()}"]'
+                weights.append(f"float[{width}, {width}] w{name}{layer} = {place}")
                 nodes.append(f"{name}{layer} = MatMul(x{layer}, w{name}{layer})")
                 block[0, 0] += 1  # Equal weights would be stored once.
                 block.tofile(file)

@@ -123,7 +123,8 @@ if os.fork() == 0:
     except tilefuse.Error as error:
         print("fork" in str(error))
     del two
-    print(numpy.array_equal(before, [one.run(inputs)["y"], tilefuse.Session(plans[1]).run(inputs)["y"]]), flush=True)
+    after = [one.run(inputs)["y"], tilefuse.Session(plans[1]).run(inputs)["y"]]
+    print(numpy.array_equal(before, after), flush=True)
     os._exit(0)
 os.wait()"""
     assert python("-c", code, cwd=ROOT)[0] == "True\nTrue\n"
