@@ -5,6 +5,7 @@
 
 #include "support/error.h"
 #include "support/node_patterns.h"
+#include "support/overlap.h"
 #include "support/text.h"
 
 namespace tilefuse::ort {
@@ -31,11 +32,6 @@ std::vector<size_t> positions_among(const std::vector<Ort::ConstValueInfo>& valu
     positions.push_back(found - values.begin());
   }
   return positions;
-}
-
-bool overlap(std::span<const std::byte> a, std::span<const std::byte> b) {
-  return std::max(a.data(), b.data(), std::less()) <
-         std::min(a.data() + a.size(), b.data() + b.size(), std::less());
 }
 
 }  // namespace

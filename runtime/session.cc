@@ -5,17 +5,14 @@
 
 #include "runtime/trace.h"
 #include "support/error.h"
+#include "support/overlap.h"
 #include "support/text.h"
 
 namespace tilefuse::runtime {
 namespace {
 
-bool overlap(const ir::TensorView& a, const ir::TensorView& b) {
-  const auto begin = [](const ir::TensorView& view) { return reinterpret_cast<uintptr_t>(view.data); };
-  const auto end = [&](const ir::TensorView& view) {
-    return begin(view) + ir::bytes_of(view.type, view.count());
-  };
-  return std::max(begin(a), begin(b)) < std::min(end(a), end(b));
+std::span<const std::byte> memory_of(const ir::TensorView& dense) {
+  return {dense.data, static_cast<size_t>(ir::bytes_of(dense.type, dense.count()))};
 }
 
 }  // namespace
@@ -180,7 +177,9 @@ void Session::check_overlaps(std::span<const ir::TensorView> inputs) {
   const std::span<const ir::TensorView> outputs = outputs_;
   writes_inputs_ = updates_inputs_;
   for (size_t i = 0; i < outputs.size(); ++i) {
-    const auto overlaps = [&](const ir::TensorView& other) { return overlap(outputs[i], other); };
+    const auto overlaps = [&](const ir::TensorView& other) {
+      return overlap(memory_of(outputs[i]), memory_of(other));
+    };
     const std::optional<size_t> replaced = replaced_inputs_[i];
     const bool is_in_place =
         replaced && inputs[*replaced].data == outputs[i].data && overlaps(inputs[*replaced]);

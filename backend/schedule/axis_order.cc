@@ -11,12 +11,7 @@
 namespace tilefuse::schedule {
 namespace {
 
-// [batch, spatial..., channels], which is how a convolution reads and writes best.
-ir::Axes channels_last(size_t rank) {
-  ir::Axes order = ir::all_axes(rank);
-  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  return order;
-}
+using ir::channels_last;
 
 // Whether the op is as fast in any order of axes, as long as its inputs and its result agree on one.
 bool follows_its_inputs(const ir::Op& op) {

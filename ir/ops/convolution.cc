@@ -18,12 +18,7 @@ void check_each(const Axes& values, std::string_view name, size_t axes, int64_t 
     fail(ErrorKind::kUnsupported, "its {} may be at most {}, not {}", name, most, format_list(values));
 }
 
-// [batch, channels, spatial...] as [batch, spatial..., channels].
-TensorView with_channels_last(const TensorView& view) {
-  Axes order = all_axes(view.rank());
-  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
-  return view.transposed(order);
-}
+TensorView with_channels_last(const TensorView& view) { return view.transposed(channels_last(view.rank())); }
 
 // The pixel of x that a tap joins to one of the result. Both start with the batch.
 std::optional<Extents> source_of(const Conv& op, const Extents& pads, Extents pixel, const Extents& tap,
@@ -75,6 +70,12 @@ void convolve(const Conv& op, const Extents& pads, const TensorView& x, const Te
 }
 
 }  // namespace
+
+Axes channels_last(size_t rank) {
+  Axes order = all_axes(rank);
+  std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+  return order;
+}
 
 void Conv::check_window(size_t axes) const {
   check_each(window, "window", axes, kMaxExtent);

@@ -4,6 +4,9 @@
 
 namespace tilefuse::ir {
 
+// The order [batch, spatial..., channels], which is how a convolution reads and writes best.
+Axes channels_last(size_t rank);
+
 // epilogue(prologue(x) convolved with w, sides...). x is [batch, channels, spatial...], and so is the result.
 // w is a matrix. It has a row for each tap of the window, in row-major order, and within that for each input
 // channel of a group; and a column for each output channel.

@@ -51,12 +51,8 @@ Types Custom::infer(Inference& inference) const {
     if (declared == custom.defaults.end() || declared->value.index() != value.index())
       fail(ErrorKind::kUnsupported, "the operator {} has no such attribute as {}", quote(name), quote(key));
   }
-  const Types outputs = custom.infer(inference, arguments);
+  Types outputs = custom.infer(inference, arguments);
   if (outputs.empty()) fail(ErrorKind::kInvalidModel, "its shape rule gives no outputs");
-  for (const Type& output : outputs) {
-    for (const Size& size : output.shape)
-      inference.require_at_most(0, size, "its shape rule gives a negative size");
-  }
   return outputs;
 }
 

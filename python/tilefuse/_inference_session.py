@@ -69,13 +69,14 @@ class InferenceSession:
         self._plan = model if isinstance(model, Plan) else compile(model, **options)
         self._session = Session(self._plan, threads=getattr(sess_options, "intra_op_num_threads", None))
         self._types = {tensor.name: tensor.dtype for tensor in self._plan.inputs}
+        self._named_axes = _named_axes(self._plan)
         self._outputs = [tensor.name for tensor in self._plan.outputs]
 
     def get_inputs(self) -> list[NodeArg]:
-        return [_describe(tensor, _named_axes(self._plan)) for tensor in self._plan.inputs]
+        return [_describe(tensor, self._named_axes) for tensor in self._plan.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [_describe(tensor, _named_axes(self._plan)) for tensor in self._plan.outputs]
+        return [_describe(tensor, self._named_axes) for tensor in self._plan.outputs]
 
     def get_providers(self) -> list[str]:
         return [_PROVIDER]
