@@ -1,6 +1,9 @@
 #include "api/bridge.h"
 
+#include <algorithm>
+
 #include "backend/cpu/device.h"
+#include "runtime/modules.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -8,8 +11,10 @@ namespace tilefuse::api {
 
 const runtime::Device& find_device(std::string_view target) {
   static const cpu::Device cpu_device;
-  if (target != cpu_device.name()) fail(ErrorKind::kUnsupported, "there is no target {}", quote(target));
-  return cpu_device;
+  if (target == cpu_device.name()) return cpu_device;
+  if (!std::ranges::contains(kDeviceModules, target))
+    fail(ErrorKind::kUnsupported, "there is no target {}", quote(target));
+  return runtime::load_device(target, cpu_device);
 }
 
 void check_dims(const Dims& dims) {

@@ -1,6 +1,7 @@
 // Between the public types and the inner ones.
 #pragma once
 
+#include <array>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -28,6 +29,9 @@ struct Plan::Impl {
 };
 
 namespace api {
+
+// The targets besides the CPU, each of which is a module of that name.
+inline constexpr std::array<std::string_view, 1> kDeviceModules{"cuda"};
 
 const runtime::Device& find_device(std::string_view target);
 

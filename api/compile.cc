@@ -67,8 +67,11 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
     return in_range("a tile's size", size, runtime::Tuning::kMaxTileSize);
   };
   return {in_range("the number of parts of K", options.split_k, runtime::Tuning::kMaxSplits),
-          tile(options.tile_rows), tile(options.tile_columns), tile(options.tile_depth),
-          in_range("the number of turns", options.comm_turns, runtime::Tuning::kMaxTurns)};
+          tile(options.tile_rows),
+          tile(options.tile_columns),
+          tile(options.tile_depth),
+          in_range("the number of turns", options.comm_turns, runtime::Tuning::kMaxTurns),
+          options.tf32};
 }
 
 Plan compile_source(frontend::ModelSource model, const CompileOptions& options) {
@@ -79,6 +82,7 @@ Plan compile_source(frontend::ModelSource model, const CompileOptions& options) 
       tuning_of(options), [&](int64_t done, int64_t total) {
         progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
       }};
+  const runtime::Device& device = api::find_device(options.target);
   api::check_ranks(options.tensor_parallel);
   const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel,
                                    options.paged_kv, cache_type_of(options)};
@@ -96,7 +100,7 @@ Plan compile_source(frontend::ModelSource model, const CompileOptions& options) 
     for (const auto& [nodes, weight_bytes, reason] : replicas) {
       if (options.on_replicated) options.on_replicated({nodes, weight_bytes, reason});
     }
-    return schedule::make_plans(std::move(shards), api::find_device("cpu"), scheduling, remarks);
+    return schedule::make_plans(std::move(shards), device, scheduling, remarks);
   });
   if (options.on_remark) {
     for (const ir::Remark& remark : remarks.all())

@@ -25,7 +25,9 @@ void set_option(CompileOptions& options, std::string_view name, std::string_view
       {"paged_kv", flag_into(options.paged_kv)},
       {"quantize", [&](std::string_view format) { quantize.format = format; }},
       {"split_k", number_into(options.split_k)},
+      {"target", [&](std::string_view target) { options.target = target; }},
       {"tensor_parallel", number_into(options.tensor_parallel)},
+      {"tf32", flag_into(options.tf32)},
   };
   apply_option(setters, name, value);
 }

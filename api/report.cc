@@ -64,7 +64,7 @@ class Reporter {
  private:
   OperandReport report(runtime::ValueId id) const {
     using Place = OperandReport::Place;
-    const auto& [type, buffer, layout] = plan_.values[id];
+    const auto& [type, buffer, layout, is_on_device] = plan_.values[id];
     OperandReport operand{api::to_public(ir::Port{"", type}),
                           buffer.kind == Buffer::Kind::kWeight ? Place::kWeight : Place::kArena,
                           buffer.index};
@@ -86,16 +86,17 @@ class Reporter {
   }
 
   StepReport report(const runtime::Step& step) const {
-    const runtime::KernelSummary summary =
-        ir::is_control(step.op) ? runtime::KernelSummary{.is_tuned = true}
-                                : api::find_device(plan_.target).summarize(plan_, step, symbols_);
+    const runtime::Device& device = api::find_device(plan_.target).side(step.is_on_device);
+    const runtime::KernelSummary summary = ir::is_control(step.op) ? runtime::KernelSummary{.is_tuned = true}
+                                                                   : device.summarize(plan_, step, symbols_);
     StepReport result{.op = std::string(step.op.name()),
                       .attributes = ir::format_attributes(step.op.attributes()),
                       .nodes = step.nodes,
                       .is_tuned = summary.is_tuned,
                       .tile = summary.tile,
                       .is_collective = ir::is_collective(step.op),
-                      .parent = parent_};
+                      .parent = parent_,
+                      .device = std::string(device.name())};
     for (const runtime::ValueId id : step.inputs) {
       result.inputs.push_back(report(id));
       const Buffer buffer = plan_.values[id].buffer;

@@ -1,6 +1,8 @@
 #include "tilefuse/version.h"
 
+#include "api/bridge.h"
 #include "backend/cpu/device.h"
+#include "runtime/modules.h"
 #include "runtime/plan_file.h"
 #include "runtime/transports.h"
 
@@ -11,7 +13,12 @@ int plan_format_version() { return runtime::kPlanFormatVersion; }
 std::string_view instruction_set() { return cpu::default_primitives().name; }
 
 std::vector<std::string> modules() {
-  return runtime::has_mpi_module() ? std::vector<std::string>{"mpi"} : std::vector<std::string>();
+  std::vector<std::string> found;
+  if (runtime::has_mpi_module()) found.emplace_back("mpi");
+  for (const std::string_view module : api::kDeviceModules) {
+    if (runtime::find_in_module(module, runtime::kOpenDeviceSymbol)) found.emplace_back(module);
+  }
+  return found;
 }
 
 }  // namespace tilefuse

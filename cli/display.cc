@@ -32,7 +32,10 @@ std::string format_seconds(double seconds) {
   return seconds >= 1e-3 ? fmt::format("{:.2f} ms", seconds * 1e3) : fmt::format("{:.1f} us", seconds * 1e6);
 }
 
-std::string format_op(const StepReport& step) { return step.is_tuned ? step.op : step.op + " (plain)"; }
+std::string format_op(const StepReport& step) {
+  if (step.device != "cpu") return fmt::format("{} ({})", step.op, step.device);
+  return step.is_tuned ? step.op : step.op + " (plain)";
+}
 
 std::string format_nodes(std::span<const std::string> nodes) {
   if (nodes.size() <= 3) return fmt::to_string(fmt::join(std::views::transform(nodes, printable), ", "));

@@ -106,6 +106,7 @@ Json to_json(const Plan& plan, const PlanReport& report) {
                      {"outputs", to_json(step.outputs)},
                      {"parent", or_null(step.parent)},
                      {"body", step.body},
+                     {"device", step.device},
                      {"tuned", step.is_tuned},
                      {"tile", step.tile},
                      {"weight_bytes", step.weight_bytes},

@@ -149,6 +149,11 @@ class Parser {
   void add_compile_flags(CLI::App& verb) {
     CompileOptions& options = arguments_.compile;
     const std::array flags{
+        verb.add_option("--target", options.target, "What the plan runs on. Compiling needs no GPU")
+            ->capture_default_str()
+            ->check(CLI::IsMember({"cpu", "cuda"})),
+        verb.add_flag("--tf32", options.tf32,
+                      "Let a GPU round the operands of dense float32 matmuls to 11 bits"),
         add_repeated(verb, "--keep-input", "NAME", "Keep an initializer that is also listed as an input",
                      [&options](const std::string& name) { options.model.keep_inputs.insert(name); }),
         verb.add_flag_callback(

@@ -7,6 +7,7 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
+#include "ir/ops/transfer.h"
 #include "support/error.h"
 
 namespace tilefuse::generation {
@@ -24,7 +25,8 @@ ModelLimits ModelLimits::of(const runtime::Plan& plan) {
   for (const runtime::Step& step : plan.steps) {
     if (const auto* attention = step.op.as<ir::PagedAttention>()) context = attention->context;
     const auto* elementwise = step.op.as<ir::Elementwise>();
-    if ((step.is_view() || (elementwise && elementwise->function == ir::Function::kCast)) &&
+    if ((step.is_view() || ir::is_transfer(step.op) ||
+         (elementwise && elementwise->function == ir::Function::kCast)) &&
         tokens.contains(step.inputs[0]))
       tokens.insert(step.outputs[0]);
     const auto* gather = step.op.as<ir::Gather>();
@@ -46,7 +48,7 @@ PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, con
                        const runtime::QueueOptions& options, int64_t blocks, int64_t block_size)
     : block_size_(block_size),
       team_(shards, device, options),
-      advancer_(device, block_size),
+      advancer_(device.host(), block_size),
       inputs_(team_.size(), std::vector<ir::TensorView>(kFirstPool)) {
   const ir::Signature& signature = shards->front().signature;
   std::array<int64_t, ir::paged::kSymbolCount> symbols{};
@@ -54,10 +56,12 @@ PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, con
   symbols[ir::paged::kBlockSize] = block_size;
   // Each rank has room for all the heads, but touches only its own.
   team_.guard([&] {
-    for (std::vector<ir::TensorView>& inputs : inputs_) {
+    for (auto [member, inputs] : std::views::enumerate(inputs_)) {
       for (const ir::Port& pool : signature.inputs | std::views::drop(kFirstPool)) {
         const ir::Extents shape = ir::evaluate(pool.type.shape, symbols);
-        pool_memory_.push_back(reserve_pages(ir::byte_count(pool.type.element, shape)));
+        pool_memory_.push_back(with_context(
+            [&] { return fmt::format("a cache of {} blocks of {} positions", blocks, block_size); },
+            [&] { return team_.allocate(member, ir::byte_count(pool.type.element, shape)); }));
         inputs.push_back(ir::TensorView::dense(pool.type.element, shape, pool_memory_.back().get()));
       }
     }

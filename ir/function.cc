@@ -45,7 +45,7 @@ Integer wrapping_multiply(Integer x, Integer y) {
 }
 
 Integer divisor(Integer y) {
-  if (y == 0) fail(ErrorKind::kInvalidArgument, "integer division by zero");
+  if (y == 0) refuse_division_by_zero();
   return y;
 }
 
@@ -197,6 +197,8 @@ ElementType result_type(Function function, std::span<const ElementType> operands
     fail(ErrorKind::kInvalidModel, "{} does not take {}", function, type);
   return definition.typing == kComparison ? ElementType::kBool : type;
 }
+
+void refuse_division_by_zero() { fail(ErrorKind::kInvalidArgument, "integer division by zero"); }
 
 Scalar apply(Function function, const Arguments& arguments) {
   const auto& [x, y, z] = arguments;

@@ -37,5 +37,6 @@ ElementType result_type(Function function, std::span<const ElementType> operands
 
 // The exact definition, in double or in 128-bit integers. The caller rounds or wraps the result.
 Scalar apply(Function function, const Arguments& arguments);
+[[noreturn]] void refuse_division_by_zero();
 
 }  // namespace tilefuse::ir

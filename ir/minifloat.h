@@ -47,7 +47,7 @@ class Minifloat {
   constexpr float decode(uint8_t code) const { return values_[code]; }
   constexpr float largest() const { return values_[ladder_[rungs_ - 1]]; }
 
-  uint8_t encode(double value) const {
+  constexpr uint8_t encode(double value) const {
     if (std::isnan(value) || (std::isinf(value) && traits_.sign_bit == 0)) return traits_.nan;
     const double magnitude = std::abs(value);
     int rung = 0;  // Becomes the number of limits below the magnitude, with no branch to mispredict.
@@ -63,7 +63,7 @@ class Minifloat {
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
  private:
-  bool rounds_tie_up(int lower_code) const {
+  constexpr bool rounds_tie_up(int lower_code) const {
     return traits_.rounding == Rounding::kTiesToEven ? lower_code % 2 == 1
                                                      : traits_.rounding == Rounding::kTiesAway;
   }

@@ -8,6 +8,7 @@ target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 
 add_library(tilefuse_runtime OBJECT
   communicator.cc
+  modules.cc
   mpi_loader.cc
   plan.cc
   plan_builder.cc

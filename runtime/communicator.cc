@@ -145,6 +145,15 @@ Error Communicator::end(std::string_view place, std::string_view reason) {
   return {ErrorKind::kRankFailure, *failure_};
 }
 
+void Communicator::check(Seconds waited, std::string_view place) {
+  const std::scoped_lock lock(mutex_);
+  if (const std::optional<std::string> reason = failure_ ? failure_ : transport_->poll())
+    throw end("", *reason);
+  if (waited > timeout_)
+    throw end(place,
+              fmt::format("rank {} has waited past the timeout of {} s", world_.rank, timeout_.count()));
+}
+
 Error Communicator::abort(std::string_view cause) {
   const std::scoped_lock lock(mutex_);
   return end(fmt::format("rank {} failed", world_.rank), cause);

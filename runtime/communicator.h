@@ -57,6 +57,10 @@ class Communicator {
   std::vector<std::string> all_gather(const Agenda& agenda, std::string_view bytes,
                                       std::string_view place = "");
 
+  // For a rank that waits for the others by some means of its own, and has for `waited`. Throws as an
+  // exchange would, if the world has ended or the timeout has passed.
+  void check(Seconds waited, std::string_view place);
+
   // Any thread may call these two.
   // While another thread computes, an exchange sleeps between its polls, and leaves it the core.
   void set_background(bool is_background) { is_background_ = is_background; }

@@ -37,6 +37,8 @@ class Queue {
   // Runs the kernels in order, and returns when the last has finished or one has failed. A trace
   // counts their steps on from `first_step`.
   virtual void run(Kernels kernels, Trace* trace, size_t first_step) = 0;
+  // Memory where the device's steps read best, with any contents. Throws kOutOfMemory.
+  virtual std::shared_ptr<std::byte> allocate(int64_t bytes) { return reserve_pages(bytes); }
 };
 
 struct QueueOptions {
@@ -51,9 +53,24 @@ struct KernelSummary {
   std::string tile;  // Empty where there is nothing to tell.
 };
 
+// How much an op gains from leaving the host for a device.
+enum class Affinity {
+  kNone,   // The device cannot run it.
+  kLight,  // Less than a transfer of its operands would cost.
+  kHeavy,
+};
+
 class Device {
  public:
   virtual ~Device() = default;
+
+  // A device with memory of its own has a host, which runs the steps that it does not take.
+  virtual const Device& host() const { return *this; }
+  virtual Affinity affinity(const ir::Op& /*op*/, std::span<const ir::Type> /*inputs*/,
+                            std::span<const ir::Type> /*outputs*/) const {
+    return Affinity::kNone;
+  }
+  const Device& side(bool is_on_device) const { return is_on_device ? *this : host(); }
 
   virtual std::string_view name() const = 0;
   virtual std::unique_ptr<Queue> make_queue(const QueueOptions& options) const = 0;

@@ -1,22 +1,16 @@
 #include <dlfcn.h>
 
 #include <cstdlib>
-#include <filesystem>
 
+#include "runtime/modules.h"
 #include "runtime/transports.h"
 #include "support/error.h"
 
 namespace tilefuse::runtime {
 namespace {
 
-// It lies beside this library. It is never unloaded, since MPI lasts until the process exits. Open MPI's own
-// plugins need RTLD_GLOBAL.
 OpenTransport load_module() {
-  Dl_info own{};
-  dladdr(reinterpret_cast<void*>(&load_module), &own);
-  const auto path = std::filesystem::path(own.dli_fname).replace_filename("libtilefuse_mpi.so");
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
-  return module ? reinterpret_cast<OpenTransport>(dlsym(module, kOpenTransportSymbol)) : nullptr;
+  return reinterpret_cast<OpenTransport>(find_in_module("mpi", kOpenTransportSymbol));
 }
 
 }  // namespace

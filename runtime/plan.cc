@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <set>
+
 #include "ir/ops/control.h"
 #include "ir/ops/custom.h"
-
 #include "ir/ops/decoding.h"
 #include "ir/ops/paged_attention.h"
+#include "ir/ops/transfer.h"
 
 namespace tilefuse::runtime {
 
@@ -27,18 +28,27 @@ std::string_view Plan::layout_of(ValueId id) const {
   return buffer.kind == Buffer::Kind::kWeight ? weights[buffer.index].layout : kRowMajor;
 }
 
+ValueId Plan::before_transfer(ValueId id) const {
+  const auto transfer = std::ranges::find_if(
+      steps, [&](const Step& step) { return ir::is_transfer(step.op) && step.outputs.front() == id; });
+  return transfer == steps.end() ? id : transfer->inputs.front();
+}
+
 std::optional<size_t> Plan::input_replaced_by(size_t output) const {
+  const ValueId result = before_transfer(outputs[output]);
   const auto advance = std::ranges::find_if(steps, [&](const Step& step) {
-    return step.op.as<ir::AdvanceStep>() && std::ranges::contains(step.outputs, outputs[output]);
+    return step.op.as<ir::AdvanceStep>() && std::ranges::contains(step.outputs, result);
   });
   if (advance == steps.end()) return std::nullopt;
-  const ValueId input = advance->inputs[ir::AdvanceStep::kAdvanced.at(
-      std::ranges::find(advance->outputs, outputs[output]) - advance->outputs.begin())];
+  const ValueId operand = advance->inputs[ir::AdvanceStep::kAdvanced.at(
+      std::ranges::find(advance->outputs, result) - advance->outputs.begin())];
+  const ValueId input = before_transfer(operand);
   int64_t reads = 0;
   for (const Step& step : std::span(advance, steps.end()))
     reads +=
         std::ranges::count(step.inputs, values[input].buffer, [&](ValueId id) { return values[id].buffer; });
-  return input < signature.inputs.size() && reads == 1 ? std::optional(input) : std::nullopt;
+  const int64_t own_reads = input == operand ? 1 : 0;
+  return input < signature.inputs.size() && reads == own_reads ? std::optional(input) : std::nullopt;
 }
 
 std::vector<size_t> Plan::updated_inputs() const {
@@ -54,8 +64,8 @@ std::vector<size_t> Plan::updated_inputs() const {
 
 int64_t Plan::slot_bytes(size_t slot, ir::Bindings symbols) const {
   int64_t bytes = 0;
-  for (const ir::Size& size : slots[slot]) bytes = std::max(bytes, size.evaluate(symbols));
-  return round_up(bytes, kAlignment);
+  for (const ir::Size& size : slots[slot].sizes) bytes = std::max(bytes, size.evaluate(symbols));
+  return round_up(bytes, slots[slot].is_on_device ? kDeviceAlignment : kAlignment);
 }
 
 std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans) {
@@ -74,6 +84,8 @@ std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> p
   return distinct;
 }
 
-bool takes_dense_tensors(const ir::Op& op) { return ir::is_control(op) || op.as<ir::Custom>(); }
+bool takes_dense_tensors(const ir::Op& op) {
+  return ir::is_control(op) || op.as<ir::Custom>() || ir::is_transfer(op);
+}
 
 }  // namespace tilefuse::runtime

@@ -28,6 +28,7 @@ struct Value {
   ir::Type type;
   Buffer buffer;
   ir::Layout layout;
+  bool is_on_device = false;  // If not, it is in the host's memory. A weight is in both.
 };
 
 // The layout that every device can read. Others are a device's own.
@@ -58,6 +59,8 @@ struct Tuning {
   int64_t tile_columns = 0;
   int64_t tile_depth = 0;
   int64_t turns = 0;  // The chunks in which a product is reduced over the ranks.
+  // The user lets a device that has TensorFloat-32 round float32 operands to it.
+  bool allows_tf32 = false;
 };
 
 struct Plan;
@@ -68,11 +71,21 @@ struct Step {
   std::vector<Destination> destinations;  // None for a view.
   ir::Origins nodes;
   Tuning tuning;
+  bool is_on_device = false;     // If not, it runs on the device's host.
   std::vector<ValueId> outputs;  // Filled in by PlanBuilder.
   std::vector<Plan> bodies;      // Of a control op.
 
   // A view only names part of a buffer another way. Nothing runs for it.
   bool is_view() const { return destinations.empty(); }
+};
+
+// A GPU's libraries keep their fastest kernels for operands on such a boundary.
+inline constexpr int64_t kDeviceAlignment = 256;
+
+// A part of the arena, or of the device's, in which values take turns.
+struct Slot {
+  bool is_on_device;
+  std::vector<ir::Size> sizes;  // The distinct ones of those values, in bytes.
 };
 
 // Steps whose sizes are all known at once. Each stage but the first starts with the control op that decides
@@ -92,8 +105,7 @@ struct Plan {
   std::vector<Value> values;  // Inputs, weights, then the steps' outputs.
   std::vector<Step> steps;    // In the order in which they run.
   std::vector<ValueId> outputs;
-  // For each slot of the arena, the distinct sizes in bytes of the values that take turns in it.
-  std::vector<std::vector<ir::Size>> slots;
+  std::vector<Slot> slots;
   std::vector<Stage> stages;
 
   // Where a stage ends.
@@ -105,6 +117,8 @@ struct Plan {
   ir::Types types_of(std::span<const ValueId> ids) const;
   // kRowMajor for anything but a packed weight.
   std::string_view layout_of(ValueId id) const;
+  // The value of which this is an upload or a download, or else itself.
+  ValueId before_transfer(ValueId id) const;
   // The input in whose memory this output may be: the step that replaces it is the last to read it.
   std::optional<size_t> input_replaced_by(size_t output) const;
   // The inputs that a step writes to, as it does to a paged cache.
@@ -124,7 +138,7 @@ inline const Plan& shard_of(const Shards& shards, size_t rank) {
 // The weights' bytes, each once, in order of first use.
 std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans);
 
-// Whether a step's operands are the inputs and outputs of other plans, or of a user's kernel.
+// Whether a step's operands are the inputs and outputs of other plans, of a user's kernel or of a transfer.
 bool takes_dense_tensors(const ir::Op& op);
 
 }  // namespace tilefuse::runtime

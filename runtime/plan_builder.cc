@@ -5,6 +5,7 @@
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
 #include "ir/ops/paged_attention.h"
+#include "ir/ops/transfer.h"
 #include "support/error.h"
 
 namespace tilefuse::runtime {
@@ -42,8 +43,8 @@ PlanBuilder::PlanBuilder(const Device& device, ir::Signature signature)
   plan_.stages.push_back({.symbol_count = is_bound.size()});
 }
 
-ValueId PlanBuilder::add_value(ir::Type type, Buffer buffer, ir::Layout layout) {
-  plan_.values.push_back({std::move(type), buffer, std::move(layout)});
+ValueId PlanBuilder::add_value(ir::Type type, Buffer buffer, ir::Layout layout, bool is_on_device) {
+  plan_.values.push_back({std::move(type), buffer, std::move(layout), is_on_device});
   return static_cast<ValueId>(plan_.values.size() - 1);
 }
 
@@ -68,7 +69,8 @@ void PlanBuilder::check_operands(const Step& step) const {
   const ir::Types types = plan_.types_of(step.inputs);
   for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
     const std::string_view layout = plan_.layout_of(step.inputs[operand]);
-    expect(layout == kRowMajor || layout == device_.preferred_layout(step.op, types, operand),
+    expect(layout == kRowMajor ||
+               layout == device_.side(step.is_on_device).preferred_layout(step.op, types, operand),
            "a weight is packed in a layout that its reader does not take");
     expect(!ir::writes_to_operand(step.op, operand) ||
                value(step.inputs[operand]).buffer.kind == Buffer::Kind::kInput,
@@ -85,6 +87,23 @@ void PlanBuilder::check_operands(const Step& step) const {
   expect(tuning.k_splits >= 1 && tuning.k_splits <= Tuning::kMaxSplits && smallest >= 0 &&
              largest <= Tuning::kMaxTileSize && tuning.turns >= 0 && tuning.turns <= Tuning::kMaxTurns,
          "a tile size, or a number of splits or turns, is out of range");
+}
+
+void PlanBuilder::check_sides(const Step& step, const ir::Types& results) const {
+  const Affinity affinity = device_.affinity(step.op, plan_.types_of(step.inputs), results);
+  // What the device takes of these, it must: only it can reach its pools and its other ranks.
+  const bool is_bound_to_device =
+      ir::is_transfer(step.op) ||
+      (affinity != Affinity::kNone && (ir::is_collective(step.op) || step.op.as<ir::PagedAttention>()));
+  expect(step.is_on_device ? affinity != Affinity::kNone : !is_bound_to_device,
+         "a step is on a side that cannot run it");
+  const bool reads_device = step.is_on_device && !step.op.as<ir::Upload>();
+  for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
+    const Value& input = value(step.inputs[operand]);
+    const bool is_everywhere = input.buffer.kind == Buffer::Kind::kWeight && !ir::is_transfer(step.op);
+    expect(input.is_on_device == reads_device || is_everywhere || ir::writes_to_operand(step.op, operand),
+           "a step reads memory that it cannot reach");
+  }
 }
 
 void PlanBuilder::open_stage(const Step& step, const ir::Types& results) {
@@ -106,20 +125,24 @@ ValueId PlanBuilder::add_view(const Step& step, ir::Type type) {
   const Value& source = value(step.inputs.front());
   std::optional<ir::Layout> layout = step.op.view(source.type, source.layout);
   if (!layout) fail(ErrorKind::kInvalidPlan, "{} cannot be a view here", step.op);
-  return add_value(std::move(type), source.buffer, std::move(*layout));
+  return add_value(std::move(type), source.buffer, std::move(*layout), source.is_on_device);
 }
 
-ValueId PlanBuilder::add_result(const Destination& destination, ir::Type type) {
+ValueId PlanBuilder::add_result(const Destination& destination, ir::Type type, bool is_on_device) {
   expect(ir::is_permutation(destination.axis_order, type.rank()), "a result's axis order is no permutation");
   if (destination.buffer.kind == Buffer::Kind::kSlot) {
     const size_t slot = destination.buffer.index;
     expect(slot <= plan_.slots.size(), "slots are not numbered in order");
     expect(slot >= plan_.stages.back().first_slot, "a slot is written in two stages");
-    if (slot == plan_.slots.size()) plan_.slots.emplace_back();
-    if (!std::ranges::contains(plan_.slots[slot], type.bytes())) plan_.slots[slot].push_back(type.bytes());
+    if (slot == plan_.slots.size()) plan_.slots.push_back({is_on_device});
+    expect(plan_.slots[slot].is_on_device == is_on_device, "a slot is both the host's and the device's");
+    std::vector<ir::Size>& sizes = plan_.slots[slot].sizes;
+    if (!std::ranges::contains(sizes, type.bytes())) sizes.push_back(type.bytes());
+  } else {
+    expect(!is_on_device, "a device writes to an output");
   }
   ir::Layout layout = ir::Layout::in_order(type.shape, destination.axis_order);
-  return add_value(std::move(type), destination.buffer, std::move(layout));
+  return add_value(std::move(type), destination.buffer, std::move(layout), is_on_device);
 }
 
 std::vector<ValueId> PlanBuilder::add_step(Step step) {
@@ -136,8 +159,10 @@ std::vector<ValueId> PlanBuilder::add_step(Step step) {
     step.outputs = {add_view(step, types.front())};
   } else {
     expect(step.destinations.size() == types.size(), "a step has more or fewer destinations than results");
+    check_sides(step, types);
+    const bool writes_device = step.is_on_device && !step.op.as<ir::Download>();
     for (size_t i = 0; i < types.size(); ++i)
-      step.outputs.push_back(add_result(step.destinations[i], types[i]));
+      step.outputs.push_back(add_result(step.destinations[i], types[i], writes_device));
   }
   return plan_.steps.emplace_back(std::move(step)).outputs;
 }

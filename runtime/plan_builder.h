@@ -23,12 +23,13 @@ class PlanBuilder {
   Plan finish() &&;
 
  private:
-  ValueId add_value(ir::Type type, Buffer buffer, ir::Layout layout);
+  ValueId add_value(ir::Type type, Buffer buffer, ir::Layout layout, bool is_on_device = false);
   const Value& value(ValueId id) const;
   void check_operands(const Step& step) const;
+  void check_sides(const Step& step, const ir::Types& results) const;
   void open_stage(const Step& step, const ir::Types& results);
   ValueId add_view(const Step& step, ir::Type type);
-  ValueId add_result(const Destination& destination, ir::Type type);
+  ValueId add_result(const Destination& destination, ir::Type type, bool is_on_device);
 
   const Device& device_;
   Plan plan_;

@@ -159,6 +159,8 @@ class Encoder {
     target.set_tile_columns(source.tuning.tile_columns);
     target.set_tile_depth(source.tuning.tile_depth);
     target.set_turns(source.tuning.turns);
+    target.set_allows_tf32(source.tuning.allows_tf32);
+    target.set_on_device(source.is_on_device);
     for (const Plan& body : source.bodies) *target.add_bodies() = Encoder().encode(body, offset_of);
   }
 
@@ -288,10 +290,12 @@ class Decoder {
       destinations.push_back({buffer, std::ranges::to<std::vector>(destination.axis_order())});
     }
     return {ir::make_op(source.op(), attributes(source.attributes())),
-            std::ranges::to<std::vector>(source.inputs()), std::move(destinations),
+            std::ranges::to<std::vector>(source.inputs()),
+            std::move(destinations),
             std::ranges::to<std::vector>(source.nodes()),
             Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth(),
-                   source.turns()}};
+                   source.turns(), source.allows_tf32()},
+            source.on_device()};
   }
 
   std::vector<ir::Size> symbols_;

@@ -210,12 +210,20 @@ void Session::lay_out_arena(size_t stage) {
                    }
                  });
   }
-  int64_t total = 0;
-  for (size_t slot = begin.first_slot; slot < end.first_slot; ++slot)
-    total = std::min(total + plan_->slot_bytes(slot, symbols_), 2 * ir::kMaxTensorBytes);
-  std::byte* address = stages_[stage].arena.reserve(total);
-  for (size_t slot = begin.first_slot; slot < end.first_slot; ++slot)
-    slot_addresses_[slot] = std::exchange(address, address + plan_->slot_bytes(slot, symbols_));
+  const auto lay_out = [&](bool is_on_device, GrowingBuffer& arena, const auto& allocate) {
+    auto slots = std::views::iota(begin.first_slot, end.first_slot) | std::views::filter([&](size_t slot) {
+                   return plan_->slots[slot].is_on_device == is_on_device;
+                 });
+    if (slots.empty()) return;
+    int64_t total = 0;
+    for (const size_t slot : slots)
+      total = std::min(total + plan_->slot_bytes(slot, symbols_), 2 * ir::kMaxTensorBytes);
+    std::byte* address = arena.reserve(total, allocate);
+    for (const size_t slot : slots)
+      slot_addresses_[slot] = std::exchange(address, address + plan_->slot_bytes(slot, symbols_));
+  };
+  lay_out(false, stages_[stage].arena, allocate_bytes);
+  lay_out(true, stages_[stage].device_arena, [this](int64_t bytes) { return queue_->allocate(bytes); });
 }
 
 void Session::bind_operands(const std::vector<ValueId>& ids, std::span<ir::TensorView> views) const {

@@ -31,6 +31,9 @@ class Session {
   // A whole run, which asks for its outputs once it knows their shapes.
   void run(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate, Trace* trace = nullptr);
 
+  // Memory for an input that the plan updates in place.
+  std::shared_ptr<std::byte> allocate(int64_t bytes) { return queue_->allocate(bytes); }
+
  private:
   // A step that runs, and the tensors that it is bound to.
   struct Binding {
@@ -49,6 +52,7 @@ class Session {
     std::vector<std::unique_ptr<Kernel>> kernels;
     std::vector<Binding> bindings;  // One for each kernel.
     GrowingBuffer arena;
+    GrowingBuffer device_arena;
   };
 
   // Counts its steps on from `step_number`.

@@ -36,6 +36,9 @@ class Team {
   // For a run that this team will not make after all.
   void call_off(std::string_view cause);
 
+  std::shared_ptr<std::byte> allocate(size_t member, int64_t bytes) {
+    return members_[member].session->allocate(bytes);
+  }
   int first_rank() const { return members_.front().communicator->world().rank; }
   size_t size() const { return members_.size(); }
 

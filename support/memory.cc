@@ -31,13 +31,4 @@ std::shared_ptr<std::byte> reserve_pages(int64_t size) {
   return {static_cast<std::byte*>(memory), [whole](std::byte* pages) { munmap(pages, whole); }};
 }
 
-std::byte* GrowingBuffer::reserve(int64_t size) {
-  if (size > capacity_ || !memory_) {
-    memory_.reset();  // First, so that the old and the new block never coexist.
-    memory_ = allocate_bytes(size);
-    capacity_ = size;
-  }
-  return memory_.get();
-}
-
 }  // namespace tilefuse

@@ -33,7 +33,15 @@ struct SharedBytes {
 class GrowingBuffer {
  public:
   // Makes room for `size` bytes. Growing discards the contents.
-  std::byte* reserve(int64_t size);
+  std::byte* reserve(int64_t size) { return reserve(size, allocate_bytes); }
+  std::byte* reserve(int64_t size, const auto& allocate) {
+    if (size > capacity_ || !memory_) {
+      memory_.reset();  // First, so that the old and the new block never coexist.
+      memory_ = allocate(size);
+      capacity_ = size;
+    }
+    return memory_.get();
+  }
 
  private:
   std::shared_ptr<std::byte> memory_;

@@ -48,4 +48,5 @@ foreach(tests tilefuse_tests tilefuse_rank_tests)
   add_test(NAME ${tests} COMMAND ${tests})
 endforeach()
 
+add_subdirectory(cuda)
 add_subdirectory(fuzz)

@@ -19,6 +19,7 @@ MAY_INCLUDE = {
     "runtime/": ["ir/"],
     "generation/": ["ir/", "runtime/", "tilefuse/generator.h"],
     "backend/cpu/": ["ir/", "runtime/"],
+    "backend/cuda/": ["ir/", "runtime/"],
     "backend/mpi/": ["runtime/transport.h"],
     "backend/schedule/": ["ir/", "runtime/"],
     "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "generation/", "backend/"],
@@ -34,7 +35,18 @@ class LintError(Exception):
 
 
 def cpp_files() -> list[str]:
-    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", "*.h", "*.c", "*.cc"]
+    listing = [
+        "git",
+        "ls-files",
+        "-z",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+        "*.h",
+        "*.c",
+        "*.cc",
+        "*.cu",
+    ]
     names = subprocess.run(listing, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split("\0")
     return [name for name in names if (ROOT / name).is_file()]
 

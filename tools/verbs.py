@@ -17,7 +17,7 @@ from tools import environment, lint
 from tools.environment import BUILD, PYTHON, ROOT, TEST_FILES, announce, run
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
-PRODUCT = ("tilefuse", "tilefuse_ort", "tilefuse_python")
+PRODUCT = ("tilefuse", "tilefuse_devices", "tilefuse_ort", "tilefuse_python")
 
 
 class Demo(NamedTuple):
@@ -82,6 +82,13 @@ def package() -> None:
     print(wheel, archive, sep="\n")
 
 
+def gpu_kit() -> None:
+    if not shutil.which("nvcc"):
+        raise OSError("the kit needs CUDA's nvcc on PATH")
+    build("tilefuse", "tilefuse_cuda", "tilefuse_gpu_tests", "cublaslt_peer")
+    run(PYTHON, "-m", "tools.gpu_kit", BUILD / "gpu-kit")
+
+
 def test_build(preset: str) -> None:
     programs = BUILD / preset / "bin"
     build("all", preset=preset)
@@ -127,6 +134,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     verbs.add_parser("demo", help="compile, check and time the example models")
     verbs.add_parser("build", help="build build/release/bin/tilefuse")
     verbs.add_parser("package", help="make a wheel and an archive in build/dist")
+    verbs.add_parser("gpu-kit", help="make build/gpu-kit, which tests and measures tilefuse on a GPU")
     tests = verbs.add_parser("test", help="run the tests that need no download, or the `real` or `long` ones")
     tests.add_argument("suite", nargs="?", choices=["real", "long"])
     linter = verbs.add_parser("lint", help="run the formatters, the linters and the type checker")
@@ -148,6 +156,8 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
         demo()
     elif arguments.verb == "package":
         package()
+    elif arguments.verb == "gpu-kit":
+        gpu_kit()
     elif arguments.verb == "test":
         test(arguments.suite)
     elif arguments.verb == "lint":
@@ -161,7 +171,7 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
         build(*PRODUCT)
         os.execvpe(rest[0], rest, environment.variables())
     else:
-        build("tilefuse")
+        build("tilefuse", "tilefuse_devices")
         announce(f"Built {TILEFUSE.relative_to(ROOT)}")
 
 

@@ -19,6 +19,7 @@ tilefuse_status status_for(ErrorKind kind) {
     case ErrorKind::kIo: return TILEFUSE_IO;
     case ErrorKind::kOutOfMemory: return TILEFUSE_OUT_OF_MEMORY;
     case ErrorKind::kRankFailure: return TILEFUSE_RANK_FAILURE;
+    case ErrorKind::kDevice: return TILEFUSE_DEVICE;
     case ErrorKind::kInternal: break;
   }
   return TILEFUSE_INTERNAL;

@@ -39,7 +39,7 @@ runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtim
   const auto views = [&](std::span<const runtime::ValueId> ids) {
     std::vector<ir::TensorView> result;
     for (const runtime::ValueId id : ids) {
-      const auto& [type, buffer, layout] = plan.values[id];
+      const auto& [type, buffer, layout, is_on_device] = plan.values[id];
       result.push_back(
           {type.element, ir::evaluate(type.shape, *symbols), ir::evaluate(layout.strides, *symbols)});
       ir::byte_count(type.element, result.back().shape);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/schedule/offload.h"
 #include "backend/schedule/placement.h"
 #include "backend/schedule/slots.h"
 #include "ir/ops/collective.h"
@@ -61,16 +62,20 @@ ir::Origins nodes_of(const ir::Node& node, const ir::Graph& graph, const Placeme
 
 runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const runtime::Tuning& tuning,
                         WeightPool& pool, ir::Remarks& remarks) {
+  const Offload offload(graph, device);
   const Placement placement = place_values(graph);
-  const std::unordered_map<const ir::Value*, uint32_t> slots = assign_slots(placement);
+  const std::unordered_map<const ir::Value*, uint32_t> slots = assign_slots(placement, offload);
 
   runtime::PlanBuilder builder(device, graph.signature());
-  const WeightIds weights = pool.add_weights(graph, placement.order, builder);
+  const WeightIds weights = pool.add_weights(graph, placement.order, offload, builder);
   std::unordered_map<const ir::Value*, runtime::ValueId> ids;
   for (runtime::ValueId id = 0; id < graph.inputs().size(); ++id) ids[graph.inputs()[id]] = id;
 
   for (ir::Node* node : placement.order) {
-    runtime::Step step{.op = node->op(), .nodes = node->origins, .tuning = tuning_of(*node, tuning)};
+    runtime::Step step{.op = node->op(),
+                       .nodes = node->origins,
+                       .tuning = tuning_of(*node, tuning),
+                       .is_on_device = offload.runs_on_device(*node)};
     for (ir::Graph& body : node->bodies)
       step.bodies.push_back(make_plan(std::move(body), device, tuning, pool, remarks));
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {

@@ -1,6 +1,7 @@
 #include "backend/schedule/slots.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "ir/ops/control.h"
@@ -23,38 +24,47 @@ double typical_bytes(const ir::Type& type) {
 class SlotPool {
  public:
   // The smallest free slot that is large enough, or else the largest, which then grows.
-  uint32_t take(double bytes) {
-    if (free_.empty()) {
-      capacities_.push_back(bytes);
-      return static_cast<uint32_t>(capacities_.size() - 1);
+  uint32_t take(double bytes, bool is_on_device) {
+    std::multimap<double, uint32_t>& free = free_[is_on_device];
+    if (free.empty()) {
+      slots_.push_back({bytes, is_on_device});
+      return static_cast<uint32_t>(slots_.size() - 1);
     }
-    auto best = free_.lower_bound(bytes);
-    if (best == free_.end()) --best;
-    const uint32_t slot = free_.extract(best).mapped();
-    capacities_[slot] = std::max(capacities_[slot], bytes);
+    auto best = free.lower_bound(bytes);
+    if (best == free.end()) --best;
+    const uint32_t slot = free.extract(best).mapped();
+    slots_[slot].capacity = std::max(slots_[slot].capacity, bytes);
     return slot;
   }
 
   // Among equals the most recently freed goes first, since it is the likeliest to be in the cache.
   void release(uint32_t slot) {
     if (slot < first_of_stage_) return;
-    free_.emplace_hint(free_.lower_bound(capacities_[slot]), capacities_[slot], slot);
+    const auto [capacity, is_on_device] = slots_[slot];
+    std::multimap<double, uint32_t>& free = free_[is_on_device];
+    free.emplace_hint(free.lower_bound(capacity), capacity, slot);
   }
 
   void start_stage() {
-    free_.clear();
-    first_of_stage_ = capacities_.size();
+    free_ = {};
+    first_of_stage_ = slots_.size();
   }
 
  private:
+  struct Slot {
+    double capacity;
+    bool is_on_device;
+  };
+
   size_t first_of_stage_ = 0;
-  std::vector<double> capacities_;
-  std::multimap<double, uint32_t> free_;
+  std::vector<Slot> slots_;
+  std::array<std::multimap<double, uint32_t>, 2> free_;  // The host's, and the device's.
 };
 
 }  // namespace
 
-std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& placement) {
+std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& placement,
+                                                            const Offload& offload) {
   const auto buffers_of = [&](const ir::Node* node) {
     std::vector<const ir::Value*> owners;
     for (const ir::Values* values : {&node->inputs(), &node->outputs()}) {
@@ -73,7 +83,7 @@ std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& pla
     if (ir::is_control(node->op())) pool.start_stage();
     for (const ir::Value* result : node->outputs()) {
       if (placement.owner(result) == result && !placement.output_of.contains(result)) {
-        slots[result] = pool.take(typical_bytes(result->type()));
+        slots[result] = pool.take(typical_bytes(result->type()), offload.lies_on_device(result));
       }
     }
     for (const ir::Value* owner : buffers_of(node)) {

@@ -19,7 +19,7 @@ const runtime::Weight& WeightPool::intern(const ir::Tensor& tensor, std::string_
   return by_hash_.emplace(hash, weight)->second;
 }
 
-WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes,
+WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes, const Offload& offload,
                                   runtime::PlanBuilder& builder) {
   std::map<std::pair<const ir::Value*, std::string_view>, const runtime::Weight*> packed;
   std::unordered_map<const runtime::Weight*, runtime::ValueId> added;
@@ -29,7 +29,8 @@ WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> n
       ir::Value* input = node->input(operand);
       if (!input->constant()) continue;
       const std::string_view layout =
-          device_.preferred_layout(node->op(), ir::types_of(node->inputs()), operand);
+          device_.side(offload.runs_on_device(*node))
+              .preferred_layout(node->op(), ir::types_of(node->inputs()), operand);
       const runtime::Weight*& weight = packed[{input, layout}];
       if (!weight) weight = &intern(*input->constant(), layout);
       if (!added.contains(weight)) added[weight] = builder.add_weight(*weight);

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "backend/schedule/offload.h"
 #include "ir/graph.h"
 #include "runtime/plan_builder.h"
 
@@ -26,7 +27,8 @@ class WeightPool {
 
   // Packs every constant in the layout that its reader prefers, and adds it to the plan, once. It
   // leaves the graph only their types, so that a weight is not held both as it was and packed.
-  WeightIds add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes, runtime::PlanBuilder& builder);
+  WeightIds add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes, const Offload& offload,
+                        runtime::PlanBuilder& builder);
 
  private:
   const runtime::Weight& intern(const ir::Tensor& tensor, std::string_view layout);

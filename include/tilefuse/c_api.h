@@ -25,6 +25,7 @@ typedef enum tilefuse_status {
   TILEFUSE_OUT_OF_MEMORY = 6,
   TILEFUSE_INTERNAL = 7,
   TILEFUSE_RANK_FAILURE = 8,
+  TILEFUSE_DEVICE = 9,
 } tilefuse_status;
 
 /// The message of the calling thread's last failure. It is valid until that thread's next.

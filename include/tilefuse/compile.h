@@ -107,14 +107,18 @@ struct CompileOptions {
   std::function<void(std::string_view stage, double fraction)> on_progress;
   /// Called with each rank's optimized graph as text, for debugging. The text may change between releases.
   std::function<void(std::string_view graph)> on_graph;
+
+  /// "cpu" or "cuda". Compiling needs no GPU, and the tensors of a run are in the host's memory for either.
+  std::string target = "cpu";
+  /// Lets a GPU round the float32 operands of dense matmuls to TensorFloat-32's 11 significant bits.
+  bool tf32 = false;
 };
 
 /// Sets an option from text, as a configuration gives it. Booleans are "0", "1", "false" or "true".
 ///
-///     fuse, paged_kv, block_size, split_k, tensor_parallel, comm_turns, data_folder    as above
-///     quantize                      a weight format
-///     activations, kv_type          "float" or "int8"; "float32" or "float16"
-///     dim, keep_input, exclude      each adds one: "NAME=N", a name, a pattern
+///     fuse, paged_kv, block_size, split_k, tensor_parallel, comm_turns, data_folder, target, tf32    as
+///     above quantize                      a weight format activations, kv_type          "float" or "int8";
+///     "float32" or "float16" dim, keep_input, exclude      each adds one: "NAME=N", a name, a pattern
 void set_option(CompileOptions& options, std::string_view name, std::string_view value);
 
 /// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext.

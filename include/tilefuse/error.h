@@ -15,6 +15,7 @@ enum class ErrorKind {
   kOutOfMemory,      ///< A tensor is too large to hold.
   kInternal,         ///< A fault in tilefuse itself.
   kRankFailure,      ///< Another rank has failed or stalled, or the ranks disagree.
+  kDevice,           ///< A GPU, its driver or one of its libraries is missing or has failed.
 };
 
 /// The one exception that tilefuse throws. Its message names the file, node or input at fault.

@@ -43,6 +43,7 @@ struct StepReport {
   bool is_collective = false;    ///< Whether all ranks take part in it.
   std::optional<size_t> parent;  ///< The If or Loop in whose body it is. A body's steps follow that step.
   size_t body = 0;               ///< Which of the parent's bodies: 1 is an If's else.
+  std::string device;            ///< What runs it: the plan's target, or "cpu" if that does not take it.
 };
 
 /// What is optional here, and the tiles, are known only when every symbol has a size, and never after

@@ -18,7 +18,7 @@ int plan_format_version();
 /// The instruction set that the CPU's kernels use here: "avx512", "avx2", "sse2", "neon" or "generic".
 std::string_view instruction_set();
 
-/// The optional modules that can be loaded here. The only one is "mpi"; later releases may add more.
+/// The optional modules that can be loaded here: "mpi" and "cuda". Later releases may add more.
 std::vector<std::string> modules();
 
 }  // namespace tilefuse

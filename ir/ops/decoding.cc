@@ -59,11 +59,8 @@ class Advancer {
 
   Integer slot_of(int64_t sequence, Integer position) const {
     const int64_t width = extent(kTables, 1);
-    if (position < 0 || position / op_.block_size >= width) {
-      fail(ErrorKind::kInvalidArgument,
-           "sequence {} is at position {}, outside block_tables, whose rows hold {} blocks of {}", sequence,
-           position, width, op_.block_size);
-    }
+    if (position < 0 || position / op_.block_size >= width)
+      AdvanceStep::refuse_position(sequence, position, width, op_.block_size);
     const auto column = static_cast<int64_t>(position / op_.block_size);
     const Integer block = op_.strided ? get(kTables, {0, column}) + Integer{sequence} * width
                                       : get(kTables, {sequence, column});
@@ -75,9 +72,8 @@ class Advancer {
     for (size_t i = 0; i < values.size(); ++i) {
       const TensorView& output = tensors_.outputs[i];
       output.set({row}, Scalar::integer(values[i]));
-      if (output.get({row}).as_integer() == values[i]) continue;
-      fail(ErrorKind::kInvalidArgument, "row {} of {} would be {}, which does not fit {}", row,
-           kInputNames[kAdvanced[i]], values[i], output.type);
+      if (output.get({row}).as_integer() != values[i])
+        AdvanceStep::refuse_value(row, i, values[i], output.type);
     }
   }
 
@@ -165,6 +161,17 @@ Types AdvanceStep::infer(Inference& inference) const {
 void AdvanceStep::evaluate(const Evaluation& evaluation) const {
   const Advancer advancer(*this, evaluation);
   evaluation.inputs.size() > kDrafts ? advancer.advance_with_drafts() : advancer.advance_plainly();
+}
+
+void AdvanceStep::refuse_position(int64_t sequence, Integer position, int64_t blocks, int64_t block_size) {
+  fail(ErrorKind::kInvalidArgument,
+       "sequence {} is at position {}, outside block_tables, whose rows hold {} blocks of {}", sequence,
+       position, blocks, block_size);
+}
+
+void AdvanceStep::refuse_value(int64_t row, size_t output, Integer value, ElementType type) {
+  fail(ErrorKind::kInvalidArgument, "row {} of {} would be {}, which does not fit {}", row,
+       kInputNames[kAdvanced[output]], value, type);
 }
 
 }  // namespace tilefuse::ir

@@ -33,6 +33,10 @@ struct AdvanceStep {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+
+  [[noreturn]] static void refuse_position(int64_t sequence, Integer position, int64_t blocks,
+                                           int64_t block_size);
+  [[noreturn]] static void refuse_value(int64_t row, size_t output, Integer value, ElementType type);
 };
 
 }  // namespace tilefuse::ir

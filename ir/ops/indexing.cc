@@ -38,11 +38,13 @@ Extents place_in(const TensorView& data, const TensorView& indices, const Extent
 
 }  // namespace
 
+void refuse_index(Integer index, int64_t size) {
+  fail(ErrorKind::kInvalidArgument, "index {} is out of range for an axis of size {}", index, size);
+}
+
 int64_t resolve_index(Scalar index, int64_t size) {
   const Integer position = index.as_integer();
-  if (position < -size || position >= size) {
-    fail(ErrorKind::kInvalidArgument, "index {} is out of range for an axis of size {}", position, size);
-  }
+  if (position < -size || position >= size) refuse_index(position, size);
   return static_cast<int64_t>(position < 0 ? position + size : position);
 }
 

@@ -60,5 +60,6 @@ struct ScatterNd {
 
 // The position that `index` names in an axis of `size`. Throws kInvalidArgument if there is none.
 int64_t resolve_index(Scalar index, int64_t size);
+[[noreturn]] void refuse_index(Integer index, int64_t size);
 
 }  // namespace tilefuse::ir

@@ -94,11 +94,13 @@ PageTable::PageTable(const PagedAttention& op, std::span<const TensorView> input
 
 int64_t PageTable::read(PagedAttention::Input input, int64_t offset, int64_t least, int64_t most) const {
   const int64_t value = reinterpret_cast<const int64_t*>(inputs_[input].data)[offset];
-  if (value < least || value > most) {
-    fail(ErrorKind::kInvalidArgument, "{} holds {}, which is out of the range from {} to {}",
-         kInputNames[input], value, least, most);
-  }
+  if (value < least || value > most) refuse(input, value, least, most);
   return value;
+}
+
+void PageTable::refuse(PagedAttention::Input input, int64_t value, int64_t least, int64_t most) {
+  fail(ErrorKind::kInvalidArgument, "{} holds {}, which is out of the range from {} to {}",
+       kInputNames[input], value, least, most);
 }
 
 std::optional<PageTable::Slot> PageTable::own_slot(int64_t token) const {

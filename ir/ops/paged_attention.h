@@ -72,6 +72,8 @@ class PageTable {
   // The position must be below longest().
   Slot slot_of(int64_t sequence, int64_t position) const;
 
+  [[noreturn]] static void refuse(PagedAttention::Input input, int64_t value, int64_t least, int64_t most);
+
  private:
   int64_t read(PagedAttention::Input input, int64_t offset, int64_t least, int64_t most) const;
 

@@ -17,6 +17,7 @@
 #include "ir/ops/rotary.h"
 #include "ir/ops/selection.h"
 #include "ir/ops/spatial.h"
+#include "ir/ops/transfer.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -49,10 +50,11 @@ constexpr std::array kEntriesOf{Entry{Ops::kName, build<Ops>}...};
 
 constexpr auto kEntries =
     kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Conv, Copy,
-               CumulativeProduct, CumulativeSum, Custom, Dequantize, Elementwise, Gather, GatherElements,
-               GatherNd, If, Iota, Lookup, Loop, Map, MatMul, MatMulAllReduce, Measure, Normalize, Pad,
-               PagedAttention, Pool, Random, Reduce, Reinterpret, Reshape, Resize, RoiAlign, Rotary, RowOrder,
-               ScatterNd, Sizes, Slice, Softmax, SuppressBoxes, TopPositions, Transpose, TruePositions>;
+               CumulativeProduct, CumulativeSum, Custom, Dequantize, Download, Elementwise, Gather,
+               GatherElements, GatherNd, If, Iota, Lookup, Loop, Map, MatMul, MatMulAllReduce, Measure,
+               Normalize, Pad, PagedAttention, Pool, Random, Reduce, Reinterpret, Reshape, Resize, RoiAlign,
+               Rotary, RowOrder, ScatterNd, Sizes, Slice, Softmax, SuppressBoxes, TopPositions, Transpose,
+               TruePositions, Upload>;
 
 }  // namespace
 

@@ -19,6 +19,7 @@ const char* name_of(ErrorKind kind) {
     case ErrorKind::kIo: return "io";
     case ErrorKind::kOutOfMemory: return "out_of_memory";
     case ErrorKind::kRankFailure: return "rank_failure";
+    case ErrorKind::kDevice: return "device";
     case ErrorKind::kInternal: break;
   }
   return "internal";

@@ -62,6 +62,8 @@ CompileOptions read_compile_options(const nb::kwargs& given) {
   read_option(given, "split_k", kInt64, options.split_k);
   read_option(given, "tensor_parallel", kInt32, options.tensor_parallel);
   read_option(given, "comm_turns", kInt64, options.comm_turns);
+  read_option(given, "target", "'cpu' or 'cuda'", options.target);
+  read_option(given, "tf32", "True or False", options.tf32);
   return options;
 }
 

@@ -47,6 +47,8 @@ def compile(
     split_k: int | None = None,
     tensor_parallel: int = 1,
     comm_turns: int | None = None,
+    target: Literal["cpu", "cuda"] = "cpu",
+    tf32: bool = False,
 ) -> Plan:
     """Compiles an ONNX model. External data lies beside its file, or in `data_folder`.
 
@@ -71,5 +73,7 @@ def compile(
         split_k=split_k,
         tensor_parallel=tensor_parallel,
         comm_turns=comm_turns,
+        target=target,
+        tf32=tf32,
     )
     return Plan(compiled)

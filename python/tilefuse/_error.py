@@ -5,7 +5,7 @@ class Error(Exception):
     """A failure, whose message names the file, node, input or option at fault.
 
     `kind` is "invalid_model", "unsupported", "invalid_plan", "invalid_argument", "io", "out_of_memory",
-    "rank_failure" or "internal". Later releases may add kinds.
+    "rank_failure", "device" or "internal". Later releases may add kinds.
     """
 
     def __init__(self, kind: str, message: str) -> None:

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/cuda/driver/blas.h"
+#include "backend/cuda/faults.h"
+#include "backend/cuda/peers.h"
+
+namespace tilefuse::cuda {
+
+// What the steps of one queue share.
+struct Context {
+  Context(const Gpu& own, const runtime::QueueOptions& options) : gpu(own), peers(gpu, options) {}
+
+  const Blas& blas() { return loaded_blas ? *loaded_blas : loaded_blas.emplace(gpu); }
+
+  const Gpu gpu;
+  const Stream compute{gpu};
+  const Stream communication{gpu, /*is_urgent=*/true};
+  Faults faults{gpu, compute};
+  Peers peers;
+  std::optional<Blas> loaded_blas;
+
+  // For what a step needs only while it runs.
+  int64_t workspace_bytes = 0;
+  Memory workspace = gpu.allocate(workspace_bytes);
+};
+
+}  // namespace tilefuse::cuda

@@ -1,0 +1,182 @@
+#include "backend/cuda/driver/gpu.h"
+
+#include <cuda_runtime_api.h>
+
+#include "support/error.h"
+
+namespace tilefuse::cuda {
+namespace {
+
+constexpr int kLeastCapability = 80;
+
+void check(cudaError_t status, std::string_view action) {
+  if (status == cudaSuccess) return;
+  fail(status == cudaErrorMemoryAllocation ? ErrorKind::kOutOfMemory : ErrorKind::kDevice,
+       "CUDA cannot {}: {} ({})", action, cudaGetErrorString(status), cudaGetErrorName(status));
+}
+
+// A release fails only once the context has, which has been reported, or as the process exits.
+template <class T>
+std::shared_ptr<void> owned(T* handle, cudaError_t (*release)(T*)) {
+  return {handle, release};
+}
+
+int count_gpus() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "ask for its driver");
+  if (driver == 0) fail(ErrorKind::kDevice, "the plan is for CUDA, but no NVIDIA driver is installed");
+  if (driver / 1000 < CUDART_VERSION / 1000) {
+    fail(ErrorKind::kDevice, "the plan needs a driver for CUDA {}, but the one installed is for {}.{}",
+         CUDART_VERSION / 1000, driver / 1000, driver % 1000 / 10);
+  }
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "find a GPU for the plan");
+  if (count == 0) check(cudaErrorNoDevice, "find a GPU for the plan");
+  return count;
+}
+
+cudaStream_t native(const Stream& stream) { return static_cast<cudaStream_t>(stream.handle()); }
+cudaEvent_t native(const std::shared_ptr<void>& event) { return static_cast<cudaEvent_t>(event.get()); }
+
+}  // namespace
+
+Gpu::Scope::Scope(const Gpu& gpu) {
+  check(cudaGetDevice(&previous_), "tell its GPU");
+  check(cudaSetDevice(gpu.ordinal), "use the GPU");
+  if (previous_ == gpu.ordinal) previous_ = -1;
+}
+
+Gpu::Scope::~Scope() {
+  if (previous_ >= 0) cudaSetDevice(previous_);
+}
+
+Gpu Gpu::for_rank(int rank) {
+  const int ordinal = rank % count_gpus();
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU");
+  const int capability = 10 * properties.major + properties.minor;
+  if (capability < kLeastCapability) {
+    fail(ErrorKind::kDevice, "GPU {}, the {}, has compute capability {}.{}, but tilefuse needs 8.0", ordinal,
+         properties.name, properties.major, properties.minor);
+  }
+  return {ordinal,
+          properties.name,
+          {properties.uuid.bytes, sizeof properties.uuid.bytes},
+          capability,
+          properties.multiProcessorCount,
+          static_cast<int>(properties.sharedMemPerBlockOptin)};
+}
+
+Memory Gpu::allocate(int64_t bytes) const {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation) {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "tell its free memory");
+    fail(ErrorKind::kOutOfMemory, "cannot allocate {} bytes on GPU {}, the {}, which has {} free of {}",
+         bytes, ordinal, name, free, total);
+  }
+  check(status, "allocate memory");
+  return std::static_pointer_cast<std::byte>(owned(memory, cudaFree));
+}
+
+Memory Gpu::allocate_pinned(int64_t bytes) const {
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, std::max<int64_t>(bytes, 1), cudaHostAllocMapped),
+        fmt::format("pin {} bytes of the host's memory", bytes));
+  return std::static_pointer_cast<std::byte>(owned(memory, cudaFreeHost));
+}
+
+bool Gpu::holds(const std::byte* address) const {
+  cudaPointerAttributes attributes{};
+  check(cudaPointerGetAttributes(&attributes, address), "tell where a tensor lies");
+  return attributes.type == cudaMemoryTypeDevice && attributes.device == ordinal;
+}
+
+Event::Event(bool is_timed) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, is_timed ? cudaEventDefault : cudaEventDisableTiming),
+        "make an event");
+  handle_ = owned(event, cudaEventDestroy);
+}
+
+double Event::seconds_since(const Event& earlier) const {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, native(earlier.handle_), native(handle_)), "time a step");
+  return milliseconds / 1e3;
+}
+
+Stream::Stream(const Gpu& gpu, bool is_urgent) : gpu_(gpu) {
+  int least = 0;
+  int greatest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "tell its priorities");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, is_urgent ? greatest : least),
+        "make a stream");
+  handle_ = owned(stream, cudaStreamDestroy);
+}
+
+void Stream::launch(const Entry& entry, const Grid& grid, const void* arguments) const {
+  constexpr int kUnaskedSharedBytes = 48 << 10;
+  if (grid.blocks > INT32_MAX)
+    fail(ErrorKind::kUnsupported, "a step needs {} blocks, more than a GPU takes", grid.blocks);
+  if (grid.shared_bytes > kUnaskedSharedBytes) {
+    check(
+        cudaFuncSetAttribute(entry.function, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu_.shared_bytes),
+        "give a kernel its shared memory");
+  }
+  // See await_earlier_kernels.
+  cudaLaunchAttribute early_start{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(grid.blocks), dim3(grid.threads), static_cast<size_t>(grid.shared_bytes),
+      native(*this),     &early_start,       gpu_.capability >= 90 ? 1U : 0U};
+  void* only_parameter = const_cast<void*>(arguments);
+  check(cudaLaunchKernelExC(&config, entry.function, &only_parameter), "launch a kernel");
+}
+
+void Stream::copy(std::byte* to, const std::byte* from, int64_t bytes) const {
+  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(*this)), "copy a tensor");
+}
+
+void Stream::record(const Event& event) const {
+  check(cudaEventRecord(native(event.handle_), native(*this)), "record an event");
+}
+
+void Stream::wait_for(const Event& event) const {
+  check(cudaStreamWaitEvent(native(*this), native(event.handle_), cudaEventWaitDefault), "wait for an event");
+}
+
+Graph Stream::capture(const std::function<void()>& enqueue) const {
+  // In the other modes, this would forbid allocations on other threads or in a library.
+  check(cudaStreamBeginCapture(native(*this), cudaStreamCaptureModeRelaxed), "begin a capture");
+  std::exception_ptr failure;
+  try {
+    enqueue();
+  } catch (...) {
+    failure = std::current_exception();  // The capture must end all the same.
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t status = cudaStreamEndCapture(native(*this), &graph);
+  const std::shared_ptr<void> description = graph ? owned(graph, cudaGraphDestroy) : nullptr;
+  if (failure) std::rethrow_exception(failure);
+  check(status, "capture a run");
+  cudaGraphExec_t executable = nullptr;
+  check(cudaGraphInstantiate(&executable, graph, cudaGraphInstantiateFlagUseNodePriority), "make a graph");
+  return owned(executable, cudaGraphExecDestroy);
+}
+
+void Stream::replay(const Graph& graph) const {
+  check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph.get()), native(*this)), "launch a graph");
+}
+
+bool Stream::is_idle() const {
+  const cudaError_t status = cudaStreamQuery(native(*this));
+  if (status != cudaErrorNotReady) check(status, "finish a run");
+  return status == cudaSuccess;
+}
+
+void Stream::finish() const { check(cudaStreamSynchronize(native(*this)), "finish a run"); }
+
+}  // namespace tilefuse::cuda

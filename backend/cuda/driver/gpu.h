@@ -1,0 +1,90 @@
+// The little that tilefuse needs of CUDA's runtime. Every call throws kDevice or kOutOfMemory if it fails.
+// The tests link an emulator in the place of this folder's sources.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "backend/cuda/kernels/entry.h"
+
+namespace tilefuse::cuda {
+
+using Memory = std::shared_ptr<std::byte>;
+
+struct Gpu {
+  // Makes a GPU the calling thread's for a while, which all the calls below need.
+  class Scope {
+   public:
+    explicit Scope(const Gpu& gpu);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    int previous_ = 0;
+  };
+
+  // Ranks take the visible GPUs in turn.
+  static Gpu for_rank(int rank);
+
+  // On a boundary of 256 bytes.
+  Memory allocate(int64_t bytes) const;
+  // Memory of the host, which kernels and copy engines can reach at the same address.
+  Memory allocate_pinned(int64_t bytes) const;
+  bool holds(const std::byte* address) const;
+
+  int ordinal;
+  std::string name;
+  std::string uuid;
+  int capability;  // 90 for 9.0.
+  int multiprocessors;
+  int shared_bytes;  // The most for one block.
+};
+
+struct Grid {
+  int64_t blocks;
+  int threads = kMostThreads;
+  int shared_bytes = 0;
+};
+
+class Event {
+ public:
+  explicit Event(bool is_timed = false);
+
+  // Both must be timed, and done.
+  double seconds_since(const Event& earlier) const;
+
+ private:
+  friend class Stream;
+  std::shared_ptr<void> handle_;
+};
+
+// What a stream was given, to be given again at the cost of one call.
+using Graph = std::shared_ptr<void>;
+
+class Stream {
+ public:
+  // The blocks of an urgent stream go ahead of any others that are waiting.
+  explicit Stream(const Gpu& gpu, bool is_urgent = false);
+
+  void launch(const Entry& entry, const Grid& grid, const void* arguments) const;
+  void copy(std::byte* to, const std::byte* from, int64_t bytes) const;
+  void record(const Event& event) const;
+  void wait_for(const Event& event) const;
+
+  // Records what `enqueue` gives to this stream and to those that wait for it, and runs none of it.
+  Graph capture(const std::function<void()>& enqueue) const;
+  void replay(const Graph& graph) const;
+
+  bool is_idle() const;
+  void finish() const;
+  void* handle() const { return handle_.get(); }
+
+ private:
+  const Gpu& gpu_;
+  std::shared_ptr<void> handle_;
+};
+
+}  // namespace tilefuse::cuda

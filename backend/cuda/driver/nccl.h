@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "backend/cuda/driver/gpu.h"
+#include "runtime/communicator.h"
+
+namespace tilefuse::cuda {
+
+// One rank's end of NCCL, which only moves bytes. No graph that uses it may outlive it.
+class Nccl {
+ public:
+  // What rank 0 makes, and all the ranks connect with.
+  static std::string make_id();
+
+  // Returns once all the ranks have come.
+  Nccl(const std::string& id, const runtime::World& world);
+  Nccl(const Nccl&) = delete;
+  Nccl& operator=(const Nccl&) = delete;
+  ~Nccl();
+
+  // There is a transfer for each rank, in the GPU's memory, and this rank's own is ignored.
+  void exchange(std::span<const runtime::Transfer> transfers, const Stream& stream) const;
+  // Throws if a transfer has failed meanwhile.
+  void check() const;
+  // Stops whatever is under way. It is the last call.
+  void abort();
+
+ private:
+  int rank_;
+  void* handle_ = nullptr;
+};
+
+}  // namespace tilefuse::cuda

@@ -1,0 +1,7 @@
+#include "backend/cuda/kernels/product_entries.h"
+
+namespace tilefuse::cuda {
+
+template Entry product_entry<Float16>(const Packed& b, bool is_exact, int row_units);
+
+}  // namespace tilefuse::cuda

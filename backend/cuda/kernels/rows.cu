@@ -1,0 +1,18 @@
+#include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/instantiate.h"
+#include "backend/cuda/kernels/rows.h"
+
+namespace tilefuse::cuda {
+
+template Entry entry_of<Attend<1, 1>>();
+template Entry entry_of<Attend<1, 2>>();
+template Entry entry_of<Attend<4, 1>>();
+template Entry entry_of<Attend<4, 2>>();
+template Entry entry_of<MergeSplits>();
+template Entry entry_of<NormalizeRows>();
+template Entry entry_of<ReduceAxes>();
+template Entry entry_of<SoftmaxRows>();
+template Entry entry_of<StoreInPages>();
+template Entry entry_of<TopOfRows>();
+
+}  // namespace tilefuse::cuda

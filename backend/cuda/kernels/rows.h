@@ -1,0 +1,135 @@
+// Kernels that combine the elements along an axis, a block for each row. They read a row once for each pass,
+// which the cache makes cheap, and so take any length.
+#pragma once
+
+#include "backend/cuda/kernels/formula.h"
+
+namespace tilefuse::cuda {
+
+HOST_DEVICE float sum_over_block(const Thread& thread, float value) {
+  return reduce_block(thread, value, [](float a, float b) { return a + b; });
+}
+
+// A tensor's rows, and the formula that takes what is made of them.
+struct RowKernel {
+  Access input;
+  Formula epilogue;
+
+ protected:
+  template <class Visit>
+  HOST_DEVICE void for_each_strip(const Thread& thread, const Visit& visit) const {
+    const int64_t start = input.offset(epilogue.axes, thread.block);
+    for (int64_t column = int64_t{kLanes} * thread.index; column < epilogue.columns;
+         column += int64_t{kLanes} * thread.count) {
+      const Strip strip = Strip::starting(thread.block, column, epilogue.columns);
+      visit(input.load<kLanes>(start + column * input.step, strip.count), strip);
+    }
+  }
+
+  template <class Visit>
+  HOST_DEVICE void for_each_value(const Thread& thread, const Visit& visit) const {
+    for_each_strip(thread, [&](const Lanes<kLanes>& lanes, const Strip& strip) {
+      UNROLL for (int i = 0; i < kLanes; ++i) {
+        if (i < strip.count) visit(lanes[i], strip.column + i);
+      }
+    });
+  }
+
+  template <class Term>
+  HOST_DEVICE float sum_of(const Thread& thread, const Term& term) const {
+    float sum = 0;
+    for_each_value(thread, [&](float x, int64_t) { sum += term(x); });
+    return sum_over_block(thread, sum);
+  }
+
+  template <class Transform>
+  HOST_DEVICE void finish(const Thread& thread, const Transform& transform) const {
+    for_each_strip(thread, [&](Lanes<kLanes> lanes, const Strip& strip) {
+      UNROLL for (float& x : lanes.values) x = transform(x);
+      epilogue.finish(lanes, strip);
+    });
+  }
+};
+
+struct NormalizeRows : RowKernel {
+  static constexpr int kResidentBlocks = 4;
+  float epsilon;
+  bool is_centered;
+
+  HOST_DEVICE void operator()(const Thread& thread) const {
+    const auto length = static_cast<float>(epilogue.columns);
+    const float mean = is_centered ? sum_of(thread, [](float x) { return x; }) / length : 0;
+    const float variance = sum_of(thread, [&](float x) { return (x - mean) * (x - mean); }) / length;
+    const float factor = 1 / std::sqrt(variance + epsilon);
+    finish(thread, [&](float x) { return (x - mean) * factor; });
+  }
+};
+
+struct SoftmaxRows : RowKernel {
+  static constexpr int kResidentBlocks = 4;
+
+  HOST_DEVICE void operator()(const Thread& thread) const {
+    float largest = -kInfinity;
+    for_each_value(thread, [&](float x, int64_t) { largest = larger(largest, x); });
+    largest = reduce_block(thread, largest, [](float a, float b) { return larger(a, b); });
+    const float factor = 1 / sum_of(thread, [&](float x) { return std::exp(x - largest); });
+    finish(thread, [&](float x) { return std::exp(x - largest) * factor; });
+  }
+};
+
+// The positions of a row's most extreme values, one pass for each.
+struct TopOfRows : RowKernel {
+  int64_t wanted;
+  bool is_largest;
+
+  HOST_DEVICE void operator()(const Thread& thread) const {
+    uint64_t last = UINT64_MAX;
+    for (int64_t place = 0; place < wanted; ++place) {
+      uint64_t best = 0;
+      for_each_value(thread, [&](float x, int64_t column) {
+        if (const uint64_t key = key_of(x, column); key < last) best = larger(best, key);
+      });
+      last = reduce_block(thread, best, [](uint64_t a, uint64_t b) { return larger(a, b); });
+      const Access& output = epilogue.output;
+      if (thread.index == 0)
+        output.set_code(output.offset(epilogue.axes, thread.block, place), ~last & UINT32_MAX);
+    }
+  }
+
+ private:
+  // Keys descend as the op's order does: NaN is above all numbers, and of equals the first comes first.
+  HOST_DEVICE uint64_t key_of(float x, int64_t column) const {
+    const uint32_t bits = x != x ? 0x7FC00000 : x == 0 ? 0 : to_bits(x);
+    const uint32_t rising = bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+    return uint64_t{is_largest ? rising : ~rising} << 32 | (~column & UINT32_MAX);
+  }
+};
+
+// A block for each element of the result.
+struct ReduceAxes {
+  RowAxes kept;
+  Access input;
+  Access output;
+  RowAxes reduced;
+  Access members;  // The input again, along those axes.
+  int64_t member_count;
+  Function function;
+  float identity;
+  float divisor;
+
+  HOST_DEVICE void operator()(const Thread& thread) const {
+    const auto combine = [&](float x, float y) {
+      if (function == Function::kAdd) return x + y;
+      if (function == Function::kMul) return x * y;
+      return y != y || (function == Function::kMin ? y < x : y > x) ? y : x;
+    };
+    const int64_t start = input.offset(kept, thread.block);
+    float total = identity;
+    for (int64_t member = thread.index; member < member_count; member += thread.count)
+      total = combine(total, input.get(start + members.offset(reduced, member)));
+    total = reduce_block(thread, total, combine);
+    if (thread.index == 0) output.set(output.offset(kept, thread.block), total / divisor);
+  }
+};
+
+}  // namespace tilefuse::cuda

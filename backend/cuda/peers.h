@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "backend/cuda/driver/nccl.h"
+#include "runtime/device.h"
+
+namespace tilefuse::cuda {
+
+// How one queue reaches the other ranks. Their host communicator agrees on each run, passes NCCL's id and
+// tells of failures. The bytes go over NCCL, unless some ranks share a GPU, which it refuses: then they go by
+// the host.
+class Peers {
+ public:
+  Peers(const Gpu& gpu, const runtime::QueueOptions& options);
+
+  const runtime::World& world() const { return communicator_->world(); }
+
+  // Returns once every rank is about to run the same collectives. Gives whether they must first connect.
+  bool meet(std::string_view collectives, std::string_view place);
+  // No graph may still use the last connection, here or in `disconnect`.
+  void connect();
+  // Stops all transfers, after a failure.
+  void disconnect();
+
+  bool can_be_captured() const { return nccl_.has_value(); }
+  // There is a transfer for each rank, in the GPU's memory, and this rank's own is ignored.
+  void exchange(std::span<const runtime::Transfer> transfers, const Stream& stream);
+  // Waits for the stream, but neither past the timeout nor for a rank that has failed.
+  void finish(const Stream& stream);
+
+ private:
+  void exchange_by_host(std::span<const runtime::Transfer> transfers, const Stream& stream);
+
+  const Gpu& gpu_;
+  std::shared_ptr<runtime::Communicator> communicator_;
+  uint64_t plan_checksum_;
+  std::string place_;
+  std::vector<std::byte> are_connected_;  // For each rank.
+  std::vector<runtime::Transfer> transfers_;
+  std::optional<Nccl> nccl_;
+  GrowingBuffer staging_;
+};
+
+}  // namespace tilefuse::cuda

@@ -1,0 +1,176 @@
+// A product takes the first of these that suits it:
+//
+//   the Product kernel   one matrix of quantized weights, or of dense constants where that is the faster
+//   cuBLASLt             floats, with any operand that has no codec decoded first
+//   a plain loop         the rest
+//
+// Whatever of the epilogue they cannot apply is a kernel of its own.
+#include "backend/cuda/steps/matmul.h"
+
+#include <algorithm>
+
+#include "backend/cuda/kernels/elementwise.h"
+#include "backend/cuda/steps/gemm.h"
+#include "backend/cuda/steps/lowering.h"
+#include "backend/cuda/steps/packing.h"
+#include "backend/cuda/steps/steps.h"
+#include "backend/cuda/steps/tiling.h"
+#include "backend/cuda/steps/views.h"
+
+namespace tilefuse::cuda {
+namespace {
+
+class MatMulEncoder {
+ public:
+  MatMulEncoder(Encoder& encoder, const ir::MatMul& op, size_t input_count, const ir::TensorView& output)
+      : encoder_(encoder),
+        op_(op),
+        output_(output),
+        positions_(ir::all_axes(input_count)),
+        a_(Weights(encoder, op.a, op.left<int64_t>(positions_)).parts()),
+        b_(encoder, op.b, op.right<int64_t>(positions_)),
+        sides_(encoder.inputs(op.operand_count(), input_count)),
+        type_(op.product_type(a_.codes.type)),
+        shape_(product_shape(a_.codes, encoder.tensors().inputs[1])) {
+    // Sides may stretch the product, and then no thread of it has one element to finish.
+    if (shape_.product() == output.count() && shape_.back() == output.shape.back())
+      code_ = lower(op.epilogue, kOwnResult);
+  }
+
+  RowEncoder prepare() {
+    const ElementType activations = op_.rotated ? ElementType::kFloat32 : type_;
+    const bool is_dense = !op_.b.has_scale;
+    const bool has_small_a = type_ != ElementType::kInt32 || (op_.a.has_scale && bits_of(a_.codes.type) <= 8);
+    const std::optional<Packed> packed =
+        has_small_a && (!is_dense || b_.is_constant()) ? b_.pack(activations) : std::nullopt;
+    if (packed && !(is_dense && prefers_library())) return on_tensor_cores(*packed, activations);
+
+    const ir::TensorView a = op_.rotated ? rotated() : values_of(op_.a, a_);
+    const ir::TensorView b = packed ? dense_view(*packed) : values_of(op_.b, b_.parts());
+    return ir::is_float32_or_half(type_) && b_.depth() > 0 ? on_library(a, b) : plainly(a, b);
+  }
+
+ private:
+  static ir::Extents product_shape(const ir::TensorView& a, const ir::TensorView& b) {
+    ir::Extents shape = ir::broadcast_extents(a.shape.first(a.rank() - 2), b.shape.first(b.rank() - 2));
+    shape.push_back(a.shape[a.rank() - 2]);
+    shape.push_back(b.shape.back());
+    return shape;
+  }
+
+  // With few rows, the time goes into reading the weights, and a fused epilogue saves a launch. With many,
+  // the library's half-precision kernels are the faster, and so are its float32 ones unless tensor cores are
+  // at least six times as fast as the other units, as on the GPUs for data centres.
+  bool prefers_library() const {
+    const runtime::Tuning& tuning = encoder_.step().tuning;
+    const int64_t rows = row_count(a_.codes);
+    if (tuning.tile_rows > 0 || rows <= 16) return false;
+    return type_ != ElementType::kFloat32 || tuning.allows_tf32 ||
+           encoder_.context().gpu.capability % 10 != 0 || encoder_.context().gpu.capability > 100;
+  }
+
+  RowEncoder on_tensor_cores(const Packed& b, ElementType activations) {
+    const ir::TensorView result = code_ ? output_ : encoder_.scratch(type_, shape_);
+    const ProductProblem whole{
+        .a = split_into_planes(encoder_, op_.a, a_, op_.rotated, activations, b),
+        .b = b,
+        .b_is_constant = b_.is_constant(),
+        .depth = b_.depth(),
+        .epilogue = code_ ? epilogue_of(*code_, output_, sides_) : epilogue_of({}, result, {})};
+    const auto multiply = [&encoder = encoder_, whole,
+                           is_exact = activations == ElementType::kInt32](Rows rows) {
+      ProductProblem part = whole;
+      part.first_row = rows.first;
+      part.rows = rows.count;
+      const ProductLaunch launch = choose_tiling(part, encoder.context().gpu, encoder.step().tuning);
+      part.tiling = launch.tiling;
+      const auto entry_for = part.b.is_bfloat ? product_entry<Bfloat16> : product_entry<Float16>;
+      encoder.launch(entry_for(part.b, is_exact, launch.row_units), part, launch.grid);
+    };
+    return code_ ? multiply : then_epilogue(multiply, result);
+  }
+
+  RowEncoder on_library(const ir::TensorView& a, const ir::TensorView& b) {
+    Gemm gemm = gemm_of(encoder_, a, b, shape_);
+    gemm.allows_tf32 = encoder_.step().tuning.allows_tf32 && a.type == ElementType::kFloat32;
+    const bool is_fused = code_ && output_.type == gemm.type && output_.is_dense() &&
+                          take_epilogue(gemm, *code_, sides_, output_);
+    const ir::TensorView result = is_fused ? output_ : encoder_.scratch(gemm.type, shape_);
+    gemm.result = result.data;
+    const auto multiply = [&encoder = encoder_, gemm](Rows rows) {
+      if (const std::optional<Gemm> part = part_of(gemm, rows.first, rows.count))
+        encoder.add(encoder.context().blas().prepare(*part, encoder.stream()));
+    };
+    return is_fused ? multiply : then_epilogue(multiply, result);
+  }
+
+  RowEncoder plainly(const ir::TensorView& a, const ir::TensorView& b) {
+    const ir::TensorView result = encoder_.scratch(type_, shape_);
+    const ir::TensorView right = ir::broadcast_batch(b, shape_);
+    const size_t k_axis = right.rank() - 2;
+    Views views{ir::broadcast_batch(a, shape_),
+                with_axis(without_axis(right, k_axis), k_axis, shape_[k_axis])};
+    merge_rows(views);
+    const PlainProduct kernel{result.count(),        shape_.back(),         b_.depth(),
+                              right.strides[k_axis], row_axes_of(views[0]), access_of(views[0]),
+                              access_of(views[1]),   elements_of(result)};
+    return then_epilogue([&encoder = encoder_, kernel](Rows) { encoder.launch(kernel); }, result);
+  }
+
+  // Does all the rows at once.
+  RowEncoder then_epilogue(const RowEncoder& multiply, const ir::TensorView& result) {
+    multiply({0, row_count(result)});
+    Views inputs{result};
+    inputs.insert(inputs.end(), sides_.begin(), sides_.end());
+    map(encoder_, op_.epilogue, inputs, output_);
+    return [](Rows) {};
+  }
+
+  ir::TensorView values_of(const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts) {
+    if (!encoding.has_scale) return parts.codes;
+    const ir::TensorView values = encoder_.scratch(encoding.decoded, parts.codes.shape);
+    dequantize(encoder_, encoding, parts, values);
+    return values;
+  }
+
+  ir::TensorView rotated() {
+    const Planes planes =
+        split_into_planes(encoder_, op_.a, a_, true, ElementType::kFloat32, {.is_bfloat = true});
+    const ir::TensorView values = encoder_.scratch(type_, a_.codes.shape);
+    Views views{values};
+    merge_rows(views);
+    encoder_.launch(
+        Decode<Planes>{values.count(), b_.depth(), planes, row_axes_of(views[0]), access_of(views[0])});
+    return values;
+  }
+
+  ir::TensorView dense_view(const Packed& packed) const {
+    return {type_, {b_.depth(), b_.columns()}, {1, packed.line_bytes / ir::bytes_of(type_)}, packed.data};
+  }
+
+  Encoder& encoder_;
+  const ir::MatMul& op_;
+  const ir::TensorView& output_;
+  ir::Axes positions_;
+  ir::Parts<ir::TensorView> a_;
+  Weights b_;
+  Views sides_;
+  ElementType type_;
+  ir::Extents shape_;
+  std::optional<Code> code_;  // If the epilogue can be part of the product's kernel.
+};
+
+}  // namespace
+
+RowEncoder prepare_matmul(Encoder& encoder, const ir::MatMul& op, size_t input_count,
+                          const ir::TensorView& output) {
+  return MatMulEncoder(encoder, op, input_count, output).prepare();
+}
+
+void encode_matmul(Encoder& encoder) {
+  const runtime::Step& step = encoder.step();
+  prepare_matmul(encoder, *step.op.as<ir::MatMul>(), step.inputs.size(),
+                 encoder.output())({0, row_count(encoder.output())});
+}
+
+}  // namespace tilefuse::cuda

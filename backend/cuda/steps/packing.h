@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/cuda/encoder.h"
+#include "backend/cuda/kernels/packed.h"
+#include "ir/quantization.h"
+
+namespace tilefuse::cuda {
+
+// A step's operand of the shape [..., K, N], in the forms in which kernels read it.
+class Weights {
+ public:
+  // `positions` are those of its parts among the step's inputs.
+  Weights(Encoder& encoder, const ir::Encoding& encoding, const ir::Parts<int64_t>& positions);
+
+  int64_t depth() const { return codes_.shape[codes_.rank() - 2]; }
+  int64_t columns() const { return codes_.shape.back(); }
+  bool is_one_matrix() const { return codes_.count() == depth() * columns(); }
+  bool is_constant() const;
+
+  // For products with activations of this type, unless there is no codec for it. A constant is packed once,
+  // and is not kept in its first form. Any other is packed by the step, in each run.
+  std::optional<Packed> pack(ElementType activations) const;
+  // As [..., N, K].
+  Coded transposed() const { return transposed(encoder_.commands().memory); }
+  ir::Parts<ir::TensorView> parts() const { return parts(encoder_.commands().memory); }
+
+ private:
+  std::optional<Packed> layout_for(ElementType activations) const;
+  ir::Parts<ir::TensorView> parts(std::vector<Memory>& holders) const;
+  Coded transposed(std::vector<Memory>& holders) const;
+
+  Encoder& encoder_;
+  const ir::Encoding& encoding_;
+  ir::Parts<int64_t> positions_;
+  const ir::TensorView& codes_;
+};
+
+// The [..., M, K] operand for products with those weights. `rotates` is ir::MatMul's.
+Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
+                         const ir::Parts<ir::TensorView>& parts, bool rotates, ElementType activations,
+                         const Packed& weights);
+
+}  // namespace tilefuse::cuda

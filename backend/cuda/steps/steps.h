@@ -1,0 +1,58 @@
+// The ops that the GPU runs.
+#pragma once
+
+#include "backend/cuda/encoder.h"
+#include "ir/quantization.h"
+
+namespace tilefuse::cuda {
+
+struct StepTypes {
+  const ir::Op& op;
+  std::span<const ir::Type> inputs;
+  const ir::Type& output;  // The first.
+};
+
+struct StepKind {
+  std::string_view op;
+  runtime::Affinity affinity;
+  // Saved plans rely on it, so it may come to take more, but never less.
+  bool (*takes)(const StepTypes& types);
+  // Unless it is a collective, some output is not empty.
+  void (*encode)(Encoder& encoder);
+};
+
+// Null for any other op.
+const StepKind* kind_of(const ir::Op& op);
+
+void encode_advance_step(Encoder& encoder);
+void encode_all_gather(Encoder& encoder);
+void encode_all_reduce(Encoder& encoder);
+void encode_attention(Encoder& encoder);
+void encode_concat(Encoder& encoder);
+void encode_copy(Encoder& encoder);
+void encode_dequantize(Encoder& encoder);
+void encode_enumeration(Encoder& encoder);
+void encode_gather(Encoder& encoder);
+void encode_gather_elements(Encoder& encoder);
+void encode_gather_nd(Encoder& encoder);
+void encode_lookup(Encoder& encoder);
+void encode_map(Encoder& encoder);
+void encode_matmul(Encoder& encoder);
+void encode_normalize(Encoder& encoder);
+void encode_paged_attention(Encoder& encoder);
+void encode_reduce(Encoder& encoder);
+void encode_rotary(Encoder& encoder);
+void encode_softmax(Encoder& encoder);
+void encode_top_positions(Encoder& encoder);
+
+// Parts of steps, on tensors in the GPU's memory.
+
+// Of one type and shape. If that is smaller than a byte, `to` fills its buffer.
+void copy(Encoder& encoder, const ir::TensorView& from, const ir::TensorView& to);
+// Any program. The inputs broadcast.
+void map(Encoder& encoder, const ir::Program& program, std::span<const ir::TensorView> inputs,
+         const ir::TensorView& output);
+void dequantize(Encoder& encoder, const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts,
+                const ir::TensorView& output);
+
+}  // namespace tilefuse::cuda

@@ -1,0 +1,74 @@
+#include "backend/schedule/offload.h"
+
+#include <algorithm>
+
+#include "backend/schedule/placement.h"
+#include "ir/ops/paged_attention.h"
+#include "ir/ops/transfer.h"
+
+namespace tilefuse::schedule {
+namespace {
+
+using runtime::Affinity;
+
+bool is_view(const ir::Value* value) { return value->producer() && value->producer()->op().is_view(); }
+
+const ir::Value* viewed_by(const ir::Value* value) {
+  while (is_view(value)) value = value->producer()->input(0);
+  return value;
+}
+
+}  // namespace
+
+Offload::Offload(ir::Graph& graph, const runtime::Device& device) {
+  if (&device.host() == &device) return;
+  place_values(graph);  // For its copies, which need a side too.
+  for (ir::Node* node : graph.sorted_nodes()) {
+    if (node->op().is_view()) continue;
+    const bool on_device = is_worth_offloading(
+        *node, device.affinity(node->op(), ir::types_of(node->inputs()), ir::types_of(node->outputs())));
+    if (on_device) offloaded_.insert(node);
+    for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
+      ir::Value* input = node->input(operand);
+      const bool stays = viewed_by(input)->constant() || ir::writes_to_operand(node->op(), operand);
+      if (!stays && lies_on_device(input) != on_device)
+        graph.set_input(node, operand, transferred(graph, input));
+    }
+  }
+  for (size_t position = 0; position < graph.outputs().size(); ++position) {
+    ir::Value* output = graph.outputs()[position];
+    if (lies_on_device(output)) graph.set_output(position, transferred(graph, output));
+  }
+}
+
+// A light step costs less than a transfer, so it stays with what the host has just computed.
+bool Offload::is_worth_offloading(const ir::Node& node, Affinity affinity) const {
+  if (affinity != Affinity::kLight) return affinity == Affinity::kHeavy;
+  return std::ranges::any_of(node.inputs(), [&](const ir::Value* input) { return lies_on_device(input); }) ||
+         std::ranges::none_of(node.inputs(),
+                              [](const ir::Value* input) { return viewed_by(input)->producer(); });
+}
+
+// A buffer crosses once, however it is viewed, and the views are made again on the other side.
+ir::Value* Offload::transferred(ir::Graph& graph, ir::Value* value) {
+  if (const auto known = on_other_side_.find(value); known != on_other_side_.end()) return known->second;
+  const ir::Node* view = value->producer();
+  ir::Value* result = is_view(value)
+                          ? graph.add(view->op(), {transferred(graph, view->input(0))}, view->origins)
+                      : lies_on_device(value) ? graph.add(ir::Download{}, {value})
+                                              : graph.add(ir::Upload{}, {value});
+  return on_other_side_[value] = result;
+}
+
+bool Offload::runs_on_device(const ir::Node& node) const {
+  if (offloaded_.contains(&node) || ir::is_transfer(node.op())) return true;
+  // The copies that the transfers make necessary are added later.
+  return node.op().as<ir::Copy>() && lies_on_device(node.input(0));
+}
+
+bool Offload::lies_on_device(const ir::Value* value) const {
+  const ir::Node* producer = viewed_by(value)->producer();
+  return producer && runs_on_device(*producer) && !producer->op().as<ir::Download>();
+}
+
+}  // namespace tilefuse::schedule

@@ -1,0 +1,21 @@
+# The CUDA module with its kernels compiled for the host, and an emulator for its driver. Modules are looked for
+# beside the runtime library, so a program gets this one by preloading that library through the link here.
+set(folder ${PROJECT_BINARY_DIR}/emulated)
+add_library(tilefuse_cuda_emulated MODULE emulator/gpu.cc emulator/libraries.cc emulator/threads.cc ${TILEFUSE_CUDA_KERNELS})
+set_source_files_properties(${TILEFUSE_CUDA_KERNELS} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-O1;-fno-strict-aliasing")
+target_link_libraries(tilefuse_cuda_emulated PRIVATE tilefuse_cuda_steps)
+set_target_properties(tilefuse_cuda_emulated PROPERTIES OUTPUT_NAME tilefuse_cuda LIBRARY_OUTPUT_DIRECTORY ${folder})
+file(MAKE_DIRECTORY ${folder})
+file(CREATE_LINK ../lib/libtilefuse_runtime.so ${folder}/libtilefuse_runtime.so SYMBOLIC)
+
+add_executable(tilefuse_gpu_tests
+  attention_test.cc
+  elementwise_test.cc
+  gpu.cc
+  matmul_test.cc
+  ranks_test.cc
+  session_test.cc
+  ../ranks/ranks.cc
+)
+target_link_libraries(tilefuse_gpu_tests PRIVATE tilefuse_testing)
+add_test(NAME tilefuse_gpu_tests COMMAND tilefuse_gpu_tests)

@@ -1,0 +1,53 @@
+"""Fills a folder with all that checks tilefuse on a GPU: python -m tools.gpu_kit FOLDER, after the build."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tarfile
+from pathlib import Path
+
+from tools import onnx_suite
+from tools.bundle import bundle
+from tools.environment import BUILD, ROOT
+
+MOST_BYTES = 50_000_000
+BUILT = [
+    "bin/tilefuse",
+    "bin/tilefuse_gpu_tests",
+    "lib/libcublaslt_peer.so",
+    *(f"lib/libtilefuse_{name}.so" for name in ["compiler", "cuda", "mpi", "runtime"]),
+]
+COPIED = {
+    "run": ROOT / "tools" / "gpu_kit.sh",
+    **{f"exports/{file.name}": file for file in (ROOT / "tests" / "command" / "exports").glob("*.onnx")},
+    **{f"bench/gpu/{file.name}": file for file in (ROOT / "bench" / "gpu").glob("*.py")},
+    **{name: BUILD / "release" / name for name in BUILT},
+}
+
+
+def add_onnx_tests(archive: Path) -> None:
+    """Those that pass on the CPU."""
+    verdicts = onnx_suite.check(str(BUILD / "release" / "bin" / "tilefuse"))
+    with tarfile.open(archive, "w:gz") as tar:
+        for test, verdict in verdicts.items():
+            if verdict.outcome == "PASS":
+                tar.add(onnx_suite.DATA / test, test)
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    shutil.rmtree(folder, ignore_errors=True)
+    for name, source in COPIED.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, folder / name)
+    bundle(folder)
+    add_onnx_tests(folder / "onnx-tests.tar.gz")
+    size = sum(file.stat().st_size for file in folder.rglob("*"))
+    if size > MOST_BYTES:
+        sys.exit(f"The kit has grown to {size} bytes")
+    print(f"Wrote {folder}, of {size / 1e6:.0f} MB. Copy it to a machine with a GPU, and start its `run`.")
+
+
+if __name__ == "__main__":
+    main()
