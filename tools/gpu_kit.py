@@ -12,6 +12,7 @@ from tools.bundle import bundle
 from tools.environment import BUILD, ROOT
 
 MOST_BYTES = 50_000_000
+MOST_TEST_BYTES = 250_000
 BUILT = [
     "bin/tilefuse",
     "bin/tilefuse_gpu_tests",
@@ -26,12 +27,16 @@ COPIED = {
 }
 
 
+def bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*"))
+
+
 def add_onnx_tests(archive: Path) -> None:
-    """Those that pass on the CPU."""
+    """Those that pass on the CPU, but for a few large pools and convolutions, which run there anyway."""
     verdicts = onnx_suite.check(str(BUILD / "release" / "bin" / "tilefuse"))
     with tarfile.open(archive, "w:gz") as tar:
         for test, verdict in verdicts.items():
-            if verdict.outcome == "PASS":
+            if verdict.outcome == "PASS" and bytes_in(onnx_suite.DATA / test) < MOST_TEST_BYTES:
                 tar.add(onnx_suite.DATA / test, test)
 
 
@@ -43,7 +48,7 @@ def main() -> None:
         shutil.copy(source, folder / name)
     bundle(folder)
     add_onnx_tests(folder / "onnx-tests.tar.gz")
-    size = sum(file.stat().st_size for file in folder.rglob("*"))
+    size = bytes_in(folder)
     if size > MOST_BYTES:
         sys.exit(f"The kit has grown to {size} bytes")
     print(f"Wrote {folder}, of {size / 1e6:.0f} MB. Copy it to a machine with a GPU, and start its `run`.")

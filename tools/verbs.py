@@ -104,6 +104,17 @@ def test_build(preset: str) -> None:
     )
 
 
+def test_cuda() -> None:
+    """The same tests run on the GPU, or are reported as skipped, and then on the emulator."""
+    program = ("tilefuse_gpu_tests", "--gtest_brief=1")
+    announce("The CUDA back end on a GPU")
+    run(*program)
+    announce("The CUDA back end on the emulator")
+    library = BUILD / "release" / "emulated" / "libtilefuse_runtime.so"
+    run("env", f"LD_PRELOAD={library}", "TILEFUSE_NEEDS_GPU=1", *program, "--gtest_filter=-Large.*")
+    run(PYTHON, "-m", "pytest", "tests/cuda")
+
+
 def test_for_races() -> None:
     """ThreadSanitizer cannot see into TBB, so ranks of several threads get a stress loop instead."""
     build("tilefuse_rank_tests", preset="threads")
@@ -114,6 +125,7 @@ def test_for_races() -> None:
 def test(suite: str | None) -> None:
     if suite is None:
         test_build("release")
+        test_cuda()
         run(PYTHON, "-m", "pytest", "tests/python", "tests/embedding")
     elif suite == "real":
         environment.ensure_peers()

@@ -117,6 +117,6 @@ def test_it_generates(tilefuse, tmp_path, folder):
 )
 def test_together_they_hold_every(headers, pattern):
     names = re.findall(pattern, "".join(path.read_text() for path in ROOT.glob(headers)))
-    plans = b"".join((folder / "model.plan").read_bytes() for folder in FOLDERS)
+    plans = b"".join(plan.read_bytes() for folder in FOLDERS for plan in folder.glob("*.plan"))
     assert len(names) >= 2
     assert [name for name in names if bytes([len(name)]) + name.encode() not in plans] == []

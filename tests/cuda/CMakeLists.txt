@@ -6,7 +6,9 @@ set_source_files_properties(${TILEFUSE_CUDA_KERNELS} PROPERTIES LANGUAGE CXX COM
 target_link_libraries(tilefuse_cuda_emulated PRIVATE tilefuse_cuda_steps)
 set_target_properties(tilefuse_cuda_emulated PROPERTIES OUTPUT_NAME tilefuse_cuda LIBRARY_OUTPUT_DIRECTORY ${folder})
 file(MAKE_DIRECTORY ${folder})
-file(CREATE_LINK ../lib/libtilefuse_runtime.so ${folder}/libtilefuse_runtime.so SYMBOLIC)
+foreach(library libtilefuse_mpi.so libtilefuse_runtime.so)
+  file(CREATE_LINK ../lib/${library} ${folder}/${library} SYMBOLIC)
+endforeach()
 
 add_executable(tilefuse_gpu_tests
   attention_test.cc

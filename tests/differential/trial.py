@@ -37,7 +37,7 @@ def check_fusions(case, steps):
             raise WrongError(f"{one.node} should{'' if one.holds else ' not'} fuse as {one.sign}: {texts}")
 
 
-def complaint_about(case, command, folder):
+def complaint_about(case, command, folder, compiling=()):
     """None if the fused plan, the unfused one and the reference all agree with the oracle."""
 
     def call(*words):
@@ -51,7 +51,7 @@ def complaint_about(case, command, folder):
     oracle = Oracle(case)
     running = [*save(case, folder), f"--ranks={case.ranks}", "-o", ".", "--format=pb"]
     try:
-        for flags in [], ["--no-fuse"], ["--reference"]:
+        for flags in compiling, [*compiling, "--no-fuse"], ["--reference"]:
             call("run", "model.onnx", *running, *flags)
             for position, output in enumerate(case.model.graph.output):
                 actual = numpy_helper.to_array(onnx.load_tensor(folder / f"output_{position}.pb"))
@@ -113,12 +113,12 @@ def summary_of(graph):
     return re.sub(r" =  ?\{[^}]{40,}\}", "", onnx.printer.to_text(graph))
 
 
-def verdict_on(case, command, folder):
+def verdict_on(case, command, folder, compiling=()):
     """None, or the complaint with the smallest model that earns one, which is left in the folder."""
-    if not complaint_about(case, command, folder):
+    if not complaint_about(case, command, folder, compiling):
         return None
-    small = shrunk(case, lambda one: complaint_about(one, command, folder))
-    return f"{complaint_about(small, command, folder)}\n{summary_of(small.model.graph)}"
+    small = shrunk(case, lambda one: complaint_about(one, command, folder, compiling))
+    return f"{complaint_about(small, command, folder, compiling)}\n{summary_of(small.model.graph)}"
 
 
 def joined(cases):
@@ -132,14 +132,14 @@ def joined(cases):
     return whole
 
 
-def verdicts_on(seeds, command, folder):
+def verdicts_on(seeds, command, folder, compiling=()):
     """Starting a process takes longer than a case, so cases go together until something fails."""
     cases, verdicts = {seed: generate(seed) for seed in seeds}, []
     for ranks in {case.ranks for case in cases.values()}:
         group = {seed: case for seed, case in cases.items() if case.ranks == ranks}
         together = joined([*group.values()])
-        if complaint := complaint_about(together, command, folder):
-            each = {seed: verdict_on(case, command, folder) for seed, case in group.items()}
+        if complaint := complaint_about(together, command, folder, compiling):
+            each = {seed: verdict_on(case, command, folder, compiling) for seed, case in group.items()}
             found = [f"Seed {seed}: {verdict}" for seed, verdict in each.items() if verdict]
             verdicts += found or [f"Seeds {[*group]}, only together: {complaint}"]
     return verdicts

@@ -22,10 +22,18 @@ template <class A>
 struct Fragment {
   using Half = typename A::Half;
 
+  // A small float's bits, put where the half has its own, are its value over a power of two. float16 can
+  // leave that to the end of the sum, but bfloat16's would underflow.
+  static constexpr int kBias = A::kCodec == Codec::kFloat4   ? 1
+                               : A::kCodec == Codec::kFloat8 ? 7
+                                                             : Half::kBias;
+  static constexpr float kShortfall = 1 << (Half::kIsBfloat ? 0 : Half::kBias - kBias);
+
   Words steps[A::kWeightPlanes][2];
   Vector<float, 2> scales[A::kGroups];  // Of the lane's two columns.
 
   // Dense lines are `pitch` bytes apart. `table` has the values of the codes, for Codec::kTable.
+  template <ElementType kScales>
   HOST_DEVICE void load(const Packed& packed, std::byte* record, int pitch, int lane, std::byte* table) {
     if constexpr (A::kCodec == Codec::kHalf) {
       UNROLL for (int step = 0; step < 2; ++step) steps[0][step] =
@@ -41,10 +49,13 @@ struct Fragment {
       uint32_t zero_points[A::kGroups];  // Of two columns, a byte each.
       UNROLL for (int group = 0; group < A::kGroups; ++group) {
         const int index = group * 8 + lane / 4;
-        scales[group] = scales_at(packed.scales.type, record + kCodeBytes, index);
-        zero_points[group] = kIsInteger && packed.has_zero_points
-                                 ? at<uint16_t>(record + packed.zero_point_offset(), index)
-                                 : packed.bias * 0x101;
+        scales[group] = scales_at(kScales, record + kCodeBytes, index);
+        zero_points[group] =
+            kIsInteger && packed.has_zero_points
+                ? at<uint16_t>(record + kCodeBytes +
+                                   A::kGroups * kRecordColumns * (kScales == ElementType::kFloat32 ? 4 : 2),
+                               index)
+                : packed.bias * 0x101;
       }
       UNROLL for (int pair = 0; pair < 8; ++pair) {
         const uint32_t zero_point = zero_points[pair / 4 % A::kGroups] >> (pair % 2 * 8) & 0xFF;
@@ -71,9 +82,9 @@ struct Fragment {
     return to >= from ? word << (to - from) : word >> (from - to);
   }
 
-  // A small float's bits, put where the half has its own, are its value but for the exponent's bias.
-  static HOST_DEVICE uint32_t rebiased(uint32_t pair, int bias) {
-    return Half::multiply_add(pair, twice(Half::power_of_two(Half::kBias - bias)), kSigns);
+  static HOST_DEVICE uint32_t rebiased(uint32_t pair) {
+    if (!Half::kIsBfloat) return pair;
+    return Half::multiply_add(pair, twice(Half::power_of_two(Half::kBias - kBias)), kSigns);
   }
 
   // The pair of codes in a slot of both halves of a word.
@@ -83,13 +94,12 @@ struct Fragment {
       constexpr int kLowest = Half::kMantissaBits - 1;
       const int sign = float4_sign_bit(slot);
       const int magnitude = float4_magnitude_bit(slot, Half::kIsBfloat);
-      return rebiased(
-          (moved(word, sign, 15) & kSigns) | (moved(word, magnitude, kLowest) & twice(7 << kLowest)), 1);
+      return rebiased((moved(word, sign, 15) & kSigns) |
+                      (moved(word, magnitude, kLowest) & twice(7 << kLowest)));
     } else if constexpr (A::kCodec == Codec::kFloat8) {
       constexpr int kLowest = Half::kMantissaBits - 3;
       return rebiased((moved(word, slot * 8 + 7, 15) & kSigns) |
-                          (moved(word, slot * 8, kLowest) & twice(0x7F << kLowest)),
-                      7);
+                      (moved(word, slot * 8, kLowest) & twice(0x7F << kLowest)));
     } else if constexpr (A::kCodec == Codec::kTable) {
       return at<uint16_t>(table, codes & 0xFF) | uint32_t{at<uint16_t>(table, codes >> 16)} << 16;
     } else if constexpr (kBits <= Half::kMantissaBits) {

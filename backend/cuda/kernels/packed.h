@@ -46,6 +46,9 @@ struct Place {
 };
 
 struct Packed {
+  // After the last line, so that a block may read a whole stage where only part of one is left.
+  static constexpr int kSlackBytes = 64 << 10;
+
   std::byte* data;
   int64_t line_bytes;  // A line is a column if the weights are dense, and otherwise the records of 16.
   int record_bytes;    // In a line.
@@ -175,16 +178,19 @@ struct PackWeights {
 // Activations as the sum of one or three matrices of halves, whose rows are padded to whole records.
 struct Planes {
   std::byte* data;
-  int64_t row_bytes;  // From a row to the next, in one plane.
-  int64_t plane_bytes;
+  int64_t line_bytes;  // A line is one plane of one row.
   int count;
   bool is_bfloat;
+
+  HOST_DEVICE std::byte* line(int64_t row, int plane) const {
+    return data + (row * count + plane) * line_bytes;
+  }
 
   static HOST_DEVICE int64_t locate(int64_t row) { return row; }
   HOST_DEVICE float value(int64_t row, int64_t k) const {
     float sum = 0;
     for (int plane = count - 1; plane >= 0; --plane) {
-      const uint16_t half = at<uint16_t>(data + plane * plane_bytes + row * row_bytes, k);
+      const uint16_t half = at<uint16_t>(line(row, plane), k);
       sum += is_bfloat ? Bfloat16::low(half) : Float16::low(half);
     }
     return sum;
@@ -202,17 +208,16 @@ struct SplitIntoPlanes {
   Planes target;
 
   HOST_DEVICE void operator()(int64_t item) const {
-    const Strip strip = Strip::numbered(item, target.row_bytes / 2);
+    const Strip strip = Strip::numbered(item, target.line_bytes / 2);
     Lanes<kLanes> values = strip.column < depth ? read(strip.row, strip.column) : Lanes<kLanes>{};
-    std::byte* address = target.data + strip.row * target.row_bytes + strip.column * 2;
-    for (int plane = 0; plane < target.count; ++plane, address += target.plane_bytes) {
+    for (int plane = 0; plane < target.count; ++plane) {
       Words pairs;
       UNROLL for (int i = 0; i < kLanes / 2; ++i) {
         pairs[i] = target.count > 1   ? take(values[2 * i]) | take(values[2 * i + 1]) << 16
                    : target.is_bfloat ? Bfloat16::pair(values[2 * i], values[2 * i + 1])
                                       : Float16::pair(values[2 * i], values[2 * i + 1]);
       }
-      at<Words>(address) = pairs;
+      at<Words>(target.line(strip.row, plane) + strip.column * 2) = pairs;
     }
   }
 

@@ -8,84 +8,9 @@
 #include "backend/cuda/kernels/codecs.h"
 #include "backend/cuda/kernels/entry.h"
 #include "backend/cuda/kernels/formula.h"
+#include "backend/cuda/kernels/tiling.h"
 
 namespace tilefuse::cuda {
-
-// What one warp computes, in units of 8 rows and of 16 columns.
-template <int kRowUnits, int kColumnUnits>
-struct WarpTile {
-  static constexpr int kRows = kRowUnits;
-  static constexpr int kColumns = kColumnUnits;
-  // With few rows, memory is the limit, and more of it must be under way.
-  static constexpr int kStages = kRowUnits == 1 ? 4 : 3;
-};
-
-using FewRows = WarpTile<1, 1>;
-using SomeRows = WarpTile<4, 1>;
-using ManyRows = WarpTile<8, 2>;
-
-// As many as can have the registers that they need.
-constexpr int resident_blocks(Codec codec, int row_units) {
-  return row_units == FewRows::kRows ? 4 : row_units == ManyRows::kRows && codec == Codec::kFloat ? 1 : 2;
-}
-
-// How the 256 threads copy some lines: 2^shift neighbours share each.
-struct LineCopy {
-  int pitch;  // In shared memory.
-  int shift;
-
-  HOST_DEVICE void start(int thread, std::byte* to, const std::byte* from, int64_t line_bytes, int lines,
-                         int bytes) const {
-    const int first_line = thread >> shift;
-    const int line_step = kMostThreads >> shift;
-    NO_UNROLL for (int offset = (thread - (first_line << shift)) * 16; offset < bytes;
-                   offset += 16 << shift) {
-      std::byte* target = to + first_line * pitch + offset;
-      const std::byte* source = from + first_line * line_bytes + offset;
-      NO_UNROLL for (int line = first_line; line < lines; line += line_step) {
-        copy_async(target, source);
-        target += line_step * pitch;
-        source += line_step * line_bytes;
-      }
-    }
-  }
-};
-
-struct Tiling {
-  // Blocks go down this many tiles before they move right, so that those in flight share both operands in L2.
-  static constexpr int kBand = 16;
-
-  int row_warps;
-  int column_warps;
-  int depth_warps;
-  int run;  // The records that a warp takes from each stage.
-  int tile_rows;
-  int tile_columns;
-  int64_t row_tiles;
-  int64_t column_tiles;
-
-  // A stage holds the planes, each of `stage_rows`, and then the weights.
-  int stage_rows;
-  LineCopy a;
-  LineCopy b;
-  int b_offset;
-  int stage_bytes;
-
-  struct Corner {
-    int64_t row;
-    int64_t column;
-  };
-
-  HOST_DEVICE int stage_records() const { return depth_warps * run; }
-  HOST_DEVICE int sum_pitch() const { return tile_columns + 4; }
-  HOST_DEVICE Corner corner(int64_t block) const {
-    if (row_tiles == 1) return {0, block * tile_columns};
-    const int64_t first = block / (kBand * column_tiles) * kBand;
-    const int64_t height = smaller<int64_t>(kBand, row_tiles - first);
-    const int64_t within = block - first * column_tiles;
-    return {(first + within % height) * tile_rows, within / height * tile_columns};
-  }
-};
 
 struct ProductProblem {
   Planes a;
@@ -115,6 +40,8 @@ struct Product : ProductProblem {
 
  private:
   using Half = typename A::Half;
+  template <auto kValue>
+  using Constant = std::integral_constant<decltype(kValue), kValue>;
   using Sum = std::conditional_t<A::kIsExact, uint32_t, float>;
   static constexpr int kUnitLines = is_dense(A::kCodec) ? kRecordColumns : 1;
   static constexpr int kPlaneRecordBytes = kRecordDepth * 2;
@@ -129,36 +56,16 @@ struct Product : ProductProblem {
           corner_(t_.corner(thread.block)),
           rows_(static_cast<int>(smaller<int64_t>(t_.tile_rows, p_.rows - corner_.row))),
           columns_(static_cast<int>(smaller<int64_t>(t_.tile_columns, p_.epilogue.columns - corner_.column))),
-          own_unit_(thread.warp() % t_.column_warps * Shape::kColumns),
-          own_row_(thread.warp() / t_.column_warps % t_.row_warps * Shape::kRows * 8),
-          own_part_(thread.warp() / t_.column_warps / t_.row_warps) {
+          own_unit_((thread.warp() & ((1 << t_.column_shift) - 1)) * Shape::kColumns),
+          own_row_((thread.warp() >> t_.column_shift & ((1 << t_.row_shift) - 1)) * Shape::kRows * 8),
+          own_part_(thread.warp() >> (t_.column_shift + t_.row_shift)) {
       corner_.row += p_.first_row;
     }
 
     HOST_DEVICE void run() {
-      constexpr int kAhead = Shape::kStages - 1;
-      const int step = t_.stage_records();
-      // Constant weights need not wait for the kernel that makes the activations.
-      if (!p_.b_is_constant) await_earlier_kernels();
-      NO_UNROLL for (int stage = 0; stage < kAhead; ++stage) fetch_weights(stage, stage * step);
       if constexpr (A::kCodec == Codec::kTable)
         at<uint16_t>(thread_.shared, thread_.index) = Half::pair(minifloat(p_.b.codes).decode(thread_.index));
-      await_earlier_kernels();
-      NO_UNROLL for (int stage = 0; stage < kAhead; ++stage) fetch_planes(stage, stage * step);
-
-      const bool has_work = own_row_ < rows_ && own_unit_ * kRecordColumns < columns_;
-      int stage = 0;
-      NO_UNROLL for (int first = 0; first < p_.b.records; first += step) {
-        await_copies<kAhead - 1>();
-        sync_block();
-        const int free_stage = stage == 0 ? kAhead : stage - 1;
-        fetch_weights(free_stage, first + kAhead * step);
-        fetch_planes(free_stage, first + kAhead * step);
-        const int end = has_work ? smaller((own_part_ + 1) * t_.run, p_.b.records - first) : 0;
-        NO_UNROLL for (int record = own_part_ * t_.run; record < end; ++record)
-            multiply(stages_ + stage * t_.stage_bytes, record);
-        stage = stage == kAhead ? 0 : stage + 1;
-      }
+      stream_operands();
       sync_block();
       share_sums();
       sync_block();
@@ -166,83 +73,120 @@ struct Product : ProductProblem {
     }
 
    private:
-    HOST_DEVICE int records_from(int first) const {
-      return smaller(t_.stage_records(), p_.b.records - first);
-    }
-
-    HOST_DEVICE void fetch_weights(int stage, int first) const {
-      const Packed& b = p_.b;
-      const int lines = (columns_ + kRecordColumns - 1) / kRecordColumns * kUnitLines;
-      t_.b.start(thread_.index, stages_ + stage * t_.stage_bytes + t_.b_offset,
-                 b.data + corner_.column / kRecordColumns * kUnitLines * b.line_bytes +
-                     int64_t{first} * b.record_bytes,
-                 b.line_bytes, lines, records_from(first) * b.record_bytes);
-    }
-
-    HOST_DEVICE void fetch_planes(int stage, int first) const {
+    HOST_DEVICE void stream_operands() {
+      constexpr int kAhead = Shape::kStages - 1;
       const Planes& a = p_.a;
-      NO_UNROLL for (int plane = 0; plane < a.count; ++plane) {
-        t_.a.start(
-            thread_.index, stages_ + stage * t_.stage_bytes + plane * t_.stage_rows * t_.a.pitch,
-            a.data + plane * a.plane_bytes + corner_.row * a.row_bytes + int64_t{first} * kPlaneRecordBytes,
-            a.row_bytes, rows_, records_from(first) * kPlaneRecordBytes);
-      }
-      commit_copies();
-    }
+      const Packed& b = p_.b;
+      Copier planes(t_.a, thread_.index, a.line(corner_.row, 0), a.line_bytes, rows_ * a.count);
+      Copier weights(t_.b, thread_.index,
+                     b.data + corner_.column / kRecordColumns * kUnitLines * b.line_bytes, b.line_bytes,
+                     (columns_ + kRecordColumns - 1) / kRecordColumns * kUnitLines);
+      const auto fetch_weights = [&](int stage, int records_left) {
+        weights.start_next(stages_ + stage * t_.stage_bytes + t_.b_offset, records_left * b.record_bytes);
+      };
+      const auto fetch_planes = [&](int stage, int records_left) {
+        planes.start_next(stages_ + stage * t_.stage_bytes, records_left * kPlaneRecordBytes);
+        commit_copies();
+      };
 
-    HOST_DEVICE void multiply(std::byte* stage, int record) {
-      const int lane = thread_.lane();
-      Fragment<A> weights[Shape::kColumns];
-      UNROLL for (int unit = 0; unit < Shape::kColumns; ++unit) {
-        std::byte* line = stage + t_.b_offset + (own_unit_ + unit) * kUnitLines * t_.b.pitch;
-        weights[unit].load(p_.b, line + record * p_.b.record_bytes, t_.b.pitch, lane, thread_.shared);
-      }
+      // Constant weights need not wait for the kernel that makes the activations.
+      if (!p_.b_is_constant) await_earlier_kernels();
+      NO_UNROLL for (int stage = 0; stage < kAhead; ++stage)
+          fetch_weights(stage, b.records - stage * t_.stage_records);
+      await_earlier_kernels();
+      NO_UNROLL for (int stage = 0; stage < kAhead; ++stage)
+          fetch_planes(stage, b.records - stage * t_.stage_records);
+
       // Rows beyond the last hold anything, which reaches only sums that are not stored.
+      const int lane = thread_.lane();
       const int row = Shape::kRows == 1 ? smaller(own_row_ + lane % 8, rows_ - 1) : own_row_ + lane % 8;
-      const std::byte* planes = stage + row * t_.a.pitch + record * kPlaneRecordBytes + lane / 8 * 16;
-      if constexpr (A::kWeightPlanes > 1) {
-        multiply_floats(weights, planes);
-      } else {
-        NO_UNROLL for (int plane = 0; plane < p_.a.count; ++plane)
-            multiply_plane(weights, planes + plane * t_.stage_rows * t_.a.pitch);
-      }
+      const int first = own_part_ * t_.run;
+      const int own_planes = row * a.count * t_.a.pitch + lane / 8 * 16 + first * kPlaneRecordBytes;
+      const int own_weights = t_.b_offset + own_unit_ * kUnitLines * t_.b.pitch + first * b.record_bytes;
+      const int most = own_row_ < rows_ && own_unit_ * kRecordColumns < columns_ ? t_.run : 0;
+      with_formats([&](auto plane_count, auto scale_type) {
+        NO_UNROLL for (int left = b.records, stage = 0, free = kAhead; left > 0; left -= t_.stage_records) {
+          await_copies<kAhead - 1>();
+          sync_block();
+          fetch_weights(free, left - kAhead * t_.stage_records);
+          fetch_planes(free, left - kAhead * t_.stage_records);
+          std::byte* const base = stages_ + stage * t_.stage_bytes;
+          multiply<plane_count.value, scale_type.value>(base + own_planes, base + own_weights,
+                                                        smaller(most, left - first));
+          free = stage;
+          stage = stage == kAhead ? 0 : stage + 1;
+        }
+      });
     }
 
-    HOST_DEVICE void multiply_plane(const Fragment<A> (&weights)[Shape::kColumns], const std::byte* plane) {
-      UNROLL for (int row = 0; row < Shape::kRows; ++row) {
-        const Words x = load_matrices(plane + row * 8 * t_.a.pitch);
-        UNROLL for (int unit = 0; unit < Shape::kColumns; ++unit) {
-          const Fragment<A>& w = weights[unit];
-          if constexpr (A::kCodec == Codec::kHalf) {
-            multiply_step(sums_[row][unit], w.steps[0], x, 0);
-            multiply_step(sums_[row][unit], w.steps[0], x, 1);
-          } else {
-            UNROLL for (int group = 0; group < A::kGroups; ++group) {
-              Floats part{};
-              UNROLL for (int step = group; step < 2; step += A::kGroups)
-                  multiply_step(part, w.steps[0], x, step);
-              UNROLL for (int i = 0; i < 4; ++i)
-                  add_scaled(sums_[row][unit][i], part[i], w.scales[group][i / 2]);
-            }
-          }
+    // Calls `body` with the number of planes and the type of the scales as constants, to keep them out of its
+    // loop.
+    template <class Body>
+    HOST_DEVICE void with_formats(const Body& body) const {
+      using enum ElementType;
+      const auto with_planes = [&](auto planes) {
+        if constexpr (!is_dense(A::kCodec) && !A::kIsExact) {
+          if (p_.b.scales.type == kBfloat16) return body(planes, Constant<kBfloat16>());
+          if (p_.b.scales.type == kFloat16) return body(planes, Constant<kFloat16>());
+        }
+        body(planes, Constant<kFloat32>());
+      };
+      if constexpr (A::kCodec != Codec::kFloat) {
+        if (!Half::kIsBfloat || A::kCodec == Codec::kHalf || p_.a.count == 1)
+          return with_planes(Constant<1>());
+      }
+      if constexpr (Half::kIsBfloat && A::kCodec != Codec::kHalf) with_planes(Constant<kFloatPlanes>());
+    }
+
+    template <int kPlanes, ElementType kScales>
+    HOST_DEVICE void multiply(const std::byte* planes, std::byte* weights, int records) {
+      const auto multiply_next = [&] {
+        multiply_record<kPlanes, kScales>(planes, weights);
+        planes += kPlaneRecordBytes;
+        weights += p_.b.record_bytes;
+      };
+      // One record of few rows is a single chain of instructions, each waiting for the last.
+      if constexpr (Shape::kRows == 1) {
+        NO_UNROLL for (; records >= 2; records -= 2) {
+          multiply_next();
+          multiply_next();
         }
       }
+      NO_UNROLL for (; records > 0; --records) multiply_next();
     }
 
-    // Of the nine products of planes, three are smaller than the rounding of a float32 product. The other six
-    // are summed from the smallest up.
-    HOST_DEVICE void multiply_floats(const Fragment<A> (&weights)[Shape::kColumns], const std::byte* planes) {
+    template <int kPlanes, ElementType kScales>
+    HOST_DEVICE void multiply_record(const std::byte* planes, std::byte* record) {
+      Fragment<A> weights[Shape::kColumns];
+      UNROLL for (int unit = 0; unit < Shape::kColumns; ++unit) weights[unit].template load<kScales>(
+          p_.b, record + unit * kUnitLines * t_.b.pitch, t_.b.pitch, thread_.lane(), thread_.shared);
       UNROLL for (int row = 0; row < Shape::kRows; ++row) {
-        Words x[kFloatPlanes];
-        UNROLL for (int plane = 0; plane < kFloatPlanes; ++plane) x[plane] =
-            load_matrices(planes + (plane * t_.stage_rows + row * 8) * t_.a.pitch);
-        UNROLL for (int unit = 0; unit < Shape::kColumns; ++unit) {
+        Words x[kPlanes];
+        UNROLL for (int plane = 0; plane < kPlanes; ++plane) x[plane] =
+            load_matrices(planes + (row * 8 * kPlanes + plane) * t_.a.pitch);
+        UNROLL for (int unit = 0; unit < Shape::kColumns; ++unit)
+            accumulate(sums_[row][unit], weights[unit], x);
+      }
+    }
+
+    // The planes' products are summed from the smallest up. Where both operands have three, the three
+    // smallest of the nine are left out: they are below the rounding of a float32 product.
+    template <int kPlanes>
+    static HOST_DEVICE void accumulate(Vector<Sum, 4>& sums, const Fragment<A>& weights,
+                                       const Words (&x)[kPlanes]) {
+      if constexpr (A::kCodec == Codec::kHalf) {
+        UNROLL for (int step = 0; step < 2; ++step) multiply_step(sums, weights.steps[0], x[0], step);
+      } else {
+        UNROLL for (int group = 0; group < A::kGroups; ++group) {
           Floats part{};
-          UNROLL for (int order = kFloatPlanes - 1; order >= 0; --order) {
-            UNROLL for (int i = 0; i < 2 * (order + 1); ++i)
-                multiply_step(part, weights[unit].steps[i / 2], x[order - i / 2], i % 2);
+          UNROLL for (int order = kPlanes - 1; order >= 0; --order) {
+            UNROLL for (int plane = 0; plane < A::kWeightPlanes; ++plane) {
+              UNROLL for (int step = group; step < 2; step += A::kGroups) {
+                if (plane <= order) multiply_step(part, weights.steps[plane], x[order - plane], step);
+              }
+            }
           }
-          UNROLL for (int i = 0; i < 4; ++i) sums_[row][unit][i] += part[i];
+          UNROLL for (int i = 0; i < 4; ++i) add_scaled(sums[i], part[i], weights.scales[group][i / 2]);
         }
       }
     }
@@ -254,6 +198,8 @@ struct Product : ProductProblem {
     static HOST_DEVICE void add_scaled(Sum& sum, float part, float scale) {
       if constexpr (A::kIsExact) {
         sum += static_cast<Sum>(static_cast<int32_t>(part)) * static_cast<Sum>(static_cast<int32_t>(scale));
+      } else if constexpr (is_dense(A::kCodec)) {
+        sum += part;
       } else {
         sum = std::fma(part, scale, sum);
       }
@@ -274,9 +220,11 @@ struct Product : ProductProblem {
 
     HOST_DEVICE void finish() const {
       const int strips = t_.tile_columns / kLanes;
+      const int shift = t_.column_shift + Shape::kColumns;
+      static_assert(Shape::kColumns * kRecordColumns / kLanes == 1 << Shape::kColumns);
       NO_UNROLL for (int number = thread_.index; number < rows_ * strips; number += kMostThreads) {
-        const int row = number / strips;
-        const int column = number % strips * kLanes;
+        const int row = number >> shift;
+        const int column = (number & (strips - 1)) * kLanes;
         if (column >= columns_) continue;
         Vector<Sum, kLanes> totals{};
         for (int part = 0; part < t_.depth_warps; ++part) {
@@ -300,7 +248,7 @@ struct Product : ProductProblem {
         }
         if (is_bare) return;
       } else {
-        const float outer_scale = p_.b.outer_scale ? *p_.b.outer_scale : 1;
+        const float outer_scale = (p_.b.outer_scale ? *p_.b.outer_scale : 1) * Fragment<A>::kShortfall;
         UNROLL for (int i = 0; i < kLanes; ++i) {
           values[i] = totals[i] * outer_scale;
           if (A::kCodec != Codec::kHalf && i < strip.count && !is_finite(values[i]))

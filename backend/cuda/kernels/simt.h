@@ -37,8 +37,8 @@ struct Thread {
   int64_t block;
   std::byte* shared;
 
-  HOST_DEVICE int lane() const { return index % kWarp; }
-  HOST_DEVICE int warp() const { return index / kWarp; }
+  HOST_DEVICE int lane() const { return index & (kWarp - 1); }
+  HOST_DEVICE int warp() const { return static_cast<int>(static_cast<unsigned>(index) / kWarp); }
 };
 
 // An array that can be loaded and stored by as few instructions as its size allows.

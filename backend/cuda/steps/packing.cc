@@ -12,6 +12,9 @@ namespace {
 
 using enum ElementType;
 
+// Keeps the bytes of a line within an int.
+constexpr int64_t kMostDepth = 1 << 26;
+
 static_assert(SplitIntoPlanes::kRotationBlock == ir::kRotationBlock);
 
 std::optional<Codec> codec_of(ElementType codes, bool has_scale, bool is_exact) {
@@ -64,7 +67,7 @@ std::optional<Packed> Weights::layout_for(ElementType activations) const {
   const std::span<const ir::TensorView> inputs = encoder_.tensors().inputs;
   const ElementType codes = codes_.type;
   const std::optional<Codec> codec = codec_of(codes, encoding_.has_scale, activations == kInt32);
-  if (!codec || !is_one_matrix() || codes_.count() == 0 || depth() > INT32_MAX) return std::nullopt;
+  if (!codec || !is_one_matrix() || codes_.count() == 0 || depth() > kMostDepth) return std::nullopt;
   Packed packed{.records = static_cast<int>(ceil_div(depth(), kRecordDepth)),
                 .codec = *codec,
                 .is_bfloat = activations == kFloat32 || activations == kBfloat16,
@@ -83,7 +86,8 @@ std::optional<Packed> Weights::layout_for(ElementType activations) const {
         encoding_.rounded != kFloat32)
       return std::nullopt;
     packed.bias = ir::is_signed_integer(codes) ? 1 << (bits_of(codes) - 1) : 0;
-    packed.scales = format_of(stored_scale_type(inputs[positions_.scale].type));
+    packed.scales =
+        format_of(activations == kInt32 ? kFloat32 : stored_scale_type(inputs[positions_.scale].type));
     packed.record_bytes =
         packed.zero_point_offset() + (packed.has_zero_points ? packed.groups * kRecordColumns : 0);
   }
@@ -96,7 +100,7 @@ std::optional<Packed> Weights::pack(ElementType activations) const {
   if (!packed) return std::nullopt;
   const int64_t units = ceil_div(columns(), kRecordColumns);
   const int64_t line_bytes = units * (is_dense(packed->codec) ? kRecordColumns : 1) * packed->line_bytes;
-  const int64_t bytes = line_bytes + int64_t{sizeof(float)};
+  const int64_t bytes = line_bytes + Packed::kSlackBytes;
   const auto place_at = [&](std::byte* memory) {
     packed->data = memory;
     if (encoding_.has_scale && encoding_.has_outer_scale)
@@ -147,19 +151,18 @@ Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
                         !encoding.has_outer_scale && encoding.rounded == kFloat32;
   Planes planes{
       .data = parts.codes.data,
-      .row_bytes = source.codes.strides[0] * 2,
+      .line_bytes = source.codes.strides[0] * 2,
       .count = activations == kFloat32 && (!is_short || weights.codec == Codec::kFloat) ? kFloatPlanes : 1,
       .is_bfloat = weights.is_bfloat};
   const bool is_a_plane = !encoding.has_scale && planes.count == 1 && source.axes.rank == 1 &&
                           source.codes.step == 1 && depth % kRecordDepth == 0 &&
-                          planes.row_bytes % kWord == 0 &&
+                          planes.line_bytes % kWord == 0 &&
                           reinterpret_cast<uintptr_t>(planes.data) % kWord == 0;
   if (is_a_plane) return planes;
 
-  planes.row_bytes = round_up(depth, kRecordDepth) * 2;
-  planes.plane_bytes = rows * planes.row_bytes;
-  planes.data = encoder.scratch(planes.count * planes.plane_bytes);
-  encoder.launch(SplitIntoPlanes{planes.plane_bytes / kWord, depth, rotates, source, planes});
+  planes.line_bytes = round_up(depth, kRecordDepth) * 2;
+  planes.data = encoder.scratch(rows * planes.count * planes.line_bytes);
+  encoder.launch(SplitIntoPlanes{rows * planes.line_bytes / kWord, depth, rotates, source, planes});
   return planes;
 }
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/steps/tiling.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <optional>
 #include <ranges>
@@ -25,33 +26,37 @@ struct Shape {
 };
 
 // The padding puts the eight lines that are read at once in different banks.
-LineCopy copy_of(int lines, int bytes, int padding) {
-  const auto turns = [&](int shift) {
-    return ceil_div(bytes / kWord, 1 << shift) * ceil_div(lines, kMostThreads >> shift);
-  };
-  return {bytes + padding, std::ranges::min(std::views::iota(0, 9) | std::views::reverse, {}, turns)};
+LineCopy going_down(int bytes, int padding, int64_t line_bytes) {
+  const int shift = std::countr_zero<unsigned>(bytes / kWord);
+  const int lines = kMostThreads >> shift;
+  return {bytes, bytes + padding, shift, true, lines * (bytes + padding), lines * line_bytes};
 }
 
-ProductLaunch arrange(const ProductProblem& problem, const Shape& shape, int row_warps, int column_warps,
+LineCopy going_along(int bytes, int lines) {
+  const int shift = std::countr_zero<unsigned>(kMostThreads / lines);
+  return {bytes, bytes, shift, false, kWord << shift, kWord << shift};
+}
+
+ProductLaunch arrange(const ProductProblem& problem, const Shape& shape, int row_shift, int column_shift,
                       int run) {
   const Packed& b = problem.b;
-  Tiling t{.row_warps = row_warps,
-           .column_warps = column_warps,
-           .depth_warps = kWarps / row_warps / column_warps,
+  Tiling t{.row_shift = row_shift,
+           .column_shift = column_shift,
+           .depth_warps = kWarps >> (row_shift + column_shift),
            .run = run,
-           .tile_rows = row_warps * shape.row_units * 8,
-           .tile_columns = column_warps * shape.column_units * kRecordColumns};
+           .tile_rows = shape.row_units * 8 << row_shift,
+           .tile_columns = shape.column_units * kRecordColumns << column_shift};
+  t.stage_records = t.depth_warps * run;
   t.row_tiles = ceil_div(problem.rows, t.tile_rows);
   t.column_tiles = ceil_div(problem.epilogue.columns, t.tile_columns);
-  t.stage_rows =
+  const int rows =
       shape.row_units == 1 ? static_cast<int>(std::min<int64_t>(t.tile_rows, problem.rows)) : t.tile_rows;
   const int lines = is_dense(b.codec) ? t.tile_columns : t.tile_columns / kRecordColumns;
-  t.a = copy_of(t.stage_rows, t.stage_records() * kRecordDepth * 2, kWord);
-  t.b = copy_of(lines, t.stage_records() * b.record_bytes,
-                b.codec == Codec::kFloat  ? 2 * kWord
-                : b.codec == Codec::kHalf ? kWord
-                                          : 0);
-  t.b_offset = problem.a.count * t.stage_rows * t.a.pitch;
+  const int piece = t.stage_records * b.record_bytes;
+  t.a = going_down(t.stage_records * kRecordDepth * 2, kWord, problem.a.line_bytes);
+  t.b = is_dense(b.codec) ? going_down(piece, b.codec == Codec::kFloat ? 2 * kWord : kWord, b.line_bytes)
+                          : going_along(piece, lines);
+  t.b_offset = problem.a.count * rows * t.a.pitch;
   t.stage_bytes = t.b_offset + lines * t.b.pitch;
   const int sum_bytes = t.depth_warps * t.tile_rows * t.sum_pitch() * 4;
   return {t,
@@ -65,11 +70,11 @@ double estimate(const ProductProblem& problem, const Shape& shape, const Product
                 const Gpu& gpu) {
   const Tiling& t = launch.tiling;
   const Codec codec = problem.b.codec;
-  const double decoding = codec == Codec::kHalf ? 4 : codec == Codec::kFloat ? 100 : 45;
+  const double decoding = codec == Codec::kHalf ? 4 : codec == Codec::kFloat ? 100 : 30;
   const double products =
       shape.row_units * shape.column_units * (codec == Codec::kFloat ? 6 : problem.a.count);
   const double record = 20 + shape.column_units * decoding + 14 * products;
-  const auto stages = static_cast<double>(ceil_div(problem.b.records, t.stage_records()));
+  const auto stages = static_cast<double>(ceil_div(problem.b.records, t.stage_records));
   const double stage = std::max(2 * (t.run * record + 80), t.stage_bytes / 28.0);
 
   const int by_registers = resident_blocks(codec, shape.row_units);
@@ -85,7 +90,7 @@ double distance(const Tiling& t, const runtime::Tuning& wanted) {
     return given > 0 ? std::abs(std::log2(static_cast<double>(given) / own)) : 0;
   };
   return apart(wanted.tile_rows, t.tile_rows) + apart(wanted.tile_columns, t.tile_columns) +
-         apart(wanted.tile_depth, t.stage_records() * kRecordDepth) +
+         apart(wanted.tile_depth, t.stage_records * kRecordDepth) +
          apart(wanted.k_splits > 1 ? wanted.k_splits : 0, t.depth_warps);
 }
 
@@ -94,13 +99,13 @@ double distance(const Tiling& t, const runtime::Tuning& wanted) {
 ProductLaunch choose_tiling(const ProductProblem& problem, const Gpu& gpu, const runtime::Tuning& wanted) {
   std::optional<ProductLaunch> best;
   std::pair<double, double> least;
-  constexpr std::array kCounts{1, 2, 4, 8};
+  constexpr std::array kShifts{0, 1, 2, 3};
   constexpr std::array kShapes{Shape::of<FewRows>(), Shape::of<SomeRows>(), Shape::of<ManyRows>()};
-  for (const auto [shape, row_warps, column_warps, run] :
-       std::views::cartesian_product(kShapes, kCounts, kCounts, kCounts)) {
-    if (row_warps * column_warps > kWarps) continue;
-    const ProductLaunch launch = arrange(problem, shape, row_warps, column_warps, run);
-    if (launch.grid.shared_bytes > gpu.shared_bytes) continue;
+  for (const auto [shape, row_shift, column_shift, run_shift] :
+       std::views::cartesian_product(kShapes, kShifts, kShifts, kShifts)) {
+    if (1 << (row_shift + column_shift) > kWarps) continue;
+    const ProductLaunch launch = arrange(problem, shape, row_shift, column_shift, 1 << run_shift);
+    if (launch.grid.shared_bytes > gpu.shared_bytes || 1 << launch.tiling.b.shift > kMostThreads) continue;
     const std::pair cost(distance(launch.tiling, wanted), estimate(problem, shape, launch, gpu));
     if (!best || cost < least) std::tie(best, least) = std::tie(launch, cost);
   }

@@ -1,0 +1,39 @@
+"""The kernels on the emulator, against ONNX's own tests and its evaluator."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.differential.trial import verdicts_on
+from tools import onnx_suite
+
+SAVED = Path(__file__).parents[1] / "runtime" / "plans"
+
+
+def test_onnx_tests_end_as_on_the_cpu(command):
+    def outcomes(*flags):
+        return {test: verdict.outcome for test, verdict in onnx_suite.check(command, *flags).items()}
+
+    on_gpu = outcomes("--target=cuda")
+    assert list(on_gpu) == onnx_suite.all_tests()
+    assert on_gpu == outcomes()
+
+
+@pytest.mark.parametrize("first", range(0, 100, 10))
+def test_generated_graphs(command, tmp_path, first):
+    assert verdicts_on(range(first, first + 10), command, tmp_path, ["--target=cuda"]) == []
+
+
+def test_ranks_as_processes(build, mpirun, random):
+    x, w = random.standard_normal((2, 2, 6, 6), np.float32)
+    model = build("p = MatMul(x, w) y = ai.tilefuse.AllReduce(p)", {"x": x[0], "w": w[0]}, inputs="x w")
+    y = model.run_together(mpirun, [{}, {"x": x[1], "w": w[1]}], "--target=cuda", "--comm-turns=2")
+    np.testing.assert_allclose(y, (x @ w).sum(0), rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("plan", sorted(SAVED.glob("v*/cuda.plan")), ids=lambda plan: plan.parent.name)
+def test_a_saved_plan_still_opens(tilefuse, tmp_path, plan):
+    tilefuse("run", plan, "-i", SAVED / "inputs.npz", "-o", ".")
+    for name, expected in np.load(plan.with_name("outputs.npz")).items():
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, rtol=1e-4, atol=1e-5)
