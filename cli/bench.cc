@@ -111,11 +111,20 @@ void print_profile(const PlanReport& report, std::span<const double> seconds) {
   }
 }
 
+// The GPU's target if any step runs there, and else the CPU's instruction set.
+std::string processor_of(const Plan& plan) {
+  const PlanReport report = plan.report();
+  for (const StepReport& step : report.steps) {
+    if (step.device != "cpu") return step.device;
+  }
+  return std::string(instruction_set());
+}
+
 void print_text(const Plan& plan, const Measurements& measured) {
   if (!measured.steps.empty()) print_profile(plan.report(), measured.steps);
   const auto at = [&](double fraction) { return format_seconds(quantile(measured.runs, fraction)); };
   fmt::println("  {} a run (median of {}; 10% under {}, 90% under {}), on {}{}", at(0.5),
-               measured.runs.size(), at(0.1), at(0.9), instruction_set(),
+               measured.runs.size(), at(0.1), at(0.9), processor_of(plan),
                measured.ranks > 1 ? fmt::format(" and {} ranks", measured.ranks) : "");
   fmt::println("  {} to a ready session, {} for the first run, {} of memory at the peak",
                format_seconds(measured.load), format_seconds(measured.first_run),

@@ -5,7 +5,7 @@
 
 namespace tilefuse::generation {
 
-// Turns one decoding step's inputs into the next one's, in place, by an AdvanceStep on the device's queue.
+// Turns one decoding step's inputs into the next one's, in place, by an AdvanceStep.
 class Advancer {
  public:
   Advancer(const runtime::Device& device, int64_t block_size);

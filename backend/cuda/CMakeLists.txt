@@ -39,7 +39,7 @@ endif()
 # Loaded on demand. It has CUDA's runtime inside it, and opens cuBLASLt and NCCL when a step needs them.
 add_library(tilefuse_cuda MODULE driver/blas.cc driver/gpu.cc driver/nccl.cc ${TILEFUSE_CUDA_KERNELS})
 target_include_directories(tilefuse_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_compile_options(tilefuse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size>")
+target_compile_options(tilefuse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--compress-mode=size>")
 target_link_libraries(tilefuse_cuda PRIVATE tilefuse_cuda_steps ${CMAKE_DL_LIBS})
 set_target_properties(tilefuse_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static LINKER_LANGUAGE CXX)
 install(TARGETS tilefuse_cuda DESTINATION lib)

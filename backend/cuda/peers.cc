@@ -27,15 +27,23 @@ bool Peers::meet(std::string_view collectives, std::string_view place) {
   return std::ranges::contains(are_connected_, std::byte{0});
 }
 
-void Peers::connect() {
+void Peers::connect(const Stream& stream) {
   disconnect();
   const Agenda agenda = Agenda::of(plan_checksum_, "connecting its GPU");
   // NCCL takes ranks with different host ids to be on different GPUs.
   const char* host = std::getenv("NCCL_HOSTID");
   const std::vector<std::string> gpus = communicator_->all_gather(agenda, gpu_.uuid + (host ? host : ""));
-  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size())
+  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) {
+    const Memory bytes = gpu_.allocate(1 + world().size);
     nccl_.emplace(communicator_->all_gather(agenda, world().rank == 0 ? Nccl::make_id() : "").front(),
                   world());
+    // The first exchange with a rank blocks until that comes too, with no timeout. Now it is sure to.
+    std::vector<runtime::Transfer> greetings;
+    for (int peer = 0; peer < world().size; ++peer)
+      greetings.push_back({{bytes.get(), 1}, {bytes.get() + 1 + peer, 1}});
+    exchange(greetings, stream);
+    finish(stream);
+  }
   are_connected_[world().rank] = std::byte{1};
 }
 
@@ -46,7 +54,10 @@ void Peers::disconnect() {
 }
 
 void Peers::exchange(std::span<const runtime::Transfer> transfers, const Stream& stream) {
-  nccl_ ? nccl_->exchange(transfers, stream) : exchange_by_host(transfers, stream);
+  if (!nccl_) return exchange_by_host(transfers, stream);
+  std::ranges::copy(transfers, transfers_.begin());
+  transfers_[world().rank] = {};
+  nccl_->exchange(transfers_, stream);
 }
 
 void Peers::exchange_by_host(std::span<const runtime::Transfer> transfers, const Stream& stream) {

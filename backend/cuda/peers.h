@@ -20,7 +20,7 @@ class Peers {
   // Returns once every rank is about to run the same collectives. Gives whether they must first connect.
   bool meet(std::string_view collectives, std::string_view place);
   // No graph may still use the last connection, here or in `disconnect`.
-  void connect();
+  void connect(const Stream& stream);
   // Stops all transfers, after a failure.
   void disconnect();
 

@@ -41,7 +41,7 @@ class Tilefuse:
 
 
 class Dense:
-    """The peers, on the chain's weights in the type of its activations, or in float16 if they are quantized."""
+    """The peers, on the chain's weights as they are, or in float16 if they are quantized."""
 
     def __init__(self, chain: Chain, libraries: Path, lengths: list[int]) -> None:
         self._layer, self._lengths = chain.layer, lengths

@@ -69,9 +69,10 @@ class Chain:
             return weight
         kind = FORMATS[self.layer.format]
         values = np.arange(2**kind.bits, dtype=np.uint8).view(kind.codes).astype(np.float32)
-        raw = self._random.integers(0, 256, size * size * kind.bits // 8, np.uint8)
-        raw[np.isnan(values)[raw % len(values)]] = 0
-        codes = raw if kind.bits == 8 else np.stack([raw & 15, raw >> 4], -1)
+        # Codes whose mean is not 0 would make the chain grow.
+        symmetric = np.flatnonzero(np.isin(-values, values)).astype(np.uint8)
+        codes = symmetric[self._random.integers(0, len(symmetric), size * size, np.uint8)]
+        raw = codes if kind.bits == 8 else codes[::2] | codes[1::2] << 4
         block = kind.block or size
         spread = self._random.uniform(0.6, 1.2, (size // block, 1, size))
         scales = (spread * GAIN / np.sqrt(size * np.nanmean(values**2))).astype(

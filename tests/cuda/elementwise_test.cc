@@ -158,6 +158,17 @@ TEST_F(Movement, AnEmbeddingReadsTheWeightOfItsHead) {
   }
 }
 
+TEST_F(Movement, ANanInATableStaysInItsPlace) {
+  for (const ElementType type : {kFloat8E4m3fn, kFloat8E5m2}) {
+    const Model model(
+        fmt::format(
+            "(int64[n] i) => (y) <float s = {{0.5}}, {}> {{ t = DequantizeLinear(w, s) y = Gather(t, i) }}",
+            weight("w", with(normal({16, 64}, type), {{67, NAN}}))),
+        24);
+    EXPECT_TRUE(agrees_on_gpu(model, {tensor_of({2}, {1, 2}, kInt64)}, 0)) << name_of(type);
+  }
+}
+
 TEST_F(Rows, NormsSoftmaxAndReductionsOfAnyLength) {
   for (const ElementType type : {kFloat32, kFloat16}) {
     for (const int64_t length : {1, 13, 2100}) {

@@ -14,13 +14,15 @@ using Large = OnGpu;
 constexpr std::array kFloats{kFloat32, kFloat16, kBfloat16};
 
 // One of each warp tile, with the warps along the rows, the columns and k.
-const std::array<CompileOptions, 7> kTiles{{{.tile_rows = 8, .tile_columns = 16},
-                                            {.tile_rows = 16, .tile_columns = 64, .tile_depth = 32},
-                                            {.tile_rows = 32, .tile_columns = 16, .split_k = 8},
-                                            {.tile_rows = 32, .tile_columns = 128, .tile_depth = 64},
-                                            {.tile_rows = 64, .tile_columns = 32, .split_k = 8},
-                                            {.tile_rows = 64, .tile_columns = 128, .split_k = 2},
-                                            {.tile_rows = 128, .tile_columns = 128}}};
+std::array<CompileOptions, 7> tiles() {
+  return {{{.tile_rows = 8, .tile_columns = 16},
+           {.tile_rows = 16, .tile_columns = 64, .tile_depth = 32},
+           {.tile_rows = 32, .tile_columns = 16, .split_k = 8},
+           {.tile_rows = 32, .tile_columns = 128, .tile_depth = 64},
+           {.tile_rows = 64, .tile_columns = 32, .split_k = 8},
+           {.tile_rows = 64, .tile_columns = 128, .split_k = 2},
+           {.tile_rows = 128, .tile_columns = 128}}};
+}
 
 Model layer(ElementType type, int64_t depth, int64_t columns, const std::string& epilogue) {
   return Model(fmt::format("({0}[m, {1}] x, {0}[m, {2}] r) => (y) <{3}, {4}> {{ p = MatMul(x, w) {5} }}",
@@ -36,7 +38,8 @@ TEST_F(MatMul, EveryTileOfEveryFloatWithRaggedEdges) {
          {std::array<int64_t, 3>{1, 1, 1}, {5, 288, 40}, {70, 101, 147}}) {
       const Model model = layer(type, depth, columns, "s = Add(p, b) y = LeakyRelu(s)");
       const Tensors inputs{normal({rows, depth}, type), normal({rows, columns}, type)};
-      for (const CompileOptions& tile : kTiles)
+      ASSERT_TRUE(agrees_on_gpu(model, inputs, tolerance_for(type))) << name_of(type) << " " << rows;
+      for (const CompileOptions& tile : tiles())
         ASSERT_TRUE(agrees_on_gpu(model, inputs, tolerance_for(type), tile))
             << name_of(type) << " " << rows << " " << tile.tile_rows;
     }
@@ -113,7 +116,7 @@ TEST_F(MatMul, EveryFormatWithEveryKindOfBlock) {
       const Product product(std::nullopt, b, type);
       for (const int64_t rows : {1, 67}) {
         ASSERT_TRUE(agrees_on_gpu(product.model(), product.feed({normal({rows, 168}, type)}),
-                                  2 * tolerance_for(type), rows == 1 ? CompileOptions() : kTiles[turn % 7]))
+                                  2 * tolerance_for(type), rows == 1 ? CompileOptions() : tiles()[turn % 7]))
             << fmt::format("{} in {} as {}, {} rows", name_of(codes.type), block, name_of(type), rows);
       }
     }
@@ -176,7 +179,7 @@ TEST_F(MatMul, InfinityAndNanPassAsInSeparateSteps) {
     const Model model(
         fmt::format("(float[m, 64] x) => (y) <{}> {{ p = MatMul(x, w) y = {}(p) }}", dense, activation));
     for (const CompileOptions& options :
-         {CompileOptions(), kTiles[0], {.quantize = {"int4"}}, {.quantize = {"fp8"}}})
+         {CompileOptions(), tiles()[0], {.quantize = {"int4"}}, {.quantize = {"fp8"}}})
       ASSERT_TRUE(
           gives(model.compile(for_gpu(options)), {x}, Session(model.compile(options)).run(Tensors{x})))
           << activation;
@@ -220,7 +223,7 @@ TEST_F(Large, Float32IsTrueUnlessTf32IsAsked) {
     const Model own(fmt::format("(float[m, k] x) => (y) <{}> {{ y = MatMul(x, w) }}", weight("w", w)));
     const Model library("(float[m, k] x, float[k, n] w) => (y) { y = MatMul(x, w) }");
     const Tensor exact = own.reference({x})[0];
-    const double own_error = error_of(Session(own.compile(for_gpu(kTiles[6]))).run(Tensors{x})[0], exact);
+    const double own_error = error_of(Session(own.compile(for_gpu(tiles()[6]))).run(Tensors{x})[0], exact);
     const double library_error = error_of(Session(library.compile(for_gpu())).run(Tensors{x, w})[0], exact);
     const double tf32_error =
         error_of(Session(own.compile(for_gpu({.tf32 = true}))).run(Tensors{x})[0], exact);

@@ -104,5 +104,17 @@ def test_pip_builds_the_last_commit_from_a_url(tmp_path):
     check_pip_install(tmp_path, f"git+{ROOT.as_uri()}")
 
 
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs CUDA's compiler")
+def test_the_gpu_kit_stands_alone_and_fails_without_a_gpu(tmp_path):
+    subprocess.run([ROOT / "dev", "gpu-kit"], check=True)
+    kit = shutil.copytree(BUILD / "gpu-kit", tmp_path / "some where")
+    check_command(tmp_path, kit / "bin" / "tilefuse")
+    assert "cuda" in run(tmp_path, kit / "bin" / "tilefuse", "--version", hidden=[ROOT])
+    script = '! CUDA_VISIBLE_DEVICES= "$0" 2>&1'
+    report = run(tmp_path, "sh", "-c", script, kit / "run", hidden=[ROOT])
+    assert "no NVIDIA driver is installed" in report or "cannot find a GPU" in report
+    assert "All passed" not in report
+
+
 def test_the_documented_steps(tmp_path):
     assert run_examples(PACKAGES, imitate_checkout(tmp_path), PLAIN).count("plan format") == 2

@@ -1,5 +1,6 @@
 #include "backend/cuda/driver/gpu.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "support/error.h"
@@ -21,6 +22,16 @@ std::shared_ptr<void> owned(T* handle, cudaError_t (*release)(T*)) {
   return {handle, release};
 }
 
+template <class Pointer>
+Pointer driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, CUDART_VERSION / 1000 * 1000, cudaEnableDefault,
+                                         nullptr),
+        "reach its driver");
+  if (!function) fail(ErrorKind::kDevice, "the NVIDIA driver lacks {}", name);
+  return reinterpret_cast<Pointer>(function);
+}
+
 int count_gpus() {
   int driver = 0;
   check(cudaDriverGetVersion(&driver), "ask for its driver");
@@ -40,14 +51,15 @@ cudaEvent_t native(const std::shared_ptr<void>& event) { return static_cast<cuda
 
 }  // namespace
 
+// By way of the driver, since the runtime would tell a thread that has no context of GPU 0, and make one
+// there.
 Gpu::Scope::Scope(const Gpu& gpu) {
-  check(cudaGetDevice(&previous_), "tell its GPU");
+  static const auto get_context = driver_function<decltype(&cuCtxGetCurrent)>("cuCtxGetCurrent");
+  static const auto set_context = driver_function<decltype(&cuCtxSetCurrent)>("cuCtxSetCurrent");
+  CUcontext previous = nullptr;
+  check(static_cast<cudaError_t>(get_context(&previous)), "tell its context");
+  previous_ = {previous, [](void* context) { set_context(static_cast<CUcontext>(context)); }};
   check(cudaSetDevice(gpu.ordinal), "use the GPU");
-  if (previous_ == gpu.ordinal) previous_ = -1;
-}
-
-Gpu::Scope::~Scope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
 Gpu Gpu::for_rank(int rank) {

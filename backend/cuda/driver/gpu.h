@@ -18,12 +18,10 @@ struct Gpu {
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope();
 
    private:
-    int previous_ = 0;
+    std::unique_ptr<void, void (*)(void*)> previous_{
+        nullptr, nullptr};  // The thread's context. Its deleter restores it.
   };
 
   // Ranks take the visible GPUs in turn.

@@ -2,8 +2,6 @@
 
 #include <nccl.h>
 
-#include <utility>
-
 #include "backend/cuda/driver/shared_library.h"
 
 namespace tilefuse::cuda {
@@ -46,16 +44,12 @@ std::string Nccl::make_id() {
   return {id.internal, sizeof id.internal};
 }
 
-Nccl::Nccl(const std::string& id, const runtime::World& world) : rank_(world.rank) {
+Nccl::Nccl(const std::string& id, const runtime::World& world) {
   ncclUniqueId unique{};
   id.copy(unique.internal, sizeof unique.internal);
   ncclComm_t communicator = nullptr;
   expect(library().ncclCommInitRank(&communicator, world.size, unique, world.rank), "connect the ranks");
-  handle_ = communicator;
-}
-
-Nccl::~Nccl() {
-  if (handle_) library().ncclCommDestroy(native(handle_));
+  handle_ = {communicator, [](void* handle) { library().ncclCommDestroy(native(handle)); }};
 }
 
 void Nccl::exchange(std::span<const runtime::Transfer> transfers, const Stream& stream) const {
@@ -65,11 +59,11 @@ void Nccl::exchange(std::span<const runtime::Transfer> transfers, const Stream& 
   // The group must be closed whatever fails in it.
   ncclResult_t status = ncclSuccess;
   for (int peer = 0; peer < std::ssize(transfers); ++peer) {
-    const auto [out, in] = peer == rank_ ? runtime::Transfer() : transfers[peer];
+    const auto [out, in] = transfers[peer];
     if (status == ncclSuccess && !out.empty())
-      status = nccl.ncclSend(out.data(), out.size(), ncclUint8, peer, native(handle_), queue);
+      status = nccl.ncclSend(out.data(), out.size(), ncclUint8, peer, native(handle_.get()), queue);
     if (status == ncclSuccess && !in.empty())
-      status = nccl.ncclRecv(in.data(), in.size(), ncclUint8, peer, native(handle_), queue);
+      status = nccl.ncclRecv(in.data(), in.size(), ncclUint8, peer, native(handle_.get()), queue);
   }
   const ncclResult_t ending = nccl.ncclGroupEnd();
   expect(status == ncclSuccess ? ending : status, "exchange");
@@ -77,10 +71,10 @@ void Nccl::exchange(std::span<const runtime::Transfer> transfers, const Stream& 
 
 void Nccl::check() const {
   ncclResult_t status = ncclSuccess;
-  expect(library().ncclCommGetAsyncError(native(handle_), &status), "tell its state");
+  expect(library().ncclCommGetAsyncError(native(handle_.get()), &status), "tell its state");
   if (status != ncclInProgress) expect(status, "finish an exchange");
 }
 
-void Nccl::abort() { expect(library().ncclCommAbort(native(std::exchange(handle_, nullptr))), "stop"); }
+void Nccl::abort() { expect(library().ncclCommAbort(native(handle_.release())), "stop"); }
 
 }  // namespace tilefuse::cuda

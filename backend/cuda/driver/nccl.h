@@ -16,11 +16,8 @@ class Nccl {
 
   // Returns once all the ranks have come.
   Nccl(const std::string& id, const runtime::World& world);
-  Nccl(const Nccl&) = delete;
-  Nccl& operator=(const Nccl&) = delete;
-  ~Nccl();
 
-  // There is a transfer for each rank, in the GPU's memory, and this rank's own is ignored.
+  // There is a transfer for each rank, in the GPU's memory. This rank's own must be empty.
   void exchange(std::span<const runtime::Transfer> transfers, const Stream& stream) const;
   // Throws if a transfer has failed meanwhile.
   void check() const;
@@ -28,8 +25,7 @@ class Nccl {
   void abort();
 
  private:
-  int rank_;
-  void* handle_ = nullptr;
+  std::unique_ptr<void, void (*)(void*)> handle_{nullptr, nullptr};
 };
 
 }  // namespace tilefuse::cuda

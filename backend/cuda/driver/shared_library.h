@@ -28,6 +28,7 @@ class SharedLibrary {
 };
 
 // A member of a class that derives from it, with the name and the type that the library's header declares.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define LIBRARY_FUNCTION(name) decltype(&::name) name = find<decltype(&::name)>(#name)
 
 }  // namespace tilefuse::cuda

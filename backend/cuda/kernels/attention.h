@@ -39,7 +39,7 @@ struct AttentionProblem {
     if (total > 0) return value / total;
     const bool has_no_keys =
         is_paged ? pages.length(row % group_rows / pages.members) <= 0 : scores.columns == 0;
-    return nan_is_zero || has_no_keys ? 0 : total / total;
+    return nan_is_zero || has_no_keys ? 0 : kNan;
   }
 };
 

@@ -20,7 +20,7 @@ struct Arithmetic {
 
 template <class A>
 struct Fragment {
-  using Half = typename A::Half;
+  using Half = A::Half;
 
   // A small float's bits, put where the half has its own, are its value over a power of two. float16 can
   // leave that to the end of the sum, but bfloat16's would underflow.

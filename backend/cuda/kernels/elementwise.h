@@ -7,13 +7,15 @@
 
 namespace tilefuse::cuda {
 
+// The accumulator starts as the first input.
 struct MapLanes {
   static constexpr int kResidentBlocks = 5;
   int64_t count;  // Of strips.
   Formula formula;
 
   HOST_DEVICE void operator()(int64_t item) const {
-    formula.finish({}, Strip::numbered(item, formula.columns));
+    const Strip strip = Strip::numbered(item, formula.columns);
+    formula.finish(formula.load<kLanes>(0, strip), strip);
   }
 };
 

@@ -49,7 +49,12 @@ struct Code {
 struct Formula : Operands {
   Code code;
 
-  // The accumulator starts as `x`: in an epilogue, the op's own result.
+  template <int kCount>
+  HOST_DEVICE Lanes<kCount> load(int input, const Strip& strip) const {
+    return inputs[input].load<kCount>(inputs[input].offset(axes, strip.row, strip.column), strip.count);
+  }
+
+  // The accumulator starts as `x`, the first input: in an epilogue, the op's own result.
   template <int kCount>
   HOST_DEVICE Lanes<kCount> evaluate(Lanes<kCount> x, const Strip& strip) const {
     using enum Operation::Action;
@@ -63,8 +68,7 @@ struct Formula : Operands {
         UNROLL for (int i = 0; i < kCount; ++i) x[i] = function(x[i], y[i]);
       };
       if (operation.source == kInput) {
-        const Access& input = inputs[operation.index];
-        y = input.load<kCount>(input.offset(axes, strip.row, strip.column), strip.count);
+        y = load<kCount>(operation.index, strip);
       } else if (operation.source == kLiteral) {
         UNROLL for (float& lane : y.values) lane = operation.literal;
       } else if (operation.source == kTemporary) {

@@ -28,8 +28,8 @@ HOST_DEVICE bool with_common_function(Function function, const Use& use) {
     case kSub: use([](Real x, Real y) { return x - y; }); break;
     case kMul: use([](Real x, Real y) { return x * y; }); break;
     case kDiv: use([](Real x, Real y) { return x / y; }); break;
-    case kMin: use([](Real x, Real y) { return y < x || y != y ? y : x; }); break;
-    case kMax: use([](Real x, Real y) { return y > x || y != y ? y : x; }); break;
+    case kMin: use([](Real x, Real y) { return y < x || std::isnan(y) ? y : x; }); break;
+    case kMax: use([](Real x, Real y) { return y > x || std::isnan(y) ? y : x; }); break;
     case kLeakyRelu: use([](Real x, Real slope) { return x < 0 ? x * slope : x; }); break;
     case kNeg: use([](Real x, Real) { return -x; }); break;
     case kAbs: use([](Real x, Real) { return std::abs(x); }); break;
@@ -45,7 +45,7 @@ HOST_DEVICE bool with_common_function(Function function, const Use& use) {
     case kEqual: use([](Real x, Real y) { return Real(x == y); }); break;
     case kLess: use([](Real x, Real y) { return Real(x < y); }); break;
     case kLessOrEqual: use([](Real x, Real y) { return Real(x <= y); }); break;
-    case kIsNan: use([](Real x, Real) { return Real(x != x); }); break;
+    case kIsNan: use([](Real x, Real) { return Real(std::isnan(x)); }); break;
     case kNot: use([](Real x, Real) { return Real(x == 0); }); break;
     case kAnd: use([](Real x, Real y) { return Real(x != 0 && y != 0); }); break;
     case kOr: use([](Real x, Real y) { return Real(x != 0 || y != 0); }); break;

@@ -10,6 +10,7 @@ HOST_DEVICE float from_bits(uint32_t bits) { return __builtin_bit_cast(float, bi
 HOST_DEVICE bool is_finite(float value) { return (to_bits(value) & 0x7FFFFFFF) < 0x7F800000; }
 
 inline constexpr float kInfinity = __builtin_huge_valf();
+inline constexpr float kNan = __builtin_nanf("");
 
 // The pair that holds one half twice.
 HOST_DEVICE constexpr uint32_t twice(uint32_t half) { return half * 0x10001; }

@@ -165,7 +165,7 @@ struct PackWeights {
     // The quick decoding of E4M3 reads its NaN as a number. A scale of NaN has the same effect on the sum.
     for (int64_t next = k; target.codec == Codec::kFloat8 && next < smaller(k + kRecordDepth, depth);
          ++next) {
-      if ((code_at(row, next) & 0x7F) == 0x7F) scale = from_bits(0x7FC00000);
+      if ((code_at(row, next) & 0x7F) == 0x7F) scale = kNan;
     }
     const int index = Packed::parameter_index(group, column);
     Elements{record + target.code_bytes(), target.scales}.set(index, scale);

@@ -3,6 +3,7 @@
 // sums then meet there, which also lets the epilogue run along whole rows.
 #pragma once
 
+#include <bit>
 #include <type_traits>
 
 #include "backend/cuda/kernels/codecs.h"
@@ -26,7 +27,7 @@ struct ProductProblem {
   // that is zero, or the overflow of codes that are not yet scaled. This is the definition.
   HOST_DEVICE_APART float plain_sum(int64_t row, int64_t column) const {
     float sum = 0;
-    for (int64_t k = 0; k < depth && sum == sum; ++k) sum += a.value(row, k) * b.value(column, k);
+    for (int64_t k = 0; k < depth && !std::isnan(sum); ++k) sum += a.value(row, k) * b.value(column, k);
     return sum;
   }
 };
@@ -39,7 +40,7 @@ struct Product : ProductProblem {
   HOST_DEVICE void operator()(const Thread& thread) const { Block(*this, thread).run(); }
 
  private:
-  using Half = typename A::Half;
+  using Half = A::Half;
   template <auto kValue>
   using Constant = std::integral_constant<decltype(kValue), kValue>;
   using Sum = std::conditional_t<A::kIsExact, uint32_t, float>;
@@ -220,8 +221,8 @@ struct Product : ProductProblem {
 
     HOST_DEVICE void finish() const {
       const int strips = t_.tile_columns / kLanes;
-      const int shift = t_.column_shift + Shape::kColumns;
-      static_assert(Shape::kColumns * kRecordColumns / kLanes == 1 << Shape::kColumns);
+      constexpr int kWarpShift = std::countr_zero<unsigned>(Shape::kColumns * kRecordColumns / kLanes);
+      const int shift = t_.column_shift + kWarpShift;
       NO_UNROLL for (int number = thread_.index; number < rows_ * strips; number += kMostThreads) {
         const int row = number >> shift;
         const int column = (number & (strips - 1)) * kLanes;

@@ -99,7 +99,7 @@ struct TopOfRows : RowKernel {
  private:
   // Keys descend as the op's order does: NaN is above all numbers, and of equals the first comes first.
   HOST_DEVICE uint64_t key_of(float x, int64_t column) const {
-    const uint32_t bits = x != x ? 0x7FC00000 : x == 0 ? 0 : to_bits(x);
+    const uint32_t bits = std::isnan(x) ? to_bits(kNan) : x == 0 ? 0 : to_bits(x);
     const uint32_t rising = bits >> 31 != 0 ? ~bits : bits | 0x80000000;
     return uint64_t{is_largest ? rising : ~rising} << 32 | (~column & UINT32_MAX);
   }
@@ -121,7 +121,7 @@ struct ReduceAxes {
     const auto combine = [&](float x, float y) {
       if (function == Function::kAdd) return x + y;
       if (function == Function::kMul) return x * y;
-      return y != y || (function == Function::kMin ? y < x : y > x) ? y : x;
+      return std::isnan(y) || (function == Function::kMin ? y < x : y > x) ? y : x;
     };
     const int64_t start = input.offset(kept, thread.block);
     float total = identity;

@@ -108,8 +108,8 @@ void encode_attention(Encoder& encoder) {
   scores.shape.back() = keys;
   const int64_t rows = output.shape[output.rank() - 2];
   const int64_t groups = row_count(output) / rows;
-  const Formula formula = epilogue_of(lower(op.scores, kOwnResult).value(), scores,
-                                      encoder.inputs(ir::Attention::kOperands), {&queries, 1});
+  const Formula formula =
+      epilogue_of(lower(op.scores).value(), scores, encoder.inputs(ir::Attention::kOperands), {&queries, 1});
   attend(encoder,
          {.scores = formula,
           .queries = access_of(queries),
@@ -156,8 +156,8 @@ void encode_paged_attention(Encoder& encoder) {
 
   const ir::Axes by_heads{1, 0, 2, 3};
   ir::TensorView queries = inputs[kQueries].transposed(by_heads);
-  const Formula formula = epilogue_of(lower(op.scores, kOwnResult).value(),
-                                      encoder.output().transposed(by_heads), {}, {&queries, 1});
+  const Formula formula =
+      epilogue_of(lower(op.scores).value(), encoder.output().transposed(by_heads), {}, {&queries, 1});
   // A tile takes its sequences one after another, so it holds several tokens only where those are mostly of
   // one.
   const bool is_decoding = tokens < 2 * inputs[kTables].shape[0];

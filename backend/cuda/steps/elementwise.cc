@@ -50,7 +50,7 @@ void map(Encoder& encoder, const ir::Program& program, std::span<const ir::Tenso
   for (const ir::TensorView& input : inputs) views.push_back(input.broadcast_to(output.shape));
   merge_elements(views);
   const Operands operands = operands_of(views);
-  if (const std::optional<Code> code = lower(program, kTensor))
+  if (const std::optional<Code> code = lower(program))
     return encoder.launch(
         MapLanes{row_count(views[0]) * Strip::per_row(operands.columns), {operands, *code}});
 
@@ -85,8 +85,10 @@ void encode_lookup(Encoder& encoder) {
   const auto& op = *encoder.step().op.as<ir::Lookup>();
   const ir::Axes positions = ir::all_axes(encoder.step().inputs.size());
   const Weights table(encoder, op.encoding, op.table<int64_t>(positions));
-  // The head that it is tied to has packed it just so.
-  const std::optional<Packed> packed = table.is_constant() ? table.pack(encoder.output().type) : std::nullopt;
+  // The head that it is tied to has packed it just so. But packed E4M3 does not tell which weight is NaN.
+  const bool is_shared =
+      table.is_constant() && encoder.tensors().inputs[0].type != ElementType::kFloat8E4m3fn;
+  const std::optional<Packed> packed = is_shared ? table.pack(encoder.output().type) : std::nullopt;
   packed ? look_up(encoder, *packed, table.columns()) : look_up(encoder, table.transposed(), table.columns());
 }
 

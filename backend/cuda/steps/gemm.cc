@@ -21,6 +21,13 @@ std::optional<Gemm::Matrix> matrix_of(const ir::TensorView& operand, bool stacks
   return std::nullopt;
 }
 
+// Not all of the library's kernels do, and those that do may need whole words.
+bool takes_bias(const Gemm& gemm, std::byte* bias) {
+  uintptr_t bits = ir::bytes_of(gemm.type, gemm.a.pitch | gemm.b.pitch | gemm.columns);
+  for (const std::byte* data : {bias, gemm.a.data, gemm.b.data}) bits |= reinterpret_cast<uintptr_t>(data);
+  return gemm.batch == 1 && bits % sizeof(Words) == 0;
+}
+
 }  // namespace
 
 Gemm gemm_of(Encoder& encoder, const ir::TensorView& a, const ir::TensorView& b, const ir::Extents& shape) {
@@ -42,29 +49,25 @@ Gemm gemm_of(Encoder& encoder, const ir::TensorView& a, const ir::TensorView& b,
           .b = matrix(shares_b ? b : ir::broadcast_batch(b, shape), false)};
 }
 
-bool take_epilogue(Gemm& gemm, const Code& epilogue, const Views& sides, const ir::TensorView& output) {
-  constexpr uintptr_t kBiasAlignment = 16;
-  std::byte* bias = nullptr;
-  std::byte* addend = nullptr;
-  for (const Operation& operation : std::span(epilogue.operations, epilogue.length)) {
-    const bool is_applied =
-        operation.action == Operation::Action::kApply || operation.action == Operation::Action::kApplySwapped;
+std::span<const Operation> take_additions(Gemm& gemm, const Code& epilogue, const Views& sides,
+                                          const ir::TensorView& output) {
+  const auto take = [&](const Operation& operation) {
+    using enum Operation::Action;
+    const bool is_applied = operation.action == kApply || operation.action == kApplySwapped;
     if (!is_applied || operation.function != Function::kAdd || operation.source != Operation::Source::kInput)
       return false;
     const ir::TensorView& side = sides[operation.index - 1];
     if (side.type != output.type || !side.is_dense()) return false;
-    const bool is_row = side.count() == gemm.columns && side.rank() > 0 && side.shape.back() == gemm.columns;
-    if (!bias && is_row && gemm.batch == 1 && reinterpret_cast<uintptr_t>(side.data) % kBiasAlignment == 0) {
-      bias = side.data;
-    } else if (!addend && side.count() == output.count()) {
-      addend = side.data;
-    } else {
-      return false;
-    }
-  }
-  gemm.bias = bias;
-  gemm.addend = addend;
-  return true;
+    const bool is_bias = side.count() == gemm.columns && side.rank() > 0 &&
+                         side.shape.back() == gemm.columns && takes_bias(gemm, side.data);
+    std::byte*& place = is_bias && !gemm.bias ? gemm.bias : gemm.addend;
+    if (place || (&place == &gemm.addend && side.count() != output.count())) return false;
+    place = side.data;
+    return true;
+  };
+  std::span rest(epilogue.operations, epilogue.length);
+  while (!rest.empty() && take(rest.front())) rest = rest.subspan(1);
+  return rest;
 }
 
 std::optional<Gemm> part_of(Gemm gemm, int64_t first_row, int64_t rows) {

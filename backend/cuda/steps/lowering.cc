@@ -12,14 +12,13 @@ using Kind = ir::Instruction::Kind;
 
 class Lowering {
  public:
-  Lowering(const ir::Program& program, FirstInput first)
-      : instructions_(program.instructions()), first_(first) {
+  explicit Lowering(const ir::Program& program) : instructions_(program.instructions()) {
     temporaries_.fill(kNothing);
   }
 
   std::optional<Code> run() {
     const auto end = static_cast<Register>(instructions_.size());
-    if (first_ == kOwnResult) hold_in_accumulator(kOwn, 0);
+    hold_in_accumulator(kFirstInput, 0);
     for (Register next = 0; next < end; ++next) {
       if (instructions_[next].kind != Kind::kApply) continue;
       apply(instructions_[next]);
@@ -33,13 +32,13 @@ class Lowering {
   }
 
  private:
-  static constexpr Register kOwn = -1;
+  static constexpr Register kFirstInput = -1;
   static constexpr Register kNothing = -2;
 
-  // A program may name the op's own result several times.
+  // A program may name its first input several times.
   Register value_of(Register name) const {
     const ir::Instruction& instruction = instructions_[name];
-    return first_ == kOwnResult && instruction.kind == Kind::kInput && instruction.input == 0 ? kOwn : name;
+    return instruction.kind == Kind::kInput && instruction.input == 0 ? kFirstInput : name;
   }
 
   bool is_read_from(Register value, size_t position) const {
@@ -72,7 +71,7 @@ class Lowering {
     using enum Operation::Source;
     Operation operation{action, kAccumulator, 0, function};
     if (operand != accumulator_) {
-      const Kind kind = operand == kOwn ? Kind::kApply : instructions_[operand].kind;
+      const Kind kind = operand == kFirstInput ? Kind::kApply : instructions_[operand].kind;
       operation.source = kind == Kind::kApply ? kTemporary : kind == Kind::kInput ? kInput : kLiteral;
       operation.index = kind == Kind::kApply ? std::ranges::find(temporaries_, operand) - temporaries_.begin()
                                              : instructions_[operand].input;
@@ -114,7 +113,6 @@ class Lowering {
   }
 
   std::span<const ir::Instruction> instructions_;
-  FirstInput first_;
   std::vector<Operation> operations_;
   Register accumulator_ = kNothing;
   std::array<Register, Code::kTemporaries> temporaries_;
@@ -123,8 +121,8 @@ class Lowering {
 
 }  // namespace
 
-std::optional<Code> lower(const ir::Program& program, FirstInput first) {
-  return program.fits_float_lanes() ? Lowering(program, first).run() : std::nullopt;
+std::optional<Code> lower(const ir::Program& program) {
+  return program.fits_float_lanes() ? Lowering(program).run() : std::nullopt;
 }
 
 }  // namespace tilefuse::cuda

@@ -34,7 +34,7 @@ class MatMulEncoder {
         shape_(product_shape(a_.codes, encoder.tensors().inputs[1])) {
     // Sides may stretch the product, and then no thread of it has one element to finish.
     if (shape_.product() == output.count() && shape_.back() == output.shape.back())
-      code_ = lower(op.epilogue, kOwnResult);
+      code_ = lower(op.epilogue);
   }
 
   RowEncoder prepare() {
@@ -59,14 +59,15 @@ class MatMulEncoder {
   }
 
   // With few rows, the time goes into reading the weights, and a fused epilogue saves a launch. With many,
-  // the library's half-precision kernels are the faster, and so are its float32 ones unless tensor cores are
-  // at least six times as fast as the other units, as on the GPUs for data centres.
+  // the library is the faster for halves. For float32 it is not, where tensor cores are well over six times
+  // as fast as the other units.
   bool prefers_library() const {
+    constexpr int64_t kFewRows = 16;
+    constexpr std::array kForDataCentres{80, 90, 100};
     const runtime::Tuning& tuning = encoder_.step().tuning;
-    const int64_t rows = row_count(a_.codes);
-    if (tuning.tile_rows > 0 || rows <= 16) return false;
+    if (tuning.tile_rows > 0 || row_count(a_.codes) <= kFewRows) return false;
     return type_ != ElementType::kFloat32 || tuning.allows_tf32 ||
-           encoder_.context().gpu.capability % 10 != 0 || encoder_.context().gpu.capability > 100;
+           !std::ranges::contains(kForDataCentres, encoder_.context().gpu.capability);
   }
 
   RowEncoder on_tensor_cores(const Packed& b, ElementType activations) {
@@ -93,15 +94,24 @@ class MatMulEncoder {
   RowEncoder on_library(const ir::TensorView& a, const ir::TensorView& b) {
     Gemm gemm = gemm_of(encoder_, a, b, shape_);
     gemm.allows_tf32 = encoder_.step().tuning.allows_tf32 && a.type == ElementType::kFloat32;
-    const bool is_fused = code_ && output_.type == gemm.type && output_.is_dense() &&
-                          take_epilogue(gemm, *code_, sides_, output_);
-    const ir::TensorView result = is_fused ? output_ : encoder_.scratch(gemm.type, shape_);
+    const bool is_in_place = code_ && output_.type == gemm.type && output_.is_dense();
+    const ir::TensorView result = is_in_place ? output_ : encoder_.scratch(gemm.type, shape_);
     gemm.result = result.data;
+    const auto rest =
+        is_in_place ? take_additions(gemm, *code_, sides_, output_) : std::span<const Operation>();
     const auto multiply = [&encoder = encoder_, gemm](Rows rows) {
       if (const std::optional<Gemm> part = part_of(gemm, rows.first, rows.count))
         encoder.add(encoder.context().blas().prepare(*part, encoder.stream()));
     };
-    return is_fused ? multiply : then_epilogue(multiply, result);
+    if (!is_in_place) return then_epilogue(multiply, result);
+    if (rest.empty()) return multiply;
+
+    multiply({0, row_count(output_)});
+    Code code{static_cast<int>(rest.size())};
+    std::ranges::copy(rest, code.operations);
+    const Formula formula = epilogue_of(code, output_, sides_);
+    encoder_.launch(MapLanes{row_count(output_) * Strip::per_row(formula.columns), formula});
+    return [](Rows) {};
   }
 
   RowEncoder plainly(const ir::TensorView& a, const ir::TensorView& b) {

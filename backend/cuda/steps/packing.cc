@@ -99,12 +99,11 @@ std::optional<Packed> Weights::pack(ElementType activations) const {
   std::optional<Packed> packed = layout_for(activations);
   if (!packed) return std::nullopt;
   const int64_t units = ceil_div(columns(), kRecordColumns);
-  const int64_t line_bytes = units * (is_dense(packed->codec) ? kRecordColumns : 1) * packed->line_bytes;
-  const int64_t bytes = line_bytes + Packed::kSlackBytes;
+  const int64_t end = units * (is_dense(packed->codec) ? kRecordColumns : 1) * packed->line_bytes;
+  const int64_t bytes = end + Packed::kSlackBytes;
   const auto place_at = [&](std::byte* memory) {
     packed->data = memory;
-    if (encoding_.has_scale && encoding_.has_outer_scale)
-      packed->outer_scale = &at<float>(memory + line_bytes);
+    if (encoding_.has_scale && encoding_.has_outer_scale) packed->outer_scale = &at<float>(memory + end);
   };
   const auto kernel = [&](std::vector<Memory>& holders) {
     return PackWeights{units * packed->records * kWarp, columns(), depth(), transposed(holders), *packed};

@@ -38,7 +38,7 @@ void encode_normalize(Encoder& encoder) {
     const RowKernel rows = rows_of(encoder.input(0).broadcast_to(into.shape), into, code, sides);
     launch_on_rows(encoder, NormalizeRows{rows, static_cast<float>(op.epsilon), op.centered}, into);
   };
-  if (const std::optional<Code> code = lower(op.epilogue, kOwnResult))
+  if (const std::optional<Code> code = lower(op.epilogue))
     return normalize(encoder.output(), *code, encoder.inputs(1));
   Views inputs = encoder.inputs();
   inputs[0] = encoder.scratch(inputs[0].type, inputs[0].shape);

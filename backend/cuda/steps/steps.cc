@@ -32,13 +32,13 @@ bool reads_floats(const StepTypes& types) {
 
 bool takes_attention(const StepTypes& types) {
   return reads_floats(types) && is_float32_or_half(types.inputs[2].element) &&
-         lower(types.op.as<ir::Attention>()->scores, kOwnResult);
+         lower(types.op.as<ir::Attention>()->scores);
 }
 
 // Its pools are on the GPU, so the host could not run it either.
 bool takes_paged_attention(const StepTypes& types) {
   const ir::Program& scores = types.op.as<ir::PagedAttention>()->scores;
-  if (!lower(scores, kOwnResult))
+  if (!lower(scores))
     fail(ErrorKind::kUnsupported, "a GPU cannot page attention whose scores are {}", scores);
   return true;
 }

@@ -105,7 +105,8 @@ ProductLaunch choose_tiling(const ProductProblem& problem, const Gpu& gpu, const
        std::views::cartesian_product(kShapes, kShifts, kShifts, kShifts)) {
     if (1 << (row_shift + column_shift) > kWarps) continue;
     const ProductLaunch launch = arrange(problem, shape, row_shift, column_shift, 1 << run_shift);
-    if (launch.grid.shared_bytes > gpu.shared_bytes || 1 << launch.tiling.b.shift > kMostThreads) continue;
+    const bool threads_cover_a_piece = 1 << launch.tiling.b.shift <= kMostThreads;
+    if (launch.grid.shared_bytes > gpu.shared_bytes || !threads_cover_a_piece) continue;
     const std::pair cost(distance(launch.tiling, wanted), estimate(problem, shape, launch, gpu));
     if (!best || cost < least) std::tie(best, least) = std::tie(launch, cost);
   }

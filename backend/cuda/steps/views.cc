@@ -107,7 +107,7 @@ Operands operands_of(std::span<const ir::TensorView> views) {
 
 Formula epilogue_of(const Code& code, const ir::TensorView& output, const Views& sides,
                     std::span<ir::TensorView> others) {
-  Views views{output, output};  // The second stands for the op's own result.
+  Views views{output, output};  // A kernel that works in place finds the op's own result there.
   for (const ir::TensorView& side : sides) views.push_back(side.broadcast_to(output.shape));
   for (const ir::TensorView& other : others) views.push_back(ir::broadcast_rows(other, output.shape));
   merge_rows(views);

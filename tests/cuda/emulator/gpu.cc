@@ -1,4 +1,4 @@
-// A small GPU in the host's memory. A stream does each thing at once, or notes it while a graph is captured.
+// Small GPUs in the host's memory. A stream does each thing at once, or notes it while a graph is captured.
 #include "backend/cuda/driver/gpu.h"
 
 #include <chrono>
@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "runtime/transports.h"
 #include "support/error.h"
 #include "tests/cuda/emulator/memory.h"
 #include "tests/cuda/emulator/streams.h"
@@ -17,6 +18,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Work = std::vector<std::function<void()>>;
 
+constexpr int kGpus = 3;
 constexpr int64_t kMemoryBytes = int64_t{4} << 30;
 
 thread_local Work* capturing = nullptr;
@@ -31,9 +33,12 @@ void emulator::enqueue(std::function<void()> work) {
 }
 
 Gpu::Scope::Scope(const Gpu& /*gpu*/) {}
-Gpu::Scope::~Scope() = default;
 
-Gpu Gpu::for_rank(int /*rank*/) { return {0, "emulator", "0", 90, 4, 99 << 10}; }
+// So up to three threads go by NCCL, and more by the host. So do processes, which this NCCL cannot connect.
+Gpu Gpu::for_rank(int rank) {
+  const int ordinal = runtime::was_started_by_launcher() ? 0 : rank % kGpus;
+  return {ordinal, "emulator", std::to_string(ordinal), 90, 4, 99 << 10};
+}
 
 Memory Gpu::allocate(int64_t bytes) const {
   if (bytes > kMemoryBytes)

@@ -1,6 +1,6 @@
-// cuBLASLt by the IR's plain definitions. All ranks share the one GPU, so NCCL is never asked for.
+// cuBLASLt by the IR's plain definitions.
 #include "backend/cuda/driver/blas.h"
-#include "backend/cuda/driver/nccl.h"
+
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
 #include "support/error.h"
@@ -29,8 +29,6 @@ void multiply(const Gemm& gemm) {
   ir::copy_elements(sums, ir::TensorView::dense(gemm.type, sums.shape, gemm.result));
 }
 
-[[noreturn]] void refuse() { fail(ErrorKind::kDevice, "the emulator has no NCCL"); }
-
 }  // namespace
 
 Blas::Blas(const Gpu& /*gpu*/) {}
@@ -38,14 +36,5 @@ Blas::Blas(const Gpu& /*gpu*/) {}
 std::function<void()> Blas::prepare(const Gemm& gemm, const Stream& /*stream*/) const {
   return [gemm] { emulator::enqueue([gemm] { multiply(gemm); }); };
 }
-
-std::string Nccl::make_id() { refuse(); }
-Nccl::Nccl(const std::string& /*id*/, const runtime::World& world) : rank_(world.rank) { refuse(); }
-Nccl::~Nccl() = default;
-void Nccl::exchange(std::span<const runtime::Transfer> /*transfers*/, const Stream& /*stream*/) const {
-  refuse();
-}
-void Nccl::check() const { refuse(); }
-void Nccl::abort() { refuse(); }
 
 }  // namespace tilefuse::cuda
