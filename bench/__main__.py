@@ -8,21 +8,24 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from bench import page
 from bench.comparison import Comparison, measure
-from bench.contenders import Stage, capture
+from bench.contenders import LlamaCpp, Stage, capture
 from bench.generators import LlamaCppGenerator
-from bench.tables import TABLES, Table, print_row
+from bench.tables import TABLES, Table
 from tools.environment import ensure_llama_cpp
 from tools.hosts import HostsUnavailableError
 
 
-def print_table(table: Table, chosen: list[Comparison], arguments: argparse.Namespace) -> None:
-    """Comparisons that have the same peers are measured in the same rounds."""
+def measure_table(
+    table: Table, chosen: list[Comparison], arguments: argparse.Namespace
+) -> dict[str, list[str]]:
+    """Prints the rows as they come. Comparisons that have the same peers are measured in the same rounds."""
     columns = table.all_columns()
     seconds = table.seconds if arguments.seconds is None else arguments.seconds
     print(f"\n### {table.title}\n")
-    print_row(columns)
-    print_row("---" for _ in columns)
+    page.print_row(columns)
+    page.print_row("---" for _ in columns)
     rows: dict[str, list[str]] = {}
     for comparison in chosen:
         if comparison.name not in rows:
@@ -32,19 +35,24 @@ def print_table(table: Table, chosen: list[Comparison], arguments: argparse.Name
                     for result in measure(together, stage, arguments.rounds, seconds):
                         rows[result.comparison.name] = [cell(result) for cell in columns.values()]
             except HostsUnavailableError as error:
-                rows[comparison.name] = [comparison.name, f"Skipped: {error}"]
-        print_row(rows[comparison.name])
+                page.print_row([comparison.name, f"Skipped: {error}"])
+                continue
+        page.print_row(rows[comparison.name])
+    return rows
 
 
-def describe_setting(arguments: argparse.Namespace, has_llama: bool) -> str:
-    cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or ["Unnamed CPU"]
+def describe_setting(threads: int, has_llama: bool) -> str:
+    facts = dict(
+        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
+    )
+    cpu = facts.get("model name", "an unnamed CPU")
+    if "cpu family" in facts:
+        cpu += f", family {facts['cpu family']}, model {facts['model']}"
     release, _, instruction_set, *_ = capture("tilefuse", "--version").splitlines()
-    mpi = capture("ompi_info", "--version").splitlines()[0]
-    llama = f"llama-cpp-python {version('llama-cpp-python')}, " if has_llama else ""
+    llama = f", llama-cpp-python {version('llama-cpp-python')}" if has_llama else ""
     return (
-        f"{cpu[0]} ({instruction_set.split()[-1]}), {arguments.threads} threads, {arguments.rounds} rounds; "
-        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}, "
-        f"{llama}{mpi}"
+        f"{cpu} ({instruction_set.split()[-1]}), {threads} threads: "
+        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}{llama}"
     )
 
 
@@ -58,6 +66,9 @@ def main() -> None:
         type=float,
         help="of timing, for each contender in each round (default: 0.3 to 1, by table; not for SmolLM2)",
     )
+    parser.add_argument(
+        "--write", action="store_true", help=f"put the rows into {page.PAGE.name} and its chart"
+    )
     arguments = parser.parse_args()
     names = [comparison.name for table in TABLES for comparison in table.comparisons]
     wanted = {name for name in names if any(part in name for part in arguments.only or [""])}
@@ -65,13 +76,17 @@ def main() -> None:
         sys.exit("No row has such a name. They are:\n  " + "\n  ".join(names))
 
     rows = [comparison for table in TABLES for comparison in table.comparisons if comparison.name in wanted]
-    has_llama = any(isinstance(one, LlamaCppGenerator) for row in rows for one in row.contenders())
+    everyone = [one for row in rows for one in row.contenders()]
+    has_llama = arguments.write or any(isinstance(one, (LlamaCpp, LlamaCppGenerator)) for one in everyone)
     if has_llama:
         ensure_llama_cpp()  # Compiling it takes many minutes.
-    print(describe_setting(arguments, has_llama))
+    setting = describe_setting(arguments.threads, has_llama)
+    print(f"{setting}; {arguments.rounds} rounds")
     for table in TABLES:
         if chosen := [comparison for comparison in table.comparisons if comparison.name in wanted]:
-            print_table(table, chosen, arguments)
+            measured = measure_table(table, chosen, arguments)
+            if arguments.write:
+                page.write(setting, measured)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from bench.comparison import Result
+from bench.comparison import Result, Share
 from bench.contenders import Contender, Rate, Runtime, Stage, Tilefuse
 from bench.generators import TilefuseGenerator
 from bench.ranks import TwoRanks
@@ -35,8 +35,8 @@ def ours(result: Result) -> str:
 
 
 def peer(result: Result) -> str:
-    (setting, best), *others = result.ranked_peers()
-    return typical_figure(result, best) + (f", {setting}" if others else "")
+    name, best = result.ranked_peers()[0]
+    return typical_figure(result, best) + (f", {name}" if name else "")
 
 
 def ratio(result: Result) -> str:
@@ -46,10 +46,6 @@ def ratio(result: Result) -> str:
 def middle_half(result: Result) -> str:
     low, high = np.percentile(result.ratios(result.best_peer()), [25, 75])
     return f"{low:.2f}-{high:.2f}"
-
-
-def other_settings(result: Result) -> str:
-    return ", ".join(f"{median(result.ratios(other)):.2f}x" for _, other in result.ranked_peers()[1:])
 
 
 def other_peers(result: Result) -> str:
@@ -68,12 +64,29 @@ def against_beside(result: Result) -> str:
     return ", ".join(f"{median(result.ratios(other)):.2f}x" for other in result.comparison.beside)
 
 
-def share_of_bandwidth(result: Result) -> str:
-    if not result.comparison.beside:
+def share_of_limit(result: Result) -> str:
+    if not (limit := result.comparison.limit):
         return ""
-    (probe,) = result.comparison.beside
-    bandwidth = result.reports[probe][0]["bytes"] / median(result.figures(probe))
-    return f"{median(result.ratios(probe)):.0%} of {bandwidth / 1e9:.1f} GB/s"
+    rate = limit.describe_rate(result.reports[limit][0], median(result.figures(limit)))
+    return f"{median(result.ratios(limit)):.0%} of {rate}"
+
+
+def goal(result: Result) -> str:
+    wanted, limit = result.comparison.goal, result.comparison.limit
+    if isinstance(wanted, Share):
+        assert limit
+        label, is_met = f"{wanted.least:.0%} of the limit", median(result.ratios(limit)) >= wanted.least
+    else:
+        label, is_met = f"{wanted:g}x", median(result.ratios(result.best_peer())) >= wanted
+    return f"{label}, {'met' if is_met else 'missed'}"
+
+
+def allowed_growth(result: Result) -> str:
+    """The peer is the larger work, and the goal a ceiling. Three rounds in four above it are no noise."""
+    ceiling = result.comparison.goal
+    assert not isinstance(ceiling, Share)
+    is_within = np.percentile(result.ratios(result.best_peer()), 25) <= ceiling
+    return f"{ceiling:.3g}x, {'within' if is_within else 'exceeded'}"
 
 
 def peer_weight_types(result: Result) -> str:

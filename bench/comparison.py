@@ -9,19 +9,29 @@ from statistics import median
 import numpy as np
 
 from bench.contenders import Contender, Report, Stage
+from bench.limits import Limit
 from bench.worker import Array
+
+
+@dataclass
+class Share:
+    """A goal that is set against the limit, not the peers."""
+
+    least: float
 
 
 @dataclass
 class Comparison:
     name: str
     ours: Contender
-    peers: Mapping[str, Contender]  # Each setting that may be the peer's best, by name.
+    peers: Mapping[str, Contender]  # Each that may be the best, by name. A lone one needs none.
     beside: Sequence[Contender] = ()  # Timed in the same rounds, for columns of their own.
     figure: str = "median_seconds"  # The field of the reports that is compared.
+    limit: Limit | None = None
+    goal: float | Share = 1  # The ratio that tilefuse aims for.
 
     def contenders(self) -> list[Contender]:
-        return [*self.peers.values(), self.ours, *self.beside]
+        return [*self.peers.values(), self.ours, *self.beside, *filter(None, [self.limit])]
 
 
 @dataclass
@@ -31,7 +41,8 @@ class Result:
     reports: dict[Contender, list[Report]]  # One a round.
 
     def figures(self, contender: Contender) -> list[float]:
-        return [report[self.comparison.figure] for report in self.reports[contender]]
+        figure = "median_seconds" if isinstance(contender, Limit) else self.comparison.figure
+        return [report[figure] for report in self.reports[contender]]
 
     def ratios(self, other: Contender) -> Array:
         """Round by round. Above 1, tilefuse is the faster, or the smaller."""

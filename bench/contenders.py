@@ -4,7 +4,6 @@ runtime's spinning threads never slow another."""
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -153,23 +152,23 @@ class OnnxRuntime(Runtime):
         return [sys.executable, "-m", "bench.onnxruntime_worker", stage.workload(self.recipe).model]
 
 
-class OpenVino(Runtime):
-    def run_command(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.openvino_worker", stage.workload(self.recipe).model]
-
-
-def build_probe(name: str, compiler: str, stage: Stage) -> Path:
-    source, probe = Path(__file__).with_name(f"{name}.cc"), stage.new_folder() / name
-    capture(compiler, "-std=c++20", "-O3", "-march=native", "-pthread", source, "-o", probe)
-    return probe
-
-
 @dataclass(frozen=True)
-class ReadProbe(Contender):
-    """Only reads as many bytes as a plan has of weights, so its time is the least that the plan can take."""
+class OpenVino(Runtime):
+    int8_activations: bool = False
 
-    of: Tilefuse
+    def run_command(self, stage: Stage) -> Command:
+        flags = ["--int8-activations"] if self.int8_activations else []
+        return [sys.executable, "-m", "bench.openvino_worker", stage.workload(self.recipe).model, *flags]
 
-    def set_up(self, stage: Stage) -> Command:
-        probe = build_probe("read_probe", os.environ.get("CXX", "c++"), stage)
-        return [probe, str(self.of.weight_bytes(stage)), stage.threads]
+
+class LlamaCpp(Runtime):
+    """It has no importer for ONNX, so it takes only the chains of dense layers."""
+
+    def run_command(self, stage: Stage) -> Command:
+        return [sys.executable, "-m", "bench.ggml_worker", stage.workload(self.recipe).model]
+
+
+def build_probe(name: str, compiler: str, stage: Stage, *flags: str) -> Path:
+    source, probe = Path(__file__).with_name(f"{name}.cc"), stage.new_folder() / name
+    capture(compiler, "-std=c++20", "-O3", "-march=native", "-pthread", *flags, source, "-o", probe)
+    return probe

@@ -31,6 +31,10 @@ def round_to_int4(matrix: Array) -> tuple[Array, Array]:
     return codes.clip(0, 15).astype(np.uint8), scales
 
 
+def paired(codes: Array) -> Array:
+    return codes[..., ::2] | codes[..., 1::2] << 4
+
+
 class Int4Exporter(Exporter):
     """What onnxruntime-genai's builder makes when it is asked for speed: int8 activations, one quantized
     table for the embedding and the head, and logits for the last row only."""
@@ -38,7 +42,7 @@ class Int4Exporter(Exporter):
     def quantized(self, name: str, matrix: Array) -> list[str]:
         codes, scales = round_to_int4(matrix)
         return [
-            self.constant(f"{name}.codes", codes[..., ::2] | codes[..., 1::2] << 4),
+            self.constant(f"{name}.codes", paired(codes)),
             self.constant(f"{name}.scales", scales[..., 0].astype(np.float32)),
         ]
 
@@ -49,10 +53,12 @@ class Int4Exporter(Exporter):
     def product(self, name: str, x: str, matrix: Array) -> str:
         return self.multiply(name, x, self.quantized(name, matrix), *matrix.shape)
 
+    def rows_of(self, codes: str) -> str:
+        return self.node("Reshape", "table", codes, self.constant("table.shape", np.array([0, -1])))
+
     def embedding(self) -> str:
         self.table = codes, scales = self.quantized(EMBEDDING, self.checkpoint[EMBEDDING])
-        rows = self.node("Reshape", "table", codes, self.constant("table.shape", np.array([0, -1])))
-        inputs = rows, "input_ids", scales
+        inputs = self.rows_of(codes), "input_ids", scales
         return self.node("GatherBlockQuantized", "lookup", *inputs, domain=MICROSOFT, block_size=BLOCK)
 
     def head(self, x: str) -> None:
@@ -65,6 +71,25 @@ class Int4Exporter(Exporter):
 
 def int4_onnx(folder: Path) -> Path:
     return Int4Exporter(Checkpoint(SMOLLM), folder).export()
+
+
+class OpenVinoExporter(Int4Exporter):
+    """OpenVINO's lookup takes only a constant, so here the embedding has a copy of the head's codes."""
+
+    def rows_of(self, codes: str) -> str:
+        pairs = paired(round_to_int4(self.checkpoint[EMBEDDING])[0])
+        return self.constant("table", pairs.reshape(len(pairs), -1))
+
+
+def int4_onnx_for_openvino(folder: Path) -> Path:
+    return OpenVinoExporter(Checkpoint(SMOLLM), folder).export()
+
+
+def ggml_blocks(codes: Array, scales: Array) -> Array:
+    """Rows as Q4_0 and MXFP4 store them: each block's scale, then its two halves as low and high nibbles."""
+    low, high = np.split(codes, 2, axis=-1)
+    scale_bytes = np.ascontiguousarray(scales).view(np.uint8).reshape(*codes.shape[:2], -1)
+    return np.concatenate([scale_bytes, low | high << 4], axis=-1).reshape(len(codes), -1)
 
 
 def q4_0_gguf(folder: Path) -> Path:
@@ -88,9 +113,7 @@ def q4_0_gguf(folder: Path) -> Path:
         if weight.ndim == 1:
             writer.add_tensor(f"{name}.weight", weight)
             return
-        codes, scales = round_to_int4(weight)
-        low, high = np.split(codes, 2, axis=-1)
-        rows = np.concatenate([scales.view(np.uint8), low | high << 4], axis=-1).reshape(len(weight), -1)
+        rows = ggml_blocks(*round_to_int4(weight))
         writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
 
     def interleaved(matrix: Array) -> Array:

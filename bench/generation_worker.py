@@ -43,6 +43,7 @@ def generate(decoder: Decoder, prompt: list[int], new_tokens: int) -> dict[str, 
 def main(parser: argparse.ArgumentParser, load: Callable[[argparse.Namespace, int], Decoder]) -> None:
     """`load` takes the arguments, and the number of positions that its cache must hold."""
     arguments = parser.parse_args()
+    start = time.perf_counter()
     decoder = load(arguments, len(arguments.prompt) + arguments.max_new_tokens)
     reports = [generate(decoder, arguments.prompt, arguments.max_new_tokens) for _ in range(arguments.repeat)]
-    print(json.dumps(reports[-1]))
+    print(json.dumps({**reports[-1], "whole_seconds": time.perf_counter() - start}))

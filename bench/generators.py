@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.contenders import Command, Contender, Report, Stage, capture
-from bench.decoders import float32_onnx, int4_onnx, q4_0_gguf
+from bench.decoders import float32_onnx, int4_onnx, int4_onnx_for_openvino, q4_0_gguf
 from bench.judge import Judge, Prompt
+from models.checkpoint import Checkpoint
 from models.sentences import SENTENCES
-from models.smollm import QUESTIONS, chat_prompt, tokenizer
+from models.smollm import QUESTIONS, SMOLLM, chat_prompt, tokenizer
 
 CHECKED_TOKENS = 64
 
@@ -38,6 +40,13 @@ def prose(length: int) -> list[Prompt]:
 
 def prompt_flags(prompts: Iterable[Sequence[int]]) -> list[str]:
     return [word for prompt in prompts for word in ("--prompt", ",".join(map(str, prompt)))]
+
+
+def multiply_adds_for_each_token(_: Stage) -> float:
+    """Those of the layers' weights. A prompt needs the head just once."""
+    model = Checkpoint(SMOLLM)
+    attention = 2 * (model.heads + model.kv_heads) * model.head_size
+    return model.layers * model.width * (attention + 3 * model.mlp_width)
 
 
 def make_judge(stage: Stage) -> Judge:
@@ -66,7 +75,10 @@ class Generator(Contender):
 
     def report(self, command: Command, seconds: float) -> Report:
         """The job sets how long it takes."""
-        report: Report = json.loads(capture(*command))
+        start = time.perf_counter()
+        output = capture(*command)
+        # A peer gives its own figure, which leaves out starting Python and loading the libraries.
+        report: Report = {"whole_seconds": time.perf_counter() - start, **json.loads(output)}
         for phase in "prefill", "decode":
             if rate := report[f"{phase}_tokens_per_second"]:
                 report[f"{phase}_seconds_per_token"] = 1 / rate
@@ -77,6 +89,13 @@ class TilefuseGenerator(Generator):
     def plan(self, stage: Stage) -> Path:
         flags = "--paged-kv --kv-type f16 --quantize int4 --activations int8"
         return stage.plan(stage.file(float32_onnx), flags)
+
+    def bytes_for_each_token(self, stage: Stage) -> float:
+        """The weights, and the cache as it is halfway through the decoding."""
+        checkpoint, (prompt,) = Checkpoint(SMOLLM), self.job.prompts()
+        weights = json.loads(capture("tilefuse", "inspect", self.plan(stage), "--json"))["weight_bytes"]
+        halves = 2 * checkpoint.layers * checkpoint.kv_heads * checkpoint.head_size
+        return float(weights + 2 * halves * (len(prompt) + self.job.new_tokens / 2))
 
     def program(self, stage: Stage) -> Command:
         command: Command = ["tilefuse", "generate", self.plan(stage), "--json"]
@@ -89,6 +108,11 @@ class TilefuseGenerator(Generator):
 class OnnxRuntimeGenerator(Generator):
     def program(self, stage: Stage) -> Command:
         return [sys.executable, "-m", "bench.onnxruntime_generator", stage.file(int4_onnx)]
+
+
+class OpenVinoGenerator(Generator):
+    def program(self, stage: Stage) -> Command:
+        return [sys.executable, "-m", "bench.openvino_generator", stage.file(int4_onnx_for_openvino)]
 
 
 @dataclass(frozen=True)

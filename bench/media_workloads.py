@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import onnx
+
 from bench.worker import Array
-from bench.workloads import Workload, save_inputs
+from bench.workloads import Recipe, Workload, save_inputs
 from models import speech, vision
 
 
@@ -40,3 +44,18 @@ def whisper_decoder(folder: Path, *, has_past: bool) -> Workload:
         presents = outputs_of(speech.whisper_decoder(), inputs)
         inputs = speech.decoder_inputs(encoded, [int(presents["logits"][0, -1].argmax())], presents)
     return as_workload(speech.whisper_decoder(), inputs, folder)
+
+
+def branch_taken(merged: Recipe, folder: Path) -> Workload:
+    """The half of whisper's decoder that runs, as a model of its own. OpenVINO cannot compile the If."""
+    workload = merged(folder)
+    model, inputs = onnx.load(workload.model), dict(np.load(workload.inputs[0]))
+    name = "then_branch" if inputs["use_cache_branch"].item() else "else_branch"
+    (branch,) = (attribute.g for attribute in model.graph.node[0].attribute if attribute.name == name)
+    read = {value for node in branch.node for value in node.input}
+    branch.input.extend(info for info in model.graph.input if info.name in read)
+    branch.initializer.extend(weight for weight in model.graph.initializer if weight.name in read)
+    alone = onnx.helper.make_model(branch, opset_imports=model.opset_import, ir_version=model.ir_version)
+    onnx.save(alone, folder / "branch.onnx")
+    used = {info.name: inputs[info.name] for info in branch.input}
+    return replace(workload, model=folder / "branch.onnx", inputs=save_inputs(used, folder))

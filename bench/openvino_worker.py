@@ -7,12 +7,15 @@ from typing import Any
 
 from bench.worker import Array, Loaded, main
 
-SETTINGS = {
-    "PERFORMANCE_HINT": "LATENCY",
-    # Left alone, it computes in bfloat16 where the CPU can, and rounds activations to int8.
-    "INFERENCE_PRECISION_HINT": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-}
+
+def settings(threads: int, int8_activations: bool) -> dict[str, object]:
+    return {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        # Left alone, it computes in bfloat16 where the CPU can, and rounds activations to int8.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 32 if int8_activations else 0,
+    }
 
 
 def weight_types(compiled: Any) -> str:
@@ -22,11 +25,11 @@ def weight_types(compiled: Any) -> str:
     return ", ".join(sorted({node.get_input_element_type(1).get_type_name() for node in matmuls}))
 
 
-def load(model: str, inputs: dict[str, Array], threads: int) -> Loaded:
+def load(model: str, inputs: dict[str, Array], threads: int, int8_activations: bool) -> Loaded:
     import openvino
 
     start = time.perf_counter()
-    compiled = openvino.Core().compile_model(model, "CPU", {**SETTINGS, "INFERENCE_NUM_THREADS": threads})
+    compiled = openvino.Core().compile_model(model, "CPU", settings(threads, int8_activations))
     request = compiled.create_infer_request()
     load_seconds = time.perf_counter() - start
 
@@ -37,4 +40,4 @@ def load(model: str, inputs: dict[str, Array], threads: int) -> Loaded:
 
 
 if __name__ == "__main__":
-    main(load)
+    main(load, "--int8-activations")

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from bench import columns, media_workloads
 from bench.collective_workloads import all_reduce, mlp, product
-from bench.comparison import Comparison, Result
+from bench.comparison import Comparison, Result, Share
 from bench.compiling import Compiling
-from bench.contenders import OnnxRuntime, OpenVino, ReadProbe, Runtime, Tilefuse, Tolerance
+from bench.contenders import Contender, LlamaCpp, OnnxRuntime, OpenVino, Tilefuse, Tolerance
 from bench.embedding import CppCall, InOnnxRuntime, PythonCall, least_work
 from bench.generators import (
-    Generator,
     Job,
     LlamaCppGenerator,
     OnnxRuntimeGenerator,
+    OpenVinoGenerator,
     TilefuseGenerator,
+    multiply_adds_for_each_token,
     prose,
     questions,
 )
+from bench.growth import self_attention
+from bench.limits import Limit, MultiplyLimit, ReadLimit, multiply_adds, operand_bytes
 from bench.quantized_workloads import (
     SIZE,
     chain,
@@ -90,69 +94,114 @@ class Table:
         }
 
 
-def print_row(cells: Iterable[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def bert_peers(recipe: Recipe, tolerance: Tolerance) -> dict[str, Runtime]:
-    return {
-        "as exported": OnnxRuntime(recipe, tolerance),
-        "optimized offline": OnnxRuntime(partial(optimized_offline, recipe), tolerance),
+def against_all(title: str, rows: list[Comparison], extra: Columns | None = None, **options: Any) -> Table:
+    """The rows that have goals, and so are in the chart."""
+    shared: Columns = {
+        "Goal": columns.goal,
+        "Share of the limit": columns.share_of_limit,
+        "The other peers": columns.other_peers,
     }
+    return Table(title, "The fastest peer", rows, {**shared, **(extra or {})}, **options)
+
+
+def onnx_peers(recipe: Recipe, tolerance: Tolerance) -> dict[str, Contender]:
+    return {"ONNX Runtime": OnnxRuntime(recipe, tolerance), "OpenVINO": OpenVino(recipe, tolerance)}
+
+
+def bert_peers(recipe: Recipe, tolerance: Tolerance) -> dict[str, Contender]:
+    offline = OnnxRuntime(partial(optimized_offline, recipe), tolerance)
+    return {**onnx_peers(recipe, tolerance), "ONNX Runtime with its optimizer": offline}
+
+
+def peak_for(recipe: Recipe, kind: str = "float32") -> Limit:
+    return MultiplyLimit(partial(multiply_adds, recipe), kind)
 
 
 def float32() -> Table:
     rows = []
-    for batch, tokens in ((1, 16), (1, 128), (8, 128), (1, 512)):
-        recipe = partial(minilm, batch, tokens)
-        rows.append(
-            Comparison(
-                f"MiniLM, {batch}x{tokens} tokens", Tilefuse(recipe, FLOAT32), bert_peers(recipe, FLOAT32)
-            )
-        )
     for m, k, n in ((256, 256, 256), (1024, 1024, 1024), (128, 4096, 4096)):
         recipe = partial(dense_layer, m, k, n)
+        peers = {**onnx_peers(recipe, FLOAT32), "llama.cpp": LlamaCpp(recipe, FLOAT32)}
         name = f"matmul + bias + LeakyRelu, {m}x{k}x{n}"
+        rows.append(Comparison(name, Tilefuse(recipe, FLOAT32), peers, limit=peak_for(recipe), goal=1.05))
+    for batch, tokens, goal in ((1, 16, 1.15), (1, 128, 1.15), (8, 128, 1.15), (1, 512, 1.5)):
+        recipe = partial(minilm, batch, tokens)
+        ours, peers = Tilefuse(recipe, FLOAT32), bert_peers(recipe, FLOAT32)
         rows.append(
-            Comparison(name, Tilefuse(recipe, FLOAT32), {"as exported": OnnxRuntime(recipe, FLOAT32)})
+            Comparison(f"MiniLM, {batch}x{tokens} tokens", ours, peers, limit=peak_for(recipe), goal=goal)
         )
-    main = rows[1]
-    rows.append(Comparison("MiniLM, file to ready session", main.ours, main.peers, figure="load_seconds"))
-    rows.append(Comparison(f"{main.name}, peak memory", main.ours, main.peers, figure="peak_memory_bytes"))
-    extra: Columns = {"Against its other setting": columns.other_settings}
-    return Table("float32", "ONNX Runtime at its best", rows, extra, seconds=0.6)
+    return against_all("float32", rows)
 
 
 def media() -> Table:
-    recipes: dict[str, Recipe] = {
-        "ResNet-50, one image": partial(media_workloads.classifier, "resnet"),
-        "ViT-base, one image": partial(media_workloads.classifier, "vit"),
-        "piper, 50 phonemes": media_workloads.piper,
-        "whisper-tiny, encoder": media_workloads.whisper_encoder,
-        "whisper-tiny, decoder's first step": partial(media_workloads.whisper_decoder, has_past=False),
-        "whisper-tiny, decoder's second step": partial(media_workloads.whisper_decoder, has_past=True),
-    }
     close = Tolerance(relative=1e-3)
+
+    def row(name: str, recipe: Recipe, goal: float = 1.1) -> Comparison:
+        peers = onnx_peers(recipe, close)
+        return Comparison(name, Tilefuse(recipe, close), peers, limit=peak_for(recipe), goal=goal)
+
+    def decoder_step(name: str, has_past: bool) -> Comparison:
+        recipe = partial(media_workloads.whisper_decoder, has_past=has_past)
+        branch = partial(media_workloads.branch_taken, recipe)
+        peers = {"ONNX Runtime": OnnxRuntime(recipe, close), "OpenVINO": OpenVino(branch, close)}
+        limit = ReadLimit(partial(operand_bytes, branch)) if has_past else peak_for(branch)
+        return Comparison(name, Tilefuse(recipe, close), peers, limit=limit, goal=1.1)
+
     rows = [
-        Comparison(name, Tilefuse(recipe, close), {"as exported": OnnxRuntime(recipe, close)})
-        for name, recipe in recipes.items()
+        row("ResNet-50, one image", partial(media_workloads.classifier, "resnet"), goal=1),
+        row("ViT-base, one image", partial(media_workloads.classifier, "vit")),
+        row("piper, 50 phonemes", media_workloads.piper),
+        row("whisper-tiny, encoder", media_workloads.whisper_encoder),
+        decoder_step("whisper-tiny, decoder's first step", has_past=False),
+        decoder_step("whisper-tiny, decoder's second step", has_past=True),
     ]
-    return Table(
-        "Images and speech", "ONNX Runtime", rows, {"Time in plain steps": columns.plain_share}, seconds=1
-    )
+    return against_all("Images and speech", rows, {"Time in plain steps": columns.plain_share}, seconds=0.6)
+
+
+def loading() -> Table:
+    recipe = partial(minilm, 1, 128)
+    ours, peers = Tilefuse(recipe, FLOAT32), bert_peers(recipe, FLOAT32)
+    rows = [
+        Comparison("MiniLM, file to ready session", ours, peers, figure="load_seconds"),
+        Comparison("MiniLM, peak memory at 128 tokens", ours, peers, figure="peak_memory_bytes"),
+    ]
+    return Table("Loading and memory", "The best peer", rows, {"The other peers": columns.other_peers})
+
+
+def growth() -> Table:
+    def pair(name: str, recipe_of: Callable[[int], Recipe], size: int, work: float) -> list[Comparison]:
+        small, large = (Tilefuse(recipe_of(one), FLOAT32) for one in (size, 10 * size))
+        return [
+            Comparison(
+                f"{name} from {size} to {10 * size}, {what}", small, {"": large}, figure=figure, goal=most
+            )
+            for what, figure, most in (("time", "median_seconds", work), ("memory", "peak_memory_bytes", 10))
+        ]
+
+    def minilm_work(tokens: int) -> int:
+        """In each layer, for each of its 384 channels."""
+        return tokens * (12 * 384 + 2 * tokens)
+
+    rows = [
+        *pair("MiniLM's batch", lambda batch: partial(minilm, batch, 128), 2, 10),
+        *pair("MiniLM's tokens", lambda n: partial(minilm, 1, n), 50, minilm_work(500) / minilm_work(50)),
+        *pair("attention's tokens", lambda tokens: partial(self_attention, tokens), 800, 100),
+        *pair("a weight's columns", lambda columns: partial(dense_layer, 128, 2048, columns), 2048, 10),
+    ]
+    return Table("Growth", "At ten times the size", rows, {"The work's growth": columns.allowed_growth})
 
 
 def embedding() -> list[Table]:
     ours, theirs = (PythonCall(least_work, FLOAT32, package) for package in ("tilefuse", "onnxruntime"))
     calls = [
-        Comparison("warm call from C++", CppCall("tilefuse"), {"C++": CppCall("onnxruntime")}),
-        Comparison("warm call from Python", ours, {"Python": theirs}),
+        Comparison("warm call from C++", CppCall("tilefuse"), {"": CppCall("onnxruntime")}),
+        Comparison("warm call from Python", ours, {"": theirs}),
     ]
     recipe = partial(minilm, 1, 128)
     hosted = Comparison(
         "plugin, MiniLM at 1x128 tokens",
         InOnnxRuntime(recipe, FLOAT32),
-        {"alone": Tilefuse(recipe, FLOAT32)},
+        {"": Tilefuse(recipe, FLOAT32)},
         [OnnxRuntime(partial(optimized_offline, recipe), FLOAT32)],
     )
     extra: Columns = {"Against ONNX Runtime at its best": columns.against_beside}
@@ -165,7 +214,7 @@ def embedding() -> list[Table]:
 def compiling() -> Table:
     small, large = Compiling(7_000), Compiling(70_000)
     rows = [
-        Comparison(f"compiling an encoder, {name}", small, {"large": large}, figure=figure)
+        Comparison(f"compiling an encoder, {name}", small, {"": large}, figure=figure)
         for name, figure in (("time", "load_seconds"), ("peak memory", "peak_memory_bytes"))
     ]
     return Table("Compiling 7,000 nodes", "70,000 nodes", rows)
@@ -176,14 +225,23 @@ def int8_activations() -> Table:
     for size, height, length in ((MANY_ROWS, 128, 1), (ONE_ROW, 1, CHAIN_LENGTH)):
         tolerance = Tolerance(relative=ACTIVATION_ERROR * length**0.5)
         int4, mxfp4 = (partial(chain, layer, height, length) for layer in (int4_layer, mxfp4_layer))
-        # It has no MXFP4, so int4 is the peer of both.
-        peer = OnnxRuntime(int4, tolerance)
+        # These two have no MXFP4 with int8 activations, so their int4 is the peer of both.
+        in_int4: dict[str, Contender] = {
+            "ONNX Runtime": OnnxRuntime(int4, tolerance),
+            "OpenVINO": OpenVino(int4, tolerance, int8_activations=True),
+        }
         for name, recipe, flags in (("int4", int4, ""), ("mxfp4", mxfp4, "--activations int8")):
-            ours = Tilefuse(recipe, tolerance, flags)
-            probes = [ReadProbe(ours)] if height == 1 else []
-            rows.append(Comparison(f"{name}, int8 activations, {size}", ours, {"int4": peer}, probes))
-    extra: Columns = {"Share of read bandwidth": columns.share_of_bandwidth}
-    return Table("4-bit weights, int8 activations", "ONNX Runtime's MatMulNBits", rows, extra)
+            ours, peers = (
+                Tilefuse(recipe, tolerance, flags),
+                {**in_int4, "llama.cpp": LlamaCpp(recipe, tolerance)},
+            )
+            row = Comparison(
+                f"{name}, int8 activations, {size}", ours, peers, limit=peak_for(int4, "int8"), goal=2
+            )
+            rows.append(
+                row if height > 1 else replace(row, limit=ReadLimit(ours.weight_bytes), goal=Share(0.85))
+            )
+    return against_all("4-bit weights, int8 activations", rows, together=True)
 
 
 def float_activations() -> Table:
@@ -193,7 +251,7 @@ def float_activations() -> Table:
         # A graph written in its own opset reaches the same kernels as the imported file.
         peer = OpenVino(recipe, FLOAT32)
         rows.append(
-            Comparison(f"{name}, float activations, {ONE_ROW}", Tilefuse(recipe, FLOAT32), {"imported": peer})
+            Comparison(f"{name}, float activations, {ONE_ROW}", Tilefuse(recipe, FLOAT32), {"": peer})
         )
     return Table(
         "Float activations, one row", "OpenVINO", rows, {"Its kernel reads": columns.peer_weight_types}
@@ -206,7 +264,7 @@ def formats() -> Table:
         Comparison(
             f"{name}, float activations, {MANY_ROWS}",
             Tilefuse(recipe, Tolerance(relative=error), f"--quantize {name}"),
-            {"float32": Tilefuse(recipe, FLOAT32)},
+            {"": Tilefuse(recipe, FLOAT32)},
         )
         for name, error in FORMAT_ERRORS.items()
     ]
@@ -222,9 +280,7 @@ def examples() -> Table:
         recipe, tolerance = partial(example, name), Tolerance(relative=error)
         peer = Tilefuse(partial(example_in_float32, name), tolerance)
         unfused = Tilefuse(recipe, tolerance, "--no-fuse")
-        rows.append(
-            Comparison(f"example {name}, {size}", Tilefuse(recipe, tolerance), {"float32": peer}, [unfused])
-        )
+        rows.append(Comparison(f"example {name}, {size}", Tilefuse(recipe, tolerance), {"": peer}, [unfused]))
     extra: Columns = {"Against `--no-fuse`": columns.against_beside}
     return Table("Both operands as run-time inputs", "tilefuse in float32", rows, extra)
 
@@ -240,60 +296,81 @@ def quantized_minilm() -> list[Table]:
 
     settings = [(name, "float") for name in FORMAT_ERRORS]
     settings += [(name, "int8") for name in INTEGER_FORMATS]
-    own_rows = [Comparison("MiniLM unquantized", exact, {"float32": exact})]
+    own_rows = [Comparison("MiniLM unquantized", exact, {"": exact})]
     own_rows += [
-        Comparison(
-            f"MiniLM {name}, {activations} activations", quantized(name, activations), {"float32": exact}
-        )
+        Comparison(f"MiniLM {name}, {activations} activations", quantized(name, activations), {"": exact})
         for name, activations in settings
     ]
 
     # That file has one scale for a whole tensor of activations, which costs about 0.2.
     coarse = Tolerance(relative=0.3)
     peers = bert_peers(published, coarse)
+    limit = peak_for(recipe, "int8")
     peer_rows = [
-        Comparison("MiniLM int8 against dynamic int8", quantized("int8", "int8"), peers),
-        Comparison("MiniLM dynamic int8, the same file", Tilefuse(published, coarse), peers),
+        Comparison("MiniLM int8, 1x128 tokens", quantized("int8", "int8"), peers, limit=limit, goal=1.5),
+        Comparison("MiniLM dynamic int8, the peers' file", Tilefuse(published, coarse), peers, limit=limit),
     ]
 
-    extra: Columns = {"Plan": columns.plan_size, "Cosine: lowest, mean": partial(columns.cosines, exact)}
-    with_peer: Columns = {**extra, "Its cosine": partial(columns.cosines, exact, of_peer=True)}
+    cosine: Columns = {"Cosine: lowest, mean": partial(columns.cosines, exact)}
+    with_peer: Columns = {**cosine, "The peer's cosine": partial(columns.cosines, exact, of_peer=True)}
     return [
-        Table("MiniLM in each format, 1x128 tokens", "tilefuse in float32", own_rows, extra),
-        Table("MiniLM in int8, 1x128 tokens", "ONNX Runtime at its best", peer_rows, with_peer),
+        against_all("MiniLM in int8", peer_rows, with_peer),
+        Table(
+            "MiniLM in each format", "tilefuse in float32", own_rows, {"Plan": columns.plan_size, **cosine}
+        ),
     ]
 
 
-def generation() -> Table:
-    def against_peers(name: str, job: Job, figure: str) -> Comparison:
-        peers: dict[str, Generator] = {
+def generation() -> list[Table]:
+    def peers_for(job: Job) -> dict[str, Contender]:
+        return {
             "ONNX Runtime": OnnxRuntimeGenerator(job),
+            "OpenVINO": OpenVinoGenerator(job),
             "llama.cpp": LlamaCppGenerator(job, flash_attention=False),
             "llama.cpp with flash attention": LlamaCppGenerator(job, flash_attention=True),
         }
-        return Comparison(f"SmolLM2, {name}", TilefuseGenerator(job), peers, figure=figure)
 
-    decode, prefill = "decode_seconds_per_token", "prefill_seconds_per_token"
+    def decode(name: str, job: Job) -> Comparison:
+        ours, figure = TilefuseGenerator(job), "decode_seconds_per_token"
+        limit = ReadLimit(ours.bytes_for_each_token)
+        return Comparison(f"SmolLM2, {name}", ours, peers_for(job), figure=figure, limit=limit, goal=1.5)
+
+    def first_token(peer: str, goal: float) -> Comparison:
+        job = Job(partial(questions, 1), FREE_TEXT, new_tokens=1, repeat=1)
+        peers = {name: one for name, one in peers_for(job).items() if name.startswith(peer)}
+        name = f"SmolLM2, process start to first token, against {peer}"
+        return Comparison(name, TilefuseGenerator(job), peers, figure="whole_seconds", goal=goal)
+
     one, eight = (Job(partial(questions, count), FREE_TEXT, new_tokens=64, repeat=2) for count in (1, 8))
-    # So long a prompt is warm-up enough.
-    long = Job(partial(prose, 2048), REPEATED_TEXT, new_tokens=64, repeat=1)
     prompt_only = Job(partial(prose, 128), REPEATED_TEXT, new_tokens=1, repeat=3)
     rows = [
-        against_peers("decode at short context", one, decode),
-        against_peers("decode after 2048 tokens", long, decode),
-        against_peers("prefill of 128 tokens", prompt_only, prefill),
         Comparison(
-            "SmolLM2, decode of 8 sequences against tilefuse with one",
-            TilefuseGenerator(eight),
-            {"one sequence": TilefuseGenerator(one)},
-            figure=decode,
+            "SmolLM2, prefill of 128 tokens",
+            TilefuseGenerator(prompt_only),
+            peers_for(prompt_only),
+            figure="prefill_seconds_per_token",
+            limit=MultiplyLimit(multiply_adds_for_each_token, "int8"),
+            goal=1.8,
         ),
+        decode("decode at short context", one),
+        # So long a prompt is warm-up enough.
+        decode("decode after 2048 tokens", Job(partial(prose, 2048), REPEATED_TEXT, new_tokens=64, repeat=1)),
+        first_token("ONNX Runtime", 5),
+        first_token("llama.cpp", 1),
     ]
-    extra: Columns = {
-        "The other peers": columns.other_peers,
-        f"Peak memory, of plan + cache + {columns.SPARE_MEGABYTES} MB": columns.memory_against_allowance,
+    batch = Comparison(
+        "SmolLM2, decode of 8 sequences",
+        TilefuseGenerator(eight),
+        {"": TilefuseGenerator(one)},
+        figure="decode_seconds_per_token",
+    )
+    memory: Columns = {
+        f"Peak memory, of plan + cache + {columns.SPARE_MEGABYTES} MB": columns.memory_against_allowance
     }
-    return Table("Generation in int4, with int8 activations", "The fastest peer", rows, extra, together=True)
+    return [
+        against_all("Generation in int4, with int8 activations", rows, memory, together=True),
+        Table("Generation in a batch", "With one sequence", [batch], memory),
+    ]
 
 
 def tensor_parallel() -> Table:
@@ -307,7 +384,7 @@ def tensor_parallel() -> Table:
             TwoRanks(recipe, FLOAT32, "--tensor-parallel 2"),
             OneRank(recipe, FLOAT32, threads=threads),
         )
-        rows.append(Comparison(f"MLP 2048-8192-2048, {name}", ours, {"not sharded": peer}))
+        rows.append(Comparison(f"MLP 2048-8192-2048, {name}", ours, {"": peer}))
     extra: Columns = {"Weights that each rank touches": columns.weights_touched}
     return Table("Tensor parallelism, on MPI ranks of one thread", "One rank", rows, extra, seconds=0.6)
 
@@ -322,7 +399,7 @@ def overlap() -> Table:
     row = Comparison(
         f"matmul + all-reduce, {m}x{k}x{n}, 2 ranks on a slow link",
         on_link(recipe),
-        {"not fused": on_link(recipe, flags="--no-fuse")},
+        {"": on_link(recipe, flags="--no-fuse")},
         [compute, transfer],
     )
     extra: Columns = {
@@ -353,15 +430,17 @@ def all_reduces() -> Table:
 
 TABLES = [
     float32(),
-    media(),
-    *embedding(),
-    compiling(),
     int8_activations(),
+    *quantized_minilm(),
+    *generation(),
+    media(),
+    growth(),
+    loading(),
     float_activations(),
     formats(),
     examples(),
-    *quantized_minilm(),
-    generation(),
+    *embedding(),
+    compiling(),
     tensor_parallel(),
     overlap(),
     all_reduces(),

@@ -46,20 +46,22 @@ def time_calls(seconds: float, body: Callable[[], object]) -> list[float]:
     return times
 
 
-def main(load: Callable[[str, dict[str, Array], int], Loaded]) -> None:
-    """`load` takes the model, its inputs and the number of threads. It imports its runtime itself."""
+def main(load: Callable[..., Loaded], *switches: str) -> None:
+    """`load` takes the model, its inputs, the number of threads, and whether each switch was given. It
+    imports its runtime itself."""
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("-i", dest="inputs", required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--seconds", type=float, default=0)
     parser.add_argument("-o", dest="folder", type=Path, help="write the first output here, and time nothing")
+    names = [parser.add_argument(switch, action="store_true").dest for switch in switches]
     arguments = parser.parse_args()
     inputs = dict(np.load(arguments.inputs))
 
     # Python and NumPy are not the runtime's fault, so their memory does not count.
     python_bytes = memory_bytes("VmRSS")
-    loaded = load(arguments.model, inputs, arguments.threads)
+    loaded = load(arguments.model, inputs, arguments.threads, *(getattr(arguments, name) for name in names))
     if arguments.folder:
         np.save(arguments.folder / "output.npy", loaded.outputs[0])
         return
