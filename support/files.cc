@@ -44,6 +44,7 @@ SharedBytes map_file(const fs::path& path) {
   if (size == 0) return {};
   void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, file.number, 0);
   if (address == MAP_FAILED) refuse(last_system_error());
+  madvise(address, size, MADV_HUGEPAGE);
   return {std::shared_ptr<void>(address, [size](void* mapping) { munmap(mapping, size); }),
           {static_cast<const std::byte*>(address), size}};
 }
@@ -59,6 +60,10 @@ AtomicFile::AtomicFile(const fs::path& path) : name_(quote(path.string())) {
   temporary_ = destination_.parent_path() / fmt::format(".tilefuse-{:08x}.part", std::random_device{}());
   file_ = std::fopen(temporary_.c_str(), "wbxe");
   check(file_ != nullptr);
+  // Linux caches a file in pieces as large as the writes that made it, and maps whole ones as huge pages.
+  constexpr size_t kHugePage = 2 << 20;
+  buffer_.resize(kHugePage);
+  std::setvbuf(file_, buffer_.data(), _IOFBF, buffer_.size());
 }
 
 AtomicFile::~AtomicFile() {

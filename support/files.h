@@ -35,6 +35,7 @@ class AtomicFile {
   std::string name_;
   std::filesystem::path destination_;
   std::filesystem::path temporary_;
+  std::string buffer_;
   std::FILE* file_ = nullptr;
 };
 
