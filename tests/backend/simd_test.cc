@@ -263,21 +263,32 @@ TEST_P(Simd, ExactFunctionsKeepNanAndInfinity) {
   }
 }
 
-TEST_P(Simd, SoftmaxPiecesHoldForEveryLength) {
+TEST_P(Simd, SoftmaxHoldsForEveryLength) {
+  constexpr int64_t kRows = 3;
   for (int64_t columns = 1; columns <= 70; ++columns) {
-    const std::vector<float> original = normal(columns);
-    std::vector<float> row = original;
-    std::fill(row.begin() + columns, row.end(), -kInfinity);
-    const float largest = *std::max_element(row.begin(), row.end());
-    ASSERT_EQ(simd().largest(row.data(), std::ssize(row)), largest);
-    const float sum = simd().exponentiate(row.data(), std::ssize(row), largest);
-    simd().scale(row.data(), std::ssize(row), 1 / sum);
+    const Guarded<float> from(kRows * columns), to(kRows * columns);
+    std::ranges::copy_n(normal(kRows * columns).begin(), kRows * columns, from.elements.begin());
+    simd().softmax({kRows, columns, from.data(), columns, to.data(), columns});
 
-    double total = 0;
-    for (int64_t i = 0; i < columns; ++i) total += std::exp(double{original[i]});
-    for (int64_t i = 0; i < std::ssize(row); ++i)
-      ASSERT_NEAR(row[i], i < columns ? std::exp(double{original[i]}) / total : 0, 2e-7);
+    for (int64_t first = 0; first < kRows * columns; first += columns) {
+      double total = 0;
+      for (int64_t i = first; i < first + columns; ++i) total += std::exp(double{from[i]});
+      for (int64_t i = first; i < first + columns; ++i)
+        ASSERT_NEAR(to[i], std::exp(double{from[i]}) / total, 2e-7);
+    }
   }
+}
+
+TEST_P(Simd, ExponentiatesFromAnEarlierMaximumAndSparesMaskedRows) {
+  std::array<float, 6> rows{1, 2, 1, 2, -kInfinity, -kInfinity};
+  std::array<float, 3> largest{-kInfinity, 3, -kInfinity};
+  std::array<float, 3> totals{};
+  simd().exponentiate(RowBlock::in_place(3, 2, rows.data(), 2), largest.data(), totals.data());
+  EXPECT_EQ(largest, (std::array<float, 3>{2, 3, -kInfinity}));
+  const std::array<double, 6> expected{std::exp(-1.0), 1, std::exp(-2.0), std::exp(-1.0), 0, 0};
+  for (size_t i = 0; i < rows.size(); ++i) EXPECT_NEAR(rows[i], expected[i], 2e-7);
+  for (size_t i = 0; i < totals.size(); ++i)
+    EXPECT_NEAR(totals[i], expected[2 * i] + expected[2 * i + 1], 2e-7);
 }
 
 TEST_P(Simd, NormalizesEveryLengthWithoutCancellation) {
@@ -285,8 +296,8 @@ TEST_P(Simd, NormalizesEveryLengthWithoutCancellation) {
     for (const bool centered : {false, true}) {
       // In float32, the mean of the squares less the square of this mean would be off by about 0.1.
       const std::vector<float> original = normal(columns, 1000);
-      std::vector<float> row = original;
-      simd().normalize(row.data(), columns, 0.25F, centered);
+      const Guarded<float> row(columns);
+      simd().normalize({1, columns, original.data(), 0, row.data(), 0}, 0.25F, centered);
 
       double mean = 0, variance = 0;
       for (int64_t i = 0; centered && i < columns; ++i) mean += original[i] / static_cast<double>(columns);

@@ -52,8 +52,8 @@ class AttentionKernel final : public TiledKernel {
     rescale(scratch.queries, queries * padded(depth_), op_.query_scale);
     std::fill_n(scratch.largest, queries, -kInfinity);
     std::fill_n(scratch.total, queries, 0.0F);
-    std::fill_n(scratch.sums, queries * padded(width_), 0.0F);
 
+    const Matrix output = matrix_at(output_, cell);
     const Partition groups{queries, kQueryGroup};
     for (int64_t chunk = 0; chunk < chunks_.count(); ++chunk) {
       const Range keys = chunks_[chunk];
@@ -68,11 +68,15 @@ class AttentionKernel final : public TiledKernel {
       const bool is_last = chunk + 1 == chunks_.count();
       const Grid::Cell next = is_last ? grid_[(tile.index + 1) % grid_.count()] : cell;
       const Range next_keys = chunks_[is_last ? 0 : chunk + 1];
+      const Matrix next_k = matrix_at(k_, next.batch).transposed();
+      const Matrix next_v = matrix_at(v_, next.batch);
+      const Matrix next_q = matrix_at(q_, next.batch);
       for (int64_t group = 0; group < groups.count(); ++group) {
-        prefetch_keys(next.batch, next_keys.share(group, groups.count()));
+        prefetch_rows(next_k, next_keys.share(group, groups.count()), depth_);
+        prefetch_rows(next_v, next_keys.share(group, groups.count()), width_);
         if (is_last) {
-          prefetch_rows(q_, next.batch, next.rows.share(group, groups.count()));
-          prefetch_rows<Intent::kWrite>(output_, cell.batch, cell.rows.share(group, groups.count()));
+          prefetch_rows(next_q, next.rows.share(group, groups.count()), depth_);
+          prefetch_rows<Intent::kWrite>(output, groups[group], width_);
         }
         score(cell, groups[group], keys, runs_program, scratch);
         weigh(groups[group], keys, scratch);
@@ -144,13 +148,8 @@ class AttentionKernel final : public TiledKernel {
   }
 
   template <Intent kIntent = Intent::kRead>
-  static void prefetch_rows(const ir::TensorView& view, const ir::Extents& head, Range rows) {
-    prefetch<kIntent>(matrix_at(view, head).at(rows.begin, 0), rows.size, view.shape.back());
-  }
-
-  void prefetch_keys(const ir::Extents& head, Range keys) const {
-    prefetch<Intent::kRead>(matrix_at(k_, head).at(0, keys.begin), depth_, keys.size);
-    prefetch_rows(v_, head, keys);
+  static void prefetch_rows(const Matrix& matrix, Range rows, int64_t columns) {
+    prefetch<kIntent>(matrix.at(rows.begin, 0), rows.size, columns);
   }
 
   // A padding mask is the same for all queries, and zero for most chunks.
@@ -180,13 +179,11 @@ class AttentionKernel final : public TiledKernel {
   void weigh(Range group, Range keys, const Scratch& scratch) const {
     const int64_t stride = padded(keys.size);
     const int64_t sums_stride = padded(width_);
-    // Two loops, so that one row's wait for its maximum overlaps with the work on the next.
     std::array<float, kQueryGroup> largest;
-    for (int64_t i = 0; i < group.size; ++i) {
-      float* row = scratch.scores + i * stride;
-      std::fill(row + keys.size, row + stride, -kInfinity);
-      largest[i] = std::max(scratch.largest[group.begin + i], simd().largest(row, stride));
-    }
+    std::array<float, kQueryGroup> totals;
+    std::copy_n(scratch.largest + group.begin, group.size, largest.begin());
+    simd().exponentiate(RowBlock::in_place(group.size, keys.size, scratch.scores, stride), largest.data(),
+                        totals.data());
     for (int64_t i = 0; i < group.size; ++i) {
       const int64_t query = group.begin + i;
       const float before = std::exchange(scratch.largest[query], largest[i]);
@@ -195,14 +192,12 @@ class AttentionKernel final : public TiledKernel {
         scratch.total[query] *= decay;
         simd().scale(scratch.sums + query * sums_stride, sums_stride, decay);
       }
-      // While all is masked the weights must be 0, since later keys may not be.
-      scratch.total[query] +=
-          simd().exponentiate(scratch.scores + i * stride, stride, largest[i] == -kInfinity ? 0 : largest[i]);
+      scratch.total[query] += totals[i];
     }
 
     simd().multiply({group.size, sums_stride / kPanel, keys.size, scratch.scores, stride, scratch.values,
                      keys.size * kPanel, scratch.sums + group.begin * sums_stride, sums_stride,
-                     /*accumulate=*/true});
+                     /*accumulate=*/keys.begin > 0});
   }
 
   void finish(const Grid::Cell& cell, const Scratch& scratch) const {

@@ -255,7 +255,6 @@ class PagedAttentionKernel final : public TiledKernel {
   void weigh(const ir::PageTable& table, const Run& run, Range keys, float* scores,
              const Partials& partials) const {
     const int64_t queries = run.tokens.size * members_;
-    // Two loops, so that one row's wait for its maximum overlaps with the work on the next.
     for (int64_t i = 0; i < run.tokens.size; ++i) {
       const Positions seen = table.seen_by(run.tokens.begin + i);
       const auto column_of = [&](int64_t position) {
@@ -265,13 +264,20 @@ class PagedAttentionKernel final : public TiledKernel {
         float* row = scores + query * kScoreStride;
         std::fill(row, row + column_of(seen.begin), -kInfinity);
         std::fill(row + column_of(seen.end), row + keys.size, -kInfinity);
-        partials.largest(query) = simd().largest(row, keys.size);
       }
     }
-    for (int64_t query = 0; query < queries; ++query) {
-      const float largest = partials.largest(query);
-      partials.total(query) =
-          simd().exponentiate(scores + query * kScoreStride, keys.size, largest == -kInfinity ? 0 : largest);
+    const Partition blocks{queries, kMostQueries};
+    for (int64_t index = 0; index < blocks.count(); ++index) {
+      const auto [first, count] = blocks[index];
+      std::array<float, kMostQueries> largest;
+      std::array<float, kMostQueries> totals;
+      largest.fill(-kInfinity);
+      simd().exponentiate(RowBlock::in_place(count, keys.size, scores + first * kScoreStride, kScoreStride),
+                          largest.data(), totals.data());
+      for (int64_t i = 0; i < count; ++i) {
+        partials.largest(first + i) = largest[i];
+        partials.total(first + i) = totals[i];
+      }
     }
   }
 

@@ -1,7 +1,5 @@
-// Softmax and the norms: each row is loaded as float32, transformed in the cache, and stored through
-// the epilogue.
-#include <limits>
-
+// Softmax and the norms: a few rows at a time are transformed, and then stored through the epilogue. Rows of
+// float32 are read where they lie and, if there is no epilogue, written where they belong.
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/vector_program.h"
 #include "ir/ops/reductions.h"
@@ -15,21 +13,29 @@ class RowKernel final : public TiledKernel {
   RowKernel(const KernelContext& context, const ir::Program& epilogue, Transform transform)
       : TiledKernel(context),
         epilogue_(epilogue, context.simd),
+        has_epilogue_(!epilogue.empty()),
         transform_(transform),
         views_(1 + context.step.inputs.size()) {}
 
   void run(const Tile& tile) const override {
     Grid::Cell cell = grid_[tile.index];
     const int64_t columns = cell.columns.size;
-    const int64_t stride = padded(columns);
     const int64_t end = cell.rows.begin + cell.rows.size;
-    float* block = tile.scratch + epilogue_.scratch_floats();
+    const Matrix block = Matrix::of_floats(tile.scratch + epilogue_.scratch_floats(), padded(columns));
     for (; cell.rows.begin < end; cell.rows.begin += block_rows_) {
       const int64_t rows = std::min(block_rows_, end - cell.rows.begin);
-      simd().load(matrix_at(views_[1], cell), rows, columns, block, stride);
-      for (int64_t row = 0; row < rows; ++row) transform_(simd(), block + row * stride, columns);
-      const ProgramInputs inputs(Matrix::of_floats(block, stride), std::span(views_).subspan(2), cell);
-      epilogue_.run(inputs, rows, columns, matrix_at(views_[0], cell), tile.scratch);
+      Matrix input = matrix_at(views_[1], cell);
+      const Matrix output = matrix_at(views_[0], cell);
+      if (!input.has_float_rows()) {
+        simd().load(input, rows, columns, block.floats(), block.row_stride);
+        input = block;
+      }
+      const bool is_final = !has_epilogue_ && output.has_float_rows();
+      const Matrix& result = is_final ? output : block;
+      transform_(simd(),
+                 {rows, columns, input.floats(), input.row_stride, result.floats(), result.row_stride});
+      if (!is_final)
+        epilogue_.run({block, std::span(views_).subspan(2), cell}, rows, columns, output, tile.scratch);
     }
   }
 
@@ -42,11 +48,12 @@ class RowKernel final : public TiledKernel {
     ir::coalesce_axes(views_, 1, 2);
     grid_ = Grid::for_streaming(views_[0].shape, /*keep_rows_whole=*/true);
     const int64_t stride = padded(views_[0].shape.back());
-    block_rows_ = std::max<int64_t>(kBlockFloats / stride, 1);
+    block_rows_ = std::clamp<int64_t>(kBlockFloats / stride, 1, RowBlock::kMostRows);
     return {.tiles = {grid_.count()}, .scratch_floats = epilogue_.scratch_floats() + block_rows_ * stride};
   }
 
   VectorProgram epilogue_;
+  bool has_epilogue_;
   Transform transform_;
   std::vector<ir::TensorView> views_;  // The output, the input, then the side inputs.
   Grid grid_;
@@ -65,18 +72,15 @@ KernelPointer make_row_kernel(const KernelContext& context, const ir::Program& e
 
 KernelPointer make_softmax(const KernelContext& context) {
   if (!context.step.op.as<ir::Softmax>()) return nullptr;
-  return make_row_kernel(context, {}, [](const Primitives& simd, float* row, int64_t columns) {
-    const int64_t count = padded(columns);
-    std::fill(row + columns, row + count, -std::numeric_limits<float>::infinity());
-    simd.scale(row, count, 1 / simd.exponentiate(row, count, simd.largest(row, count)));
-  });
+  return make_row_kernel(context, {},
+                         [](const Primitives& simd, const RowBlock& block) { simd.softmax(block); });
 }
 
 KernelPointer make_normalize(const KernelContext& context) {
   const auto* op = context.step.op.as<ir::Normalize>();
   if (!op) return nullptr;
-  return make_row_kernel(context, op->epilogue, [op](const Primitives& simd, float* row, int64_t columns) {
-    simd.normalize(row, columns, static_cast<float>(op->epsilon), op->centered);
+  return make_row_kernel(context, op->epilogue, [op](const Primitives& simd, const RowBlock& block) {
+    simd.normalize(block, static_cast<float>(op->epsilon), op->centered);
   });
 }
 

@@ -2,7 +2,7 @@
 // (tiles, batches, programs) is written once, in ordinary C++.
 //
 // They compute on blocks of float32 whose rows are padded to a multiple of kPanel, so only `load` and
-// `store` ever meet a partial vector, another element type or a stride between columns.
+// `store` ever meet another element type or a stride between columns.
 #pragma once
 
 #include <cstddef>
@@ -110,6 +110,22 @@ struct GatheredProduct {
   int64_t next_floats;
 };
 
+// Rows of float32 that need no padding, and the place for their results, which may be the same.
+struct RowBlock {
+  static constexpr int64_t kMostRows = 32;  // For softmax and normalize.
+
+  int64_t rows;
+  int64_t columns;
+  const float* from;
+  int64_t from_stride;
+  float* to;
+  int64_t to_stride;
+
+  static RowBlock in_place(int64_t rows, int64_t columns, float* data, int64_t stride) {
+    return {rows, columns, data, stride, data, stride};
+  }
+};
+
 // An operand of a Loop. A row stride of 0 repeats one row; a column mask of 0 repeats one panel.
 struct Lanes {
   static constexpr int64_t kAllColumns = -1;
@@ -140,13 +156,13 @@ struct Primitives {
   // Null for a function that has no vector form. `result` matters only to kCast, which rounds to it.
   Loop (*find_loop)(ir::Function function, ElementType result);
 
-  // These three take padded rows. `largest` may ignore NaN.
-  float (*largest)(const float* row, int64_t count);
-  // Replaces x by exp(x - shift), where x <= shift, and gives the sum.
-  float (*exponentiate)(float* row, int64_t count, float shift);
+  // Raises `largest` to each row's largest x, where NaN may be ignored, writes exp(x - largest), and gives
+  // each row's sum. While all is -infinity the weights are 0, since later keys may not be masked.
+  void (*exponentiate)(const RowBlock& block, float* largest, float* totals);
+  void (*softmax)(const RowBlock& block);
+  // ir::Normalize without its epilogue.
+  void (*normalize)(const RowBlock& block, float epsilon, bool centered);
   void (*scale)(float* row, int64_t count, float factor);
-  // ir::Normalize without its epilogue. The row must be padded with zeros.
-  void (*normalize)(float* row, int64_t columns, float epsilon, bool centered);
 
   // Between one panel of quads and [depth][kPanel] of float32, where the depth is rounded up to kStep. The
   // first takes the codes' bits as numbers, and the second gives their values.

@@ -13,21 +13,33 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-inline float largest(const float* row, int64_t count) {
-  Registers<Vector, kPanelVectors> best;
-  for (Vector& part : best) part = splat(-std::numeric_limits<float>::infinity());
-  for (int64_t column = 0; column < count; column += kPanel) {
-    for (int64_t v = 0; v < kPanelVectors; ++v) best[v] = hn::Max(read(row + column + v * kLanes), best[v]);
+// The last vector of a row may have fewer values `left`, or none.
+HWY_INLINE Vector read_some(const float* from, int64_t left, float padding) {
+  return left >= kLanes ? read(from) : hn::LoadNOr(splat(padding), kFloats, from, std::max<int64_t>(left, 0));
+}
+HWY_INLINE void write_some(Vector value, float* to, int64_t left) {
+  left >= kLanes ? write(value, to) : hn::StoreN(value, kFloats, to, std::max<int64_t>(left, 0));
+}
+
+// Calls `pass.step(column, v, left)` for vector v of each panel. In whole panels `left` is a constant, and so
+// costs nothing.
+template <class Pass>
+HWY_INLINE Pass along_row(int64_t columns, Pass pass) {
+  int64_t column = 0;
+#pragma GCC unroll 2
+  for (; column + kPanel <= columns; column += kPanel) {
+    for (int64_t v = 0; v < kPanelVectors; ++v) pass.step(column + v * kLanes, v, kLanes);
   }
-  for (int64_t v = 1; v < kPanelVectors; ++v) best[0] = hn::Max(best[0], best[v]);
-  return hn::ReduceMax(kFloats, best[0]);
+  if (column < columns) {
+    for (int64_t v = 0; v < kPanelVectors; ++v)
+      pass.step(column + v * kLanes, v, columns - column - v * kLanes);
+  }
+  return pass;
 }
 
 // One partial sum for each column of a panel, which hides the latency of the additions.
 struct PanelSum {
-  HWY_INLINE PanelSum() {
-    for (Vector& part : parts) part = splat(0);
-  }
+  HWY_INLINE PanelSum() { parts.fill(splat(0)); }
   HWY_INLINE void add(int64_t v, Vector term) { parts[v] = hn::Add(parts[v], term); }
   HWY_INLINE float total() const {
     Vector all = parts[0];
@@ -38,44 +50,104 @@ struct PanelSum {
   Registers<Vector, kPanelVectors> parts;
 };
 
-inline float exponentiate(float* row, int64_t count, float shift) {
-  PanelSum sum;
-  for (float* panel = row; panel < row + count; panel += kPanel) {
-    for (int64_t v = 0; v < kPanelVectors; ++v) {
-      const Vector weight = exp_of_nonpositive(hn::Sub(read(panel + v * kLanes), splat(shift)));
-      write(weight, panel + v * kLanes);
-      sum.add(v, weight);
-    }
+struct FindLargest {
+  const float* row;
+  Vector best;
+
+  HWY_INLINE void step(int64_t column, int64_t /*v*/, int64_t left) {
+    best = hn::Max(read_some(row + column, left, -INFINITY), best);
   }
-  return sum.total();
-}
+};
+
+// It has the time to fetch what the next block will read and write.
+struct Exponentiate {
+  const float* from;
+  float* to;
+  const float* next_from;
+  const float* next_to;
+  float shift;
+  PanelSum sum{};
+
+  HWY_INLINE void step(int64_t column, int64_t v, int64_t left) {
+    if (v == 0 && from != to) {
+      __builtin_prefetch(next_from + column);
+      __builtin_prefetch(next_to + column);
+    }
+    const Vector weight =
+        exp_of_nonpositive(hn::Sub(read_some(from + column, left, -INFINITY), splat(shift)));
+    write_some(weight, to + column, left);
+    sum.add(v, weight);
+  }
+};
+
+template <bool kSquared>
+struct SumDeviations {
+  const float* row;
+  float center;
+  PanelSum sum{};
+
+  HWY_INLINE void step(int64_t column, int64_t v, int64_t left) {
+    const Vector x = hn::Sub(read_some(row + column, left, center), splat(center));
+    sum.add(v, kSquared ? hn::Mul(x, x) : x);
+  }
+};
+
+struct ScaleDeviations {
+  const float* from;
+  float* to;
+  float center;
+  float factor;
+
+  HWY_INLINE void step(int64_t column, int64_t /*v*/, int64_t left) const {
+    write_some(hn::Mul(hn::Sub(read_some(from + column, left, 0), splat(center)), splat(factor)), to + column,
+               left);
+  }
+};
 
 inline void scale(float* row, int64_t count, float factor) {
   for (int64_t i = 0; i < count; i += kLanes) write(hn::Mul(read(row + i), splat(factor)), row + i);
 }
 
-template <bool kSquared>
-HWY_INLINE float sum_row(const float* row, int64_t count) {
-  PanelSum sum;
-  for (const float* panel = row; panel < row + count; panel += kPanel) {
-    for (int64_t v = 0; v < kPanelVectors; ++v) {
-      const Vector x = read(panel + v * kLanes);
-      sum.add(v, kSquared ? hn::Mul(x, x) : x);
-    }
+// Each pass goes over all the rows, so that one row's wait for its result overlaps with the work on the next.
+inline void exponentiate(const RowBlock& block, float* largest, float* totals) {
+  const auto [rows, columns, from, from_stride, to, to_stride] = block;
+  for (int64_t row = 0; row < rows; ++row) {
+    const Vector best = along_row(columns, FindLargest{from + row * from_stride, splat(largest[row])}).best;
+    largest[row] = hn::ReduceMax(kFloats, best);
   }
-  return sum.total();
+  for (int64_t row = 0, next = rows; row < rows; ++row, ++next) {
+    const Exponentiate pass{from + row * from_stride, to + row * to_stride, from + next * from_stride,
+                            to + next * to_stride, largest[row] == -INFINITY ? 0 : largest[row]};
+    totals[row] = along_row(columns, pass).sum.total();
+  }
 }
 
-// Two passes, since mean(x^2) - mean(x)^2 cancels badly when the mean is large.
-inline void normalize(float* row, int64_t columns, float epsilon, bool centered) {
-  const int64_t count = padded(columns);
+inline void softmax(const RowBlock& block) {
+  const auto [rows, columns, from, from_stride, to, to_stride] = block;
+  std::array<float, RowBlock::kMostRows> largest;
+  std::array<float, RowBlock::kMostRows> totals;
+  largest.fill(-INFINITY);
+  exponentiate(block, largest.data(), totals.data());
+  for (int64_t row = 0; row < rows; ++row)
+    along_row(columns, ScaleDeviations{to + row * to_stride, to + row * to_stride, 0, 1 / totals[row]});
+}
+
+// The mean comes first, since mean(x^2) - mean(x)^2 cancels badly when it is large.
+inline void normalize(const RowBlock& block, float epsilon, bool centered) {
+  const auto [rows, columns, from, from_stride, to, to_stride] = block;
   const auto divisor = static_cast<float>(columns);
-  if (centered) {
-    const Vector mean = splat(sum_row<false>(row, count) / divisor);
-    for (int64_t i = 0; i < count; i += kLanes) write(hn::Sub(read(row + i), mean), row + i);
-    std::fill(row + columns, row + count, 0.0F);
+  std::array<float, RowBlock::kMostRows> means{};
+  std::array<float, RowBlock::kMostRows> factors;
+  for (int64_t row = 0; centered && row < rows; ++row)
+    means[row] = along_row(columns, SumDeviations<false>{from + row * from_stride, 0}).sum.total() / divisor;
+  for (int64_t row = 0; row < rows; ++row) {
+    const float squares =
+        along_row(columns, SumDeviations<true>{from + row * from_stride, means[row]}).sum.total();
+    factors[row] = 1 / __builtin_sqrtf(squares / divisor + epsilon);
   }
-  scale(row, count, 1 / __builtin_sqrtf(sum_row<true>(row, count) / divisor + epsilon));
+  for (int64_t row = 0; row < rows; ++row)
+    along_row(columns,
+              ScaleDeviations{from + row * from_stride, to + row * to_stride, means[row], factors[row]});
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
