@@ -11,6 +11,7 @@ add_library(tilefuse_cpu OBJECT
   device.cc
   float_arithmetic.cc
   integer_arithmetic.cc
+  leading_sums.cc
   operand.cc
   panels.cc
   product_views.cc

@@ -37,11 +37,13 @@ class FloatArithmetic {
   // Takes scratch memory, and gives the work that comes before the tiles.
   Work plan(const MatMulTiles& tiles, ScratchLayout& scratch);
   void prepare(const Tile& /*tile*/) const {}
+  // Whether the inner loop that it is bound to heeds a Delivery.
+  bool delivers() const { return in_registers_ == nullptr; }
 
   class Loaded {
    public:
     // Multiplies some of the block's rows. They are strip `index` of `count`, and c is a tile wide.
-    void multiply(Range rows, int64_t index, int64_t count, float* c) const;
+    void multiply(Range rows, int64_t index, int64_t count, float* c, const Delivery& delivery = {}) const;
 
    private:
     friend class FloatArithmetic;
@@ -71,7 +73,7 @@ class FloatArithmetic {
 // A first phase turns the rows of a into groups of int8, by rounding them or by taking their codes.
 class IntegerArithmetic {
  public:
-  static constexpr int64_t kRegisterRows = 4;
+  static constexpr int64_t kRegisterRows = 12;  // Whole tiles, whether they have 4 rows or 6.
 
   IntegerArithmetic(const KernelContext& context, const Operand& a, const Operand& b);
 
@@ -79,17 +81,17 @@ class IntegerArithmetic {
   OperandCosts bind(const ProductShape& shape);
   Work plan(const MatMulTiles& tiles, ScratchLayout& scratch);
   void prepare(const Tile& tile) const;
+  bool delivers() const { return shape_.depth > 0 && !stores_int32_; }
 
   class Loaded {
    public:
-    void multiply(Range rows, int64_t index, int64_t count, float* c) const;
+    void multiply(Range rows, int64_t index, int64_t count, float* c, const Delivery& delivery = {}) const;
 
    private:
     friend class IntegerArithmetic;
 
     const Primitives* simd_;
     IntegerProduct product_;
-    bool is_first_;
     bool stores_int32_;
   };
   Loaded load(const ProductBlock& block, const Tile& tile) const;

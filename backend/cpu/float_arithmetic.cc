@@ -45,6 +45,7 @@ FloatArithmetic::Loaded FloatArithmetic::load(const ProductBlock& block, const T
   }
   product.a = a_rows.floats();
   product.a_stride = a_rows.row_stride;
+  product.fetches_a = is_a_ready_ && columns.begin == 0;
 
   const OperandMatrix b = b_.at(batch);
   if (in_registers_ && k.size > 0) {
@@ -66,11 +67,13 @@ FloatArithmetic::Loaded FloatArithmetic::load(const ProductBlock& block, const T
   return loaded;
 }
 
-void FloatArithmetic::Loaded::multiply(Range rows, int64_t index, int64_t count, float* c) const {
+void FloatArithmetic::Loaded::multiply(Range rows, int64_t index, int64_t count, float* c,
+                                       const Delivery& delivery) const {
   Product part = product_;
   part.rows = rows.size;
   part.a += rows.begin * part.a_stride;
   part.c = c;
+  part.delivery = delivery;
   if (in_registers_) return in_registers_(part, codes_, scales_);
 
   const Range fetched = Range{0, product_.next_bytes}.share(index, count);

@@ -148,7 +148,6 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
   const int64_t matrix = ir::TensorView::dense(ElementType::kUint8, shape_.batch, nullptr).offset_of(batch);
   Loaded loaded;
   loaded.simd_ = &simd_;
-  loaded.is_first_ = block.is_first;
   loaded.stores_int32_ = stores_int32_;
   IntegerProduct& product =
       loaded.product_ = {.panels = ceil_div(columns.size, kPanel),
@@ -156,7 +155,8 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
                          .group = group_,
                          .a = encoded_row(tile, matrix * shape_.rows + rows.begin) + group_offset,
                          .a_stride = row_bytes_,
-                         .c_stride = tile_columns_};
+                         .c_stride = tile_columns_,
+                         .accumulate = !block.is_first};
   if (k.size == 0) return loaded;
 
   const OperandMatrix b = b_.at(batch);
@@ -172,17 +172,26 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
     product.column_sums = of_ones.exact = reinterpret_cast<int32_t*>(tile.scratch + column_sums_offset_);
     simd_.multiply_integers(of_ones);
   }
+  if (b_.is_packed()) {
+    product.next = b.packed(block.next_depth.begin, block.next_column);
+    product.next_bytes = b.packed_bytes(block.next_depth.size);
+  }
   return loaded;
 }
 
-void IntegerArithmetic::Loaded::multiply(Range rows, int64_t /*index*/, int64_t /*count*/, float* c) const {
+void IntegerArithmetic::Loaded::multiply(Range rows, int64_t index, int64_t count, float* c,
+                                         const Delivery& delivery) const {
   IntegerProduct part = product_;
   part.rows = rows.size;
   part.a += rows.begin * part.a_stride;
   part.c = c;
+  part.delivery = delivery;
+  const Range fetched = Range{0, product_.next_bytes}.share(index, count);
+  part.next.data += fetched.begin;
+  part.next_bytes = fetched.size;
   if (stores_int32_) part.exact = reinterpret_cast<int32_t*>(c);
-  if (is_first_) std::fill_n(c, rows.size * part.c_stride, 0);
-  if (part.depth > 0) simd_->multiply_integers(part);
+  if (part.depth > 0) return simd_->multiply_integers(part);
+  std::fill_n(c, rows.size * part.c_stride, 0);
 }
 
 }  // namespace tilefuse::cpu

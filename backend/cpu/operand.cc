@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cpu/prefetch.h"
+
 namespace tilefuse::cpu {
 namespace {
 
@@ -228,8 +230,24 @@ void OperandMatrix::decode(Range rows, Range columns, float* to, int64_t to_stri
 
 void OperandMatrix::decode_panels(Range rows, Range columns, float* to, int64_t panel_stride,
                                   float* scratch) const {
-  for (int64_t column = 0; column < columns.size; column += kPanel, to += panel_stride) {
-    decode(rows, {columns.begin + column, std::min(kPanel, columns.size - column)}, to, kPanel, scratch);
+  // Unpacked values go a few kilobytes at a time, in the order in which they lie, while later ones are
+  // fetched.
+  const bool is_streamed = !operand_.is_packed() && !operand_.encoding_.has_scale;
+  const bool by_rows = is_streamed && codes().first.column_stride == 1;
+  const Partition strips{rows.size, by_rows ? kPanel : std::max<int64_t>(rows.size, 1)};
+  constexpr int64_t kLead = 2 * kPanel;
+  for (int64_t index = 0; index < strips.count(); ++index) {
+    const Range strip{rows.begin + strips[index].begin, strips[index].size};
+    float* panel = to + strips[index].begin * kPanel;
+    for (int64_t column = columns.begin, end = column + columns.size; column < end;
+         column += kPanel, panel += panel_stride) {
+      const Range own{column, std::min(kPanel, end - column)};
+      if (is_streamed) {
+        const Matrix later = codes().at(strip.begin + (by_rows ? kLead : 0), column + (by_rows ? 0 : kLead));
+        prefetch<Intent::kRead>(later, strip.size, own.size);
+      }
+      decode(strip, own, panel, kPanel, scratch);
+    }
   }
 }
 

@@ -78,7 +78,9 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& co
   // A stream passes 64 columns too quickly to repay setting up a tile, and its shares are equal anyway.
   constexpr int64_t kStreamWeights = 1 << 17;
   const int64_t stream_columns = std::clamp<int64_t>(kStreamWeights / depth, 64, 256);
-  int64_t columns = Partition::even(shape.columns, costs.converts_a ? 256 : 64, 64).piece;
+  // A shallow product is bound by writing its result, which goes faster in long runs.
+  const bool is_wide = costs.converts_a || shape.depth <= kSumLength;
+  int64_t columns = Partition::even(shape.columns, is_wide ? 256 : 64, 64).piece;
   if (costs.streams_b && stream_columns > 64) {
     const int64_t pieces = round_up(ceil_div(shape.columns, stream_columns), threads);
     columns = std::max<int64_t>(padded(ceil_div(shape.columns, std::max<int64_t>(pieces, 1))), 64);

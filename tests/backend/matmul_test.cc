@@ -138,6 +138,29 @@ TEST_P(MatMul, BroadcastsWhateverTurnsOutToBeOne) {
   }
 }
 
+TEST_P(MatMul, AddsSidesInTheEpiloguesOrderWhereverItDoesSo) {
+  const std::string declared =
+      "(float[m, k] a, float[k, n] b, float[n] u, float[m, n] v, float[m, 1] w) => (y)";
+  for (const std::string epilogue :
+       {"y = Add(v, p)", "q = Add(p, u)  y = Add(v, q)", "q = Add(p, u)  r = Add(q, v)  y = Add(r, u)",
+        "q = Add(p, w)  y = Add(q, v)", "q = Add(p, u)  y = Mul(q, p)", "q = Add(p, v)  y = Add(q, q)",
+        "q = Add(p, v)  r = Add(q, u)  y = Mul(r, v)", "q = Add(p, u)  y = Cast<to = 10>(q)"}) {
+    const Model model(fmt::format("{} {{ p = MatMul(a, b)  {} }}", declared, epilogue));
+    ASSERT_EQ(model.steps(), Strings{"MatMul"}) << epilogue;
+    for (const int64_t depth : {0, 5, 700}) {
+      const Tensors in{normal({31, depth}), normal({depth, 112}), normal({112}), normal({31, 112}),
+                       normal({31, 1})};
+      // The same operations, one step each, give the same bits.
+      const Tensor product = Compiled(Model(declared + " { y = MatMul(a, b) }"), simd()).run(in);
+      const Model rest(
+          fmt::format("(float[m, n] p, float[n] u, float[m, n] v, float[m, 1] w) => (y) {{ {} }}", epilogue));
+      EXPECT_TRUE(bytes_of(Compiled(model, simd()).run(in)) ==
+                  bytes_of(rest.reference({product, in[2], in[3], in[4]})[0]))
+          << epilogue << ", depth " << depth;
+    }
+  }
+}
+
 TEST_P(MatMul, PacksABatchOfWeights) {
   const Model model(fmt::format("(float[p, q, m, 9] a) => (y) <{}> {{ y = MatMul(a, b) }}",
                                 weight("b", normal({3, 9, 20}))));

@@ -5,6 +5,7 @@
 
 #include "backend/cpu/arithmetic.h"
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/leading_sums.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/product_views.h"
 #include "backend/cpu/vector_program.h"
@@ -24,6 +25,8 @@ class MatMulKernel final : public TiledKernel {
         b_(context, op.b, op.right<runtime::ValueId>(context.step.inputs)),
         arithmetic_(context, a_, b_),
         epilogue_(op.epilogue, context.simd),
+        leading_(op.epilogue),
+        rest_of_epilogue_(leading_.rest, context.simd),
         splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
         views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
 
@@ -101,7 +104,7 @@ class MatMulKernel final : public TiledKernel {
     grid_ = {shape.batch, {shape.rows, tiles_.rows}, {shape.columns, tiles_.columns}};
 
     ScratchLayout scratch;
-    scratch.take(epilogue_.scratch_floats());
+    scratch.take(std::max(epilogue_.scratch_floats(), rest_of_epilogue_.scratch_floats()));
     sums_offset_ = scratch.take(tile_floats());
     Work work = arithmetic_.plan(tiles_, scratch);
     work.scratch_floats = scratch.size();
@@ -137,23 +140,37 @@ class MatMulKernel final : public TiledKernel {
     }
   }
 
+  Delivery delivery_of(const ProgramInputs& inputs, const Matrix& to) const {
+    Delivery delivery{to.floats(), to.row_stride};
+    for (const int position : leading_.addends)
+      delivery.addends[delivery.addend_count++] = {inputs[position].floats(), inputs[position].row_stride};
+    return delivery;
+  }
+
   // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
   // tensors have been on their way while the sums were made.
   void multiply_and_finish(const Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
                            bool has_earlier_sums, float* scratch) const {
-    constexpr int64_t kStripRows = 24;
-    const Partition strips = Partition::even(cell.rows.size, kStripRows, Arithmetic::kRegisterRows);
+    constexpr int64_t kStripFloats = 24 * 64;
+    const int64_t strip_rows = kStripFloats / std::max<int64_t>(tiles_.columns, 64);
+    const Partition strips = Partition::even(cell.rows.size, strip_rows, Arithmetic::kRegisterRows);
     const int64_t columns = cell.columns.size;
     ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
     Matrix output = output_at(cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
+    const bool delivers = arithmetic_.delivers() && !repeats_column_ && columns % kPanel == 0 &&
+                          std::ranges::all_of(leading_.addends, [&](int position) {
+                            return inputs[position].has_float_rows();
+                          });
+    const bool is_final = delivers && leading_.rest.empty() && output.has_float_rows();
     for (int64_t index = 0; index < strips.count(); ++index) {
       const int64_t rows = strips[index].size;
-      prefetch<Intent::kWrite>(output, rows, columns);
+      if (!is_final) prefetch<Intent::kWrite>(output, rows, columns);
       for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, rows, columns);
-      loaded.multiply(strips[index], index, strips.count(), sums);
       inputs.matrices().front() = as_matrix(sums);
-      epilogue_.run(inputs, rows, columns, output, scratch);
+      loaded.multiply(strips[index], index, strips.count(), sums,
+                      delivers ? delivery_of(inputs, is_final ? output : inputs[0]) : Delivery());
+      if (!is_final) (delivers ? rest_of_epilogue_ : epilogue_).run(inputs, rows, columns, output, scratch);
 
       if (has_earlier_sums) sums += rows * tiles_.columns;  // Otherwise each strip reuses the first's.
       output = output.at(rows, 0);
@@ -166,6 +183,8 @@ class MatMulKernel final : public TiledKernel {
   Operand b_;
   Arithmetic arithmetic_;
   VectorProgram epilogue_;
+  LeadingSums leading_;
+  VectorProgram rest_of_epilogue_;
   int64_t splits_;
   ProductViews views_;
   int64_t depth_ = 0;

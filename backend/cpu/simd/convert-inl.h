@@ -74,27 +74,47 @@ void load_as(const Matrix& from, int64_t rows, int64_t columns, float* to, int64
   }
 }
 
-// The rows of `from` are its dense axis. Every instruction set can transpose 4 x 4.
-inline void load_transposed(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
-  const hn::FixedTag<float, 4> quad;
+// Four floats from each of the places `step` apart, in the vector's blocks of 128 bits.
+template <int kBlock = kLanes / 4 - 1>
+HWY_INLINE Vector read_blocks(const float* from, int64_t step) {
+  const auto last = hn::LoadU(hn::FixedTag<float, 4>(), from + kBlock * step);
+  if constexpr (kBlock == 0) {
+    return hn::ResizeBitCast(kFloats, last);
+  } else {
+    return hn::InsertBlock<kBlock>(read_blocks<kBlock - 1>(from, step), last);
+  }
+}
+
+// One panel, of which `from` has dense columns. Every instruction set can transpose 4 x 4 within each block.
+inline void load_transposed(const Matrix& from, int64_t rows, float* to, int64_t to_stride) {
   const int64_t step = from.column_stride;
-  for (int64_t column = 0; column < columns; column += 4) {
-    for (int64_t row = 0; row < rows; row += 4) {
-      const float* source = from.floats() + column * step + row;
-      float* target = to + row * to_stride + column;
-      const auto a = hn::LoadU(quad, source);
-      const auto b = hn::LoadU(quad, source + step);
-      const auto c = hn::LoadU(quad, source + 2 * step);
-      const auto d = hn::LoadU(quad, source + 3 * step);
-      const auto ac_low = hn::InterleaveLower(quad, a, c);
-      const auto bd_low = hn::InterleaveLower(quad, b, d);
-      const auto ac_high = hn::InterleaveUpper(quad, a, c);
-      const auto bd_high = hn::InterleaveUpper(quad, b, d);
-      hn::StoreU(hn::InterleaveLower(quad, ac_low, bd_low), quad, target);
-      hn::StoreU(hn::InterleaveUpper(quad, ac_low, bd_low), quad, target + to_stride);
-      hn::StoreU(hn::InterleaveLower(quad, ac_high, bd_high), quad, target + 2 * to_stride);
-      hn::StoreU(hn::InterleaveUpper(quad, ac_high, bd_high), quad, target + 3 * to_stride);
+  for (int64_t column = 0; column < kPanel; column += kLanes) {
+    const float* source = from.floats() + column * step;
+    float* target = to + column;
+    for (int64_t row = 0; row < rows; row += 4, source += 4, target += 4 * to_stride) {
+      const Vector a = read_blocks(source, 4 * step);
+      const Vector b = read_blocks(source + step, 4 * step);
+      const Vector c = read_blocks(source + 2 * step, 4 * step);
+      const Vector d = read_blocks(source + 3 * step, 4 * step);
+      const Vector ac_low = hn::InterleaveLower(kFloats, a, c);
+      const Vector bd_low = hn::InterleaveLower(kFloats, b, d);
+      const Vector ac_high = hn::InterleaveUpper(kFloats, a, c);
+      const Vector bd_high = hn::InterleaveUpper(kFloats, b, d);
+      write(hn::InterleaveLower(kFloats, ac_low, bd_low), target);
+      write(hn::InterleaveUpper(kFloats, ac_low, bd_low), target + to_stride);
+      write(hn::InterleaveLower(kFloats, ac_high, bd_high), target + 2 * to_stride);
+      write(hn::InterleaveUpper(kFloats, ac_high, bd_high), target + 3 * to_stride);
     }
+  }
+}
+
+// The commonest case, which needs none of a RowReader's work for each row.
+inline void copy_panels(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  const int64_t from_stride = from.row_stride;
+  for (const float* row = from.floats(); rows > 0; --rows, row += from_stride, to += to_stride) {
+    // Pinned, or it becomes a call of memmove for each row.
+    for (int64_t column = 0; column < columns; column += kLanes)
+      write(pinned(read(row + column)), to + column);
   }
 }
 
@@ -130,6 +150,7 @@ inline auto loader_of(ElementType type) -> decltype(Primitives::load) {
 }
 
 inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  if (from.has_float_rows() && columns % kPanel == 0) return copy_panels(from, rows, columns, to, to_stride);
   const auto load_rows = loader_of(from.type);
   // A packed panel is as good as one long row.
   if (from.column_stride == 1 && from.row_stride == columns && to_stride == columns)
@@ -149,7 +170,7 @@ inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, i
         load_rows(piece, kPanel, count, decoded.data(), kPieceRows);
         piece = Matrix::of_floats(decoded.data(), kPieceRows);
       }
-      load_transposed(piece.transposed(), count, kPanel, to + row * to_stride + column, to_stride);
+      load_transposed(piece.transposed(), count, to + row * to_stride + column, to_stride);
     }
   }
   if (whole_columns < columns)

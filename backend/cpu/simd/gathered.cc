@@ -111,23 +111,16 @@ void multiply_lanes(const GatheredProduct& product, int64_t first) {
 
 void multiply_gathered(const GatheredProduct& product) {
   static constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
-  const int64_t rows = std::ssize(product.rows);
-  if (rows == 0) return;
-  // Rows are shared out evenly, since a last band of one or two could not keep the multipliers busy.
-  const int64_t bands = (rows + kTileRows - 1) / kTileRows;
-  const int64_t fewest = rows / bands;
-  const int64_t taller_bands = rows % bands;
+  const EvenBands bands(std::ssize(product.rows), kTileRows);
   int64_t turns = 0;
   for (const Segment& segment : product.segments) turns += segment.depth / kTurn;
-  const int64_t all_turns = std::max<int64_t>(bands * turns, 1);
+  constexpr int64_t kFloatBytes = sizeof(float);
+  const int64_t step = bands.fetch_step(product.next_floats * kFloatBytes, turns);
 
-  Band band{0, product.next, std::min(kPanel, (product.next_floats + all_turns - 1) / all_turns)};
-  for (int64_t index = 0; index < bands; ++index) {
-    const int64_t height = index < taller_bands ? fewest + 1 : fewest;
-    kByRowCount[height - 1](product, band, 0);
-    band.row += height;
-    band.next += turns * band.step;
-  }
+  Band band{0, product.next, (step + kFloatBytes - 1) / kFloatBytes};
+  for (int64_t index = 0; index < bands.count;
+       band.row += bands.height(index++), band.next += turns * band.step)
+    kByRowCount[bands.height(index) - 1](product, band, 0);
 }
 
 void multiply_depthwise(const GatheredProduct& product) {

@@ -17,6 +17,7 @@
 
 #include "backend/cpu/simd/entries-inl.h"
 #include "backend/cpu/simd/quads-inl.h"
+#include "backend/cpu/simd/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
@@ -93,9 +94,10 @@ using ForNibbles = std::conditional_t<kHasDot, Dot<Kind>, Pairs<Kind>>;
 
 bool is_wide(ElementType weights) { return !kHasDot && !Quads::of(weights).has_nibbles(); }
 
-// The sums, a row of weights, a broadcast, a product and two constants must fit in the registers.
-constexpr int64_t kMostRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 4;
-constexpr int64_t kMostPanels = kLanes == kPanel ? 4 : 1;
+// The sums, a row of weights, a broadcast, a product and two constants must fit in the registers. AVX-512's
+// have room for the scaled totals too.
+constexpr int64_t kMostRows = kLanes == kPanel ? 6 : HWY_ARCH_X86 && kLanes == 4 ? 2 : 4;
+constexpr int64_t kMostPanels = kLanes == kPanel ? 2 : 1;
 
 template <class T>
 HWY_INLINE T fetch(const std::byte* address) {
@@ -103,6 +105,10 @@ HWY_INLINE T fetch(const std::byte* address) {
   std::memcpy(&value, address, sizeof value);
   return value;
 }
+
+// Nearly every quantized model has these groups, and their loop is short enough for its overhead to show.
+constexpr int64_t kUsualGroup = 32;
+constexpr int64_t kUsualSteps = kUsualGroup / kStep;
 
 template <class Method, int64_t kRows, int64_t kPanels>
 class GroupSums {
@@ -115,10 +121,18 @@ class GroupSums {
     for (int64_t row = 0; row < kRows; ++row) sums_[row].fill(hn::Set(kWords, header(row).start));
   }
 
-  HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes, int64_t ahead) {
-    // Widened weights are in the cache already.
-    if constexpr (!std::is_base_of_v<WidenedNibbles, Method>)
-      prefetch_step<kPanels, Method::kStepBytes>(b, panel_bytes, ahead);
+  // Moves a and b past the group.
+  static HWY_INLINE GroupSums of_usual_group(const std::byte*& a, int64_t a_stride, const std::byte*& b,
+                                             int64_t panel_bytes) {
+    GroupSums sums(a, a_stride);
+    a += sizeof(GroupHeader);
+#pragma GCC unroll 4
+    for (int64_t step = 0; step < kUsualSteps; ++step, a += kActivationBytes, b += Method::kStepBytes)
+      sums.add_step(a, b, panel_bytes);
+    return sums;
+  }
+
+  HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes) {
 #pragma GCC unroll 4
     for (int64_t part = 0; part < Method::kParts; ++part) {
       Registers<WordVector, kVectors> weights;
@@ -136,24 +150,20 @@ class GroupSums {
     }
   }
 
-  HWY_INLINE Vector scaled(int64_t row, int64_t v, Vector column_scales, Vector c) const {
-    return add_scaled(Method::total(sums_[row][v]), splat(header(row).scale), column_scales, c);
-  }
-
-  // Adds the sums to c, where nothing is left to correct.
-  HWY_INLINE void scale_into(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor) const {
-    Registers<Vector, kVectors> scales;
-    for (int64_t v = 0; v < kVectors; ++v) scales[v] = cursor.scale(v);
+  // Adds the sums to the totals, where nothing is left to correct.
+  HWY_INLINE void scale_into(Tile<kRows, kPanels>& totals, const float* scales, int64_t panel_stride) const {
+    Registers<Vector, kVectors> columns;
+    for (int64_t v = 0; v < kVectors; ++v) columns[v] = read(vector_at<float>(scales, panel_stride, v));
 #pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+    for (int64_t row = 0; row < kRows; ++row) {
       const Vector row_scale = splat(header(row).scale);
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v)
-        accumulate(Method::total(sums_[row][v]), row_scale, scales[v], c + v * kLanes);
+        totals.add_at(row, v, to_float(Method::total(sums_[row][v])), hn::Mul(row_scale, columns[v]));
     }
   }
 
-  // The same for any product. `column_sums` and `exact` may be null.
+  // The same for any product, with the totals in c. `column_sums` and `exact` may be null.
   HWY_INLINE void finish(float* c, int64_t c_stride, const ScaleCursor<kPanels>& cursor,
                          const int32_t* column_sums, int32_t* exact) const {
 #pragma GCC unroll 8
@@ -170,7 +180,9 @@ class GroupSums {
         if (exact) {
           hn::StoreU(sum, kWords, exact + offset);
         } else {
-          accumulate(sum, splat(group.scale), cursor.scale(v), c + offset);
+          // The scales go together first: a large one and a small one must not overflow on the way.
+          const Vector scale = hn::Mul(splat(group.scale), cursor.scale(v));
+          write(hn::MulAdd(to_float(sum), scale, read(c + offset)), c + offset);
         }
       }
     }
@@ -181,21 +193,12 @@ class GroupSums {
     return *reinterpret_cast<const GroupHeader*>(headers_ + row * a_stride_);
   }
 
-  // The scales go together first: a large one and a small one must not overflow on the way.
-  static HWY_INLINE Vector add_scaled(WordVector sum, Vector row_scale, Vector column_scales, Vector c) {
-    return hn::MulAdd(hn::ConvertTo(kFloats, sum), hn::Mul(row_scale, column_scales), c);
-  }
-  static HWY_INLINE void accumulate(WordVector sum, Vector row_scale, Vector column_scales, float* c) {
-    write(add_scaled(sum, row_scale, column_scales, read(c)), c);
-  }
+  static HWY_INLINE Vector to_float(WordVector sum) { return hn::ConvertTo(kFloats, sum); }
 
   const std::byte* headers_;
   int64_t a_stride_;
   Registers<Registers<WordVector, kVectors>, kRows> sums_;
 };
-
-// Nearly every quantized model has these groups, and their loop is short enough for its overhead to show.
-constexpr int64_t kUsualGroup = 32;
 
 bool has_usual_groups(const IntegerProduct& product) {
   return product.group == kUsualGroup && !product.scales.zeros.data && !product.column_sums && !product.exact;
@@ -217,71 +220,101 @@ void stream_row(const IntegerProduct& product) {
     const float* scale = scales.scales.data + panel * scales.scales.panel_stride;
     const std::byte* upcoming = scales.upcoming.data + panel * scales.upcoming.panel_bytes;
     float* c = product.c + panel * kPanel;
-    Registers<Vector, kPanelVectors> totals;
-    for (int64_t v = 0; v < kPanelVectors; ++v) totals[v] = read(c + v * kLanes);
+    Tile<1, 1> totals;
+    if (product.accumulate) totals.load(c, 0);
     for (; b < end; scale += kPanel, upcoming += scales.upcoming_row_bytes) {
-      Sums sums(a, 0);
-      a += sizeof(GroupHeader);
-#pragma GCC unroll 4
-      for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
-        sums.add_step(a, b, 0, kStreamPrefetchBytes);
-      for (int64_t v = 0; v < kPanelVectors; ++v)
-        totals[v] = sums.scaled(0, v, read(scale + v * kLanes), totals[v]);
+      prefetch_step<1, kUsualSteps * Method::kStepBytes>(b, 0, kStreamPrefetchBytes);
+      Sums::of_usual_group(a, 0, b, 0).scale_into(totals, scale, 0);
       prefetch_scales<1>(upcoming, 0);
     }
-    for (int64_t v = 0; v < kPanelVectors; ++v) write(totals[v], c + v * kLanes);
+    totals.deliver(product.delivery, 0, panel, c, 0);
   }
 }
 
+// A product's rows are shared out between bands. Each fetches its part of the weights that come next.
+struct Band {
+  int64_t row;
+  const std::byte* next;
+  int64_t step;  // For each kUsualGroup values of k.
+};
+
+// Brings weights into the cache while a tile goes along k.
+template <class Method, int64_t kPanels>
+class Fetcher {
+ public:
+  HWY_INLINE Fetcher(const IntegerProduct& product, const Band& band, int64_t panel)
+      : next_(band.next + panel * product.next.panel_bytes),
+        next_stride_(product.next.panel_bytes),
+        step_(band.step),
+        b_stride_(product.b.panel_bytes),
+        is_first_reader_(band.row == 0 && !product.is_b_widened) {}
+
+  // Before each kUsualGroup values of k, or a shorter group, with so many left.
+  HWY_INLINE void advance(const std::byte* b, int64_t left) {
+    if (is_first_reader_) {
+      prefetch_step<kPanels, kUsualSteps * Method::kStepBytes>(
+          b, b_stride_, prefetch_distance<kPanels>(left / kStep * Method::kStepBytes, b_stride_));
+    }
+    for (int64_t p = 0; p < kPanels; ++p)
+      __builtin_prefetch(next_ + p * next_stride_, 0, /*to the L2 cache*/ 2);
+    next_ += step_;
+  }
+
+ private:
+  const std::byte* next_;
+  int64_t next_stride_;
+  int64_t step_;
+  int64_t b_stride_;
+  bool is_first_reader_;
+};
+
 template <class Method, int64_t kRows, int64_t kPanels>
-HWY_NOINLINE void multiply_tile(const IntegerProduct& product, int64_t row, int64_t panel) {
+HWY_NOINLINE void multiply_tile(const IntegerProduct& product, const Band& band, int64_t panel) {
   using Sums = GroupSums<Method, kRows, kPanels>;
   const int64_t a_stride = product.a_stride;
   const int64_t c_stride = product.c_stride;
   const int64_t panel_bytes = product.b.panel_bytes;
-  const int64_t group = product.group;
-  const std::byte* a = product.a + row * a_stride;
+  const std::byte* a = product.a + band.row * a_stride;
   const std::byte* b = product.b.data + panel * panel_bytes;
-  const int64_t corner = row * c_stride + panel * kPanel;
+  const int64_t corner = band.row * c_stride + panel * kPanel;
   float* c = product.c + corner;
   ScaleCursor<kPanels> cursor(product.scales, panel);
+  Fetcher<Method, kPanels> fetcher(product, band, panel);
   int64_t left = product.depth;
-  const auto distance = [&] {
-    if (row > 0) return kPanels * panel_bytes;  // The first rows have fetched these panels.
-    return kRows * kPanels == 1 ? kStreamPrefetchBytes
-                                : prefetch_distance<kPanels>(left / kStep * Method::kStepBytes, panel_bytes);
-  };
 
-  if (has_usual_groups(product)) {
-    for (; left >= kUsualGroup; left -= kUsualGroup) {
-      Sums sums(a, a_stride);
-      a += sizeof(GroupHeader);
-      const int64_t ahead = distance();
-#pragma GCC unroll 4
-      for (int64_t k = 0; k < kUsualGroup; k += kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
-        sums.add_step(a, b, panel_bytes, ahead);
-      sums.scale_into(c, c_stride, cursor);
+  Tile<kRows, kPanels> totals;
+  if (!product.exact) {
+    if (product.accumulate) totals.load(c, c_stride);
+    for (const bool is_usual = has_usual_groups(product); is_usual && left >= kUsualGroup;
+         left -= kUsualGroup) {
+      fetcher.advance(b, left);
+      Sums::of_usual_group(a, a_stride, b, panel_bytes)
+          .scale_into(totals, cursor.scales(), product.scales.scales.panel_stride);
       cursor.advance(kUsualGroup);
     }
+    if (left == 0) return totals.deliver(product.delivery, band.row, panel, c, c_stride);
+    totals.store(c, c_stride, /*accumulate=*/false);
   }
 
-  for (int64_t index = 0; left > 0; left -= group, ++index) {
+  for (int64_t index = 0; left > 0; ++index) {
     Sums sums(a, a_stride);
     a += sizeof(GroupHeader);
-    const int64_t ahead = distance();
+    const int64_t rest = std::max<int64_t>(left - product.group, 0);
+    while (left > rest) {
+      fetcher.advance(b, left);
 #pragma GCC unroll 1
-    for (int64_t k = std::min(left, group); k > 0;
-         k -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
-      sums.add_step(a, b, panel_bytes, ahead);
-    if (!cursor.has_zeros() && !product.column_sums && !product.exact) {
-      sums.scale_into(c, c_stride, cursor);
-    } else {
-      sums.finish(c, c_stride, cursor,
-                  product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
-                  product.exact ? product.exact + index * product.rows * c_stride + corner : nullptr);
+      for (const int64_t end = std::max(left - kUsualGroup, rest); left > end;
+           left -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
+        sums.add_step(a, b, panel_bytes);
     }
-    cursor.advance(group);
+    sums.finish(c, c_stride, cursor,
+                product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
+                product.exact ? product.exact + index * product.rows * c_stride + corner : nullptr);
+    cursor.advance(product.group);
   }
+  if (product.exact) return;
+  totals.load(c, c_stride);
+  totals.deliver(product.delivery, band.row, panel, c, c_stride);
 }
 
 template <class Method, int64_t kPanels, size_t... kRowsLessOne>
@@ -292,21 +325,23 @@ constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
 // A few panels stay in the cache while all the rows pass by.
 template <class Method, int64_t kPanels = kMostPanels>
 void multiply_panels(const IntegerProduct& product, int64_t panel) {
-  constexpr auto kByRowCount = by_row_count<Method, kPanels>(std::make_index_sequence<kMostRows>());
+  static constexpr auto kByRowCount = by_row_count<Method, kPanels>(std::make_index_sequence<kMostRows>());
+  const EvenBands bands(product.rows, kMostRows);
+  const int64_t turns = product.depth / kUsualGroup;
+  const int64_t step = bands.fetch_step(product.next_bytes, turns);
   for (; panel + kPanels <= product.panels; panel += kPanels) {
-    for (int64_t row = 0; row < product.rows; row += kMostRows) {
-      kByRowCount[std::min(kMostRows, product.rows - row) - 1](product, row, panel);
-    }
+    Band band{0, product.next.data, step};
+    for (int64_t index = 0; index < bands.count; band.row += bands.height(index++), band.next += turns * step)
+      kByRowCount[bands.height(index) - 1](product, band, panel);
   }
   if constexpr (kPanels > 1) multiply_panels<Method, 1>(product, panel);
 }
 
 template <class Method>
 void multiply_with(const IntegerProduct& product) {
-  if (product.rows > 1) return multiply_panels<Method>(product, 0);
-  const bool streams =
-      has_usual_groups(product) && product.scales.block == kUsualGroup && product.depth % kUsualGroup == 0;
-  streams ? stream_row<Method>(product) : multiply_panels<Method, 1>(product, 0);
+  const bool streams = product.rows == 1 && has_usual_groups(product) &&
+                       product.scales.block == kUsualGroup && product.depth % kUsualGroup == 0;
+  streams ? stream_row<Method>(product) : multiply_panels<Method>(product, 0);
 }
 
 template <class Kind>
@@ -321,84 +356,106 @@ void widen_as(const std::byte* step, int64_t depth, std::byte* to) {
   }
 }
 
-// Activations are encoded in vectors of at most one step.
-using StepFloats = hn::CappedTag<float, kStep>;
-constexpr StepFloats kStepFloats;
-constexpr hn::RebindToSigned<StepFloats> kStepWords;
-constexpr int64_t kStepLanes = hn::MaxLanes(kStepFloats);
-
 // Of each two lanes kDistance apart, the first gets their sum and the second their difference.
 template <int kDistance>
-HWY_INLINE hn::Vec<StepFloats> butterfly(hn::Vec<StepFloats> own, hn::Vec<StepFloats> partner) {
+HWY_INLINE Vector butterfly(Vector own, Vector partner) {
   const auto is_second =
-      hn::RebindMask(kStepFloats, hn::TestBit(hn::Iota(kStepWords, 0), hn::Set(kStepWords, kDistance)));
-  return hn::MulAdd(own, hn::IfThenElse(is_second, hn::Set(kStepFloats, -1), hn::Set(kStepFloats, 1)),
-                    partner);
+      hn::RebindMask(kFloats, hn::TestBit(hn::Iota(kWords, 0), hn::Set(kWords, kDistance)));
+  return hn::MulAdd(own, hn::IfThenElse(is_second, splat(-1), splat(1)), partner);
 }
 
-HWY_INLINE hn::Vec<StepFloats> rotate_lanes(hn::Vec<StepFloats> x) {
-  x = butterfly<1>(x, hn::Reverse2(kStepFloats, x));
+HWY_INLINE Vector rotate_lanes(Vector x) {
+  x = butterfly<1>(x, hn::Reverse2(kFloats, x));
   x = butterfly<2>(x, hn::Per4LaneBlockShuffle<1, 0, 3, 2>(x));
-  return kStepLanes > 4 ? butterfly<4>(x, hn::SwapAdjacentBlocks(x)) : x;
+  if constexpr (kLanes > 4) x = butterfly<4>(x, hn::SwapAdjacentBlocks(x));
+  if constexpr (kLanes > 8) x = butterfly<8>(x, hn::ConcatLowerUpper(kFloats, x, x));
+  return x;
 }
 
-// NaN if there is one or an infinity. As integers, their bits are above those of every finite magnitude.
-HWY_INLINE float largest_magnitude(const float* values, int64_t count) {
-  auto largest = hn::Zero(kStepWords);
-  int64_t k = 0;
-  for (; k + kStepLanes <= count; k += kStepLanes) {
-    largest = hn::Max(largest, hn::BitCast(kStepWords, hn::Abs(hn::LoadU(kStepFloats, values + k))));
+// Turns groups into codes, in vectors of type D. The last vector of a group may be short.
+template <bool kIsWide, class D>
+class GroupEncoder {
+ public:
+  HWY_INLINE explicit GroupEncoder(const RowEncoding& encoding)
+      : encoding_(encoding),
+        unit_(Quads::of(encoding.weights).unit),
+        offset_(Quads::of(encoding.weights).offset + encoding.weight_zero -
+                (Quads::of(encoding.weights).has_nibbles() ? 0 : Dot<ByteQuads>::kShift)) {}
+
+  // NaN if there is one or an infinity. As integers, their bits are above those of every finite magnitude.
+  HWY_INLINE float largest_magnitude(const float* values, int64_t count) const {
+    if (!encoding_.rounds) return 1;
+    auto largest = hn::Zero(kIntegers);
+    for (int64_t k = 0; k < count; k += kCount)
+      largest = hn::Max(largest, hn::BitCast(kIntegers, hn::Abs(load(values + k, count - k, 0))));
+    const int32_t bits = hn::ReduceMax(kIntegers, largest);
+    return bits >= 0x7F800000 ? std::numeric_limits<float>::quiet_NaN() : std::bit_cast<float>(bits);
   }
-  if (k < count)
-    largest =
-        hn::Max(largest, hn::BitCast(kStepWords, hn::Abs(hn::LoadN(kStepFloats, values + k, count - k))));
-  const int32_t bits = hn::ReduceMax(kStepWords, largest);
-  return bits >= 0x7F800000 ? std::numeric_limits<float>::quiet_NaN() : std::bit_cast<float>(bits);
-}
 
-template <bool kIsWide>
-HWY_INLINE void store_codes(hn::Vec<decltype(kStepWords)> codes, std::byte* to, int64_t k) {
-  using Code = std::conditional_t<kIsWide, int16_t, int8_t>;
-  if constexpr (kIsWide) codes = hn::Per4LaneBlockShuffle<3, 1, 2, 0>(codes);
-  const hn::Rebind<Code, StepFloats> tag;
-  hn::StoreU(hn::DemoteTo(tag, codes), tag, reinterpret_cast<Code*>(to) + k);
-}
-
-template <bool kIsWide>
-void encode_groups(const float* row, int64_t depth, const RowEncoding encoding, std::byte* to) {
-  const Quads quads = Quads::of(encoding.weights);
-  const bool has_pairs = !kHasDot && !kIsWide;
-  // Unsigned, since the sums of an int32 product may wrap.
-  const uint32_t offset =
-      quads.offset + encoding.weight_zero - (quads.has_nibbles() ? 0 : Dot<ByteQuads>::kShift);
-  const auto in_second_pair = hn::TestBit(hn::Iota(kStepWords, 0), hn::Set(kStepWords, 2));
-  const int64_t stride = group_bytes(encoding.group, encoding.weights);
-
-  for (; depth > 0; depth -= encoding.group, row += encoding.group, to += stride) {
-    const int64_t count = std::min(depth, encoding.group);
-    const float largest = encoding.rounds ? largest_magnitude(row, count) : 1;
+  HWY_INLINE void encode(const float* values, int64_t count, float largest, std::byte* to) const {
     // Dividing first cannot overflow, as a tiny number's reciprocal would.
-    const auto divisor = hn::Set(kStepFloats, largest == 0 ? 1 : largest);
-    const auto factor = hn::Set(kStepFloats, encoding.rounds ? 127 : encoding.factor);
-    const auto shift = hn::Set(kStepFloats, encoding.shift);
-    auto sums = hn::Zero(kStepWords);
-    for (int64_t k = 0; k < (count + kStep - 1) / kStep * kStep; k += kStepLanes) {
-      const size_t present = std::clamp<int64_t>(count - k, 0, kStepLanes);
-      const auto x = present == kStepLanes ? hn::LoadU(kStepFloats, row + k)
-                                           : hn::LoadNOr(shift, kStepFloats, row + k, present);
-      const auto codes = hn::NearestInt(hn::Sub(hn::Mul(hn::Div(x, divisor), factor), shift));
+    const auto divisor = hn::Set(D(), largest == 0 ? 1 : largest);
+    const auto factor = hn::Set(D(), encoding_.rounds ? 127 : encoding_.factor);
+    auto sums = hn::Zero(kIntegers);
+    for (int64_t k = 0; k < (count + kStep - 1) / kStep * kStep; k += kCount) {
+      const auto x = load(values + k, count - k, encoding_.shift);
+      const auto codes =
+          hn::NearestInt(hn::Sub(hn::Mul(hn::Div(x, divisor), factor), hn::Set(D(), encoding_.shift)));
       sums = hn::Add(sums, codes);
-      store_codes<kIsWide>(codes, to + sizeof(GroupHeader), k);
+      store(codes, to + sizeof(GroupHeader), k);
     }
 
-    const uint32_t sum = hn::ReduceSum(kStepWords, sums);
-    uint32_t start = -offset * sum;
-    if (has_pairs) {
-      const uint32_t second = hn::ReduceSum(kStepWords, hn::IfThenElseZero(in_second_pair, sums));
-      start = (-offset * (sum - second) & 0xFFFF) | -offset * second << 16;
+    const uint32_t sum = hn::ReduceSum(kIntegers, sums);
+    uint32_t start = -offset_ * sum;
+    if constexpr (!kHasDot && !kIsWide) {
+      const auto in_second_pair = hn::TestBit(hn::Iota(kIntegers, 0), hn::Set(kIntegers, 2));
+      const uint32_t second = hn::ReduceSum(kIntegers, hn::IfThenElseZero(in_second_pair, sums));
+      start = (-offset_ * (sum - second) & 0xFFFF) | -offset_ * second << 16;
     }
-    const float scale = (encoding.rounds ? largest / 127 : 1 / encoding.factor) * quads.unit;
+    const float scale = (encoding_.rounds ? largest / 127 : 1 / encoding_.factor) * unit_;
     *reinterpret_cast<GroupHeader*>(to) = {static_cast<int32_t>(start), static_cast<int32_t>(sum), 0, scale};
+  }
+
+ private:
+  static constexpr hn::RebindToSigned<D> kIntegers{};
+  static constexpr int64_t kCount = hn::MaxLanes(D());
+
+  static HWY_INLINE hn::Vec<D> load(const float* values, int64_t left, float padding) {
+    return left >= kCount ? hn::LoadU(D(), values)
+                          : hn::LoadNOr(hn::Set(D(), padding), D(), values, std::max<int64_t>(left, 0));
+  }
+  static HWY_INLINE void store(hn::Vec<hn::RebindToSigned<D>> codes, std::byte* to, int64_t k) {
+    using Code = std::conditional_t<kIsWide, int16_t, int8_t>;
+    if constexpr (kIsWide) codes = hn::Per4LaneBlockShuffle<3, 1, 2, 0>(codes);
+    const hn::Rebind<Code, D> tag;
+    hn::StoreU(hn::DemoteTo(tag, codes), tag, reinterpret_cast<Code*>(to) + k);
+  }
+
+  RowEncoding encoding_;
+  float unit_;
+  uint32_t offset_;  // Unsigned, since the sums of an int32 product may wrap.
+};
+
+template <bool kIsWide>
+void encode_groups(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to) {
+  const int64_t group = encoding.group;
+  const int64_t stride = group_bytes(group, encoding.weights);
+  // Several groups at a time, so that one's wait for its maximum overlaps with the work on the others.
+  constexpr int64_t kTogether = 16;
+  const GroupEncoder<kIsWide, Floats> usual(encoding);
+  while (group == kUsualGroup && depth >= kUsualGroup) {
+    const int64_t count = std::min(kTogether, depth / kUsualGroup);
+    std::array<float, kTogether> largest;
+    for (int64_t i = 0; i < count; ++i)
+      largest[i] = usual.largest_magnitude(row + i * kUsualGroup, kUsualGroup);
+    for (int64_t i = 0; i < count; ++i, depth -= kUsualGroup, row += kUsualGroup, to += stride)
+      usual.encode(row, kUsualGroup, largest[i], to);
+  }
+
+  const GroupEncoder<kIsWide, hn::CappedTag<float, kStep>> any(encoding);
+  for (; depth > 0; depth -= group, row += group, to += stride) {
+    const int64_t count = std::min(depth, group);
+    any.encode(row, count, any.largest_magnitude(row, count), to);
   }
 }
 
@@ -410,13 +467,11 @@ int64_t group_bytes(int64_t group, ElementType weights) {
 
 void rotate_row(const float* from, int64_t depth, float* to) {
   constexpr int64_t kBlock = 32;
-  constexpr int64_t kVectors = kBlock / kStepLanes;
+  constexpr int64_t kVectors = kBlock / kLanes;
   for (; depth >= kBlock; depth -= kBlock, from += kBlock, to += kBlock) {
-    Registers<hn::Vec<StepFloats>, kVectors> block;
-    for (int64_t v = 0; v < kVectors; ++v) {
-      block[v] = rotate_lanes(
-          hn::Mul(hn::LoadU(kStepFloats, from + v * kStepLanes), hn::Set(kStepFloats, 1.0F / kBlock)));
-    }
+    Registers<Vector, kVectors> block;
+    for (int64_t v = 0; v < kVectors; ++v)
+      block[v] = rotate_lanes(hn::Mul(read(from + v * kLanes), splat(1.0F / kBlock)));
 #pragma GCC unroll 4
     for (int64_t distance = 1; distance < kVectors; distance *= 2) {
 #pragma GCC unroll 8
@@ -427,7 +482,7 @@ void rotate_row(const float* from, int64_t depth, float* to) {
         block[v + distance] = difference;
       }
     }
-    for (int64_t v = 0; v < kVectors; ++v) hn::StoreU(block[v], kStepFloats, to + v * kStepLanes);
+    for (int64_t v = 0; v < kVectors; ++v) write(block[v], to + v * kLanes);
   }
   std::memmove(to, from, depth * sizeof(float));
 }

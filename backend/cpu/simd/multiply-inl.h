@@ -22,6 +22,14 @@ struct Prefetch {
   int64_t step;
 };
 
+template <int64_t kRows>
+HWY_INLINE void prefetch_rows(const float* rows, int64_t stride, int64_t count) {
+  for (int64_t row = 0; row < kRows; ++row) {
+    for (int64_t k = 0; k < count; k += kPanel)
+      __builtin_prefetch(rows + row * stride + k, 0, /*to the L2 cache*/ 2);
+  }
+}
+
 // kRows rows from `row` on, and all the panels from `panel` on: kPanels at a time, then fewer.
 template <int64_t kRows, int64_t kPanels = kTilePanels>
 HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t panel, Prefetch prefetch) {
@@ -39,6 +47,7 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
       Tile<kRows, kPanels> tile;
       int64_t count = std::min(remaining, kSumLength);
       remaining -= count;
+      if (product.fetches_a && panel == 0) prefetch_rows<kRows>(a + kRows * a_stride, a_stride, count);
       for (; count >= kUnroll; count -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
         for (int64_t p = 0; p < kPanels; ++p)
           __builtin_prefetch(next + p * prefetch.panel_bytes, 0, /*to the L2 cache*/ 2);
@@ -48,7 +57,12 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
       }
 #pragma GCC unroll 1
       for (int64_t k = 0; k < count; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
-      tile.store(c, product.c_stride, accumulate);
+      if (remaining > 0) {
+        tile.store(c, product.c_stride, accumulate);
+      } else {
+        if (accumulate) tile.add_rows(c, product.c_stride);
+        tile.deliver(product.delivery, row, panel, c, product.c_stride);
+      }
       accumulate = true;
     } while (remaining > 0);
   }
@@ -63,25 +77,15 @@ constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
 }
 
 inline void multiply(const Product& product) {
-  constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
-  if (product.rows == 0) return;
-  // Rows are shared out evenly, since a last tile of one or two could not keep the multipliers busy.
-  const int64_t tiles = (product.rows + kTileRows - 1) / kTileRows;
-  const int64_t fewest = product.rows / tiles;
-  const int64_t taller_tiles = product.rows % tiles;
-  // Each tile fetches its share of the next b, at most a cache line a turn.
-  constexpr int64_t kLineBytes = 64;
+  static constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
+  const EvenBands bands(product.rows, kTileRows);
+  const int64_t turns = product.depth / kUnroll;
   Prefetch prefetch{reinterpret_cast<const std::byte*>(product.b), 0, 0};
-  if (const int64_t turns = tiles * (product.depth / kUnroll); product.next_bytes > 0 && turns > 0) {
-    prefetch = {product.next.data, product.next.panel_bytes,
-                std::min(kLineBytes, (product.next_bytes + turns - 1) / turns)};
-  }
-
-  for (int64_t tile = 0, row = 0; tile < tiles; ++tile) {
-    const int64_t rows = tile < taller_tiles ? fewest + 1 : fewest;
-    kByRowCount[rows - 1](product, row, 0, prefetch);
-    row += rows;
-    prefetch.next += product.depth / kUnroll * prefetch.step;
+  if (product.next_bytes > 0)
+    prefetch = {product.next.data, product.next.panel_bytes, bands.fetch_step(product.next_bytes, turns)};
+  for (int64_t index = 0, row = 0; index < bands.count; row += bands.height(index++)) {
+    kByRowCount[bands.height(index) - 1](product, row, 0, prefetch);
+    prefetch.next += turns * prefetch.step;
   }
 }
 

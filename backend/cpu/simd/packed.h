@@ -1,6 +1,7 @@
 // What the inner loops for packed and quantized weights work on.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -60,6 +61,21 @@ struct Scales {
   int64_t upcoming_row_bytes = 0;
 };
 
+// What becomes of a product's finished sums: the addends are added in order, and the result goes to `to`.
+// All are whole panels wide.
+struct Delivery {
+  static constexpr size_t kMostAddends = 2;
+  struct Addend {
+    const float* data;
+    int64_t row_stride;
+  };
+
+  float* to = nullptr;  // If null, the sums go to c.
+  int64_t to_stride = 0;
+  size_t addend_count = 0;
+  std::array<Addend, kMostAddends> addends{};
+};
+
 // An integer product takes a row of activations in groups along k. Each is this header and then its codes,
 // in the form that the instruction set reads fastest.
 struct GroupHeader {
@@ -80,7 +96,8 @@ struct RowEncoding {
   float shift = 0;
 };
 
-// c += a · b, where each group's product is exact, and is then scaled and added in float32, in order.
+// c = a · b, or c += a · b, where each group's product is exact, and is then scaled and added in float32, in
+// order.
 struct IntegerProduct {
   int64_t rows;
   int64_t panels;
@@ -93,10 +110,15 @@ struct IntegerProduct {
   Scales scales;
   float* c;
   int64_t c_stride;
+  bool accumulate = true;
   // [groups][c_stride]: the sums of b's columns, less their zeros. Null if a has no zero point.
   const int32_t* column_sums = nullptr;
   // If set, each group's exact product goes here instead, as [groups][rows][c_stride].
   int32_t* exact = nullptr;
+  // Weights to fetch into the cache along the way: `next_bytes` of each panel.
+  PackedCodes next{};
+  int64_t next_bytes = 0;
+  Delivery delivery{};
 };
 
 }  // namespace tilefuse::cpu

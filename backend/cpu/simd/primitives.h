@@ -64,6 +64,8 @@ struct Product {
   // Weights to fetch into the cache along the way: `next_bytes` of each panel.
   PackedCodes next{};
   int64_t next_bytes = 0;
+  Delivery delivery{};
+  bool fetches_a = false;  // For the first reader of these rows, which may not find them in the cache.
 };
 
 // The same product, with b decoded in registers: for at most kFewRows rows, and a depth and blocks that

@@ -82,6 +82,7 @@ class ScaleCursor {
         left_(all.left_in_first_block) {}
 
   HWY_INLINE bool has_zeros() const { return zeros_ != nullptr; }
+  HWY_INLINE const float* scales() const { return scales_; }
   HWY_INLINE Vector scale(int64_t v) const {
     return read(vector_at<float>(scales_, all_.scales.panel_stride, v));
   }

@@ -19,6 +19,25 @@ namespace tilefuse::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kTileRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 6;
 inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
 
+// Rows are shared out evenly, since a last band of one or two could not keep the multipliers busy.
+struct EvenBands {
+  HWY_INLINE EvenBands(int64_t rows, int64_t most)
+      : count((rows + most - 1) / most),
+        fewest(count > 0 ? rows / count : 0),
+        taller(rows - fewest * count) {}
+
+  HWY_INLINE int64_t height(int64_t index) const { return index < taller ? fewest + 1 : fewest; }
+  // How far each of a band's turns moves on, for all bands to fetch so many bytes: at most a cache line.
+  HWY_INLINE int64_t fetch_step(int64_t bytes, int64_t turns) const {
+    const int64_t all = std::max<int64_t>(count * turns, 1);
+    return std::min<int64_t>(64, (bytes + all - 1) / all);
+  }
+
+  int64_t count;
+  int64_t fewest;
+  int64_t taller;
+};
+
 template <int64_t kRows, int64_t kPanels>
 class Tile {
  public:
@@ -45,8 +64,7 @@ class Tile {
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_stride]);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v)
-        sums_[row][v] = pinned(hn::MulAdd(factor, weights[v], sums_[row][v]));
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = plus_product(sums_[row][v], factor, weights[v]);
     }
   }
 
@@ -59,7 +77,7 @@ class Tile {
 
   // The same for one vector of one row of the tile.
   HWY_INLINE void add_at(int64_t row, int64_t v, Vector factors, Vector weights) {
-    sums_[row][v] = pinned(hn::MulAdd(factors, weights, sums_[row][v]));
+    sums_[row][v] = plus_product(sums_[row][v], factors, weights);
   }
 
   HWY_INLINE void load(const float* c, int64_t c_stride) {
@@ -70,22 +88,38 @@ class Tile {
     }
   }
 
-  HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) const {
-    accumulate ? store<true>(c, c_stride) : store<false>(c, c_stride);
-  }
-
- private:
-  template <bool kAccumulate>
-  HWY_INLINE void store(float* c, int64_t c_stride) const {
+  HWY_INLINE void add_rows(const float* c, int64_t c_stride) {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) {
-        write(kAccumulate ? hn::Add(read(c + v * kLanes), sums_[row][v]) : sums_[row][v], c + v * kLanes);
-      }
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::Add(read(c + v * kLanes), sums_[row][v]);
     }
   }
 
+  HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) {
+    if (accumulate) add_rows(c, c_stride);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) write(sums_[row][v], c + v * kLanes);
+    }
+  }
+
+  // The last store of the tile that starts at this row and panel of the product, and at c.
+  HWY_INLINE void deliver(const Delivery& delivery, int64_t row, int64_t panel, float* c, int64_t c_stride) {
+#pragma GCC unroll 1
+    for (size_t i = 0; i < delivery.addend_count; ++i) {
+      const auto [data, row_stride] = delivery.addends[i];
+      add_rows(data + row * row_stride + panel * kPanel, row_stride);
+    }
+    if (delivery.to) {
+      c = delivery.to + row * delivery.to_stride + panel * kPanel;
+      c_stride = delivery.to_stride;
+    }
+    store(c, c_stride, /*accumulate=*/false);
+  }
+
+ private:
   Registers<Registers<Vector, kVectors>, kRows> sums_;
 };
 

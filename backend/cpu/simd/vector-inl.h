@@ -55,10 +55,20 @@ HWY_INLINE const T* vector_at(const T* first, int64_t panel_stride, int64_t v) {
 // With few registers to spare, GCC reorders an unrolled loop until a sum spills. This keeps the order.
 template <class V>
 HWY_INLINE V pinned(V sum) {
-#if HWY_TARGET == HWY_AVX2
-  asm volatile("" : "+x"(sum.raw));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  asm volatile("" : "+v"(sum.raw));
 #endif
   return sum;
+}
+
+// sum + x * y, in order and in the sum's own register. GCC's choice of register costs moves or spills.
+HWY_INLINE Vector plus_product(Vector sum, Vector x, Vector y) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(x.raw), "v"(y.raw));
+  return sum;
+#else
+  return hn::MulAdd(x, y, sum);
+#endif
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
