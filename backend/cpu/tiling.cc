@@ -67,20 +67,23 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& co
   static const int64_t l1_floats = cache_floats(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
   static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
 
-  // Six rows of float32 stay in a third of L1 while the panels of b stream past them from L2. Integers
-  // take a quarter of the room. A stream is best left unbroken.
+  // Six rows of float32 stay in a third of L1 while the panels of b stream past them from L2. Integers read
+  // so little that 64 columns of bytes in a quarter of L2 will do. A stream is best left unbroken.
   constexpr int64_t kStreamDepth = 8192;
-  const int64_t depth_unit = costs.integer_group > 0 ? costs.integer_group : kSumLength;
-  const int64_t per_float = costs.integer_group > 0 ? 4 : 1;
-  const int64_t deepest =
-      costs.streams_b ? kStreamDepth : l1_floats / 3 / 6 / kSumLength * kSumLength * per_float;
+  const bool has_integers = costs.integer_group > 0;
+  const int64_t depth_unit = has_integers ? costs.integer_group : kSumLength;
+  const int64_t per_float = has_integers ? 4 : 1;
+  const int64_t deepest = costs.streams_b ? kStreamDepth
+                          : has_integers  ? l2_floats / 64
+                                          : l1_floats / 3 / 6 / kSumLength * kSumLength;
   const int64_t depth = Partition::even(shape.depth, deepest, depth_unit).piece;
   // A stream passes 64 columns too quickly to repay setting up a tile, and its shares are equal anyway.
   constexpr int64_t kStreamWeights = 1 << 17;
   const int64_t stream_columns = std::clamp<int64_t>(kStreamWeights / depth, 64, 256);
-  // A shallow product is bound by writing its result, which goes faster in long runs.
-  const bool is_wide = costs.converts_a || shape.depth <= kSumLength;
-  int64_t columns = Partition::even(shape.columns, is_wide ? 256 : 64, 64).piece;
+  // Results are written fastest in long runs, and that matters the more, the shallower the product is.
+  const bool has_room = !has_integers && shape.columns >= 1024 && 128 * shape.depth <= l2_floats / 4;
+  const int64_t widest = costs.converts_a || shape.depth <= kSumLength ? 256 : has_room ? 128 : 64;
+  int64_t columns = Partition::even(shape.columns, widest, 64).piece;
   if (costs.streams_b && stream_columns > 64) {
     const int64_t pieces = round_up(ceil_div(shape.columns, stream_columns), threads);
     columns = std::max<int64_t>(padded(ceil_div(shape.columns, std::max<int64_t>(pieces, 1))), 64);
