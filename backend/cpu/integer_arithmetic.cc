@@ -172,7 +172,7 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
     product.column_sums = of_ones.exact = reinterpret_cast<int32_t*>(tile.scratch + column_sums_offset_);
     simd_.multiply_integers(of_ones);
   }
-  if (b_.is_packed()) {
+  if (b_.is_packed() && shape_.rows > kFewRows) {  // A stream is fetched as it goes.
     product.next = b.packed(block.next_depth.begin, block.next_column);
     product.next_bytes = b.packed_bytes(block.next_depth.size);
   }

@@ -200,8 +200,8 @@ class GroupSums {
   Registers<Registers<WordVector, kVectors>, kRows> sums_;
 };
 
-bool has_usual_groups(const IntegerProduct& product) {
-  return product.group == kUsualGroup && !product.scales.zeros.data && !product.column_sums && !product.exact;
+bool needs_correction(const IntegerProduct& product) {
+  return product.scales.zeros.data || product.column_sums || product.exact;
 }
 
 // One row goes through the panels one at a time, which makes them a single stream. It does so little with
@@ -238,82 +238,103 @@ struct Band {
   int64_t step;  // For each kUsualGroup values of k.
 };
 
-// Brings weights into the cache while a tile goes along k.
-template <class Method, int64_t kPanels>
-class Fetcher {
+// Where a tile has got to along k.
+template <class Method, int64_t kRows, int64_t kPanels>
+class GroupReader {
  public:
-  HWY_INLINE Fetcher(const IntegerProduct& product, const Band& band, int64_t panel)
-      : next_(band.next + panel * product.next.panel_bytes),
-        next_stride_(product.next.panel_bytes),
-        step_(band.step),
-        b_stride_(product.b.panel_bytes),
-        is_first_reader_(band.row == 0 && !product.is_b_widened) {}
+  using Sums = GroupSums<Method, kRows, kPanels>;
 
-  // Before each kUsualGroup values of k, or a shorter group, with so many left.
-  HWY_INLINE void advance(const std::byte* b, int64_t left) {
-    if (is_first_reader_) {
-      prefetch_step<kPanels, kUsualSteps * Method::kStepBytes>(
-          b, b_stride_, prefetch_distance<kPanels>(left / kStep * Method::kStepBytes, b_stride_));
+  HWY_INLINE GroupReader(const IntegerProduct& product, const Band& band, int64_t panel)
+      : a_(product.a + band.row * product.a_stride),
+        a_stride_(product.a_stride),
+        b_(product.b.data + panel * product.b.panel_bytes),
+        b_stride_(product.b.panel_bytes),
+        next_(band.next + panel * product.next.panel_bytes),
+        next_stride_(product.next.panel_bytes),
+        next_step_(band.step),
+        is_first_reader_(band.row == 0 && !product.is_b_widened),
+        left_(product.depth) {}
+
+  HWY_INLINE int64_t left() const { return left_; }
+
+  HWY_INLINE Sums sum_usual_group() {
+    prefetch();
+    left_ -= kUsualGroup;
+    return Sums::of_usual_group(a_, a_stride_, b_, b_stride_);
+  }
+
+  HWY_INLINE Sums sum_group(int64_t group) {
+    Sums sums(a_, a_stride_);
+    a_ += sizeof(GroupHeader);
+#pragma GCC unroll 1
+    for (int64_t k = std::min(left_, group); k > 0; k -= kStep, left_ -= kStep) {
+      if constexpr (kIsStream) {
+        prefetch_step<1, Method::kStepBytes>(b_, 0, kStreamPrefetchBytes);
+      } else if (left_ % kUsualGroup == 0) {
+        prefetch();
+      }
+      sums.add_step(a_, b_, b_stride_);
+      a_ += Sums::kActivationBytes;
+      b_ += Method::kStepBytes;
     }
-    for (int64_t p = 0; p < kPanels; ++p)
-      __builtin_prefetch(next_ + p * next_stride_, 0, /*to the L2 cache*/ 2);
-    next_ += step_;
+    return sums;
   }
 
  private:
+  static constexpr bool kIsStream = kRows * kPanels == 1;
+
+  // Once for each kUsualGroup values of k.
+  HWY_INLINE void prefetch() {
+    constexpr int64_t kGroupBytes = kUsualSteps * Method::kStepBytes;
+    if constexpr (kIsStream) return prefetch_step<1, kGroupBytes>(b_, 0, kStreamPrefetchBytes);
+    if (is_first_reader_) {
+      prefetch_step<kPanels, kGroupBytes>(
+          b_, b_stride_, prefetch_distance<kPanels>(left_ / kStep * Method::kStepBytes, b_stride_));
+    }
+    for (int64_t p = 0; p < kPanels; ++p)
+      __builtin_prefetch(next_ + p * next_stride_, 0, /*to the L2 cache*/ 2);
+    next_ += next_step_;
+  }
+
+  const std::byte* a_;
+  int64_t a_stride_;
+  const std::byte* b_;
+  int64_t b_stride_;
   const std::byte* next_;
   int64_t next_stride_;
-  int64_t step_;
-  int64_t b_stride_;
+  int64_t next_step_;
   bool is_first_reader_;
+  int64_t left_;
 };
 
 template <class Method, int64_t kRows, int64_t kPanels>
 HWY_NOINLINE void multiply_tile(const IntegerProduct& product, const Band& band, int64_t panel) {
-  using Sums = GroupSums<Method, kRows, kPanels>;
-  const int64_t a_stride = product.a_stride;
+  GroupReader<Method, kRows, kPanels> reader(product, band, panel);
+  ScaleCursor<kPanels> cursor(product.scales, panel);
+  const int64_t group = product.group;
   const int64_t c_stride = product.c_stride;
-  const int64_t panel_bytes = product.b.panel_bytes;
-  const std::byte* a = product.a + band.row * a_stride;
-  const std::byte* b = product.b.data + panel * panel_bytes;
   const int64_t corner = band.row * c_stride + panel * kPanel;
   float* c = product.c + corner;
-  ScaleCursor<kPanels> cursor(product.scales, panel);
-  Fetcher<Method, kPanels> fetcher(product, band, panel);
-  int64_t left = product.depth;
 
   Tile<kRows, kPanels> totals;
-  if (!product.exact) {
-    if (product.accumulate) totals.load(c, c_stride);
-    for (const bool is_usual = has_usual_groups(product); is_usual && left >= kUsualGroup;
-         left -= kUsualGroup) {
-      fetcher.advance(b, left);
-      Sums::of_usual_group(a, a_stride, b, panel_bytes)
-          .scale_into(totals, cursor.scales(), product.scales.scales.panel_stride);
-      cursor.advance(kUsualGroup);
+  if (product.accumulate && !product.exact) totals.load(c, c_stride);
+  if (needs_correction(product)) {
+    if (!product.exact) totals.store(c, c_stride, /*accumulate=*/false);
+    for (int64_t index = 0; reader.left() > 0; ++index, cursor.advance(group)) {
+      reader.sum_group(group).finish(
+          c, c_stride, cursor,
+          product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
+          product.exact ? product.exact + index * product.rows * c_stride + corner : nullptr);
     }
-    if (left == 0) return totals.deliver(product.delivery, band.row, panel, c, c_stride);
-    totals.store(c, c_stride, /*accumulate=*/false);
+    if (product.exact) return;
+    totals.load(c, c_stride);
+  } else {
+    const int64_t scales_stride = product.scales.scales.panel_stride;
+    for (; group == kUsualGroup && reader.left() >= kUsualGroup; cursor.advance(kUsualGroup))
+      reader.sum_usual_group().scale_into(totals, cursor.scales(), scales_stride);
+    for (; reader.left() > 0; cursor.advance(group))
+      reader.sum_group(group).scale_into(totals, cursor.scales(), scales_stride);
   }
-
-  for (int64_t index = 0; left > 0; ++index) {
-    Sums sums(a, a_stride);
-    a += sizeof(GroupHeader);
-    const int64_t rest = std::max<int64_t>(left - product.group, 0);
-    while (left > rest) {
-      fetcher.advance(b, left);
-#pragma GCC unroll 1
-      for (const int64_t end = std::max(left - kUsualGroup, rest); left > end;
-           left -= kStep, a += Sums::kActivationBytes, b += Method::kStepBytes)
-        sums.add_step(a, b, panel_bytes);
-    }
-    sums.finish(c, c_stride, cursor,
-                product.column_sums ? product.column_sums + index * c_stride + panel * kPanel : nullptr,
-                product.exact ? product.exact + index * product.rows * c_stride + corner : nullptr);
-    cursor.advance(product.group);
-  }
-  if (product.exact) return;
-  totals.load(c, c_stride);
   totals.deliver(product.delivery, band.row, panel, c, c_stride);
 }
 
@@ -339,9 +360,10 @@ void multiply_panels(const IntegerProduct& product, int64_t panel) {
 
 template <class Method>
 void multiply_with(const IntegerProduct& product) {
-  const bool streams = product.rows == 1 && has_usual_groups(product) &&
+  if (product.rows > 1) return multiply_panels<Method>(product, 0);
+  const bool streams = !needs_correction(product) && product.group == kUsualGroup &&
                        product.scales.block == kUsualGroup && product.depth % kUsualGroup == 0;
-  streams ? stream_row<Method>(product) : multiply_panels<Method>(product, 0);
+  streams ? stream_row<Method>(product) : multiply_panels<Method, 1>(product, 0);
 }
 
 template <class Kind>
