@@ -16,7 +16,8 @@ from bench.contenders import Stage, capture, input_flags
 from bench.decoders import float32_onnx
 from bench.generators import prompt_flags, questions
 from bench.judge import Prompt
-from bench.tables import FORMAT_ERRORS, INTEGER_FORMATS, print_row
+from bench.page import print_row
+from bench.tables import FORMAT_ERRORS, INTEGER_FORMATS
 from bench.workloads import save_inputs
 from models.checkpoint import Checkpoint
 from models.smollm import QUESTIONS, SMOLLM, tokenizer

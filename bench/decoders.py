@@ -32,7 +32,8 @@ def round_to_int4(matrix: Array) -> tuple[Array, Array]:
 
 
 def paired(codes: Array) -> Array:
-    return codes[..., ::2] | codes[..., 1::2] << 4
+    pairs: Array = codes[..., ::2] | codes[..., 1::2] << 4
+    return pairs
 
 
 class Int4Exporter(Exporter):

@@ -151,7 +151,7 @@ class MatMulKernel final : public TiledKernel {
   // tensors have been on their way while the sums were made.
   void multiply_and_finish(const Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
                            bool has_earlier_sums, float* scratch) const {
-    constexpr int64_t kStripFloats = 24 * 64;
+    constexpr int64_t kStripFloats = int64_t{24} * 64;
     const int64_t strip_rows = kStripFloats / std::max<int64_t>(tiles_.columns, 64);
     const Partition strips = Partition::even(cell.rows.size, strip_rows, Arithmetic::kRegisterRows);
     const int64_t columns = cell.columns.size;
