@@ -24,7 +24,7 @@ add_library(tilefuse_cuda_steps OBJECT EXCLUDE_FROM_ALL
 target_include_directories(tilefuse_cuda_steps PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(tilefuse_cuda_steps PUBLIC tilefuse::runtime fmt::fmt)
 # Its copy of CUDA's runtime must not stand in for that of the program that loads it.
-target_link_options(tilefuse_cuda_steps INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:--no-undefined)
+target_link_options(tilefuse_cuda_steps INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 set(kernels items.cu product_bfloat16.cu product_float16.cu rows.cu)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/ OUTPUT_VARIABLE TILEFUSE_CUDA_KERNELS)
@@ -41,6 +41,7 @@ add_library(tilefuse_cuda MODULE driver/blas.cc driver/gpu.cc driver/nccl.cc ${T
 target_include_directories(tilefuse_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(tilefuse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--compress-mode=size>")
 target_link_libraries(tilefuse_cuda PRIVATE tilefuse_cuda_steps ${CMAKE_DL_LIBS})
+target_link_options(tilefuse_cuda PRIVATE LINKER:--no-undefined)
 set_target_properties(tilefuse_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static LINKER_LANGUAGE CXX)
 install(TARGETS tilefuse_cuda DESTINATION lib)
 add_dependencies(tilefuse_devices tilefuse_cuda)

@@ -22,7 +22,7 @@ void OnGpu::SetUp() {
   static const std::string obstacle = why_there_is_no_gpu();
   if (obstacle.empty()) return;
   if (std::getenv("TILEFUSE_NEEDS_GPU")) FAIL() << obstacle;
-  GTEST_SKIP();
+  GTEST_SKIP() << obstacle;
 }
 
 CompileOptions for_gpu(CompileOptions options) {
