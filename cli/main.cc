@@ -149,8 +149,7 @@ class Parser {
   void add_compile_flags(CLI::App& verb) {
     CompileOptions& options = arguments_.compile;
     const std::array flags{
-        verb.add_option("--target", options.target,
-                        "What the plan runs on. The CUDA back end is compiled, but has not yet run on a GPU")
+        verb.add_option("--target", options.target, "What the plan runs on. Compiling needs no GPU")
             ->capture_default_str()
             ->check(CLI::IsMember({"cpu", "cuda"})),
         verb.add_flag("--tf32", options.tf32,
