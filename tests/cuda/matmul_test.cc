@@ -46,7 +46,7 @@ TEST_F(MatMul, EveryTileOfEveryFloatWithRaggedEdges) {
   }
 }
 
-TEST_F(MatMul, EachKindOfEpilogueOnFewRowsAndMany) {
+TEST_F(MatMul, EachKindOfEpilogueOnEachKernel) {
   for (const std::string epilogue :
        {"y = Identity(p)", "y = Add(p, b)", "s = Add(b, p) y = Add(r, s)", "y = Add(p, r)",
         "s = Add(p, b) y = Relu(s)", "s = Add(p, b) y = Gelu(s)",
@@ -59,6 +59,16 @@ TEST_F(MatMul, EachKindOfEpilogueOnFewRowsAndMany) {
         ASSERT_TRUE(
             agrees_on_gpu(model, {normal({rows, 64}, type), normal({rows, 24}, type)}, tolerance_for(type)))
             << epilogue << " " << rows;
+      // A weight that is an input goes to cuBLASLt.
+      for (const int64_t columns : {24, 7}) {
+        const Model library(
+            fmt::format("({0}[m, k] x, {0}[m, n] r, {0}[k, n] w, {0}[n] b) => (y) {{ p = MatMul(x, w) {1} }}",
+                        onnx_type(type), epilogue),
+            20);
+        const Tensors inputs{normal({40, 64}, type), normal({40, columns}, type),
+                             normal({64, columns}, type, 0.125), normal({columns}, type)};
+        ASSERT_TRUE(agrees_on_gpu(library, inputs, tolerance_for(type))) << epilogue << " " << columns;
+      }
     }
   }
 }
