@@ -37,6 +37,7 @@ class Reporter {
   Reporter(const runtime::Plan& plan, std::optional<std::vector<int64_t>> symbols, PlanReport& result,
            size_t& weight_count, std::optional<size_t> parent = std::nullopt)
       : plan_(plan),
+        device_(api::find_device(plan.target)),
         symbols_(std::move(symbols)),
         result_(result),
         weight_count_(weight_count),
@@ -86,7 +87,7 @@ class Reporter {
   }
 
   StepReport report(const runtime::Step& step) const {
-    const runtime::Device& device = api::find_device(plan_.target).side(step.is_on_device);
+    const runtime::Device& device = device_.side(step.is_on_device);
     const runtime::KernelSummary summary = ir::is_control(step.op) ? runtime::KernelSummary{.is_tuned = true}
                                                                    : device.summarize(plan_, step, symbols_);
     StepReport result{.op = std::string(step.op.name()),
@@ -113,6 +114,7 @@ class Reporter {
   }
 
   const runtime::Plan& plan_;
+  const runtime::Device& device_;
   std::optional<std::vector<int64_t>> symbols_;
   PlanReport& result_;
   size_t& weight_count_;  // Of all the plans so far.

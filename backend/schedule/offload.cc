@@ -11,10 +11,8 @@ namespace {
 
 using runtime::Affinity;
 
-bool is_view(const ir::Value* value) { return value->producer() && value->producer()->op().is_view(); }
-
 const ir::Value* viewed_by(const ir::Value* value) {
-  while (is_view(value)) value = value->producer()->input(0);
+  while (const ir::Node* view = view_producing(value)) value = view->input(0);
   return value;
 }
 
@@ -52,9 +50,8 @@ bool Offload::is_worth_offloading(const ir::Node& node, Affinity affinity) const
 // A buffer crosses once, however it is viewed, and the views are made again on the other side.
 ir::Value* Offload::transferred(ir::Graph& graph, ir::Value* value) {
   if (const auto known = on_other_side_.find(value); known != on_other_side_.end()) return known->second;
-  const ir::Node* view = value->producer();
-  ir::Value* result = is_view(value)
-                          ? graph.add(view->op(), {transferred(graph, view->input(0))}, view->origins)
+  const ir::Node* view = view_producing(value);
+  ir::Value* result = view ? graph.add(view->op(), {transferred(graph, view->input(0))}, view->origins)
                       : lies_on_device(value) ? graph.add(ir::Download{}, {value})
                                               : graph.add(ir::Upload{}, {value});
   return on_other_side_[value] = result;

@@ -7,6 +7,11 @@
 
 namespace tilefuse::schedule {
 
+// Null unless the value is a view.
+inline const ir::Node* view_producing(const ir::Value* value) {
+  return value->producer() && value->producer()->op().is_view() ? value->producer() : nullptr;
+}
+
 // Which values have a buffer of their own, and how the rest lie in those buffers.
 struct Placement {
   struct Place {

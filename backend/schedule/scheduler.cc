@@ -35,10 +35,6 @@ runtime::Tuning tuning_of(const ir::Node& node, runtime::Tuning wanted) {
   return wanted;
 }
 
-const ir::Node* view_producing(const ir::Value* value) {
-  return value->producer() && value->producer()->op().is_view() ? value->producer() : nullptr;
-}
-
 // A step does the work of the views that it reads through, and of those between it and an output.
 ir::Origins nodes_of(const ir::Node& node, const ir::Graph& graph, const Placement& placement,
                      ir::Remarks& remarks) {

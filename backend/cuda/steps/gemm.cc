@@ -60,9 +60,13 @@ std::span<const Operation> take_additions(Gemm& gemm, const Code& epilogue, cons
     if (side.type != output.type || !side.is_dense()) return false;
     const bool is_bias = side.count() == gemm.columns && side.rank() > 0 &&
                          side.shape.back() == gemm.columns && takes_bias(gemm, side.data);
-    std::byte*& place = is_bias && !gemm.bias ? gemm.bias : gemm.addend;
-    if (place || (&place == &gemm.addend && side.count() != output.count())) return false;
-    place = side.data;
+    if (is_bias && !gemm.bias) {
+      gemm.bias = side.data;
+    } else if (!gemm.addend && side.count() == output.count()) {
+      gemm.addend = side.data;
+    } else {
+      return false;
+    }
     return true;
   };
   std::span rest(epilogue.operations, epilogue.length);
