@@ -2,7 +2,8 @@
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
+
+from tests.evaluator import evaluator_of
 
 
 def in_opset(model, version):
@@ -28,5 +29,5 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 
 def assert_matches_onnx(model, tolerance=1e-5, **inputs):
-    expected = ReferenceEvaluator(model.proto).run(None, {**model.inputs, **inputs})
+    expected = evaluator_of(model.proto).run(None, {**model.inputs, **inputs})
     assert_close(model.run(**inputs), [np.asarray(value) for value in expected], tolerance)

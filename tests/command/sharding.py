@@ -1,10 +1,10 @@
 """What the tests of --tensor-parallel share."""
 
 import numpy as np
-from onnx.reference import ReferenceEvaluator
 
 from tests.command.codes import normal
 from tests.command.model import collectives
+from tests.evaluator import evaluator_of
 
 REDUCE, GATHER = "MatMulAllReduce", "AllGather"
 
@@ -16,7 +16,7 @@ def weight(random, depth, columns, dtype="float32"):
 
 def reference(model, **inputs):
     """By ONNX's own evaluator, in the form that `Model.run` gives."""
-    results = ReferenceEvaluator(model.proto).run(None, {**model.inputs, **inputs})
+    results = evaluator_of(model.proto).run(None, {**model.inputs, **inputs})
     return results if len(results) > 1 else results[0]
 
 

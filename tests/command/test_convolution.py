@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from onnx.reference import ReferenceEvaluator
 
 from tests.command.model import assert_same_bits
+from tests.evaluator import evaluator_of
 
 
 def convolved(x, w, group=1, strides=None, dilations=None, pads=None, output_padding=None, transposed=False):
@@ -171,7 +171,7 @@ def test_a_vocoder_is_only_convolutions(build, random):
         g = LeakyRelu<alpha = 0.25>(f)  y = Conv<pads = [3, 3]>(g, out)"""
     model = build(nodes, tensors, shapes={"x": [1, 8, "frames"]})
     assert ops(model) == ["Conv"] * 4
-    expected = ReferenceEvaluator(model.proto).run(None, model.inputs)[0]
+    expected = evaluator_of(model.proto).run(None, model.inputs)[0]
     assert_close(model.run_plan(), expected)
     assert_same_bits(model.run("--quantize", "int4"), model.run_plan())
     assert_close(model.run("--tensor-parallel", 2), expected)
@@ -186,7 +186,7 @@ def test_a_prologue_leaves_the_padding_zero(build, random, before, outputs, step
     model = build(f"a = {before} y = Conv<pads = [2, 2]>(a, w)", tensors, outputs=outputs)
     assert len(ops(model)) == steps
     y = model.run_plan()
-    assert_close(y if outputs == "y" else y[0], ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
+    assert_close(y if outputs == "y" else y[0], evaluator_of(model.proto).run(None, model.inputs)[0])
 
 
 @pytest.mark.parametrize("conv", ["Conv(x, w, b)", "Conv(x, w)", "ConvTranspose<strides = [2, 1]>(x, w, b)"])
@@ -199,7 +199,7 @@ def test_a_batch_norm_folds_away(build, random, conv):
     report = model.inspect()
     assert [step["op"] for step in report["steps"]] == ["Conv"]
     assert [one["place"] for one in report["steps"][0]["inputs"]] == ["input", "weight", "weight"]
-    assert_close(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
+    assert_close(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_channels_stay_last_without_a_copy(build, random):
                y = Reshape(d, flat)  z = Neg(t)"""
     model = build(nodes, tensors, outputs="y z")
     assert "Copy" not in ops(model)
-    for actual, expected in zip(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)):
+    for actual, expected in zip(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)):
         assert_close(actual, expected)
 
 
@@ -280,4 +280,4 @@ def test_a_quantized_convolution_is_one_tuned_step(build, random, form):
     }
     model = build(QUANTIZED[form], tensors)
     assert [(step["op"], step["tuned"]) for step in model.inspect()["steps"]] == [("Conv", True)]
-    assert_same_bits(model.run_plan(), ReferenceEvaluator(model.proto).run(None, model.inputs)[0])
+    assert_same_bits(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])

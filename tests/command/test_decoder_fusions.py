@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 from tests.command.codes import normal
 from tests.command.decoders import DECODERS, replaced
 from tests.command.model import assert_same_bits
 from tests.command.sharding import assert_matches, reference, weight
+from tests.evaluator import evaluator_of
 
 EXPORTS = Path(__file__).parent / "exports"
 
@@ -293,5 +293,5 @@ def test_heads_that_are_folded_into_the_batch_are_still_attention(build, random,
         f = Reshape(m, flat)  p = Softmax(f)  o = MatMul(p, fv)  y = Reshape(o, unfold)"""
     model = build(nodes, tensors | {name: np.int64(shape) for name, shape in targets.items()}, "q k v mask")
     assert ([step["op"] for step in model.inspect()["steps"]] == ["Attention"]) == (other_batch == 2)
-    [expected] = ReferenceEvaluator(model.proto).run(None, model.inputs)
+    [expected] = evaluator_of(model.proto).run(None, model.inputs)
     np.testing.assert_allclose(model.run_plan(), expected, atol=1e-5)

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 from tests.command.paging import Step, assert_greedy, draw_prompts, generate, prompt_flags
+from tests.evaluator import evaluator_of
 
 EXPORTS = Path(__file__).parent / "exports"
 FLOATS = ["gpt2", "llama", "llama_dynamo", "gemma2", "qwen3"]
@@ -76,7 +76,7 @@ def test_logits_are_the_saved_ones(tilefuse, tmp_path, page, name, flags):
 
 @pytest.mark.parametrize("name", FLOATS)
 def test_tokens_are_those_of_a_loop_over_onnxs_evaluator(tilefuse, name):
-    evaluator = ReferenceEvaluator(onnx.load(EXPORTS / f"{name}.onnx"))
+    evaluator = evaluator_of(onnx.load(EXPORTS / f"{name}.onnx"))
     inputs, tokens = inputs_for(name, PROMPTS[0]), []
     while len(tokens) < 12:
         outputs = dict(zip(evaluator.output_names, evaluator.run(None, inputs)))

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 from tests.command.codes import FLOAT_CODES, INTEGER_CODES, assert_same, codes, dequantize, normal, scales
 from tests.command.model import onnx_type
+from tests.evaluator import evaluator_of
 
 SHAPE = (3, 21, 5)
 # The attributes, the shape of the scale, and the block that they mean.
@@ -19,7 +19,7 @@ GRANULARITIES = [
 
 
 def reference(model):
-    return ReferenceEvaluator(model.proto).run(None, model.inputs)
+    return evaluator_of(model.proto).run(None, model.inputs)
 
 
 def for_each_granularity(build, op, x, make_scale, make_zero_point, inputs="x", more=""):

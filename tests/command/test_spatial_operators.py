@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from onnx.reference import ReferenceEvaluator
 
 from tests.command.model import assert_same_bits
+from tests.evaluator import evaluator_of
 
 SYMBOLIC = {"x": ["n", "c", "h", "w"]}
 TO_LAST, TO_FIRST = "perm = [0, 2, 3, 1]", "perm = [0, 3, 1, 2]"
@@ -27,7 +27,7 @@ def in_both_orders(build, node, x, constants=None, inputs="x"):
 
 def reference(build, node, tensors):
     model = build(f"y = {node}", tensors)
-    return ReferenceEvaluator(model.proto).run(None, model.inputs)[0]
+    return evaluator_of(model.proto).run(None, model.inputs)[0]
 
 
 def assert_close(actual, expected):

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 import pytest
 import tilefuse
-from onnx.reference import ReferenceEvaluator
 
 from bench.worker import memory_bytes
+from tests.evaluator import evaluator_of
 from tests.fuzz.__main__ import FUZZERS, fuzz
 from tools.environment import ROOT
 
@@ -19,7 +19,7 @@ THREADS, RUNS = 8, 100_000
 
 def test_threads_share_a_plan_with_changing_shapes_in_flat_memory():
     model = onnx.load(ROOT / "tests" / "command" / "exports" / "bert.onnx")
-    plan, evaluator, random = tilefuse.compile(model), ReferenceEvaluator(model), np.random.default_rng(0)
+    plan, evaluator, random = tilefuse.compile(model), evaluator_of(model), np.random.default_rng(0)
     cases = []
     for shape in [(batch, length) for batch in (1, 2, 3) for length in (1, 2, 5, 11, 16)]:
         inputs = {one.name: random.integers(0, 2, shape) for one in plan.inputs}

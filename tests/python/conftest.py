@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 import tilefuse
-from onnx.reference import ReferenceEvaluator
 
+from tests.evaluator import evaluator_of
 from tests.python.common import DECODER
 
 
@@ -27,7 +27,7 @@ def generator(decoder):
 @pytest.fixture(scope="session")
 def greedy():
     """The decoder's likeliest tokens, from a plain loop over ONNX's own evaluator."""
-    evaluator = ReferenceEvaluator(onnx.load(DECODER))
+    evaluator = evaluator_of(onnx.load(DECODER))
     pasts = evaluator.input_names[3:]
 
     @functools.cache
