@@ -46,6 +46,17 @@ TEST_F(MatMul, EveryTileOfEveryFloatWithRaggedEdges) {
   }
 }
 
+TEST_F(MatMul, AFewRowsOfFloat32) {
+  for (const int64_t depth : {4, 512, 1060}) {
+    const Model model = layer(kFloat32, depth, 75, "s = Add(p, b) t = LeakyRelu(s) y = Add(t, r)");
+    for (const int64_t rows : {1, 2, 3, 4}) {
+      Tensors inputs{normal({rows, depth}), normal({rows, 75})};
+      if (rows == 3) inputs[0] = with(inputs[0], {{depth - 1, INFINITY}, {depth, NAN}});
+      ASSERT_TRUE(agrees_on_gpu(model, inputs)) << depth << " " << rows;
+    }
+  }
+}
+
 TEST_F(MatMul, EachKindOfEpilogueOnEachKernel) {
   for (const std::string epilogue :
        {"y = Identity(p)", "y = Add(p, b)", "s = Add(b, p) y = Add(r, s)", "y = Add(p, r)",
@@ -129,6 +140,27 @@ TEST_F(MatMul, EveryFormatWithEveryKindOfBlock) {
                                   2 * tolerance_for(type), rows == 1 ? CompileOptions() : tiles()[turn % 7]))
             << fmt::format("{} in {} as {}, {} rows", name_of(codes.type), block, name_of(type), rows);
       }
+    }
+  }
+}
+
+// Times the identity, they must be just as DequantizeLinear gives them. The emulator unpacks them for this
+// size, and a real GPU only for those of the suite Large.
+TEST_F(MatMul, ManyRowsGetEachWeightOfEveryFormat) {
+  constexpr int64_t kDepth = 1064;
+  constexpr int64_t kColumns = 37;
+  Numbers identity(kDepth * kDepth);
+  for (int64_t i = 0; i < kDepth; ++i) identity[i * kDepth + i] = 1;
+  for (int turn = 0; const CodeType codes : all_code_types()) {
+    for (const Shape& block : {Shape{32, 1}, {16, 1}}) {
+      if (block[0] == 16 && bits_of(codes.type) > 4) continue;
+      const ElementType type = ++turn % 2 == 0 ? kFloat16 : kBfloat16;
+      Operand b = Operand::random(codes, {kDepth, kColumns}, block, turn % 3 == 0, turn % 5 == 0);
+      b.scale = normal(b.scale.shape(), kFloats[turn / 2 % 3], 0.01);
+      const Product product(std::nullopt, b, type);
+      ASSERT_TRUE(
+          agrees_on_gpu(product.model(), product.feed({tensor_of({kDepth, kDepth}, identity, type)}), 0))
+          << fmt::format("{} in {} as {}", name_of(codes.type), block, name_of(type));
     }
   }
 }
@@ -253,7 +285,7 @@ TEST_F(Large, GridsOfManyBlocksMatchTheCpu) {
       const CompileOptions options{.quantize = {format}};
       Session cpu(model.compile(options));
       const Plan plan = model.compile(for_gpu(options));
-      for (const int64_t rows : {1, 13, 130, 2300}) {
+      for (const int64_t rows : {1, 3, 13, 130, 2300}) {
         const Tensors inputs{normal({rows, 608}, type), normal({rows, 1100}, type)};
         ASSERT_TRUE(gives(plan, inputs, cpu.run(inputs), 2 * tolerance_for(type)))
             << name_of(type) << " " << format << " " << rows;

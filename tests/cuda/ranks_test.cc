@@ -85,7 +85,8 @@ TEST_F(Ranks, ATensorParallelModelReducesAndGathers) {
   for (const int ranks : world_sizes()) {
     const CompileOptions options{.tensor_parallel = ranks, .comm_turns = 2};
     ASSERT_TRUE(ranks == 1 || std::ranges::contains(model.steps(false, options), "AllGather"));
-    expect_as_on_cpu(model, options, ranks, [] { return Tensors{normal({7, 32})}; }, 1e-5);
+    for (const int64_t rows : {3, 7})
+      expect_as_on_cpu(model, options, ranks, [=] { return Tensors{normal({rows, 32})}; }, 1e-5);
   }
 }
 

@@ -32,7 +32,13 @@ struct Fragment {
   Words steps[A::kWeightPlanes][2];
   Vector<float, 2> scales[A::kGroups];  // Of the lane's two columns.
 
-  // Dense lines are `pitch` bytes apart. `table` has the values of the codes, for Codec::kTable.
+  // Puts the values of the codes at the start of shared memory, if they are looked up.
+  static HOST_DEVICE void fill_table(const Packed& packed, const Thread& thread) {
+    if constexpr (A::kCodec == Codec::kTable)
+      at<uint16_t>(thread.shared, thread.index) = Half::pair(minifloat(packed.codes).decode(thread.index));
+  }
+
+  // Dense lines are `pitch` bytes apart.
   template <ElementType kScales>
   HOST_DEVICE void load(const Packed& packed, std::byte* record, int pitch, int lane, std::byte* table) {
     if constexpr (A::kCodec == Codec::kHalf) {

@@ -64,8 +64,7 @@ struct Product : ProductProblem {
     }
 
     HOST_DEVICE void run() {
-      if constexpr (A::kCodec == Codec::kTable)
-        at<uint16_t>(thread_.shared, thread_.index) = Half::pair(minifloat(p_.b.codes).decode(thread_.index));
+      Fragment<A>::fill_table(p_.b, thread_);
       stream_operands();
       sync_block();
       share_sums();

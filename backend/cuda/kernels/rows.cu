@@ -1,4 +1,5 @@
 #include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/dots.h"
 #include "backend/cuda/kernels/instantiate.h"
 #include "backend/cuda/kernels/rows.h"
 
@@ -8,6 +9,7 @@ template Entry entry_of<Attend<1, 1>>();
 template Entry entry_of<Attend<1, 2>>();
 template Entry entry_of<Attend<4, 1>>();
 template Entry entry_of<Attend<4, 2>>();
+template Entry entry_of<Dots>();
 template Entry entry_of<MergeSplits>();
 template Entry entry_of<NormalizeRows>();
 template Entry entry_of<ReduceAxes>();

@@ -1,7 +1,8 @@
 // A product takes the first of these that suits it:
 //
-//   the Product kernel   one matrix of quantized weights, or of dense constants where that is the faster
-//   cuBLASLt             floats, with any operand that has no codec decoded first
+//   the Dots kernel      a few rows of float32, and dense constants
+//   the Product kernel   one matrix of quantized weights or dense constants, where that is the faster
+//   cuBLASLt             floats, with any quantized operand decoded first
 //   a plain loop         the rest
 //
 // Whatever of the epilogue they cannot apply is a kernel of its own.
@@ -9,6 +10,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/dots.h"
 #include "backend/cuda/kernels/elementwise.h"
 #include "backend/cuda/steps/gemm.h"
 #include "backend/cuda/steps/lowering.h"
@@ -39,11 +41,11 @@ class MatMulEncoder {
 
   RowEncoder prepare() {
     const ElementType activations = op_.rotated ? ElementType::kFloat32 : type_;
-    const bool is_dense = !op_.b.has_scale;
     const bool has_small_a = type_ != ElementType::kInt32 || (op_.a.has_scale && bits_of(a_.codes.type) <= 8);
     const std::optional<Packed> packed =
-        has_small_a && (!is_dense || b_.is_constant()) ? b_.pack(activations) : std::nullopt;
-    if (packed && !(is_dense && prefers_library())) return on_tensor_cores(*packed, activations);
+        has_small_a && (op_.b.has_scale || b_.is_constant()) ? b_.pack(activations) : std::nullopt;
+    if (packed && suits_dots(*packed)) return by_dots(*packed);
+    if (packed && !prefers_library(activations)) return on_tensor_cores(*packed, activations);
 
     const ir::TensorView a = op_.rotated ? rotated() : values_of(op_.a, a_);
     const ir::TensorView b = packed ? dense_view(*packed) : values_of(op_.b, b_.parts());
@@ -58,37 +60,81 @@ class MatMulEncoder {
     return shape;
   }
 
+  bool has_given_tile() const { return encoder_.step().tuning.tile_rows > 0; }
+
+  // A warp goes down a whole column, so those must be many for their length.
+  bool suits_dots(const Packed& b) const {
+    constexpr int64_t kMostDepthPerColumn = 16;
+    return b.codec == Codec::kFloat && !has_given_tile() && row_count(a_.codes) <= Dots::kMostRows &&
+           b_.depth() % 4 == 0 && b_.depth() <= kMostDepthPerColumn * b_.columns() && !op_.rotated &&
+           has_aligned_rows(coded_of(op_.a, a_));
+  }
+
   // With few rows, the time goes into reading the weights, and a fused epilogue saves a launch. With many,
   // the library is the faster for halves. For float32 it is not, where tensor cores are well over six times
   // as fast as the other units.
-  bool prefers_library() const {
+  bool prefers_library(ElementType activations) const {
     constexpr int64_t kFewRows = 16;
     constexpr std::array kForDataCentres{80, 90, 100};
-    const runtime::Tuning& tuning = encoder_.step().tuning;
-    if (tuning.tile_rows > 0 || row_count(a_.codes) <= kFewRows) return false;
-    return type_ != ElementType::kFloat32 || tuning.allows_tf32 ||
+    if (has_given_tile() || row_count(a_.codes) <= kFewRows) return false;
+    const bool has_halves = activations == ElementType::kFloat16 || activations == ElementType::kBfloat16;
+    if (op_.b.has_scale) return has_halves && !op_.a.has_scale && repays_unpacking();
+    return has_halves || encoder_.step().tuning.allows_tf32 ||
            !std::ranges::contains(kForDataCentres, encoder_.context().gpu.capability);
   }
 
+  // The library multiplies over three times as fast, but only after a pass over the weights and its launch.
+  bool repays_unpacking() const {
+    constexpr int64_t kLeastRows = 256;
+    constexpr int64_t kLeastWork = 1 << 23;    // Multiply-adds for each multiprocessor: about 10 µs.
+    constexpr int64_t kMostWeights = 1 << 28;  // They take scratch memory.
+    const int64_t rows = row_count(a_.codes);
+    const int64_t weights = b_.depth() * b_.columns();
+    return rows >= kLeastRows && weights <= kMostWeights &&
+           weights >= kLeastWork * encoder_.context().gpu.multiprocessors / rows;
+  }
+
+  // `prepare` is given the epilogue of its kernel.
+  RowEncoder with_epilogue(const std::function<RowEncoder(const Formula&)>& prepare) {
+    if (code_) return prepare(epilogue_of(*code_, output_, sides_));
+    const ir::TensorView result = encoder_.scratch(type_, shape_);
+    return then_epilogue(prepare(epilogue_of({}, result, {})), result);
+  }
+
+  RowEncoder by_dots(const Packed& b) {
+    const Access a = coded_of(op_.a, a_).codes;
+    return with_epilogue([&](const Formula& epilogue) {
+      const Dots whole{.a = a.data,
+                       .a_line_bytes = a.strides[0] * 4,
+                       .b = b,
+                       .words = static_cast<int>(b_.depth() / 4),
+                       .epilogue = epilogue};
+      return [&encoder = encoder_, whole](Rows rows) {
+        Dots part = whole;
+        part.first_row = rows.first;
+        part.rows = static_cast<int>(rows.count);
+        encoder.launch(part, {Strip::per_row(part.epilogue.columns), kMostThreads, Dots::kSharedBytes});
+      };
+    });
+  }
+
   RowEncoder on_tensor_cores(const Packed& b, ElementType activations) {
-    const ir::TensorView result = code_ ? output_ : encoder_.scratch(type_, shape_);
-    const ProductProblem whole{
-        .a = split_into_planes(encoder_, op_.a, a_, op_.rotated, activations, b),
-        .b = b,
-        .b_is_constant = b_.is_constant(),
-        .depth = b_.depth(),
-        .epilogue = code_ ? epilogue_of(*code_, output_, sides_) : epilogue_of({}, result, {})};
-    const auto multiply = [&encoder = encoder_, whole,
-                           is_exact = activations == ElementType::kInt32](Rows rows) {
-      ProductProblem part = whole;
-      part.first_row = rows.first;
-      part.rows = rows.count;
-      const ProductLaunch launch = choose_tiling(part, encoder.context().gpu, encoder.step().tuning);
-      part.tiling = launch.tiling;
-      const auto entry_for = part.b.is_bfloat ? product_entry<Bfloat16> : product_entry<Float16>;
-      encoder.launch(entry_for(part.b, is_exact, launch.row_units), part, launch.grid);
-    };
-    return code_ ? multiply : then_epilogue(multiply, result);
+    return with_epilogue([&](const Formula& epilogue) {
+      const ProductProblem whole{.a = split_into_planes(encoder_, op_.a, a_, op_.rotated, activations, b),
+                                 .b = b,
+                                 .b_is_constant = b_.is_constant(),
+                                 .depth = b_.depth(),
+                                 .epilogue = epilogue};
+      return [&encoder = encoder_, whole, is_exact = activations == ElementType::kInt32](Rows rows) {
+        ProductProblem part = whole;
+        part.first_row = rows.first;
+        part.rows = rows.count;
+        const ProductLaunch launch = choose_tiling(part, encoder.context().gpu, encoder.step().tuning);
+        part.tiling = launch.tiling;
+        const auto entry_for = part.b.is_bfloat ? product_entry<Bfloat16> : product_entry<Float16>;
+        encoder.launch(entry_for(part.b, is_exact, launch.row_units), part, launch.grid);
+      };
+    });
   }
 
   RowEncoder on_library(const ir::TensorView& a, const ir::TensorView& b) {
@@ -154,8 +200,9 @@ class MatMulEncoder {
     return values;
   }
 
-  ir::TensorView dense_view(const Packed& packed) const {
-    return {type_, {b_.depth(), b_.columns()}, {1, packed.line_bytes / ir::bytes_of(type_)}, packed.data};
+  ir::TensorView dense_view(const Packed& packed) {
+    const Packed dense = is_dense(packed.codec) ? packed : unpack(encoder_, packed, b_.columns());
+    return {type_, {b_.depth(), b_.columns()}, {1, dense.line_bytes / ir::bytes_of(type_)}, dense.data};
   }
 
   Encoder& encoder_;

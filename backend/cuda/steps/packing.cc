@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/cuda/constants.h"
+#include "backend/cuda/kernels/unpack.h"
 #include "backend/cuda/steps/views.h"
 
 namespace tilefuse::cuda {
@@ -14,6 +15,7 @@ using enum ElementType;
 
 // Keeps the bytes of a line within an int.
 constexpr int64_t kMostDepth = 1 << 26;
+constexpr int64_t kWord = sizeof(Words);
 
 static_assert(SplitIntoPlanes::kRotationBlock == ir::kRotationBlock);
 
@@ -137,10 +139,30 @@ std::optional<Packed> Weights::pack(ElementType activations) const {
   return packed;
 }
 
+Packed unpack(Encoder& encoder, const Packed& weights, int64_t columns) {
+  constexpr int kRecordBytes = kRecordDepth * bits_of(Codec::kHalf) / 8;
+  const int64_t lines = ceil_div(columns, kRecordColumns);
+  Packed dense{.line_bytes = int64_t{weights.records} * kRecordBytes,
+               .record_bytes = kRecordBytes,
+               .records = weights.records,
+               .codec = Codec::kHalf,
+               .is_bfloat = weights.is_bfloat};
+  dense.data = encoder.scratch(lines * kRecordColumns * dense.line_bytes);
+  const Unpacking kernel{weights, dense};
+  const auto entry_for = weights.is_bfloat ? unpack_entry<Bfloat16> : unpack_entry<Float16>;
+  encoder.launch(entry_for(weights), kernel, {lines * kernel.blocks_per_line(), kMostThreads, kTableBytes});
+  return dense;
+}
+
+bool has_aligned_rows(const Coded& operand) {
+  const Access& codes = operand.codes;
+  return !operand.scales.data && operand.axes.rank == 1 && codes.step == 1 &&
+         (reinterpret_cast<uintptr_t>(codes.data) | codes.strides[0] * codes.format.bits / 8) % kWord == 0;
+}
+
 Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
                          const ir::Parts<ir::TensorView>& parts, bool rotates, ElementType activations,
                          const Packed& weights) {
-  constexpr int64_t kWord = sizeof(Words);
   const Coded source = coded_of(encoding, parts);
   const int64_t rows = row_count(parts.codes);
   const int64_t depth = parts.codes.shape.back();
@@ -153,11 +175,7 @@ Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
       .line_bytes = source.codes.strides[0] * 2,
       .count = activations == kFloat32 && (!is_short || weights.codec == Codec::kFloat) ? kFloatPlanes : 1,
       .is_bfloat = weights.is_bfloat};
-  const bool is_a_plane = !encoding.has_scale && planes.count == 1 && source.axes.rank == 1 &&
-                          source.codes.step == 1 && depth % kRecordDepth == 0 &&
-                          planes.line_bytes % kWord == 0 &&
-                          reinterpret_cast<uintptr_t>(planes.data) % kWord == 0;
-  if (is_a_plane) return planes;
+  if (planes.count == 1 && has_aligned_rows(source) && depth % kRecordDepth == 0) return planes;
 
   planes.line_bytes = round_up(depth, kRecordDepth) * 2;
   planes.data = encoder.scratch(rows * planes.count * planes.line_bytes);

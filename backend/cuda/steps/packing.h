@@ -37,6 +37,12 @@ class Weights {
   const ir::TensorView& codes_;
 };
 
+// Quantized weights as dense halves, in scratch memory.
+Packed unpack(Encoder& encoder, const Packed& weights, int64_t columns);
+
+// Whether an operand is a plain matrix whose rows start on whole words.
+bool has_aligned_rows(const Coded& operand);
+
 // The [..., M, K] operand for products with those weights. `rotates` is ir::MatMul's.
 Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
                          const ir::Parts<ir::TensorView>& parts, bool rotates, ElementType activations,
