@@ -84,8 +84,9 @@ Plan compile_source(frontend::ModelSource model, const CompileOptions& options) 
       }};
   const runtime::Device& device = api::find_device(options.target);
   api::check_ranks(options.tensor_parallel);
-  const passes::Options optimizing{options.fuse, precision_of(options), options.tensor_parallel,
-                                   options.paged_kv, cache_type_of(options)};
+  const passes::Options optimizing{
+      options.fuse,     precision_of(options),  options.tensor_parallel,
+      options.paged_kv, cache_type_of(options), device.sums_scaled_codes_exactly()};
   progress("reading the model", 0);
   const std::string name = model.name;
   ir::Graph graph = api::read_graph(std::move(model), options.model);

@@ -21,6 +21,7 @@ add_library(tilefuse_passes OBJECT
   quantizer.cc
   reblock.cc
   rewriter.cc
+  scale_integer_products.cc
   sharding.cc
   simplify.cc
   sink_dequantize.cc

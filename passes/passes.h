@@ -40,6 +40,8 @@ bool tie_embeddings(ir::Graph& graph, ir::Remarks& remarks);
 bool fuse_attention(ir::Graph& graph, ir::Remarks& remarks);
 // Has attention broadcast the keys and values that the model repeats for each query head.
 bool group_heads(ir::Graph& graph, ir::Remarks& remarks);
+// Gives a product of codes the scales that the model multiplies its int32 result by.
+bool scale_integer_products(ir::Graph& graph, ir::Remarks& remarks);
 // Turns products of one value with several weights, such as Q, K and V, into one wider product.
 bool merge_projections(ir::Graph& graph, ir::Remarks& remarks);
 // Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
@@ -64,6 +66,7 @@ struct Options {
   int ranks = 1;  // To shard the model over.
   bool pages_cache = false;
   std::optional<ElementType> cache_type = std::nullopt;
+  bool sums_scaled_codes_exactly = true;  // Of the target. If not, an int32 product must stay one.
 };
 
 struct Optimized {

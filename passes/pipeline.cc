@@ -74,6 +74,9 @@ void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remar
   if (!options.fuse) return;
   // Only now, since ranks cannot share out the query heads within a group.
   run({group_heads, simplify, merge_common_nodes});
+  // Likewise, so that ranks add their terms exactly.
+  if (options.sums_scaled_codes_exactly)
+    run({scale_integer_products, fold_constants, simplify, merge_common_nodes});
   run({hoist_all_reduce});
   run({merge_projections});
   run({fuse_elementwise, fold_constants, simplify});

@@ -50,17 +50,25 @@ MatMulParts MatMulParts::of(const ir::Node& node) {
           {inputs.begin() + op.operand_count(), inputs.end()}};
 }
 
-Value* MatMulParts::add_to(ir::Graph& graph, const ir::Origins& origins) const {
-  ir::Values inputs{a.parts.codes, b.parts.codes};
-  for (const QuantizedOperand* operand : {&a, &b}) {
-    const ir::Values own = operand->encoding.inputs(operand->parts);
-    inputs.insert(inputs.end(), own.begin() + 1, own.end());
-  }
-  inputs.insert(inputs.end(), sides.begin(), sides.end());
+ir::MatMul MatMulParts::encoded_op() const {
   ir::MatMul whole = op;
   whole.a = a.encoding;
   whole.b = b.encoding;
-  return graph.add(whole, inputs, origins);
+  return whole;
+}
+
+ir::Values MatMulParts::inputs() const {
+  ir::Values all{a.parts.codes, b.parts.codes};
+  for (const QuantizedOperand* operand : {&a, &b}) {
+    const ir::Values own = operand->encoding.inputs(operand->parts);
+    all.insert(all.end(), own.begin() + 1, own.end());
+  }
+  all.insert(all.end(), sides.begin(), sides.end());
+  return all;
+}
+
+Value* MatMulParts::add_to(ir::Graph& graph, const ir::Origins& origins) const {
+  return graph.add(encoded_op(), inputs(), origins);
 }
 
 }  // namespace tilefuse::passes

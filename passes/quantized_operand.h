@@ -34,6 +34,8 @@ struct MatMulParts {
   ir::Values sides;
 
   static MatMulParts of(const ir::Node& node);
+  ir::MatMul encoded_op() const;
+  ir::Values inputs() const;
   ir::Value* add_to(ir::Graph& graph, const ir::Origins& origins) const;
 };
 

@@ -48,8 +48,8 @@ class Splitter {
 
   std::optional<Split> along_depth(const ir::MatMul& op) {
     // Activations are rounded, and rotated, in blocks that count from the start of K.
-    split_.unit = op.rotated ? ir::kRotationBlock
-                             : std::max<int64_t>(op.rounding_block(ir::types_of(node_.inputs())), 1);
+    split_.unit = std::lcm(op.rotated ? ir::kRotationBlock : 1,
+                           std::max<int64_t>(op.rounding_block(ir::types_of(node_.inputs())), 1));
     const bool is_split = link_operand(op.a, op.left<int64_t>(positions_), 0) &&
                           link_operand(op.b, op.right<int64_t>(positions_), 1);
     return is_split && split_.links[0] && split_.links[1] ? std::optional(split_) : std::nullopt;

@@ -73,6 +73,8 @@ class Device {
   const Device& side(bool is_on_device) const { return is_on_device ? *this : host(); }
 
   virtual std::string_view name() const = 0;
+  // Whether a product of two operands' codes is summed exactly even if they have scales.
+  virtual bool sums_scaled_codes_exactly() const { return false; }
   virtual std::unique_ptr<Queue> make_queue(const QueueOptions& options) const = 0;
   // Tiles depend on the sizes, so they are told only for `symbols` that have passed the plan's checks.
   virtual KernelSummary summarize(const Plan& plan, const Step& step,

@@ -13,6 +13,7 @@ class Device final : public runtime::Device {
   explicit Device(const Primitives& simd = default_primitives()) : simd_(simd) {}
 
   std::string_view name() const override { return "cpu"; }
+  bool sums_scaled_codes_exactly() const override { return true; }
   std::unique_ptr<runtime::Queue> make_queue(const runtime::QueueOptions& options) const override;
   runtime::KernelSummary summarize(const runtime::Plan& plan, const runtime::Step& step,
                                    std::optional<ir::Bindings> symbols) const override;

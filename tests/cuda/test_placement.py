@@ -40,6 +40,14 @@ def test_steps_go_to_the_side_that_suits_them(build, tensors, nodes, expected):
     np.testing.assert_allclose(model.run_plan(), model.run("--reference"), rtol=1e-5, atol=1e-5)
 
 
+def test_a_product_of_codes_stays_in_int32(build):
+    """Given the scale that follows it, the GPU would sum it in float32."""
+    tensors = {"x": np.ones((4, 8), np.uint8), "w": np.ones((8, 8), np.int8), "s": np.float32(0.5)}
+    model = build("p = MatMulInteger(x, w) f = Cast<to = 1>(p) y = Mul(f, s)", tensors)
+    assert "scaled integer product" in model.compile("--explain")
+    assert "scaled integer product" not in model.compile("--explain", *CUDA)
+
+
 def test_a_value_that_both_sides_and_the_caller_need_is_downloaded_once(build, tensors):
     model = build("p = MatMul(x, w) c = Conv(p, k) q = MatMul(p, w)", tensors, outputs="p c q")
     assert sides(model) == "Upload MatMul Download Conv@cpu MatMul Download"
