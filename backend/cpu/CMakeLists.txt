@@ -1,5 +1,6 @@
 # The only code that is compiled once for each instruction set. It needs nothing but Highway.
-add_library(tilefuse_simd OBJECT simd/cached.cc simd/decode.cc simd/gathered.cc simd/integer.cc simd/primitives.cc)
+add_library(tilefuse_simd OBJECT simd/cached.cc simd/decode.cc simd/encode.cc simd/gathered.cc simd/integer.cc
+  simd/primitives.cc)
 target_include_directories(tilefuse_simd PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
@@ -11,7 +12,7 @@ add_library(tilefuse_cpu OBJECT
   device.cc
   float_arithmetic.cc
   integer_arithmetic.cc
-  leading_sums.cc
+  leading_steps.cc
   operand.cc
   panels.cc
   product_views.cc

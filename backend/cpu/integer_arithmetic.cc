@@ -1,6 +1,7 @@
 #include <numeric>
 
 #include "backend/cpu/arithmetic.h"
+#include "backend/cpu/prefetch.h"
 
 namespace tilefuse::cpu {
 namespace {
@@ -40,9 +41,7 @@ OperandCosts IntegerArithmetic::bind(const ProductShape& shape) {
   group_bytes_ = simd_.group_bytes(group_, b_.codes());
   // An odd number of cache lines, so that the rows of a tile do not compete for one set.
   row_bytes_ = round_up(ceil_div(shape.depth, group_) * group_bytes_, kAlignment) | kAlignment;
-  return {.converts_b = !b_.is_packed() || needs_column_sums_,
-          .streams_b = shape.rows <= kFewRows,
-          .integer_group = group_};
+  return {.converts_b = !b_.is_packed(), .streams_b = shape.rows <= kFewRows, .integer_group = group_};
 }
 
 Work IntegerArithmetic::plan(const MatMulTiles& tiles, ScratchLayout& scratch) {
@@ -75,6 +74,9 @@ void IntegerArithmetic::prepare(const Tile& tile) const {
 
   for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
     std::byte* to = encoded_row(tile, first_row + row);
+    // Codes are stored a few at a time, and each store would wait its turn for a line that was read
+    // elsewhere.
+    prefetch<Intent::kWrite>({to, ElementType::kUint8, 8, 0, 1}, 1, row_bytes_);
     if (rounding_block_ > 0) {
       round_values(a, row, to, tile.scratch);
     } else {

@@ -23,11 +23,20 @@ void apply_scalar(const ir::Instruction& instruction, const std::array<Lanes, ir
   }
 }
 
+// Storing the result does such a cast by itself.
+bool ends_in_narrowing(std::span<const ir::Instruction> all) {
+  if (all.empty()) return false;
+  const ir::Instruction& last = all.back();
+  return last.kind == Kind::kApply && last.function == ir::Function::kCast && bits_of(last.type) == 8 &&
+         last.type != ElementType::kBool && last.arguments[0] == std::ssize(all) - 2;
+}
+
 }  // namespace
 
 VectorProgram::VectorProgram(const ir::Program& program, const Primitives& simd) : simd_(simd) {
   for (const ir::Instruction& instruction : program.instructions()) operations_.push_back({instruction});
   if (program.empty()) operations_.push_back({{.kind = Kind::kInput, .type = ElementType::kFloat32}});
+  if (ends_in_narrowing(program.instructions())) operations_.pop_back();
 
   std::vector<size_t> last_reader(operations_.size());
   for (size_t i = 0; i < operations_.size(); ++i) {

@@ -76,12 +76,12 @@ Results quantize_linear(NodeView& node) {
   return is_blocked ? join_blocks(node, y, axis, shape[axis]) : y;
 }
 
-// The least or the greatest of x and 0. The rows go first, which keeps the columns in vector lanes.
+// The least or the greatest of x and 0. Each row goes first, so that threads can share the work.
 Value* extreme(NodeView& node, Value* x, ir::Reduction reduction) {
   const ir::Size columns = x->rank() > 0 ? x->shape().back() : 1;
   const ir::Size rows = x->rank() > 0 ? ir::product(std::span(x->shape()).first(x->rank() - 1)) : 1;
-  x = node.add(ir::Reduce{reduction, {0}}, {node.reshape(x, {rows, columns})});
-  x = node.reshape(node.add(ir::Reduce{reduction, {1}}, {x}), {});
+  x = node.add(ir::Reduce{reduction, {1}}, {node.reshape(x, {rows, columns})});
+  x = node.reshape(node.add(ir::Reduce{reduction, {0}}, {x}), {});
   return node.apply(ir::monoid_of(reduction, kFloat32).combine, {x, node.scalar(0, x)});
 }
 

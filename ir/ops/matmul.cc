@@ -31,7 +31,9 @@ Tensor rounded_to_int8(const Tensor& exact, int64_t block, bool rotates) {
       for (const float value : values)
         largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : NAN;
       if (largest == 0) continue;
-      for (float& value : values) value = std::nearbyint(value / largest * 127) * (largest / 127);
+      const float lift = largest < 0x1p-64F ? 0x1p64F : 1;  // A tiny number's reciprocal would overflow.
+      const float factor = 127 / (largest * lift);
+      for (float& value : values) value = std::nearbyint(value * lift * factor) * (largest / 127);
     }
   }
   return rounded;
@@ -108,7 +110,7 @@ int64_t MatMul::rounding_block(std::span<const Type> inputs) const {
   const bool is_rounded = int8_activations && is_float32_or_half(product_type(inputs[0].element)) &&
                           suits_integer_products(b, right(inputs), b.block_from_end(1)) &&
                           !is_integer_product(inputs);
-  return is_rounded ? std::gcd(kActivationBlock, b.block_from_end(1)) : 0;
+  return is_rounded ? std::gcd(rotated ? kRotatedActivationBlock : kActivationBlock, b.block_from_end(1)) : 0;
 }
 
 Types MatMul::infer(Inference& inference) const {

@@ -10,8 +10,10 @@ namespace tilefuse::ir {
 // This is the only matmul. It has no flags for transposition, since every operand may be a strided view.
 struct MatMul {
   static constexpr std::string_view kName = "MatMul";
-  // Rounded activations share a scale for at most this many values of k.
+  // Rounded activations share a scale for at most this many values of k. Rotated ones have no lone outliers,
+  // and follow the weight's blocks further.
   static constexpr int64_t kActivationBlock = 32;
+  static constexpr int64_t kRotatedActivationBlock = 256;
   // Integer products take this many values of k at a time, so a scale must hold for a multiple of it.
   static constexpr int64_t kIntegerStep = 8;
 
@@ -46,7 +48,7 @@ struct MatMul {
   // Whether the operands' codes can be multiplied as integers just as they are.
   bool is_integer_product(std::span<const Type> inputs) const;
   // If a is rounded, the number of values of k that share a scale; otherwise 0. In each such block, a
-  // becomes round(a / largest * 127) * (largest / 127), and all NaN if it holds NaN or an infinity.
+  // becomes round(a * (127 / largest)) * (largest / 127), and all NaN if it holds NaN or an infinity.
   int64_t rounding_block(std::span<const Type> inputs) const;
 
   Types infer(Inference& inference) const;

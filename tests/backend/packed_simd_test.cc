@@ -226,6 +226,32 @@ TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
   }
 }
 
+TEST_P(PackedSimd, EachGroupOfARowIsRoundedByItsOwnLargestValue) {
+  for (const int64_t group : {8, 24, 32, 128}) {
+    for (int64_t groups = 1; groups <= 35; ++groups) {
+      // Each group is whole numbers up to 127, times a power of two of its own from all of float32's range.
+      const int64_t depth = groups * group - below(static_cast<int>(group));
+      const Guarded<float> row(depth);
+      std::vector<float> units(groups);
+      std::vector<int> sums(groups);
+      for (float& unit : units) unit = std::ldexp(1.0F, static_cast<int>(below(270)) - 149);
+      for (int64_t k = 0; k < depth; ++k) {
+        const int code = k % group == 0 ? -127 : static_cast<int>(below(255)) - 127;
+        row[k] = static_cast<float>(code) * units[k / group];
+        sums[k / group] += code;
+      }
+      const int64_t stride = simd().group_bytes(group, ElementType::kInt8);
+      const Guarded<std::byte> encoded(groups * stride);
+      simd().encode_row(row.data(), depth, {group, ElementType::kInt8, 0, true}, encoded.data());
+      for (int64_t i = 0; i < groups; ++i) {
+        const auto& header = *reinterpret_cast<const GroupHeader*>(&encoded[i * stride]);
+        ASSERT_EQ(header.scale, units[i]) << "group " << i << " of " << groups << ", each of " << group;
+        ASSERT_EQ(header.sum, sums[i]) << "group " << i << " of " << groups << ", each of " << group;
+      }
+    }
+  }
+}
+
 TEST_P(PackedSimd, RotatesWholeBlocksByHadamardsMatrix) {
   constexpr int64_t kDepth = 75;
   const Guarded<float> row(kDepth), rotated(kDepth);

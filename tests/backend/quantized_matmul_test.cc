@@ -36,7 +36,7 @@ Tensor rounded_to_int8(const Tensor& a, int64_t block) {
     for (int64_t k = 0; k < depth; k += block) {
       const std::span values = rounded.elements<float>().subspan(row * depth + k, std::min(block, depth - k));
       const float largest = std::abs(std::ranges::max(values, {}, [](float x) { return std::abs(x); }));
-      for (float& value : values) value = std::nearbyint(value / largest * 127) * largest / 127;
+      for (float& value : values) value = std::nearbyint(value * (127 / largest)) * largest / 127;
     }
   }
   return rounded;

@@ -2,10 +2,12 @@
 // primitives and GoogleTest, so that it can also be built for another architecture.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <numbers>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -260,6 +262,25 @@ TEST_P(Simd, ExactFunctionsKeepNanAndInfinity) {
       ASSERT_TRUE(same_number(out[i], exact(x[i], y[i])))
           << static_cast<int>(function) << " of " << x[i] << ", " << y[i];
     }
+  }
+}
+
+TEST_P(Simd, FoldsEveryLengthAndKeepsNan) {
+  const auto fold = [](Function function, const Guarded<float>& row, float identity) {
+    return simd().find_fold(function)(row.data(), std::ssize(row.elements), identity);
+  };
+  for (int64_t count = 1; count <= 150; ++count) {
+    const Guarded<float> row(count);
+    fill_with_integers(row.elements);
+    EXPECT_EQ(fold(Function::kAdd, row, 0), std::reduce(row.elements.begin(), row.elements.end())) << count;
+    EXPECT_EQ(fold(Function::kMin, row, kInfinity), std::ranges::min(row.elements)) << count;
+    EXPECT_EQ(fold(Function::kMax, row, -kInfinity), std::ranges::max(row.elements)) << count;
+
+    std::ranges::fill(row.elements, -1);
+    EXPECT_EQ(fold(Function::kMul, row, 1), count % 2 == 0 ? 1 : -1) << count;
+    row[count * count / 151] = kNan;
+    EXPECT_TRUE(std::isnan(fold(Function::kMin, row, kInfinity))) << count;
+    EXPECT_TRUE(std::isnan(fold(Function::kMax, row, -kInfinity))) << count;
   }
 }
 

@@ -55,6 +55,26 @@ def test_int8_by_int8_is_near_the_float_product(build, random, depth, dtype):
     )
 
 
+@pytest.mark.parametrize(("block", "shared"), [(32, 32), (64, 64), (96, 32), (128, 128), (512, 256)])
+def test_rotated_activations_share_a_scale_as_far_as_the_weights_do(build, block, shared):
+    """A value far above the others rounds to zero just those that share its scale."""
+    x = np.ones((2, 600), np.float32)
+    x[0, 0] = 2**20
+    model = build("y = MatMul(x, w)", {"x": x, "w": np.eye(600, dtype=np.float32)})
+    for flags in [], ["--split-k", 3]:
+        y = model.run("--quantize", "int8", "--block-size", block, *INT8, *flags)
+        assert not y[0, 32:shared].any()
+        np.testing.assert_allclose(y[0, shared:], 1, rtol=0.01)
+        np.testing.assert_allclose(y[1], 1, rtol=0.01)
+
+
+@pytest.mark.parametrize("size", [2.0**-124, 2.0**-70, 2.0**100])
+def test_the_size_of_a_row_does_not_matter(build, random, size):
+    x, w = np.float32(size) * normal(random, (3, 107)), np.float32(1024) * normal(random, (107, 35))
+    model = build("y = MatMul(x, w)", {"x": x, "w": w})
+    assert_rounded(model.run("--quantize", "int8", *INT8).astype(np.float64) / size, product(x, w) / size)
+
+
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/leading_steps.h"
 #include "backend/cpu/panels.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
@@ -90,6 +91,7 @@ class ConvKernel final : public TiledKernel {
         is_weight_ready_(is_packed_ && weight.element == ElementType::kFloat32),
         prologue_(op.prologue, context.simd),
         epilogue_(op.epilogue, context.simd),
+        leading_(op.epilogue),
         results_(1 + context.step.inputs.size() - ir::Conv::operand_count()) {
     for (size_t axis = 0; axis < op.window.size(); ++axis) axes_[first_spatial_axis() + axis] = {op, axis};
   }
@@ -403,7 +405,8 @@ class ConvKernel final : public TiledKernel {
   }
 
   // The last block goes a strip at a time, so that the epilogue finds the sums in L1, and its other tensors
-  // have been on their way while the sums were made.
+  // have been on their way while the sums were made. Where the inner loop can do all of the epilogue, it
+  // does.
   void sum_and_finish(const GatheredProduct& whole, Range channels, const Pixels& pixels,
                       float* scratch) const {
     const Partition strips = Partition::even(std::ssize(whole.rows), kStripRows, kStripRows / 8);
@@ -417,14 +420,20 @@ class ConvKernel final : public TiledKernel {
       strip.next_floats = fetched.size;
 
       const Matrix sums = Matrix::of_floats(strip.c, strip.c_stride);
-      for_each_run(pixels, strips[index], channels, sums, [](Rectangle& run) {
-        prefetch<Intent::kWrite>(run.output, run.rows, run.columns);
-        for (const Matrix& side : run.inputs.matrices().subspan(1))
-          prefetch<Intent::kRead>(side, run.rows, run.columns);
+      for_each_run(pixels, strips[index], channels, sums, [&](const Rectangle& run) {
+        if (run.rows == strips[index].size && leading_.suit(run.inputs, run.columns) &&
+            leading_.finish(run.output))
+          strip.delivery = leading_.delivery(run.inputs, run.output);
+        if (!strip.delivery.to) prefetch<Intent::kWrite>(run.output, run.rows, run.columns);
+        for (size_t side = 1; side < results_.size(); ++side)
+          prefetch<Intent::kRead>(run.inputs[side], run.rows, run.columns);
       });
       sum(strip);
-      for_each_run(pixels, strips[index], channels, sums,
-                   [&](Rectangle& run) { run.run(epilogue_, scratch); });
+      if (strip.delivery.to) continue;
+      for_each_run(pixels, strips[index], channels, sums, [&](Rectangle& run) {
+        if (run.output.row_stride == 1 && run.rows > 1) run.transpose();
+        run.run(epilogue_, scratch);
+      });
     }
   }
 
@@ -447,7 +456,6 @@ class ConvKernel final : public TiledKernel {
       run.output.row_stride = place_stride(results_[0], pixels.run_axis);
       for (size_t i = 1; i < results_.size(); ++i)
         run.inputs.matrices()[i].row_stride = place_stride(results_[i], pixels.run_axis);
-      if (run.output.row_stride == 1 && count > 1) run.transpose();
       visit(run);
     }
   }
@@ -463,6 +471,7 @@ class ConvKernel final : public TiledKernel {
   bool is_weight_ready_;  // If not, a first phase converts it to panels of float32.
   VectorProgram prologue_;
   VectorProgram epilogue_;
+  LeadingSteps leading_;
 
   ir::TensorView x_;
   ir::TensorView w_;

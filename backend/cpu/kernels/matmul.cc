@@ -5,7 +5,7 @@
 
 #include "backend/cpu/arithmetic.h"
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/leading_sums.h"
+#include "backend/cpu/leading_steps.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/product_views.h"
 #include "backend/cpu/vector_program.h"
@@ -26,7 +26,7 @@ class MatMulKernel final : public TiledKernel {
         arithmetic_(context, a_, b_),
         epilogue_(op.epilogue, context.simd),
         leading_(op.epilogue),
-        rest_of_epilogue_(leading_.rest, context.simd),
+        rest_of_epilogue_(leading_.rest(), context.simd),
         splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
         views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
 
@@ -140,13 +140,6 @@ class MatMulKernel final : public TiledKernel {
     }
   }
 
-  Delivery delivery_of(const ProgramInputs& inputs, const Matrix& to) const {
-    Delivery delivery{to.floats(), to.row_stride};
-    for (const int position : leading_.addends)
-      delivery.addends[delivery.addend_count++] = {inputs[position].floats(), inputs[position].row_stride};
-    return delivery;
-  }
-
   // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
   // tensors have been on their way while the sums were made.
   void multiply_and_finish(const Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
@@ -158,18 +151,15 @@ class MatMulKernel final : public TiledKernel {
     ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
     Matrix output = output_at(cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
-    const bool delivers = arithmetic_.delivers() && !repeats_column_ && columns % kPanel == 0 &&
-                          std::ranges::all_of(leading_.addends, [&](int position) {
-                            return inputs[position].has_float_rows();
-                          });
-    const bool is_final = delivers && leading_.rest.empty() && output.has_float_rows();
+    const bool delivers = arithmetic_.delivers() && !repeats_column_ && leading_.suit(inputs, columns);
+    const bool is_final = delivers && leading_.finish(output);
     for (int64_t index = 0; index < strips.count(); ++index) {
       const int64_t rows = strips[index].size;
       if (!is_final) prefetch<Intent::kWrite>(output, rows, columns);
       for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, rows, columns);
       inputs.matrices().front() = as_matrix(sums);
       loaded.multiply(strips[index], index, strips.count(), sums,
-                      delivers ? delivery_of(inputs, is_final ? output : inputs[0]) : Delivery());
+                      delivers ? leading_.delivery(inputs, is_final ? output : inputs[0]) : Delivery());
       if (!is_final) (delivers ? rest_of_epilogue_ : epilogue_).run(inputs, rows, columns, output, scratch);
 
       if (has_earlier_sums) sums += rows * tiles_.columns;  // Otherwise each strip reuses the first's.
@@ -183,7 +173,7 @@ class MatMulKernel final : public TiledKernel {
   Operand b_;
   Arithmetic arithmetic_;
   VectorProgram epilogue_;
-  LeadingSums leading_;
+  LeadingSteps leading_;
   VectorProgram rest_of_epilogue_;
   int64_t splits_;
   ProductViews views_;

@@ -1,7 +1,5 @@
-// A float reduction, such as mean pooling. Rows of a block are folded into rows of partial results, so a long
-// reduction that is dense in memory lies across the lanes; for any other, the results do.
-#include <bit>
-
+// A float reduction, such as mean pooling. A long one that is dense in memory lies across the lanes. For any
+// other the results do, and rows of a block are folded into rows of partial results.
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/tiling.h"
 #include "ir/ops/reductions.h"
@@ -13,7 +11,7 @@ namespace {
 constexpr int64_t kBlockRows = 32;
 constexpr int64_t kBlockColumns = 64;
 constexpr int64_t kBlockFloats = kBlockRows * kBlockColumns;
-// A result has a block to itself if that holds a few rows.
+// Shorter runs would not repay combining the lanes for each result.
 constexpr int64_t kLongRun = 4 * kBlockColumns;
 
 class ReduceKernel final : public TiledKernel {
@@ -21,10 +19,10 @@ class ReduceKernel final : public TiledKernel {
   ReduceKernel(const KernelContext& context, const ir::Reduce& op)
       : TiledKernel(context),
         op_(op),
-        combine_(context.simd.find_loop(ir::monoid_of(op.reduction, ElementType::kFloat32).combine,
-                                        ElementType::kFloat32)),
-        identity_(static_cast<float>(ir::monoid_of(op.reduction, ElementType::kFloat32).identity.as_real())) {
-  }
+        monoid_(ir::monoid_of(op.reduction, ElementType::kFloat32)),
+        combine_(context.simd.find_loop(monoid_.combine, ElementType::kFloat32)),
+        fold_run_(context.simd.find_fold(monoid_.combine)),
+        identity_(static_cast<float>(monoid_.identity.as_real())) {}
 
   void run(const Tile& tile) const override {
     const Grid::Cell cell = grid_[tile.index];
@@ -57,7 +55,7 @@ class ReduceKernel final : public TiledKernel {
                        [&](const ir::Extents& outer) { visit(first.moved(group_.offset_of(outer))); });
   }
 
-  // This and the next use two blocks from `partial` on. This leaves its results at the start.
+  // Uses two blocks from `partial` on, and leaves its results at the start.
   void reduce_columns(Matrix input, int64_t columns, float* partial) const {
     const int64_t width = padded(columns);
     const int64_t length = group_.shape.back();
@@ -75,25 +73,21 @@ class ReduceKernel final : public TiledKernel {
       fold(partial, partial + half * width, half * width);
   }
 
-  float reduce_runs(Matrix input, float* partial) const {
+  // The blocks' results are combined in double, which keeps long sums accurate.
+  float reduce_runs(Matrix input, float* block) const {
     const int64_t length = group_.shape.back();
-    const int64_t width = std::min<int64_t>(kBlockFloats, std::bit_floor<uint64_t>(length));
-    float* block = partial + kBlockFloats;
     input.column_stride = 1;
-    std::fill_n(partial, width, identity_);
+    ir::Scalar result = monoid_.identity;
     for_each_run(input, [&](const Matrix& members) {
-      for (int64_t done = 0; done < length; done += width) {
-        const int64_t count = std::min(width, length - done);
-        simd().load(members.at(0, done), 1, count, block, 0);
-        std::fill(block + count, block + padded(count), identity_);
-        fold(partial, block, padded(count));
+      for (int64_t done = 0; done < length; done += kBlockFloats) {
+        const int64_t count = std::min(kBlockFloats, length - done);
+        const Matrix piece = members.at(0, done);
+        if (!piece.has_float_rows()) simd().load(piece, 1, count, block, 0);
+        const float part = fold_run_(piece.has_float_rows() ? piece.floats() : block, count, identity_);
+        result = ir::apply(monoid_.combine, {result, ir::Scalar::real(part)});
       }
     });
-    for (int64_t half = width / 2; half > 0; half /= 2) {
-      std::copy_n(partial + half, padded(half), block);
-      fold(partial, block, padded(half));
-    }
-    return partial[0];
+    return static_cast<float>(result.as_real());
   }
 
   Work divide(const ir::Evaluation& tensors) override {
@@ -115,7 +109,9 @@ class ReduceKernel final : public TiledKernel {
   }
 
   const ir::Reduce& op_;
+  ir::Monoid monoid_;
   Loop combine_;
+  Fold fold_run_;
   float identity_;
   std::array<ir::TensorView, 2> views_;  // The output, and the input's first slice along the axes.
   ir::TensorView group_;                 // The elements that make up the first result.

@@ -1,4 +1,4 @@
-// The primitives that cached.cc, decode.cc, gathered.cc and integer.cc define for each instruction set.
+// The primitives that the source files here define for each instruction set.
 #if defined(TILEFUSE_SIMD_ENTRIES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_ENTRIES_INL_H
 #undef TILEFUSE_SIMD_ENTRIES_INL_H
@@ -27,6 +27,7 @@ void multiply_mxfp4_row(const Product& product, const PackedCodes& codes, const 
 int64_t group_bytes(int64_t group, ElementType weights);
 void rotate_row(const float* from, int64_t depth, float* to);
 void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
+
 void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to);
 void multiply_integers(const IntegerProduct& product);
 

@@ -53,6 +53,15 @@ HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const Windows<kRows>& windo
 #pragma GCC unroll 4
     for (int64_t v = 0; v < kVectors; ++v) tile.add_at(row, v, factor, weights[v]);
   }
+  keep_until_here(weights);
+}
+
+template <int64_t kRows, int64_t kPanels>
+HWY_INLINE void finish(Tile<kRows, kPanels>& tile, const GatheredProduct& product, int64_t row,
+                       int64_t panel) {
+  float* c = product.c + row * product.c_stride + panel * kPanel;
+  if (product.accumulate) tile.add_rows(c, product.c_stride);
+  tile.deliver(product.delivery, row, panel, c, product.c_stride);
 }
 
 // All the panels from `panel` on: kPanels at a time, then fewer.
@@ -76,8 +85,7 @@ HWY_NOINLINE void multiply_band(const GatheredProduct& product, const Band& band
 #pragma GCC unroll 1
       for (; k < end; ++k, b += kPanel) add_term(tile, windows, k, b, b_stride);
     }
-    tile.store(product.c + band.row * product.c_stride + panel * kPanel, product.c_stride,
-               product.accumulate);
+    finish(tile, product, band.row, panel);
   }
   if constexpr (kPanels > 1) {
     if (panel < product.panels) multiply_band<kRows, kPanels / 2>(product, band, panel);
@@ -103,7 +111,7 @@ void multiply_lanes(const GatheredProduct& product, int64_t first) {
         for (int64_t row = 0; row < kRows; ++row) tile.add_at(row, v, read(windows[row] + lane), weights);
       }
     }
-    tile.store(product.c + first * product.c_stride + panel * kPanel, product.c_stride, product.accumulate);
+    finish(tile, product, first, panel);
   }
 }
 

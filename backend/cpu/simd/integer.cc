@@ -1,9 +1,7 @@
 // Products of weights in quads and activations of 8 bits. Every instruction set gives the same exact sums.
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
-#include <limits>
 #include <utility>
 
 #include "backend/cpu/simd/primitives.h"
@@ -23,10 +21,6 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr bool kHasVnni = HWY_TARGET == HWY_AVX3_DL;
-constexpr bool kHasSignedDot = HWY_TARGET == HWY_NEON_BF16;
-constexpr bool kHasDot = kHasVnni || kHasSignedDot;
-
 constexpr hn::Repartition<int8_t, Floats> kSignedBytes;
 constexpr hn::Repartition<int16_t, Floats> kPairs;
 
@@ -36,8 +30,7 @@ constexpr hn::Repartition<int16_t, Floats> kPairs;
 template <class Kind>
 struct Dot : Kind {
   static constexpr int64_t kParts = 2;
-  // Arm's takes signed weights, which only whole bytes have to be shifted into.
-  static constexpr int32_t kShift = kHasSignedDot && std::is_same_v<Kind, ByteQuads> ? 0x80 : 0;
+  static constexpr int32_t kShift = std::is_same_v<Kind, ByteQuads> ? kByteShift : 0;
 
   static HWY_INLINE WordVector weights(const std::byte* step, int64_t part) {
     return hn::BitCast(kWords, hn::Xor(Kind::half(step, part), hn::Set(kBytes, kShift)));
@@ -92,8 +85,6 @@ using ForBytes = std::conditional_t<kHasDot, Dot<ByteQuads>, Wide>;
 template <class Kind>
 using ForNibbles = std::conditional_t<kHasDot, Dot<Kind>, Pairs<Kind>>;
 
-bool is_wide(ElementType weights) { return !kHasDot && !Quads::of(weights).has_nibbles(); }
-
 // The sums, a row of weights, a broadcast, a product and two constants must fit in the registers. AVX-512's
 // have room for the scaled totals too.
 constexpr int64_t kMostRows = kLanes == kPanel ? 6 : HWY_ARCH_X86 && kLanes == 4 ? 2 : 4;
@@ -106,8 +97,6 @@ HWY_INLINE T fetch(const std::byte* address) {
   return value;
 }
 
-// Nearly every quantized model has these groups, and their loop is short enough for its overhead to show.
-constexpr int64_t kUsualGroup = 32;
 constexpr int64_t kUsualSteps = kUsualGroup / kStep;
 
 template <class Method, int64_t kRows, int64_t kPanels>
@@ -121,15 +110,18 @@ class GroupSums {
     for (int64_t row = 0; row < kRows; ++row) sums_[row].fill(hn::Set(kWords, header(row).start));
   }
 
-  // Moves a and b past the group.
+  // These two move a and b past what they read.
   static HWY_INLINE GroupSums of_usual_group(const std::byte*& a, int64_t a_stride, const std::byte*& b,
                                              int64_t panel_bytes) {
     GroupSums sums(a, a_stride);
     a += sizeof(GroupHeader);
+    sums.add_usual_steps(a, b, panel_bytes);
+    return sums;
+  }
+  HWY_INLINE void add_usual_steps(const std::byte*& a, const std::byte*& b, int64_t panel_bytes) {
 #pragma GCC unroll 4
     for (int64_t step = 0; step < kUsualSteps; ++step, a += kActivationBytes, b += Method::kStepBytes)
-      sums.add_step(a, b, panel_bytes);
-    return sums;
+      add_step(a, b, panel_bytes);
   }
 
   HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes) {
@@ -147,6 +139,7 @@ class GroupSums {
         for (int64_t v = 0; v < kVectors; ++v)
           sums_[row][v] = pinned(Method::add(sums_[row][v], weights[v], activations));
       }
+      if constexpr (kHasDot) keep_until_here(weights);
     }
   }
 
@@ -266,8 +259,16 @@ class GroupReader {
   HWY_INLINE Sums sum_group(int64_t group) {
     Sums sums(a_, a_stride_);
     a_ += sizeof(GroupHeader);
+    int64_t k = std::min(left_, group);
+    if constexpr (std::is_same_v<Method, ForBytes>) {  // Only their groups can be longer.
 #pragma GCC unroll 1
-    for (int64_t k = std::min(left_, group); k > 0; k -= kStep, left_ -= kStep) {
+      for (; k >= kUsualGroup; k -= kUsualGroup, left_ -= kUsualGroup) {
+        prefetch();
+        sums.add_usual_steps(a_, b_, b_stride_);
+      }
+    }
+#pragma GCC unroll 1
+    for (; k > 0; k -= kStep, left_ -= kStep) {
       if constexpr (kIsStream) {
         prefetch_step<1, Method::kStepBytes>(b_, 0, kStreamPrefetchBytes);
       } else if (left_ % kUsualGroup == 0) {
@@ -360,7 +361,8 @@ void multiply_panels(const IntegerProduct& product, int64_t panel) {
 
 template <class Method>
 void multiply_with(const IntegerProduct& product) {
-  if (product.rows > 1) return multiply_panels<Method>(product, 0);
+  // One panel would leave the column sums waiting for each other, and their weights are in the cache.
+  if (product.rows > 1 || product.exact) return multiply_panels<Method>(product, 0);
   const bool streams = !needs_correction(product) && product.group == kUsualGroup &&
                        product.scales.block == kUsualGroup && product.depth % kUsualGroup == 0;
   streams ? stream_row<Method>(product) : multiply_panels<Method, 1>(product, 0);
@@ -378,140 +380,7 @@ void widen_as(const std::byte* step, int64_t depth, std::byte* to) {
   }
 }
 
-// Of each two lanes kDistance apart, the first gets their sum and the second their difference.
-template <int kDistance>
-HWY_INLINE Vector butterfly(Vector own, Vector partner) {
-  const auto is_second =
-      hn::RebindMask(kFloats, hn::TestBit(hn::Iota(kWords, 0), hn::Set(kWords, kDistance)));
-  return hn::MulAdd(own, hn::IfThenElse(is_second, splat(-1), splat(1)), partner);
-}
-
-HWY_INLINE Vector rotate_lanes(Vector x) {
-  x = butterfly<1>(x, hn::Reverse2(kFloats, x));
-  x = butterfly<2>(x, hn::Per4LaneBlockShuffle<1, 0, 3, 2>(x));
-  if constexpr (kLanes > 4) x = butterfly<4>(x, hn::SwapAdjacentBlocks(x));
-  if constexpr (kLanes > 8) x = butterfly<8>(x, hn::ConcatLowerUpper(kFloats, x, x));
-  return x;
-}
-
-// Turns groups into codes, in vectors of type D. The last vector of a group may be short.
-template <bool kIsWide, class D>
-class GroupEncoder {
- public:
-  HWY_INLINE explicit GroupEncoder(const RowEncoding& encoding)
-      : encoding_(encoding),
-        unit_(Quads::of(encoding.weights).unit),
-        offset_(Quads::of(encoding.weights).offset + encoding.weight_zero -
-                (Quads::of(encoding.weights).has_nibbles() ? 0 : Dot<ByteQuads>::kShift)) {}
-
-  // NaN if there is one or an infinity. As integers, their bits are above those of every finite magnitude.
-  HWY_INLINE float largest_magnitude(const float* values, int64_t count) const {
-    if (!encoding_.rounds) return 1;
-    auto largest = hn::Zero(kIntegers);
-    for (int64_t k = 0; k < count; k += kCount)
-      largest = hn::Max(largest, hn::BitCast(kIntegers, hn::Abs(load(values + k, count - k, 0))));
-    const int32_t bits = hn::ReduceMax(kIntegers, largest);
-    return bits >= 0x7F800000 ? std::numeric_limits<float>::quiet_NaN() : std::bit_cast<float>(bits);
-  }
-
-  HWY_INLINE void encode(const float* values, int64_t count, float largest, std::byte* to) const {
-    // Dividing first cannot overflow, as a tiny number's reciprocal would.
-    const auto divisor = hn::Set(D(), largest == 0 ? 1 : largest);
-    const auto factor = hn::Set(D(), encoding_.rounds ? 127 : encoding_.factor);
-    auto sums = hn::Zero(kIntegers);
-    for (int64_t k = 0; k < (count + kStep - 1) / kStep * kStep; k += kCount) {
-      const auto x = load(values + k, count - k, encoding_.shift);
-      const auto codes =
-          hn::NearestInt(hn::Sub(hn::Mul(hn::Div(x, divisor), factor), hn::Set(D(), encoding_.shift)));
-      sums = hn::Add(sums, codes);
-      store(codes, to + sizeof(GroupHeader), k);
-    }
-
-    const uint32_t sum = hn::ReduceSum(kIntegers, sums);
-    uint32_t start = -offset_ * sum;
-    if constexpr (!kHasDot && !kIsWide) {
-      const auto in_second_pair = hn::TestBit(hn::Iota(kIntegers, 0), hn::Set(kIntegers, 2));
-      const uint32_t second = hn::ReduceSum(kIntegers, hn::IfThenElseZero(in_second_pair, sums));
-      start = (-offset_ * (sum - second) & 0xFFFF) | -offset_ * second << 16;
-    }
-    const float scale = (encoding_.rounds ? largest / 127 : 1 / encoding_.factor) * unit_;
-    *reinterpret_cast<GroupHeader*>(to) = {static_cast<int32_t>(start), static_cast<int32_t>(sum), 0, scale};
-  }
-
- private:
-  static constexpr hn::RebindToSigned<D> kIntegers{};
-  static constexpr int64_t kCount = hn::MaxLanes(D());
-
-  static HWY_INLINE hn::Vec<D> load(const float* values, int64_t left, float padding) {
-    return left >= kCount ? hn::LoadU(D(), values)
-                          : hn::LoadNOr(hn::Set(D(), padding), D(), values, std::max<int64_t>(left, 0));
-  }
-  static HWY_INLINE void store(hn::Vec<hn::RebindToSigned<D>> codes, std::byte* to, int64_t k) {
-    using Code = std::conditional_t<kIsWide, int16_t, int8_t>;
-    if constexpr (kIsWide) codes = hn::Per4LaneBlockShuffle<3, 1, 2, 0>(codes);
-    const hn::Rebind<Code, D> tag;
-    hn::StoreU(hn::DemoteTo(tag, codes), tag, reinterpret_cast<Code*>(to) + k);
-  }
-
-  RowEncoding encoding_;
-  float unit_;
-  uint32_t offset_;  // Unsigned, since the sums of an int32 product may wrap.
-};
-
-template <bool kIsWide>
-void encode_groups(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to) {
-  const int64_t group = encoding.group;
-  const int64_t stride = group_bytes(group, encoding.weights);
-  // Several groups at a time, so that one's wait for its maximum overlaps with the work on the others.
-  constexpr int64_t kTogether = 16;
-  const GroupEncoder<kIsWide, Floats> usual(encoding);
-  while (group == kUsualGroup && depth >= kUsualGroup) {
-    const int64_t count = std::min(kTogether, depth / kUsualGroup);
-    std::array<float, kTogether> largest;
-    for (int64_t i = 0; i < count; ++i)
-      largest[i] = usual.largest_magnitude(row + i * kUsualGroup, kUsualGroup);
-    for (int64_t i = 0; i < count; ++i, depth -= kUsualGroup, row += kUsualGroup, to += stride)
-      usual.encode(row, kUsualGroup, largest[i], to);
-  }
-
-  const GroupEncoder<kIsWide, hn::CappedTag<float, kStep>> any(encoding);
-  for (; depth > 0; depth -= group, row += group, to += stride) {
-    const int64_t count = std::min(depth, group);
-    any.encode(row, count, any.largest_magnitude(row, count), to);
-  }
-}
-
 }  // namespace
-
-int64_t group_bytes(int64_t group, ElementType weights) {
-  return static_cast<int64_t>(sizeof(GroupHeader)) + group * (is_wide(weights) ? 2 : 1);
-}
-
-void rotate_row(const float* from, int64_t depth, float* to) {
-  constexpr int64_t kBlock = 32;
-  constexpr int64_t kVectors = kBlock / kLanes;
-  for (; depth >= kBlock; depth -= kBlock, from += kBlock, to += kBlock) {
-    Registers<Vector, kVectors> block;
-    for (int64_t v = 0; v < kVectors; ++v)
-      block[v] = rotate_lanes(hn::Mul(read(from + v * kLanes), splat(1.0F / kBlock)));
-#pragma GCC unroll 4
-    for (int64_t distance = 1; distance < kVectors; distance *= 2) {
-#pragma GCC unroll 8
-      for (int64_t v = 0; v < kVectors; ++v) {
-        if ((v & distance) != 0) continue;
-        const auto difference = hn::Sub(block[v], block[v + distance]);
-        block[v] = hn::Add(block[v], block[v + distance]);
-        block[v + distance] = difference;
-      }
-    }
-    for (int64_t v = 0; v < kVectors; ++v) write(block[v], to + v * kLanes);
-  }
-  std::memmove(to, from, depth * sizeof(float));
-}
-
-void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to) {
-  (is_wide(encoding.weights) ? encode_groups<!kHasDot> : encode_groups<false>)(row, depth, encoding, to);
-}
 
 void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to) {
   (codes.type == ElementType::kFloat4E2m1 ? widen_as<Fp4Quads> : widen_as<NibbleQuads>)(codes.data, depth,

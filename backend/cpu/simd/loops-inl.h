@@ -134,6 +134,33 @@ inline Loop find_loop(ir::Function function, ElementType result) {
   }
 }
 
+template <auto kCombine>
+float fold(const float* values, int64_t count, float identity) {
+  constexpr int64_t kChains = 4;  // Enough to hide the latency of each.
+  Registers<Vector, kChains> parts;
+  parts.fill(splat(identity));
+  for (; count >= kChains * kLanes; count -= kChains * kLanes) {
+    for (int64_t i = 0; i < kChains; ++i, values += kLanes) parts[i] = kCombine(parts[i], read(values));
+  }
+  Vector all = kCombine(kCombine(parts[0], parts[1]), kCombine(parts[2], parts[3]));
+  for (; count > 0; count -= kLanes, values += kLanes)
+    all = kCombine(all, read_some(values, count, identity));
+  for (int64_t lanes = kLanes; lanes > 1; lanes /= 2)
+    all = kCombine(hn::ConcatEven(kFloats, all, all), hn::ConcatOdd(kFloats, all, all));
+  return hn::GetLane(all);
+}
+
+inline Fold find_fold(ir::Function function) {
+  switch (function) {
+    using enum ir::Function;
+    case kAdd: return fold<add>;
+    case kMul: return fold<times>;
+    case kMin: return fold<minimum>;
+    case kMax: return fold<maximum>;
+    default: return nullptr;
+  }
+}
+
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -32,13 +32,15 @@ HWY_INLINE void prefetch_rows(const float* rows, int64_t stride, int64_t count) 
 
 // kRows rows from `row` on, and all the panels from `panel` on: kPanels at a time, then fewer.
 template <int64_t kRows, int64_t kPanels = kTilePanels>
-HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t panel, Prefetch prefetch) {
+HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t panel,
+                                const Prefetch& prefetch) {
   const int64_t a_stride = product.a_stride;
   const int64_t b_stride = product.b_stride;
+  const auto [first_next, next_stride, next_step] = prefetch;
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     const float* a = product.a + row * a_stride;
     const float* b = product.b + panel * b_stride;
-    const std::byte* next = prefetch.next + panel * prefetch.panel_bytes;
+    const std::byte* next = first_next + panel * next_stride;
     float* c = product.c + row * product.c_stride + panel * kPanel;
 
     bool accumulate = product.accumulate;
@@ -48,10 +50,13 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
       int64_t count = std::min(remaining, kSumLength);
       remaining -= count;
       if (product.fetches_a && panel == 0) prefetch_rows<kRows>(a + kRows * a_stride, a_stride, count);
+      if (const Delivery& delivery = product.delivery; remaining == 0 && delivery.to)
+        prefetch_rows<kRows>(delivery.to + row * delivery.to_stride + panel * kPanel, delivery.to_stride,
+                             kPanels * kPanel);
       for (; count >= kUnroll; count -= kUnroll, a += kUnroll, b += kUnroll * kPanel) {
         for (int64_t p = 0; p < kPanels; ++p)
-          __builtin_prefetch(next + p * prefetch.panel_bytes, 0, /*to the L2 cache*/ 2);
-        next += prefetch.step;
+          __builtin_prefetch(next + p * next_stride, 0, /*to the L2 cache*/ 2);
+        next += next_step;
 #pragma GCC unroll 4
         for (int64_t k = 0; k < kUnroll; ++k) tile.add(a + k, a_stride, b + k * kPanel, b_stride);
       }

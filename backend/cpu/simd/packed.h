@@ -4,6 +4,8 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
+#include <optional>
 
 #include "tilefuse/element_type.h"
 
@@ -61,19 +63,25 @@ struct Scales {
   int64_t upcoming_row_bytes = 0;
 };
 
-// What becomes of a product's finished sums: the addends are added in order, and the result goes to `to`.
-// All are whole panels wide.
+// What becomes of a product's finished sums: the addends are added in order, the rectifier is applied, and
+// the result goes to `to`. All are whole panels wide.
 struct Delivery {
   static constexpr size_t kMostAddends = 2;
   struct Addend {
     const float* data;
     int64_t row_stride;
   };
+  // What is negative is multiplied by the slope, and what is then below the floor is raised to it.
+  struct Rectifier {
+    float slope = 1;
+    float floor = -std::numeric_limits<float>::infinity();
+  };
 
   float* to = nullptr;  // If null, the sums go to c.
   int64_t to_stride = 0;
   size_t addend_count = 0;
   std::array<Addend, kMostAddends> addends{};
+  std::optional<Rectifier> rectifier{};
 };
 
 // An integer product takes a row of activations in groups along k. Each is this header and then its codes,

@@ -110,6 +110,7 @@ struct GatheredProduct {
   // Weights to fetch into the cache along the way: `next_floats` of each panel, which lie as those of b do.
   const float* next;
   int64_t next_floats;
+  Delivery delivery{};
 };
 
 // Rows of float32 that need no padding, and the place for their results, which may be the same.
@@ -143,6 +144,9 @@ struct Lanes {
 using Loop = void (*)(const Lanes& x, const Lanes& y, const Lanes& z, int64_t rows, int64_t padded_columns,
                       float* out, int64_t out_stride);
 
+// Combines `count` floats into one. `identity` is what changes nothing when it is combined with them.
+using Fold = float (*)(const float* values, int64_t count, float identity);
+
 struct Primitives {
   std::string_view name;
 
@@ -157,6 +161,8 @@ struct Primitives {
   void (*store)(const float* from, int64_t from_stride, int64_t rows, int64_t columns, const Matrix& to);
   // Null for a function that has no vector form. `result` matters only to kCast, which rounds to it.
   Loop (*find_loop)(ir::Function function, ElementType result);
+  // For the function of a reduction.
+  Fold (*find_fold)(ir::Function function);
 
   // Raises `largest` to each row's largest x, where NaN may be ignored, writes exp(x - largest), and gives
   // each row's sum. While all is -infinity the weights are 0, since later keys may not be masked.

@@ -13,14 +13,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-// The last vector of a row may have fewer values `left`, or none.
-HWY_INLINE Vector read_some(const float* from, int64_t left, float padding) {
-  return left >= kLanes ? read(from) : hn::LoadNOr(splat(padding), kFloats, from, std::max<int64_t>(left, 0));
-}
-HWY_INLINE void write_some(Vector value, float* to, int64_t left) {
-  left >= kLanes ? write(value, to) : hn::StoreN(value, kFloats, to, std::max<int64_t>(left, 0));
-}
-
 // Calls `pass.step(column, v, left)` for vector v of each panel. In whole panels `left` is a constant, and so
 // costs nothing.
 template <class Pass>

@@ -66,6 +66,7 @@ class Tile {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = plus_product(sums_[row][v], factor, weights[v]);
     }
+    keep_until_here(weights);
   }
 
   // The same for one vector of that row.
@@ -112,6 +113,7 @@ class Tile {
       const auto [data, row_stride] = delivery.addends[i];
       add_rows(data + row * row_stride + panel * kPanel, row_stride);
     }
+    if (delivery.rectifier) rectify(*delivery.rectifier);
     if (delivery.to) {
       c = delivery.to + row * delivery.to_stride + panel * kPanel;
       c_stride = delivery.to_stride;
@@ -120,6 +122,20 @@ class Tile {
   }
 
  private:
+  HWY_INLINE void rectify(const Delivery::Rectifier& rectifier) {
+    const Vector slope = splat(rectifier.slope);
+    const Vector floor = splat(rectifier.floor);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const Vector x =
+            hn::MaskedMulOr(sums_[row][v], hn::Lt(sums_[row][v], splat(0)), sums_[row][v], slope);
+        sums_[row][v] = hn::IfThenElse(hn::IsNaN(x), x, hn::Max(floor, x));
+      }
+    }
+  }
+
   Registers<Registers<Vector, kVectors>, kRows> sums_;
 };
 

@@ -8,6 +8,8 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
+
 #include "backend/cpu/simd/primitives.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -45,6 +47,14 @@ HWY_INLINE Vector splat(float value) { return hn::Set(kFloats, value); }
 HWY_INLINE Vector read(const float* from) { return hn::LoadU(kFloats, from); }
 HWY_INLINE void write(Vector value, float* to) { hn::StoreU(value, kFloats, to); }
 
+// The last vector of a row may have fewer values `left`, or none.
+HWY_INLINE Vector read_some(const float* from, int64_t left, float padding) {
+  return left >= kLanes ? read(from) : hn::LoadNOr(splat(padding), kFloats, from, std::max<int64_t>(left, 0));
+}
+HWY_INLINE void write_some(Vector value, float* to, int64_t left) {
+  left >= kLanes ? write(value, to) : hn::StoreN(value, kFloats, to, std::max<int64_t>(left, 0));
+}
+
 // Where vector v of some panels starts, if their lanes are of type Lane.
 template <class Lane, class T>
 HWY_INLINE const T* vector_at(const T* first, int64_t panel_stride, int64_t v) {
@@ -59,6 +69,15 @@ HWY_INLINE V pinned(V sum) {
   asm volatile("" : "+v"(sum.raw));
 #endif
   return sum;
+}
+
+// GCC likes to give a result the register of an operand that dies with it, and must then move the sum back.
+template <class V, int64_t kCount>
+HWY_INLINE void keep_until_here([[maybe_unused]] const Registers<V, kCount>& operands) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < kCount; ++i) asm volatile("" : : "v"(operands[i].raw));
+#endif
 }
 
 // sum + x * y, in order and in the sum's own register. GCC's choice of register costs moves or spills.
