@@ -289,9 +289,9 @@ def quantized_minilm() -> list[Table]:
     recipe, published = partial(minilm, 1, 128), partial(minilm_dynamic_int8, 1, 128)
     exact = Tilefuse(recipe, FLOAT32)
 
-    def quantized(name: str, activations: str) -> Tilefuse:
+    def quantized(name: str, activations: str, more_flags: str = "") -> Tilefuse:
         error = FORMAT_ERRORS[name] + (ACTIVATION_ERROR if activations == "int8" else 0)
-        flags = f"--quantize {name} --activations {activations}"
+        flags = f"--quantize {name} --activations {activations} {more_flags}"
         return Tilefuse(recipe, Tolerance(relative=MINILM_GROWTH * error), flags)
 
     settings = [(name, "float") for name in FORMAT_ERRORS]
@@ -306,8 +306,10 @@ def quantized_minilm() -> list[Table]:
     coarse = Tolerance(relative=0.3)
     peers = bert_peers(published, coarse)
     limit = peak_for(recipe, "int8")
+    in_long_blocks = quantized("int8", "int8", "--block-size 128")
     peer_rows = [
         Comparison("MiniLM int8, 1x128 tokens", quantized("int8", "int8"), peers, limit=limit, goal=1.5),
+        Comparison("MiniLM int8, in blocks of 128", in_long_blocks, peers, limit=limit, goal=1.5),
         Comparison("MiniLM dynamic int8, the peers' file", Tilefuse(published, coarse), peers, limit=limit),
     ]
 

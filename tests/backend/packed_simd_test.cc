@@ -234,9 +234,9 @@ TEST_P(PackedSimd, EachGroupOfARowIsRoundedByItsOwnLargestValue) {
       const Guarded<float> row(depth);
       std::vector<float> units(groups);
       std::vector<int> sums(groups);
-      for (float& unit : units) unit = std::ldexp(1.0F, static_cast<int>(below(270)) - 149);
+      for (float& unit : units) unit = std::ldexp(1.0F, below(270) - 149);
       for (int64_t k = 0; k < depth; ++k) {
-        const int code = k % group == 0 ? -127 : static_cast<int>(below(255)) - 127;
+        const int code = k % group == 0 ? -127 : below(255) - 127;
         row[k] = static_cast<float>(code) * units[k / group];
         sums[k / group] += code;
       }
