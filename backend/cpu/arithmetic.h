@@ -93,6 +93,8 @@ class IntegerArithmetic {
     const Primitives* simd_;
     IntegerProduct product_;
     bool stores_int32_;
+    RowStream stream_ = nullptr;
+    PackedCodes stream_scales_;
   };
   Loaded load(const ProductBlock& block, const Tile& tile) const;
 
@@ -121,6 +123,7 @@ class IntegerArithmetic {
   int64_t group_bytes_ = 0;
   int64_t row_bytes_ = 0;
   Grid rows_to_encode_;
+  RowStream stream_ = nullptr;
   bool widens_b_ = false;
   int64_t tile_columns_ = 0;
   int64_t row_offset_ = 0;

@@ -41,6 +41,10 @@ OperandCosts IntegerArithmetic::bind(const ProductShape& shape) {
   group_bytes_ = simd_.group_bytes(group_, b_.codes());
   // An odd number of cache lines, so that the rows of a tile do not compete for one set.
   row_bytes_ = round_up(ceil_div(shape.depth, group_) * group_bytes_, kAlignment) | kAlignment;
+  const std::optional<ElementType> scales = b_.packed_scale_type();
+  const bool is_stream = shape.rows == 1 && scales && group_ == kUsualGroup && b_.block_rows == kUsualGroup &&
+                         shape.depth % kUsualGroup == 0 && !b_.has_zeros() && !needs_column_sums_;
+  stream_ = is_stream ? simd_.find_row_stream(b_.codes(), *scales) : nullptr;
   return {.converts_b = !b_.is_packed(), .streams_b = shape.rows <= kFewRows, .integer_group = group_};
 }
 
@@ -162,9 +166,14 @@ IntegerArithmetic::Loaded IntegerArithmetic::load(const ProductBlock& block, con
   if (k.size == 0) return loaded;
 
   const OperandMatrix b = b_.at(batch);
-  product.scales = b.scales(k, columns, tile.scratch + scales_offset_);
   product.b =
       b_.is_packed() ? b.packed(k.begin, columns.begin) : pack_block(b, k, columns, tile.scratch + b_offset_);
+  if (stream_) {
+    loaded.stream_ = stream_;
+    loaded.stream_scales_ = b.packed_scales(k.begin, columns.begin);
+    return loaded;
+  }
+  product.scales = b.scales(k, columns, tile.scratch + scales_offset_);
   if (widens_b_) widen_b(product, reinterpret_cast<std::byte*>(tile.scratch + widened_offset_));
 
   if (needs_column_sums_) {
@@ -188,6 +197,8 @@ void IntegerArithmetic::Loaded::multiply(Range rows, int64_t index, int64_t coun
   part.a += rows.begin * part.a_stride;
   part.c = c;
   part.delivery = delivery;
+  if (stream_) return stream_(part, stream_scales_);
+
   const Range fetched = Range{0, product_.next_bytes}.share(index, count);
   part.next.data += fetched.begin;
   part.next_bytes = fetched.size;

@@ -63,6 +63,11 @@ int32_t Operand::shared_zero() const {
              : 0;
 }
 
+std::optional<ElementType> Operand::packed_scale_type() const {
+  if (layouts_[kScale] != kPanelLayout || encoding_.has_outer_scale) return std::nullopt;
+  return views_[kScale].type;
+}
+
 OperandMatrix Operand::at(const ir::Extents& batch, const ir::Extents& parameter_batch) const {
   OperandMatrix matrix(*this);
   for (size_t part = 0; part < view_count_; ++part) {
@@ -141,10 +146,8 @@ Scales OperandMatrix::scales_from(int64_t row, int64_t row_stride) const {
 Scales OperandMatrix::panel_scales_from(Range rows, Range columns) const {
   Scales result = scales_from(rows.begin, kPanel);
   if (operand_.layouts_[Operand::kScale] == kPanelLayout) {
-    const PanelRow& stored = parts_[Operand::kScale];
-    const Matrix next = stored.at(rows.begin / result.block, columns.begin + padded(columns.size));
-    result.upcoming = {next.data, next.type, stored.panel_stride * next.element_bits / 8};
-    result.upcoming_row_bytes = kPanel * next.element_bits / 8;
+    result.upcoming = packed_scales(rows.begin, columns.begin + padded(columns.size));
+    result.upcoming_row_bytes = kPanel * parts_[Operand::kScale].first.element_bits / 8;
   }
   return result;
 }
@@ -254,6 +257,12 @@ void OperandMatrix::decode_panels(Range rows, Range columns, float* to, int64_t 
 PackedCodes OperandMatrix::packed(int64_t k, int64_t column) const {
   const PanelRow& panels = codes();
   return {panels.at(0, column).data + packed_bytes(k), operand_.codes_,
+          panels.panel_stride * panels.first.element_bits / 8};
+}
+
+PackedCodes OperandMatrix::packed_scales(int64_t k, int64_t column) const {
+  const PanelRow& panels = parts_[Operand::kScale];
+  return {panels.at(k / operand_.block_rows, column).data, panels.first.type,
           panels.panel_stride * panels.first.element_bits / 8};
 }
 

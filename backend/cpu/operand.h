@@ -42,6 +42,8 @@ class Operand {
   // Whether zero points must be read for each block. If not, all codes share one, which may be 0.
   bool has_zeros() const { return view_count_ > kZero; }
   int32_t shared_zero() const;
+  // The type of the scales, if they are packed and need no outer one.
+  std::optional<ElementType> packed_scale_type() const;
 
   // What OperandMatrix needs as scratch memory, for blocks of up to this size.
   int64_t decode_scratch_floats(int64_t columns) const;
@@ -86,6 +88,8 @@ class OperandMatrix {
   // take.
   PackedCodes packed(int64_t k, int64_t column) const;
   int64_t packed_bytes(int64_t depth) const;
+  // The same for its packed scales.
+  PackedCodes packed_scales(int64_t k, int64_t column) const;
 
  private:
   friend class Operand;

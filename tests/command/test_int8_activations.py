@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.command.codes import assert_close, assert_same, n_bits_weight, normal, product, relative_error
+from tests.command.codes import (
+    assert_close,
+    assert_same,
+    codes,
+    n_bits_weight,
+    normal,
+    product,
+    relative_error,
+    scales,
+)
 
 INT8 = ["--activations", "int8"]
 
@@ -66,6 +75,26 @@ def test_rotated_activations_share_a_scale_as_far_as_the_weights_do(build, block
         assert not y[0, 32:shared].any()
         np.testing.assert_allclose(y[0, shared:], 1, rtol=0.01)
         np.testing.assert_allclose(y[1], 1, rtol=0.01)
+
+
+@pytest.mark.parametrize("flags", [[], ["--split-k", 3], ["--tile", "1x32x64"]])
+@pytest.mark.parametrize(
+    ("codes_type", "scale_type"),
+    [("int8", "bfloat16"), ("int4", "float32"), ("int4", "float16"), ("float4_e2m1fn", "float8_e8m0fnu")],
+)
+def test_one_row_has_the_bits_that_it_has_among_others(build, random, codes_type, scale_type, flags):
+    """Alone, it reads the scales as they are stored."""
+    x, q, s = (
+        normal(random, (9, 288)),
+        codes(random, (288, 83), codes_type),
+        scales(random, (9, 83), scale_type),
+    )
+    nodes = "w = DequantizeLinear<axis = 0, block_size = 32, output_dtype = 1>(q, s)  y = MatMul(x, w)"
+    model = build(nodes, {"x": x, "q": q, "s": s}, shapes={"x": ["m", 288]})
+    model.compile(*INT8, *flags)
+    together = model.run_plan().copy()
+    assert_rounded(together, product(x, q.astype(np.float32) * s.astype(np.float32).repeat(32, axis=0)))
+    assert_same(model.run_plan(x=x[4:5]), together[4:5])
 
 
 @pytest.mark.parametrize("size", [2.0**-124, 2.0**-70, 2.0**100])

@@ -29,6 +29,7 @@ void rotate_row(const float* from, int64_t depth, float* to);
 void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
 
 void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to);
+RowStream find_row_stream(ElementType codes, ElementType scales);
 void multiply_integers(const IntegerProduct& product);
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

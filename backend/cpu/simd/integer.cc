@@ -13,6 +13,7 @@
 
 #include <hwy/highway.h>
 
+#include "backend/cpu/simd/codecs-inl.h"
 #include "backend/cpu/simd/entries-inl.h"
 #include "backend/cpu/simd/quads-inl.h"
 #include "backend/cpu/simd/tile-inl.h"
@@ -147,6 +148,9 @@ class GroupSums {
   HWY_INLINE void scale_into(Tile<kRows, kPanels>& totals, const float* scales, int64_t panel_stride) const {
     Registers<Vector, kVectors> columns;
     for (int64_t v = 0; v < kVectors; ++v) columns[v] = read(vector_at<float>(scales, panel_stride, v));
+    scale_into(totals, columns);
+  }
+  HWY_INLINE void scale_into(Tile<kRows, kPanels>& totals, const Registers<Vector, kVectors>& columns) const {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector row_scale = splat(header(row).scale);
@@ -201,26 +205,38 @@ bool needs_correction(const IntegerProduct& product) {
 // each weight that it must look further ahead.
 constexpr int64_t kStreamPrefetchBytes = 4 * kPrefetchBytes;
 
-// For whole, usual groups that each have a scale. Even a sum that passes through memory would slow it.
-template <class Method>
-void stream_row(const IntegerProduct& product) {
+// Even a sum that passes through memory would slow it, or a pause to convert the scales.
+template <class Method, class Codec>
+void stream_row(const IntegerProduct& product, const PackedCodes& scales) {
   using Sums = GroupSums<Method, 1, 1>;
-  const Scales scales = product.scales;
+  using Scale = Codec::Stored;
+  constexpr int64_t kGroupBytes = kUsualSteps * Method::kStepBytes;
   for (int64_t panel = 0; panel < product.panels; ++panel) {
     const std::byte* a = product.a;
     const std::byte* b = product.b.data + panel * product.b.panel_bytes;
     const std::byte* end = b + product.depth / kStep * Method::kStepBytes;
-    const float* scale = scales.scales.data + panel * scales.scales.panel_stride;
-    const std::byte* upcoming = scales.upcoming.data + panel * scales.upcoming.panel_bytes;
+    const auto* scale = reinterpret_cast<const Scale*>(scales.data + panel * scales.panel_bytes);
     float* c = product.c + panel * kPanel;
     Tile<1, 1> totals;
     if (product.accumulate) totals.load(c, 0);
-    for (; b < end; scale += kPanel, upcoming += scales.upcoming_row_bytes) {
-      prefetch_step<1, kUsualSteps * Method::kStepBytes>(b, 0, kStreamPrefetchBytes);
-      Sums::of_usual_group(a, 0, b, 0).scale_into(totals, scale, 0);
-      prefetch_scales<1>(upcoming, 0);
+    for (; b < end; scale += kPanel) {
+      prefetch_step<1, kGroupBytes>(b, 0, kStreamPrefetchBytes);
+      __builtin_prefetch(scale + 2 * kStreamPrefetchBytes / kGroupBytes * kPanel);
+      Sums::of_usual_group(a, 0, b, 0).scale_into(totals, Codec::decode(scale));
     }
     totals.deliver(product.delivery, 0, panel, c, 0);
+  }
+}
+
+template <class Method>
+RowStream find_stream_with(ElementType scales) {
+  switch (scales) {
+    using enum ElementType;
+    case kFloat32: return stream_row<Method, Native<float>>;
+    case kFloat16: return stream_row<Method, Native<hwy::float16_t>>;
+    case kBfloat16: return stream_row<Method, Native<hwy::bfloat16_t>>;
+    case kFloat8E8m0: return stream_row<Method, E8m0>;
+    default: return nullptr;
   }
 }
 
@@ -362,10 +378,8 @@ void multiply_panels(const IntegerProduct& product, int64_t panel) {
 template <class Method>
 void multiply_with(const IntegerProduct& product) {
   // One panel would leave the column sums waiting for each other, and their weights are in the cache.
-  if (product.rows > 1 || product.exact) return multiply_panels<Method>(product, 0);
-  const bool streams = !needs_correction(product) && product.group == kUsualGroup &&
-                       product.scales.block == kUsualGroup && product.depth % kUsualGroup == 0;
-  streams ? stream_row<Method>(product) : multiply_panels<Method, 1>(product, 0);
+  product.rows > 1 || product.exact ? multiply_panels<Method>(product, 0)
+                                    : multiply_panels<Method, 1>(product, 0);
 }
 
 template <class Kind>
@@ -385,6 +399,13 @@ void widen_as(const std::byte* step, int64_t depth, std::byte* to) {
 void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to) {
   (codes.type == ElementType::kFloat4E2m1 ? widen_as<Fp4Quads> : widen_as<NibbleQuads>)(codes.data, depth,
                                                                                         to);
+}
+
+RowStream find_row_stream(ElementType codes, ElementType scales) {
+  const auto find = !Quads::of(codes).has_nibbles()     ? find_stream_with<ForBytes>
+                    : codes == ElementType::kFloat4E2m1 ? find_stream_with<ForNibbles<Fp4Quads>>
+                                                        : find_stream_with<ForNibbles<NibbleQuads>>;
+  return find(scales);
 }
 
 void multiply_integers(const IntegerProduct& product) {

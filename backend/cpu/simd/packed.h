@@ -84,6 +84,9 @@ struct Delivery {
   std::optional<Rectifier> rectifier{};
 };
 
+// Nearly every quantized model has these groups, and their loops are short enough for any overhead to show.
+inline constexpr int64_t kUsualGroup = 32;
+
 // An integer product takes a row of activations in groups along k. Each is this header and then its codes,
 // in the form that the instruction set reads fastest.
 struct GroupHeader {
@@ -128,5 +131,9 @@ struct IntegerProduct {
   int64_t next_bytes = 0;
   Delivery delivery{};
 };
+
+// The same product, with panels of scales as they are stored in place of its own. It is for one row of whole,
+// usual groups that each have a scale, and no zero point but a shared one of b.
+using RowStream = void (*)(const IntegerProduct& product, const PackedCodes& scales);
 
 }  // namespace tilefuse::cpu

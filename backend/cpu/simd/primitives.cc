@@ -57,6 +57,7 @@ constexpr Primitives kPrimitives{kName,
                                  rotate_row,
                                  encode_row,
                                  widen_nibbles,
+                                 find_row_stream,
                                  multiply_integers};
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

@@ -192,6 +192,7 @@ struct Primitives {
   void (*encode_row)(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
   // Gives each nibble of one panel a byte, which saves work where many rows will read it.
   void (*widen_nibbles)(const PackedCodes& codes, int64_t depth, std::byte* to);
+  RowStream (*find_row_stream)(ElementType codes, ElementType scales);  // It may give null.
   void (*multiply_integers)(const IntegerProduct& product);
 };
 

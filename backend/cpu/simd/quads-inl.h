@@ -21,9 +21,6 @@ inline constexpr bool kHasDot = HWY_TARGET == HWY_AVX3_DL || kHasSignedDot;
 // Arm's dot product takes signed weights, which only whole bytes have to be shifted into.
 inline constexpr int32_t kByteShift = kHasSignedDot ? 0x80 : 0;
 
-// Nearly every quantized model has these groups, and their loops are short enough for any overhead to show.
-inline constexpr int64_t kUsualGroup = 32;
-
 inline constexpr int64_t kWordRowBytes = kPanel * sizeof(uint32_t);
 
 inline constexpr int64_t kPrefetchBytes = 2048;
