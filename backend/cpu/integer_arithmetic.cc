@@ -60,7 +60,7 @@ Work IntegerArithmetic::plan(const MatMulTiles& tiles, ScratchLayout& scratch) {
   constexpr int64_t kFewestRowsToWiden = 12;
   widens_b_ = Quads::of(b_.codes()).has_nibbles() && tiles.rows >= kFewestRowsToWiden;
   widened_offset_ = scratch.take(widens_b_ ? quad_rows(ElementType::kUint8, tiles.depth) * tiles.columns : 0);
-  scales_offset_ = scratch.take(b_.scales_scratch_floats(tiles.depth, tiles.columns));
+  scales_offset_ = scratch.take(stream_ ? 0 : b_.scales_scratch_floats(tiles.depth, tiles.columns));
   column_sums_offset_ = scratch.take(needs_column_sums_ ? ceil_div(tiles.depth, group_) * tiles.columns : 0);
   const int64_t bytes = ir::byte_count(ElementType::kUint8, {row_of_ones() + 1, row_bytes_});
   return {.tiles = {shape_.depth > 0 ? rows_to_encode_.count() : 0},

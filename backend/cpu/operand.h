@@ -88,7 +88,7 @@ class OperandMatrix {
   // take.
   PackedCodes packed(int64_t k, int64_t column) const;
   int64_t packed_bytes(int64_t depth) const;
-  // The same for its packed scales.
+  // A packed right operand's scales, from a row and a whole panel on.
   PackedCodes packed_scales(int64_t k, int64_t column) const;
 
  private:

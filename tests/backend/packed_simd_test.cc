@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <bit>
+#include <cstring>
 #include <random>
 #include <vector>
 
@@ -221,6 +222,61 @@ TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
         }
         ASSERT_EQ(c[i], 3 + sum / 4) << "type " << static_cast<int>(codes.type) << ", turn " << turn << " at "
                                      << i;
+      }
+    }
+  }
+}
+
+TEST_P(PackedSimd, OneRowStreamsScalesOfEveryType) {
+  struct ScaleType {
+    ElementType type;
+    int bytes, bias, mantissa_bits;
+  };
+  constexpr std::array<ScaleType, 4> kScaleTypes{
+      {{kFloat32, 4, 127, 23}, {kFloat16, 2, 15, 10}, {kBfloat16, 2, 127, 7}, {kFloat8E8m0, 1, 127, 0}}};
+  constexpr int64_t kPanels = 3, kColumns = kPanels * kPanel, kGroups = 5, kDepth = kGroups * kUsualGroup;
+  for (const CodeType codes : kIntegerProductTypes) {
+    for (const ScaleType scale : kScaleTypes) {
+      const Codes all = random_codes(kDepth * kColumns, codes);
+      const int zero = codes.type == kFloat4E2m1 ? 0 : 1;
+      std::vector<float> a(kDepth);
+      for (float& value : a) value = static_cast<float>(below(256) - 128);
+      const Guarded<std::byte> encoded(kGroups * simd().group_bytes(kUsualGroup, codes.type));
+      simd().encode_row(a.data(), kDepth, {kUsualGroup, codes.type, zero, false}, encoded.data());
+
+      // Powers of two keep every sum exact.
+      std::vector<int> exponents(kGroups * kColumns);
+      const Guarded<std::byte> scales(std::ssize(exponents) * scale.bytes);
+      for (int64_t i = 0; i < std::ssize(exponents); ++i) {
+        exponents[i] = below(4) - 2;
+        const int32_t bits = (scale.bias + exponents[i]) << scale.mantissa_bits;
+        std::memcpy(&scales[i * scale.bytes], &bits, scale.bytes);
+      }
+
+      const Packed packed(all, codes, kPanels, kDepth);
+      const Guarded<float> c(kColumns, 3);
+      const IntegerProduct product{.rows = 1,
+                                   .panels = kPanels,
+                                   .depth = kDepth,
+                                   .group = kUsualGroup,
+                                   .a = encoded.data(),
+                                   .a_stride = 0,
+                                   .b = packed.view,
+                                   .scales = {},
+                                   .c = c.data(),
+                                   .c_stride = 0};
+      simd().find_row_stream(codes.type, scale.type)(
+          product, {scales.data(), scale.type, kGroups * kPanel * scale.bytes});
+
+      for (int64_t column = 0; column < kColumns; ++column) {
+        const int64_t panel = column / kPanel, lane = column % kPanel;
+        double sum = 3;
+        for (int64_t k = 0; k < kDepth; ++k) {
+          const double weight = value_of_code(codes.type, all[(panel * kDepth + k) * kPanel + lane]) - zero;
+          sum += a[k] * std::ldexp(weight, exponents[(panel * kGroups + k / kUsualGroup) * kPanel + lane]);
+        }
+        ASSERT_EQ(c[column], sum) << "codes " << static_cast<int>(codes.type) << ", scales "
+                                  << static_cast<int>(scale.type) << ", column " << column;
       }
     }
   }

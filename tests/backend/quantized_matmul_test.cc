@@ -170,23 +170,26 @@ TEST_P(QuantizedMatMul, Int8ActivationsKeepTinyRowsAndSpoilOnlyThoseThatAreNotFi
 }
 
 TEST_P(QuantizedMatMul, BitsDependOnNeitherOtherRowsNorTilesNorThreadsNorPacking) {
-  const Tensor a = normal({53, 1160});
-  for (const CodeType codes : all_code_types()) {
-    for (const bool int8 : {false, true}) {
-      if (int8 && codes.bits == 8 && is_float(codes.type)) continue;
-      Operand b = Operand::random(codes, {1160, 37}, {32, 1}, codes.type == kUint4);
-      if (codes.type == kFloat4E2m1) b.scale = b.scale.cast(kFloat8E8m0);
-      const Model packed = Product({}, b).model();
-      Compiled plan(packed, simd(), {.threads = 1, .int8_activations = int8});
-      const Tensor y = plan.run({a});
-      for (const int64_t rows : {1, 2, 3, 4, 5, 13}) {
-        ASSERT_EQ(bytes_of(plan.run({first_rows(a, rows)})), bytes_of(first_rows(y, rows)))
-            << name_of(codes.type) << ", " << rows << " rows";
+  // Only in whole blocks does one row stream its scales.
+  for (const int64_t depth : {1152, 1160}) {
+    const Tensor a = normal({53, depth});
+    for (const CodeType codes : all_code_types()) {
+      for (const bool int8 : {false, true}) {
+        if (int8 && codes.bits == 8 && is_float(codes.type)) continue;
+        Operand b = Operand::random(codes, {depth, 37}, {32, 1}, codes.type == kUint4);
+        if (codes.type == kFloat4E2m1) b.scale = b.scale.cast(kFloat8E8m0);
+        const Model packed = Product({}, b).model();
+        Compiled plan(packed, simd(), {.threads = 1, .int8_activations = int8});
+        const Tensor y = plan.run({a});
+        for (const int64_t rows : {1, 2, 3, 4, 5, 13}) {
+          ASSERT_EQ(bytes_of(plan.run({first_rows(a, rows)})), bytes_of(first_rows(y, rows)))
+              << name_of(codes.type) << ", " << rows << " rows";
+        }
+        b.is_constant = false;
+        const Product given({}, b);
+        Compiled other(given.model(), simd(), {.threads = 3, .tile = {7, 16, 200}, .int8_activations = int8});
+        ASSERT_EQ(bytes_of(other.run(given.feed({a}))), bytes_of(y)) << name_of(codes.type);
       }
-      b.is_constant = false;
-      const Product given({}, b);
-      Compiled other(given.model(), simd(), {.threads = 3, .tile = {7, 16, 200}, .int8_activations = int8});
-      ASSERT_EQ(bytes_of(other.run(given.feed({a}))), bytes_of(y)) << name_of(codes.type);
     }
   }
 }

@@ -80,10 +80,16 @@ def test_rotated_activations_share_a_scale_as_far_as_the_weights_do(build, block
 @pytest.mark.parametrize("flags", [[], ["--split-k", 3], ["--tile", "1x32x64"]])
 @pytest.mark.parametrize(
     ("codes_type", "scale_type"),
-    [("int8", "bfloat16"), ("int4", "float32"), ("int4", "float16"), ("float4_e2m1fn", "float8_e8m0fnu")],
+    [
+        ("int8", "bfloat16"),
+        ("int4", "float32"),
+        ("int4", "float16"),
+        ("float4_e2m1fn", "float8_e8m0fnu"),
+        ("float4_e2m1fn", "float8_e4m3fn"),
+    ],
 )
 def test_one_row_has_the_bits_that_it_has_among_others(build, random, codes_type, scale_type, flags):
-    """Alone, it reads the scales as they are stored."""
+    """Alone, it reads most types of scales as they are stored."""
     x, q, s = (
         normal(random, (9, 288)),
         codes(random, (288, 83), codes_type),

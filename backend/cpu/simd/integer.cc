@@ -205,12 +205,14 @@ bool needs_correction(const IntegerProduct& product) {
 // each weight that it must look further ahead.
 constexpr int64_t kStreamPrefetchBytes = 4 * kPrefetchBytes;
 
-// Even a sum that passes through memory would slow it, or a pause to convert the scales.
+// It decodes the scales as it goes: a pause to convert them, or a sum that passed through memory, would slow
+// the stream.
 template <class Method, class Codec>
 void stream_row(const IntegerProduct& product, const PackedCodes& scales) {
   using Sums = GroupSums<Method, 1, 1>;
   using Scale = Codec::Stored;
   constexpr int64_t kGroupBytes = kUsualSteps * Method::kStepBytes;
+  constexpr int64_t kScaleGroupsAhead = 2 * kStreamPrefetchBytes / kGroupBytes;  // Twice the weights' lead.
   for (int64_t panel = 0; panel < product.panels; ++panel) {
     const std::byte* a = product.a;
     const std::byte* b = product.b.data + panel * product.b.panel_bytes;
@@ -221,7 +223,7 @@ void stream_row(const IntegerProduct& product, const PackedCodes& scales) {
     if (product.accumulate) totals.load(c, 0);
     for (; b < end; scale += kPanel) {
       prefetch_step<1, kGroupBytes>(b, 0, kStreamPrefetchBytes);
-      __builtin_prefetch(scale + 2 * kStreamPrefetchBytes / kGroupBytes * kPanel);
+      __builtin_prefetch(scale + kScaleGroupsAhead * kPanel);
       Sums::of_usual_group(a, 0, b, 0).scale_into(totals, Codec::decode(scale));
     }
     totals.deliver(product.delivery, 0, panel, c, 0);
