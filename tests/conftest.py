@@ -42,8 +42,13 @@ def instruction_sets(command):
 
 
 @pytest.fixture(scope="session")
-def gate_plugin(command):
-    return Path(shutil.which(command)).resolve().parents[1] / "lib" / "libgate_plugin.so"
+def build_folder(command):
+    return Path(shutil.which(command)).resolve().parents[1]
+
+
+@pytest.fixture(scope="session")
+def gate_plugin(build_folder):
+    return build_folder / "lib" / "libgate_plugin.so"
 
 
 @pytest.fixture
