@@ -8,6 +8,7 @@
 
 #include "ir/minifloat.h"
 #include "support/error.h"
+#include "support/forks.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -15,6 +16,11 @@ namespace {
 using enum ElementType;
 
 double square(double x) { return x * x; }
+
+void for_each_band(int64_t count, const auto& body) {
+  if (engage_tbb()) return tbb::parallel_for(int64_t{0}, count, body);
+  for (int64_t band = 0; band < count; ++band) body(band);
+}
 
 std::span<float> floats_of(const ir::Tensor& dense) {
   return {reinterpret_cast<float*>(dense.data), static_cast<size_t>(dense.count())};
@@ -24,7 +30,7 @@ void rotate_columns(const ir::Tensor& dense) {
   const int64_t depth = dense.shape[dense.rank() - 2];
   const int64_t columns = dense.shape.back();
   for (int64_t first = 0; first < dense.count(); first += depth * columns) {
-    tbb::parallel_for(int64_t{0}, depth / ir::kRotationBlock, [&](int64_t band) {
+    for_each_band(depth / ir::kRotationBlock, [&](int64_t band) {
       float* row = floats_of(dense).data() + first + band * ir::kRotationBlock * columns;
       for (int64_t column = 0; column < columns; ++column)
         ir::rotate_blocks(row + column, ir::kRotationBlock, columns, 1);
@@ -149,8 +155,8 @@ double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, con
   const size_t k_axis = weight.rank() - 2;
   const ir::Extents bands = scales.shape.first(k_axis + 1);
   std::vector<double> errors(bands.product());
-  tbb::parallel_for(size_t{0}, errors.size(), [&](size_t position) {
-    const ir::Extents index = ir::index_at(bands, static_cast<int64_t>(position));
+  for_each_band(std::ssize(errors), [&](int64_t position) {
+    const ir::Extents index = ir::index_at(bands, position);
     const int64_t k = index.back() * format.block_size;
     const auto band_of = [&](const ir::TensorView& tensor) {
       return tensor.at(index.first(k_axis))

@@ -10,8 +10,10 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <tuple>
 #include <vector>
 
+#include "support/forks.h"
 #include "support/memory.h"
 
 namespace tilefuse::cpu {
@@ -150,15 +152,21 @@ int available_threads() { return tbb::info::default_concurrency(); }
 // TBB would print a warning if asked for more threads than there are cores.
 Crew::Crew(int threads) {
   threads = std::min(threads, available_threads());
-  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads);
+  if (threads > 1 && !is_tbb_lost()) helpers_ = std::make_unique<Helpers>(threads);
 }
 
-Crew::~Crew() = default;
+Crew::~Crew() {
+  if (is_tbb_lost()) std::ignore = helpers_.release();  // Closing their arena takes TBB's locks too.
+}
 
-void Crew::enter(const std::function<void()>& body) { helpers_ ? helpers_->enter(body) : body(); }
+void Crew::enter(const std::function<void()>& body) {
+  if (!helpers_ || !engage_tbb()) return body();
+  helpers_->enter(body);
+}
 
 void Crew::run(int64_t members, const Job& job) {
-  helpers_&& members > 1 ? helpers_->run(members, job) : job(0);
+  if (!helpers_ || members <= 1 || is_tbb_lost()) return job(0);
+  helpers_->run(members, job);
 }
 
 }  // namespace tilefuse::cpu

@@ -128,3 +128,38 @@ if os.fork() == 0:
     os._exit(0)
 os.wait()"""
     assert python("-c", code, cwd=ROOT)[0] == "True\nTrue\n"
+
+
+def test_a_fork_may_come_while_the_workers_are_falling_asleep():
+    """They hold a lock then. Each child is forked a little longer after a run, and the alarm ends a hang."""
+    code = """
+import os, signal, time, numpy, tilefuse
+inputs = {"x": numpy.ones((1, 2, 256), "f"), "mask": numpy.ones((1, 2), int)}
+session = tilefuse.Session(tilefuse.compile("models/encoder_layer.onnxtxt"))
+for turn in range(900):
+    before = session.run(inputs)["y"]
+    moment = time.perf_counter() + turn % 300 * 1e-6
+    while time.perf_counter() < moment:
+        pass
+    if os.fork() == 0:
+        signal.alarm(60)
+        after = session.run(inputs)["y"]
+        del session
+        os._exit(not numpy.array_equal(before, after))
+    assert os.wait()[1] == 0"""
+    python("-c", code, cwd=ROOT)
+
+
+def test_a_child_quantizes_as_its_parent_does():
+    code = """
+import os, numpy, tilefuse
+inputs = {"x": numpy.ones((1, 2, 256), "f"), "mask": numpy.ones((1, 2), int)}
+def answer(quantize):
+    plan = tilefuse.compile("models/encoder_layer.onnxtxt", quantize=quantize)
+    return tilefuse.Session(plan).run(inputs)["y"]
+exact, before = answer(None), answer("int4")
+if os.fork() == 0:
+    print(numpy.array_equal(before, answer("int4")), numpy.array_equal(before, exact), flush=True)
+    os._exit(0)
+os.wait()"""
+    assert python("-c", code, cwd=ROOT)[0] == "True False\n"
