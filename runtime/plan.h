@@ -20,7 +20,7 @@ struct Buffer {
   Kind kind;
   uint32_t index;
 
-  friend bool operator==(const Buffer&, const Buffer&) = default;
+  friend auto operator<=>(const Buffer&, const Buffer&) = default;
 };
 
 // A tensor, and where to find it. Views make several values share one buffer.

@@ -53,6 +53,13 @@ const Value& PlanBuilder::value(ValueId id) const {
   return plan_.values[id];
 }
 
+// Values are numbered in order, so those before a buffer's latest result are lost, and those after it are its
+// views.
+void PlanBuilder::check_intact(ValueId id) const {
+  const auto latest = last_written_.find(value(id).buffer);
+  expect(latest == last_written_.end() || latest->second <= id, "a value is overwritten while it is in use");
+}
+
 ValueId PlanBuilder::add_weight(Weight weight) {
   const int64_t dense_bytes = ir::byte_count(weight.type, weight.shape);
   const int64_t bytes = weight.layout == kRowMajor
@@ -142,7 +149,9 @@ ValueId PlanBuilder::add_result(const Destination& destination, ir::Type type, b
     expect(!is_on_device, "a device writes to an output");
   }
   ir::Layout layout = ir::Layout::in_order(type.shape, destination.axis_order);
-  return add_value(std::move(type), destination.buffer, std::move(layout), is_on_device);
+  const ValueId id = add_value(std::move(type), destination.buffer, std::move(layout), is_on_device);
+  last_written_[destination.buffer] = id;
+  return id;
 }
 
 std::vector<ValueId> PlanBuilder::add_step(Step step) {
@@ -164,10 +173,14 @@ std::vector<ValueId> PlanBuilder::add_step(Step step) {
     for (size_t i = 0; i < types.size(); ++i)
       step.outputs.push_back(add_result(step.destinations[i], types[i], writes_device));
   }
+  // After the results are placed, since no kernel works in place.
+  for (const ValueId id : step.inputs) check_intact(id);
+  for (const ValueId id : step.outputs) check_intact(id);
   return plan_.steps.emplace_back(std::move(step)).outputs;
 }
 
 void PlanBuilder::add_output(std::string name, ValueId id) {
+  check_intact(id);
   const Value& output = value(id);
   const Buffer own{Buffer::Kind::kOutput, static_cast<uint32_t>(plan_.outputs.size())};
   expect(output.buffer == own && output.layout.offset == 0 && output.layout.is_dense(output.type.shape),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 
 #include "runtime/device.h"
@@ -25,6 +26,7 @@ class PlanBuilder {
  private:
   ValueId add_value(ir::Type type, Buffer buffer, ir::Layout layout, bool is_on_device = false);
   const Value& value(ValueId id) const;
+  void check_intact(ValueId id) const;
   void check_operands(const Step& step) const;
   void check_sides(const Step& step, const ir::Types& results) const;
   void open_stage(const Step& step, const ir::Types& results);
@@ -33,6 +35,7 @@ class PlanBuilder {
 
   const Device& device_;
   Plan plan_;
+  std::map<Buffer, ValueId> last_written_;
 };
 
 // Throws kInvalidPlan unless the ranks have the same inputs and outputs, and meet at the same collectives.

@@ -92,6 +92,35 @@ TEST_F(PlanFile, RanksThatDifferInTheirCollectivesAreRefused) {
   EXPECT_TRUE(fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"differ in their collectives"}));
 }
 
+// A kernel may count on its operands being apart, and on their staying as it checked them.
+TEST_F(PlanFile, ValuesThatShareABufferWhileInUseAreRefused) {
+  const auto is_refused_after = [&](const std::string& nodes, const auto& alter) {
+    Model("(float[2, 2] x) => (y) {" + nodes + "}").compile().save(path);
+    runtime::Shards shards = runtime::load_plan(path, api::find_device, false).shards;
+    alter(shards.front().steps);
+    runtime::save_plan(shards, path);
+    return fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"overwritten"});
+  };
+  const auto sharing = [](size_t writer, size_t owner) {
+    return [=](auto& steps) { steps.at(writer).destinations = steps.at(owner).destinations; };
+  };
+  const std::string chain = "a = Softmax(x)  b = Softmax(a)  c = Softmax(b)  ";
+  EXPECT_TRUE(is_refused_after(chain + "y = MatMul(a, c)", sharing(2, 1))) << "its own operand";
+  EXPECT_TRUE(is_refused_after(chain + "y = MatMul(a, c)", sharing(2, 0))) << "a later step's operand";
+  EXPECT_TRUE(is_refused_after(chain + "y = MatMul(a, c)", sharing(2, 3))) << "an operand in the output";
+  EXPECT_TRUE(
+      is_refused_after("a = Softmax(x)  t = Transpose(a)  b = Softmax(t)  y = Softmax(b)", sharing(2, 0)))
+      << "through a view";
+  const std::string choice = R"(s = ReduceSum<keepdims = 0>(x)  c = Cast<to = 9>(s)
+    p, q = If<then_branch = t() => (a, b) { a = Neg(x)  b = Abs(x) },
+              else_branch = e() => (d, f) { d = Abs(x)  f = Neg(x) }>(c)  y = MatMul(p, q))";
+  EXPECT_TRUE(is_refused_after(choice, [](auto& steps) {
+    for (runtime::Step& step : steps) {
+      if (!step.is_view()) step.destinations.back() = step.destinations.front();
+    }
+  })) << "two results";
+}
+
 // The checksum stops accidents. This is for metadata that is wrong although its checksum is right.
 TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
   saved();
