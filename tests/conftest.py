@@ -12,6 +12,9 @@ import pytest
 
 from tests.command.launchers import Mpirun, Threads
 from tests.command.model import Model
+from tools.environment import NO_TELEMETRY
+
+os.environ.update(NO_TELEMETRY)
 
 
 def pytest_addoption(parser):

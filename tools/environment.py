@@ -19,6 +19,8 @@ LLAMA = BUILD / "llama"
 TEST_FILES = BUILD / "test-files"
 PYTHON = PREFIX / "bin" / "python"
 RATTLER = "py-rattler==0.30.0"
+# ONNX Runtime and Hugging Face's clients send telemetry unless these are set before they load.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
 
 
 def announce(message: str) -> None:
@@ -33,6 +35,7 @@ def variables() -> dict[str, str]:
 
     return {
         **os.environ,
+        **NO_TELEMETRY,
         "PATH": first("PATH", BUILD / "release" / "bin", PREFIX / "bin"),
         "PYTHONPATH": first("PYTHONPATH", ROOT, BUILD / "release" / "python", PEERS, LLAMA),
         "PYTHONNOUSERSITE": "1",

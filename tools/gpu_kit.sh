@@ -6,6 +6,7 @@
 set -euo pipefail
 cd "$(dirname "$0")"
 export TILEFUSE_NEEDS_GPU=1 TILEFUSE_EXPORTS=$PWD/exports
+export ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

@@ -188,6 +188,7 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
 
 
 def main() -> int:
+    os.environ.update(environment.NO_TELEMETRY)  # For the installers too, which run outside the environment.
     try:
         dispatch(*parse_arguments())
     except subprocess.CalledProcessError as error:
