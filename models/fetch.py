@@ -9,9 +9,11 @@ from __future__ import annotations
 import argparse
 import posixpath
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import DecodeError, Message
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
@@ -23,13 +25,26 @@ def fetch_file(repository: str, name: str) -> Path:
     return Path(hf_hub_download(repository, name))
 
 
+def external_locations(message: Message) -> Iterator[str]:
+    """Of every tensor in a model or a part of one, wherever ONNX allows a tensor."""
+    if isinstance(message, onnx.TensorProto):
+        if message.data_location == onnx.TensorProto.EXTERNAL:
+            yield from (entry.value for entry in message.external_data if entry.key == "location")
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from external_locations(part)
+
+
 def fetch_model(repository: str, name: str = USUAL_FILE) -> Path:
     path = fetch_file(repository, name)
-    weights = onnx.load(path, load_external_data=False).graph.initializer
-    locations = {
-        entry.value for weight in weights for entry in weight.external_data if entry.key == "location"
-    }
-    for location in sorted(locations):
+    model = onnx.load(path, load_external_data=False)
+    locations = sorted({posixpath.normpath(location) for location in external_locations(model)})
+    for location in locations:
+        if location.split("/")[0] in ("", ".", ".."):
+            raise ValueError(f"its data, {location!r}, lies outside the model's folder")
+    for location in locations:
         fetch_file(repository, posixpath.join(posixpath.dirname(name), location))
     return path
 
@@ -41,7 +56,7 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         print(fetch_model(arguments.repository, arguments.file))
-    except (EntryNotFoundError, HfHubHTTPError) as error:
+    except (EntryNotFoundError, HfHubHTTPError, DecodeError, ValueError) as error:
         sys.exit(f"cannot fetch {arguments.file} from {arguments.repository}: {error}")
 
 

@@ -25,8 +25,9 @@ class ExternalData : public testing::Test {
       <float[2] w = ["location": "{}", "offset": "1", "length": "8"]> {{ y = Add(x, w) }})",
                        location);
   }
-  static void expect_runs(const fs::path& path) {
-    EXPECT_EQ(values_of(Session(compile(path)).run(Tensors{tensor_of({2}, {1, 2})})[0]),
+  static void expect_runs(const fs::path& path, const fs::path& data_folder = {}) {
+    const Plan plan = compile(path, {.model = {.data_folder = data_folder}});
+    EXPECT_EQ(values_of(Session(plan).run(Tensors{tensor_of({2}, {1, 2})})[0]),
               (std::vector<double>{11, 22}));
   }
 };
@@ -34,15 +35,6 @@ class ExternalData : public testing::Test {
 TEST_F(ExternalData, IsReadFromUnderTheModelsFolder) {
   folder.write("mes modèles/sub/poids é.bin", data);
   expect_runs(folder.write("mes modèles/m.onnxtxt", model("sub/poids é.bin")));
-}
-
-TEST_F(ExternalData, IsFoundBehindTheHubCachesLinks) {
-  folder.write("blobs/1f3a", model("m.data"));
-  folder.write("blobs/9c2e", data);
-  fs::create_directories(folder / "snapshots/main");
-  fs::create_symlink("../../blobs/1f3a", folder / "snapshots/main/m.onnxtxt");
-  fs::create_symlink("../../blobs/9c2e", folder / "snapshots/main/m.data");
-  expect_runs(folder / "snapshots/main/m.onnxtxt");
 }
 
 TEST_F(ExternalData, IsFoundBesideAModelThatIsLinkedFromElsewhere) {
@@ -66,6 +58,93 @@ TEST_F(ExternalData, IsRefusedIfMissingOrCutShort) {
   EXPECT_TRUE(fails([&] { compile(path); }, kIo, {"w.bin", "No such file"}));
   folder.write("w.bin", data.substr(0, 8));
   EXPECT_TRUE(fails([&] { compile(path); }, kInvalidModel, {"w.bin", "cut short"}));
+}
+
+// A cache as huggingface_hub lays it out, in the folder `hub`.
+class HubCache : public ExternalData {
+ protected:
+  enum class Storage : uint8_t { kCopy, kBlob, kSharedBlob };
+  using enum Storage;
+
+  HubCache() { folder.write("hub/blobs/.huggingface-shared-blobs", "1\n"); }
+
+  static void link(const fs::path& path, const fs::path& target) {
+    fs::create_directories(path.parent_path());
+    fs::remove(path);
+    fs::create_symlink(target.lexically_relative(path.parent_path()), path);
+  }
+
+  // Gives the file's path in the snapshot.
+  fs::path download(const std::string& repository, const std::string& name, const std::string& content,
+                    Storage storage) const {
+    const std::string pointer = fmt::format("hub/{}/snapshots/c0ffee/{}", repository, name);
+    if (storage == kCopy) return folder.write(pointer, content);
+    const std::string hash = fmt::format("ab{:x}", std::hash<std::string>()(pointer));
+    const std::string blob = fmt::format("hub/{}/blobs/{}", repository, hash);
+    if (storage == kBlob) {
+      folder.write(blob, content);
+    } else {
+      link(folder / blob, folder.write("hub/blobs/ab/" + hash, content));
+    }
+    link(folder / pointer, folder / blob);
+    return folder / pointer;
+  }
+};
+
+TEST_F(HubCache, DataIsFoundHoweverItAndTheModelAreStored) {
+  fs::create_directory_symlink(folder / "hub", folder / "linked");
+  int count = 0;
+  for (const Storage of_model : {kCopy, kBlob, kSharedBlob}) {
+    for (const Storage of_data : {kCopy, kBlob, kSharedBlob}) {
+      for (const std::string subfolder : {"", "onnx/fp32/"}) {
+        const std::string repository = fmt::format("models--owner--{}", count++);
+        SCOPED_TRACE(repository);
+        const fs::path path = download(repository, subfolder + "m.onnxtxt", model("./sub/m.data"), of_model);
+        download(repository, subfolder + "sub/m.data", data, of_data);
+        expect_runs(path);
+        expect_runs(folder / "linked" / path.lexically_relative(folder / "hub"));
+        link(folder / "project/m.onnxtxt", path);
+        expect_runs(folder / "project/m.onnxtxt");
+        expect_runs(folder.write("elsewhere/m.onnxtxt", model("sub/m.data")), path.parent_path());
+      }
+    }
+  }
+}
+
+TEST_F(HubCache, DataOfAnotherRepositoryOrFolderIsRefused) {
+  const fs::path secret = folder.write("secret", data);
+  const fs::path other = download("models--other--name", "w", data, kBlob);
+  const fs::path shared = download("models--other--name", "shared", data, kSharedBlob);
+  for (const Storage storage : {kCopy, kBlob, kSharedBlob}) {
+    const std::string repository = fmt::format("models--owner--{}", std::to_underlying(storage));
+    const fs::path snapshot = download(repository, "above", data, storage).parent_path() / "onnx";
+    const fs::path blobs = folder / "hub" / repository / "blobs";
+    link(snapshot / "to_secret", secret);
+    link(snapshot / "to_other", other);
+    link(snapshot / "to_store", fs::canonical(shared));
+    link(blobs / "forged", secret);
+    link(snapshot / "to_forged", blobs / "forged");
+    for (const std::string& location : Strings{"to_secret", "to_other", "to_store", "to_forged", "../above",
+                                               shared, other.lexically_relative(snapshot)}) {
+      const fs::path path = download(repository, "onnx/m.onnxtxt", model(location), storage);
+      EXPECT_TRUE(fails([&] { compile(path); }, kInvalidModel, {"outside"}))
+          << repository << ": " << location;
+    }
+    const fs::path path = download(repository, "m.onnxtxt", model(fs::canonical(shared).filename()), storage);
+    EXPECT_TRUE(fails([&] { compile(path); }, kIo, {"No such file"}));
+  }
+}
+
+TEST_F(HubCache, AnImitationGivesNoWayOut) {
+  const fs::path path = download("archive", "m.onnxtxt", model("w"), kCopy);
+  link(folder / "hub/archive/blobs", folder.write("private/key", data).parent_path());
+  link(path.parent_path() / "w", folder / "hub/archive/blobs/key");
+  EXPECT_TRUE(fails([&] { compile(path); }, kInvalidModel, {"outside"}));
+
+  const fs::path unmarked = download("models--owner--name", "m.onnxtxt", model("w"), kBlob);
+  download("models--owner--name", "w", data, kSharedBlob);
+  fs::remove(folder / "hub/blobs/.huggingface-shared-blobs");
+  EXPECT_TRUE(fails([&] { compile(unmarked); }, kInvalidModel, {"outside"}));
 }
 
 TEST(Files, WhatIsNoModelIsNamed) {
