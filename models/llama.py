@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from onnx import TensorProto, helper, numpy_helper
 
 from models.checkpoint import EMBEDDING, HEAD, Array, Checkpoint, UnsupportedCheckpointError
@@ -32,11 +32,13 @@ class Exporter:
         self.graph = onnx.GraphProto(name="decoder")
 
     def export(self) -> Path:
+        self.checkpoint.open_weights()  # A refusal leaves an earlier export as it is.
         self.folder.mkdir(parents=True, exist_ok=True)
+        path = self.folder / "model.onnx"
+        path.unlink(missing_ok=True)  # If this export is interrupted, the old graph must not get its weights.
         with (self.folder / DATA_FILE).open("wb") as self.data:
             self.decoder()
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid(MICROSOFT, 1)]
-        path = self.folder / "model.onnx"
         onnx.save(helper.make_model(self.graph, opset_imports=opsets, ir_version=10), path)
         return path
 
@@ -169,7 +171,13 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         print(export(arguments.repository, arguments.folder))
-    except (UnsupportedCheckpointError, HfHubHTTPError, HFValidationError, OSError) as error:
+    except (
+        UnsupportedCheckpointError,
+        EntryNotFoundError,
+        HfHubHTTPError,
+        HFValidationError,
+        OSError,
+    ) as error:
         sys.exit(f"cannot export {arguments.repository}: {error}")
 
 
