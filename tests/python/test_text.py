@@ -80,9 +80,9 @@ def test_a_continuation_keeps_its_first_space_and_a_reply_does_not(generator, gr
     assert TextGenerator(generator, tmp_path / "words.json").generate("5 6", max_new_tokens=3) == expected
 
 
-@pytest.mark.parametrize("source", ["generation_config", "config", "eos_token", "option"])
+@pytest.mark.parametrize("source", ["generation_config", "config", "text_config", "eos_token", "option"])
 def test_a_stop_token_ends_the_reply_and_is_left_out(open_model, generator, source):
-    options = {"max_new_tokens": 30, "temperature": 1}
+    options = {"max_new_tokens": 30, "temperature": 1, "seed": 0}
     tokens = generator.generate([HELLO], **options)[0].tokens
     stop = next(token for token in tokens[5:] if token not in tokens[:5] and token > EOS)
     files, settings = {}, {}
@@ -91,6 +91,8 @@ def test_a_stop_token_ends_the_reply_and_is_left_out(open_model, generator, sour
         files["config.json"] = {"eos_token_id": tokens[0]}
     elif source == "config":
         files = {"generation_config.json": {"eos_token_id": None}, "config.json": {"eos_token_id": stop}}
+    elif source == "text_config":
+        files = {"config.json": {"text_config": {"eos_token_id": stop}}}
     elif source == "eos_token":
         settings = {"eos_token": {"content": byte_tokenizer().id_to_token(stop)}}
     else:

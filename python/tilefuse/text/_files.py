@@ -16,6 +16,7 @@ class ModelFiles:
         self.name = os.fspath(source)
         self._folder: Path | None = None
         self._tokenizer = "tokenizer.json"
+        self._missed: set[str] = set()
         if path.is_dir():
             self._folder = path
         elif path.exists():
@@ -31,36 +32,59 @@ class ModelFiles:
         return text
 
     def text(self, name: str) -> str | None:
-        path = self._folder / name if self._folder else _download(self.name, name)
-        if path is None or not path.exists():
+        path = self._folder / name if self._folder else self._download(name)
+        if path is None or not os.path.lexists(path):  # A broken link is an error.
             return None
         try:
-            return path.read_text(encoding="utf-8")
+            return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise Error("io", f"cannot read {str(path)!r}: {error}") from error
 
     def settings(self, name: str) -> dict[str, Any]:
         """A file of JSON, or nothing if the model has none."""
+        text = self.text(name)
         try:
-            settings = json.loads(self.text(name) or "{}")
+            settings = {} if text is None else json.loads(text)
         except ValueError as error:
             raise Error("invalid_model", f"{name} of {self.name!r} is not JSON: {error}") from error
         if not isinstance(settings, dict):
             raise Error("invalid_model", f"{name} of {self.name!r} is not a JSON object")
         return settings
 
+    def check_not_missed(self, name: str) -> None:
+        """Fails if a file counted as absent only because the hub could not be asked."""
+        if name in self._missed:
+            raise self._not_cached(name)
 
-def _download(repository: str, name: str) -> Path | None:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+    def _not_cached(self, name: str) -> Error:
+        problem = f"the hub is out of reach, and its cache has no {name} for {self.name!r}"
+        return Error("io", f"{problem}; load the model once online, or give its folder")
 
-    try:
-        return Path(hf_hub_download(repository, name))
-    except EntryNotFoundError as error:
-        # Offline, the cache is all there is. But a server's failure must not pass for a lack of a template.
-        cause = error.__cause__
-        if not isinstance(cause, HfHubHTTPError) or cause.response.status_code == 404:
+    def _download(self, name: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+
+        try:
+            return Path(hf_hub_download(self.name, name))
+        except EntryNotFoundError as error:
+            answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+            if not isinstance(answer, HfHubHTTPError):
+                self._note_cache_miss(name)
+            elif answer.response.status_code != 404:
+                raise Error("io", f"cannot fetch {name} of {self.name!r}: {answer}") from error
             return None
-        raise Error("io", f"cannot fetch {name} of {repository!r}: {cause}") from error
-    except (OSError, HFValidationError) as error:
-        raise Error("io", f"{repository!r} is no folder, and the hub gives no {name}: {error}") from error
+        except (OSError, HFValidationError) as error:
+            raise Error("io", f"{self.name!r} is no folder, and the hub gives no {name}: {error}") from error
+
+    def _note_cache_miss(self, name: str) -> None:
+        """The cache may remember that there is no such file, or have a list of all the model's files."""
+        from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
+        if try_to_load_from_cache(self.name, name) is not None:
+            return
+        try:
+            if any(file.path == name for file in get_cached_repo_tree(self.name)):
+                raise self._not_cached(name)
+        except CachedRepoTreeNotFoundError:
+            self._missed.add(name)

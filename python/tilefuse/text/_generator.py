@@ -10,6 +10,7 @@ from tilefuse._error import Error
 from tilefuse._generator import Generator, Progress, RequestOptions
 from tilefuse.text._decoding import decode_pieces
 from tilefuse.text._files import ModelFiles
+from tilefuse.text._generation_config import SamplingDefaults
 from tilefuse.text._prompts import PromptFormat
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ class TextGenerator:
         if not isinstance(generator, Generator):
             raise Error("invalid_argument", f"expected a Generator, but got a {type(generator).__name__}")
         self._generator = generator
-        self._format = PromptFormat(ModelFiles(tokenizer))
+        files = ModelFiles(tokenizer)
+        self._format, self._sampling = PromptFormat(files), SamplingDefaults(files)
         # Configurations keep their defaults even where the vocabulary was cut.
         vocabulary = range(generator.vocabulary_size)
         self._stop_tokens = [token for token in self._format.stop_tokens if token in vocabulary]
@@ -47,7 +49,7 @@ class TextGenerator:
         self, prompt: Prompt, **options: Unpack[RequestOptions]
     ) -> collections.abc.Generator[str, None, None]:
         """Yields the reply in pieces of whole characters. Closing or dropping it cancels the rest."""
-        tokens = self.encode(prompt)
+        tokens, options = self.encode(prompt), self._sampling.fill(options)
         options["stop_tokens"] = [*self._stop_tokens, *options.get("stop_tokens", ())]
         # A reply is a text of its own, but a continuation keeps the space that joins it to the prompt.
         context = [] if self._format.template else tokens
