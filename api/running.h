@@ -1,11 +1,16 @@
 // What the public types that run plans hold.
 #pragma once
 
+#include <memory>
+#include <mutex>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "api/bridge.h"
+#include "runtime/seeds.h"
 #include "runtime/team.h"
+#include "support/forks.h"
 #include "tilefuse/session.h"
 
 namespace tilefuse {
@@ -24,30 +29,60 @@ struct Launch {
   static Launch of(const Plan& plan, const SessionOptions& options);
 };
 
-// A plan on the ranks that one caller runs.
+// A plan on the ranks that one caller runs. Threads take turns.
 class Runner {
  public:
-  Runner(std::shared_ptr<const runtime::Shards> shards, runtime::QueueOptions options);
+  Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series);
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
+  ~Runner();
 
-  // The same plan on the same ranks, with memory of its own.
-  Runner sibling() const { return {shards_, options_}; }
+  // The same plan on the same ranks, which takes its draws from the same series, with memory of its own.
+  std::unique_ptr<Runner> sibling() const { return std::make_unique<Runner>(launch_, draws_.series()); }
 
+  int first_rank() const { return launch_.queue.communicator ? launch_.queue.communicator->world().rank : 0; }
   // As in the report of its first rank.
   size_t step_count() const;
+
   std::vector<Tensor> run(std::span<const Tensor> inputs);
   void run(std::span<const Tensor> inputs, const ir::Allocate& allocate);
+  void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+  // Gives a trace for each rank here.
+  std::vector<runtime::Trace> run_traced(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
-  // Gives the team, ready to execute.
-  runtime::Team& bind(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
-  runtime::Team& team() { return team_; }
+
+  // Binds for good, and keeps the tensors alive. Only `replay` may follow.
+  void capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
+  void replay();
+  // For a run that it will not make after all.
+  void call_off(std::string_view cause);
 
  private:
-  std::shared_ptr<const runtime::Shards> shards_;
-  runtime::QueueOptions options_;
-  runtime::Team team_;
-  // Reused, so that a warm run does not allocate.
-  std::vector<ir::TensorView> inputs_;
-  std::vector<ir::TensorView> outputs_;
+  // All that a run changes.
+  struct State {
+    explicit State(const Launch& launch);
+    void bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors);
+
+    runtime::Team team;
+    // Reused, so that a warm run does not allocate.
+    std::vector<ir::TensorView> inputs;
+    std::vector<ir::TensorView> outputs;
+  };
+  struct Captured {
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> outputs;
+  };
+
+  // Locks the state, and builds it again if a fork has interrupted another thread's run.
+  std::unique_lock<ForkSafeMutex> take_turn();
+  void advance_draws();
+
+  Launch launch_;
+  runtime::RandomSource draws_;
+  bool has_random_steps_;
+  std::optional<Captured> captured_;
+  ForkSafeMutex mutex_;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace api
@@ -57,9 +92,7 @@ struct Session::Impl : api::Runner {
 };
 
 struct Capture::Impl {
-  api::Runner runner;
-  std::vector<Tensor> inputs;
-  std::vector<Tensor> outputs;
+  std::unique_ptr<api::Runner> runner;
 };
 
 }  // namespace tilefuse

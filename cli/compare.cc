@@ -20,10 +20,10 @@ struct Trial {
   std::vector<Tensor> outputs;
 };
 
-Reference reference_for(const Arguments& arguments, const Plan& plan) {
+Reference reference_for(const Arguments& arguments, const Plan& plan, uint64_t seed) {
   ModelOptions options;
   for (const TensorInfo& input : plan.inputs()) options.keep_inputs.insert(input.name);
-  Reference reference(arguments.file, options);
+  Reference reference(arguments.file, options, seed);
 
   const auto same_names = [](std::span<const TensorInfo> a, std::span<const TensorInfo> b) {
     return std::ranges::equal(a, b, {}, &TensorInfo::name, &TensorInfo::name);
@@ -57,10 +57,14 @@ int compare(const Arguments& arguments) {
   std::function<void()> afterwards;
   const auto load = [](const Arguments& own) { return Plan::load(own.plan); };
   for_each_rank(arguments, load, [&](const Rank& rank, const Plan& plan) {
-    const Reference reference = reference_for(rank.arguments, plan);
+    // With one seed, both runs draw the same random numbers.
+    const uint64_t seed = arguments.seed.value_or(0);
+    SessionOptions options = rank.session_options();
+    options.seed = seed;
+    const Reference reference = reference_for(rank.arguments, plan, seed);
     // A batch of two shows up rows that leak into each other.
     const std::vector<Tensor> inputs = read_or_make_up_inputs(rank, plan, /*batch=*/2);
-    const Trial trial{rank.arguments, plan, inputs, Session(plan, rank.session_options()).run(inputs)};
+    const Trial trial{rank.arguments, plan, inputs, Session(plan, options).run(inputs)};
     if (plan.ranks() == 1) return judge(trial, reference.run(inputs, rank.communicator), rank.is_first());
     if (rank.is_first()) afterwards = [=] { judge(trial, reference.run(trial.inputs), true); };
   });

@@ -1,6 +1,7 @@
 #include <fmt/ranges.h>
 
 #include <cstdio>
+#include <ranges>
 
 #include "cli/display.h"
 #include "cli/json.h"
@@ -61,19 +62,30 @@ Outcome generate_all(Generator& generator, const Arguments& arguments, bool stre
       Progress& all = outcome.sequences[prompt];
       all.tokens.insert(all.tokens.end(), news.tokens.begin(), news.tokens.end());
       all.finish = news.finish;
+      all.seed = news.seed;
+      all.error = news.error;
     }
   }
   outcome.after = generator.statistics();
   return outcome;
 }
 
+const char* name_of(Finish finish) {
+  switch (finish) {
+    case Finish::kLength: return "length";
+    case Finish::kStop: return "stop";
+    case Finish::kFailed: return "failed";
+    case Finish::kInvalidLogits: break;
+  }
+  return "invalid_logits";
+}
+
 Json to_json(const Outcome& outcome) {
   Json sequences = Json::array();
-  for (const auto& [number, tokens, finish] : outcome.sequences) {
-    sequences.push_back({{"tokens", tokens},
-                         {"finish", finish == Finish::kLength ? "length"
-                                    : finish == Finish::kStop ? "stop"
-                                                              : "invalid_logits"}});
+  for (const auto& [number, tokens, finish, seed, error] : outcome.sequences) {
+    Json& sequence = sequences.emplace_back(Json{{"tokens", tokens}, {"finish", name_of(finish.value())}});
+    if (seed) sequence["seed"] = *seed;
+    if (finish == Finish::kFailed) sequence["error"] = error;
   }
   return {{"sequences", sequences},
           {"prefill_tokens_per_second", outcome.prefill_rate()},
@@ -94,6 +106,23 @@ void summarize(const Outcome& outcome) {
                            : "");
 }
 
+void report_fresh_seeds(const Outcome& outcome) {
+  for (const auto [prompt, sequence] : std::views::enumerate(outcome.sequences)) {
+    if (sequence.seed) fmt::println(stderr, "Prompt {} was sampled with --seed {}", prompt, *sequence.seed);
+  }
+}
+
+void require_no_failure(const Outcome& outcome) {
+  std::vector<std::string> failures;
+  for (const auto [prompt, sequence] : std::views::enumerate(outcome.sequences)) {
+    if (sequence.finish != Finish::kFailed && sequence.finish != Finish::kInvalidLogits) continue;
+    failures.push_back(fmt::format(
+        "prompt {}: after {} new tokens, {}", prompt, sequence.tokens.size(),
+        sequence.finish == Finish::kFailed ? sequence.error : "the model's logits are NaN or infinite"));
+  }
+  if (!failures.empty()) fail(ErrorKind::kInvalidArgument, "{}", fmt::join(failures, "; "));
+}
+
 void generate_on(const Rank& rank, const Plan& plan) {
   const Arguments& arguments = rank.arguments;
   GeneratorOptions options = arguments.generator;
@@ -102,13 +131,14 @@ void generate_on(const Rank& rank, const Plan& plan) {
   for (int turn = 1; turn < arguments.repeat; ++turn) generate_all(generator, arguments, /*streams=*/false);
   const Outcome outcome = generate_all(generator, arguments, rank.is_first() && !arguments.json);
   if (!rank.is_first()) return;
-  arguments.json ? print_json(to_json(outcome)) : summarize(outcome);
-
-  const auto failed = std::ranges::find(outcome.sequences, Finish::kInvalidLogits, &Progress::finish);
-  if (failed == outcome.sequences.end()) return;
+  if (arguments.json) {
+    print_json(to_json(outcome));
+  } else {
+    if (!arguments.request.seed) report_fresh_seeds(outcome);
+    summarize(outcome);
+  }
   std::fflush(stdout);
-  fail(ErrorKind::kInvalidArgument, "prompt {}: after {} new tokens, the model's logits are NaN or infinite",
-       failed - outcome.sequences.begin(), failed->tokens.size());
+  require_no_failure(outcome);
 }
 
 }  // namespace

@@ -227,6 +227,7 @@ class Parser {
     add_ranks(verb);
     verb.add_option("--repeat", arguments_.repeat, "Run this many times, and keep the last result")
         ->check(CLI::Range(1, 1 << 30));
+    verb.add_option("--seed", arguments_.seed, "For the draws of random operators [default: a fresh one]");
     CLI::Option* trace =
         verb.add_option("--trace", arguments_.trace, "Write a Perfetto trace of the last run")
             ->type_name("FILE");
@@ -254,6 +255,8 @@ class Parser {
     add_inputs(verb);
     add_dims(verb, "The size of a symbol in the inputs that are made up");
     add_ranks(verb);
+    verb.add_option("--seed", arguments_.seed,
+                    "For the draws of random operators, in both runs [default: 0]");
     verb.add_option("--tolerance", arguments_.tolerance, "Fail if an output's relative error is larger")
         ->check(real_within(0, INFINITY));
   }
@@ -305,7 +308,8 @@ class Parser {
         ->check(CLI::Range(0, INT32_MAX));
     verb.add_option("--top-p", request.top_p, "Draw from the fewest tokens that hold this share [default: 1]")
         ->check(real_within(1e-9, 1));
-    verb.add_option("--seed", request.seed, "For each prompt's draws")->capture_default_str();
+    verb.add_option("--seed", request.seed,
+                    "For each prompt's draws [default: a fresh one for each, which is reported]");
   }
 
   void add_generate() {

@@ -89,7 +89,7 @@ void run_reference(const Rank& rank) {
   if (!quantize.format.empty() || quantize.activations == Activations::kInt8) {
     fail(ErrorKind::kInvalidArgument, "--reference runs a model as it is, so it cannot quantize");
   }
-  const Reference reference(arguments.file, arguments.compile.model);
+  const Reference reference(arguments.file, arguments.compile.model, arguments.seed);
   const std::vector<Tensor> inputs =
       require_all(read_inputs(arguments.inputs, reference.inputs()), reference.inputs());
   std::vector<Tensor> outputs;
@@ -99,15 +99,16 @@ void run_reference(const Rank& rank) {
 
 void run_plan(const Rank& rank, const Plan& plan) {
   const Arguments& arguments = rank.arguments;
-  Session session(plan, rank.session_options());
+  SessionOptions options = rank.session_options();
+  options.seed = arguments.seed;
+  Session session(plan, options);
   const std::vector<Tensor> inputs = require_all(read_inputs(arguments.inputs, plan.inputs()), plan.inputs());
   require_same_on_all_ranks(rank, plan, inputs);
-  if (arguments.repeat == 1 && arguments.trace.empty())
-    return deliver(rank, plan.outputs(), session.run(inputs));
+  // Each run has outputs of its own, since their shapes may depend on its draws.
+  for (int turn = 1; turn < arguments.repeat; ++turn) session.run(inputs);
+  if (arguments.trace.empty()) return deliver(rank, plan.outputs(), session.run(inputs));
   const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
-  for (int turn = 1; turn < arguments.repeat; ++turn) session.run(inputs, outputs);
-  arguments.trace.empty() ? session.run(inputs, outputs)
-                          : run_and_trace(rank, plan, session, inputs, outputs);
+  run_and_trace(rank, plan, session, inputs, outputs);
   deliver(rank, plan.outputs(), outputs);
 }
 

@@ -24,6 +24,7 @@ struct Arguments {
   bool has_compile_flags = false;
   Dims dims;
   int threads = 0;
+  std::optional<uint64_t> seed;  // For random operators. Sampling has the request's.
   std::optional<int> ranks;
   CommunicatorOptions communicator;
 

@@ -1,9 +1,12 @@
 #include "generation/engine.h"
 
+#include <bit>
 #include <chrono>
 #include <ranges>
 
 #include "generation/drafts.h"
+#include "generation/isolation.h"
+#include "runtime/seeds.h"
 #include "support/error.h"
 
 namespace tilefuse::generation {
@@ -24,6 +27,17 @@ GeneratorOptions settled(GeneratorOptions options) {
   check("the number of drafts", options.speculate, 0, kUsualNewTokens);
   if (options.kv_blocks == 0) options.kv_blocks = ceil_div(kUsualPoolPositions, options.kv_block_size);
   return options;
+}
+
+// For ranks to compare their requests by.
+uint64_t fingerprint_of(const Request& request, int64_t new_tokens) {
+  uint64_t hash = 0;
+  const auto add = [&](auto... words) { ((hash = ir::split_mix(hash, words)), ...); };
+  add(request.prompt.size(), new_tokens, request.top_k, std::bit_cast<uint64_t>(request.temperature),
+      std::bit_cast<uint64_t>(request.top_p), request.seed.has_value(), request.seed.value_or(0));
+  std::ranges::for_each(request.prompt, add);
+  std::ranges::for_each(request.stop_tokens, add);
+  return hash;
 }
 
 }  // namespace
@@ -62,8 +76,8 @@ int64_t Engine::add(Request request) {
     refuse_length(fmt::format("the pool's {} positions, in {} blocks of {}", pool_positions(),
                               options_.kv_blocks, options_.kv_block_size));
   }
-  waiting_.push_back({next_number_, Sampler(request), std::move(request.stop_tokens),
-                      std::move(request.prompt), given, given + wanted});
+  waiting_.push_back({next_number_, fingerprint_of(request, wanted), Sampler(request),
+                      std::move(request.stop_tokens), std::move(request.prompt), given, given + wanted});
   return next_number_++;
 }
 
@@ -76,12 +90,30 @@ void Engine::cancel(int64_t sequence) {
   }
 }
 
+// Ranks that picked different tokens would mix them in every later step. So they compare their requests, and
+// all take the first rank's fresh seed.
+void Engine::agree_on_start(Sequence& sequence) {
+  runtime::Communicator* ranks = model_.team().outside_ranks();
+  runtime::aborting_on_failure(ranks, [&] {
+    const bool needs_seed = sequence.sampler.needs_seed();
+    uint64_t seed = needs_seed ? runtime::fresh_seed() : 0;
+    if (ranks) {
+      const auto agenda = runtime::Agenda::of(runtime::Agenda::kAnyPlan,
+                                              "starting sequence {}, whose request has the hash {:016x}",
+                                              sequence.number, sequence.fingerprint);
+      seed = std::stoull(ranks->all_gather(agenda, fmt::to_string(seed)).front());
+    }
+    if (needs_seed) sequence.sampler.set_seed(seed);
+  });
+}
+
 // In order of arrival, so that a long sequence cannot be passed over for ever.
 void Engine::admit() {
   while (!waiting_.empty() && std::ssize(running_) < options_.max_sequences) {
     // The last token is never read.
     const int64_t blocks = ceil_div(waiting_.front().final_length - 1, options_.kv_block_size);
     if (blocks > pool_.available()) return;
+    agree_on_start(waiting_.front());
     waiting_.front().blocks = pool_.take(blocks);
     running_.splice(running_.end(), waiting_, waiting_.begin());
   }
@@ -117,7 +149,7 @@ Progress Engine::accept(Sequence& sequence, const Share& share, std::span<const 
   for (int64_t position = share.first_position; position < end; ++position)
     pool_.note_written(sequence.blocks[position / options_.kv_block_size]);
 
-  Progress progress{sequence.number};
+  Progress progress{.sequence = sequence.number, .seed = sequence.sampler.seed()};
   for (int64_t row = 0; row < share.logit_count && !progress.finish; ++row) {
     if (row > 0 && share.tokens[row] != progress.tokens.back()) break;
     const size_t width = logits.size() / share.logit_count;
@@ -147,26 +179,48 @@ Progress Engine::accept(Sequence& sequence, const Share& share, std::span<const 
   return progress;
 }
 
+// Nothing is accepted until every run has been made, so an error that is thrown loses no token.
+std::vector<Progress> Engine::run_batch() {
+  std::vector<Progress> news;
+  const auto take = [&](Sequence& sequence, const Share& share, std::span<const float> logits) {
+    if (Progress progress = accept(sequence, share, logits); !logits.empty())
+      news.push_back(std::move(progress));
+  };
+  const std::expected<ir::TensorView, Error> logits = model_.run(batch_);
+  if (logits) {
+    LogitRows rows(*logits);
+    for (auto [sequence, share] : std::views::zip(running_, batch_)) take(sequence, share, rows.take(share));
+    return news;
+  }
+  const std::vector<ShareResult> results = isolate_failures(model_, batch_, logits.error());
+  for (auto [sequence, share, result] : std::views::zip(running_, batch_, results)) {
+    if (result) {
+      take(sequence, share, *result);
+    } else {
+      news.push_back({sequence.number, {}, Finish::kFailed, sequence.sampler.seed(), result.error()});
+    }
+  }
+  return news;
+}
+
 std::vector<Progress> Engine::step() {
+  model_.team().check_process();
   const auto start = std::chrono::steady_clock::now();
   std::vector<Progress> news;
   for (const Sequence& sequence : waiting_) {
-    if (sequence.length == sequence.final_length) news.push_back({sequence.number, {}, Finish::kLength});
+    if (sequence.length == sequence.final_length)
+      news.push_back({sequence.number, {}, Finish::kLength, sequence.sampler.seed()});
   }
   if (news.empty() && !is_idle()) {
     admit();
     choose_batch();
-    const ir::TensorView logits = model_.run(batch_);
+    news = run_batch();
 
     int64_t rows = 0;
     int64_t prompt_rows = 0;
-    const auto* next_logits = reinterpret_cast<const float*>(logits.data);
-    for (auto [share, sequence] : std::views::zip(batch_, running_)) {
+    for (const Share& share : batch_) {
       rows += std::ssize(share.tokens);
       prompt_rows += share.sampled.empty() ? std::ssize(share.tokens) : 0;
-      const std::span own(next_logits, share.logit_count * logits.shape[1]);
-      next_logits += own.size();
-      if (Progress progress = accept(sequence, share, own); !own.empty()) news.push_back(std::move(progress));
     }
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     const double prompt_share = static_cast<double>(prompt_rows) / static_cast<double>(rows);

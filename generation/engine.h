@@ -32,6 +32,7 @@ class Engine {
  private:
   struct Sequence {
     int64_t number;
+    uint64_t fingerprint;  // Of its request.
     Sampler sampler;
     std::vector<int64_t> stop_tokens;
     std::vector<int64_t> tokens;  // During a step, drafts follow the first `length`.
@@ -44,8 +45,10 @@ class Engine {
 
   int64_t pool_positions() const { return options_.kv_blocks * options_.kv_block_size; }
   void check_tokens(std::span<const int64_t> tokens, std::string_view role) const;
+  void agree_on_start(Sequence& sequence);
   void admit();
   void choose_batch();
+  std::vector<Progress> run_batch();
   Progress accept(Sequence& sequence, const Share& share, std::span<const float> logits);
 
   ModelLimits limits_;

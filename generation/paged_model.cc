@@ -70,10 +70,12 @@ PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, con
 }
 
 bool PagedModel::goes_on_as_before(Batch batch) const {
+  const auto follows = [&](const Share& share, int64_t last_first_position) {
+    return !share.sampled.empty() && std::ssize(share.tokens) == steady_width_ &&
+           share.first_position == last_first_position + std::ssize(share.sampled);
+  };
   return std::ranges::equal(batch, steady_sequences_, {}, &Share::sequence) &&
-         std::ranges::all_of(batch, [&](const Share& share) {
-           return !share.sampled.empty() && std::ssize(share.tokens) == steady_width_;
-         });
+         std::ranges::equal(batch, indices_[kPositions] | std::views::stride(steady_width_), follows);
 }
 
 void PagedModel::stage(Batch batch) {
@@ -110,11 +112,11 @@ void PagedModel::stage(Batch batch) {
   team_.bind_each(inputs_, {&logits_, 1});
 }
 
-ir::TensorView PagedModel::run(Batch batch) {
+std::expected<ir::TensorView, Error> PagedModel::run(Batch batch) {
   const bool advances = goes_on_as_before(batch);
   steady_sequences_.clear();
-  team_.guard([&] { advances ? advancer_.advance(batch, inputs_.front()) : stage(batch); });
-  team_.execute();
+  const auto bind = [&] { advances ? advancer_.advance(batch, inputs_.front()) : stage(batch); };
+  if (const std::optional<Error> error = team_.try_run(std::cref(bind))) return std::unexpected(*error);
 
   advanced_steps_ += advances ? 1 : 0;
   steady_width_ = std::ssize(batch.front().tokens);

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <array>
+#include <expected>
+#include <utility>
 
 #include "generation/advancer.h"
 #include "ir/paged_inputs.h"
@@ -18,6 +20,22 @@ struct ModelLimits {
   static ModelLimits of(const runtime::Plan& plan);
 };
 
+// Hands out the logits of a run to the shares of its batch, in their order.
+class LogitRows {
+ public:
+  explicit LogitRows(const ir::TensorView& logits)
+      : next_(reinterpret_cast<const float*>(logits.data)), width_(logits.shape[1]) {}
+
+  std::span<const float> take(const Share& share) {
+    const int64_t count = share.logit_count * width_;
+    return {std::exchange(next_, next_ + count), static_cast<size_t>(count)};
+  }
+
+ private:
+  const float* next_;
+  int64_t width_;
+};
+
 // A plan with a paged cache, its pools, and the tensors of its current step.
 class PagedModel {
  public:
@@ -25,8 +43,11 @@ class PagedModel {
   PagedModel(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,
              const runtime::QueueOptions& options, int64_t blocks, int64_t block_size);
 
-  // Gives a row for each logit that the batch asks for, valid until the next call.
-  ir::TensorView run(Batch batch);
+  // Gives a row for each logit that the batch asks for, valid until the next call, or else the error that the
+  // batch has caused. Any of its shares may then be run again. Throws what is not the batch's fault.
+  std::expected<ir::TensorView, Error> run(Batch batch);
+
+  const runtime::Team& team() const { return team_; }
 
   // Those of the first rank here.
   std::span<const ir::TensorView> pools() const {

@@ -62,13 +62,19 @@ std::optional<size_t> find_largest(std::span<const float> logits) {
 }  // namespace
 
 Sampler::Sampler(const Request& request)
-    : temperature_(request.temperature), top_k_(request.top_k), top_p_(request.top_p), random_(request.seed) {
+    : temperature_(request.temperature), top_k_(request.top_k), top_p_(request.top_p) {
   if (!std::isfinite(temperature_) || temperature_ < 0)
     fail(ErrorKind::kInvalidArgument, "the temperature is {}, but must be finite and at least 0",
          temperature_);
   if (top_k_ < 0) fail(ErrorKind::kInvalidArgument, "top_k is {}, but must be at least 0", top_k_);
   if (std::isnan(top_p_) || top_p_ <= 0 || top_p_ > 1)
     fail(ErrorKind::kInvalidArgument, "top_p is {}, but must be above 0 and at most 1", top_p_);
+  if (request.seed && needs_seed()) set_seed(*request.seed);
+}
+
+void Sampler::set_seed(uint64_t seed) {
+  seed_ = seed;
+  random_.seed(seed);
 }
 
 std::optional<int64_t> Sampler::pick(std::span<const float> logits) {

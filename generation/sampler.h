@@ -15,6 +15,12 @@ class Sampler {
   // Throws kInvalidArgument for a setting that is out of range.
   explicit Sampler(const Request& request);
 
+  // Whether it draws, but has no seed yet. It must then get one before it picks.
+  bool needs_seed() const { return temperature_ > 0 && !seed_; }
+  void set_seed(uint64_t seed);
+  // None if it never draws.
+  std::optional<uint64_t> seed() const { return seed_; }
+
   // Nothing if a logit is NaN, or the largest is not finite. Of equal logits, the first counts as the larger.
   std::optional<int64_t> pick(std::span<const float> logits);
 
@@ -24,6 +30,7 @@ class Sampler {
   double temperature_;
   int64_t top_k_;
   double top_p_;
+  std::optional<uint64_t> seed_;
   std::mt19937_64 random_;
 };
 

@@ -9,6 +9,7 @@
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/quantized.h"
+#include "ir/ops/random.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -182,7 +183,8 @@ Value* fold(Graph& graph, const Node& node, int64_t max_bytes) {
   const Type& type = node.output()->type();
   const auto is_known = [](const Value* input) { return input->constant() || input->producer_as<Sizes>(); };
   if (node.outputs().size() != 1 || !fixed(type.shape) || !std::ranges::all_of(node.inputs(), is_known) ||
-      has_symbolic_attribute(node.op()) || is_collective(node.op()) || is_control(node.op())) {
+      has_symbolic_attribute(node.op()) || is_collective(node.op()) || is_control(node.op()) ||
+      node.op().as<Random>()) {
     return nullptr;
   }
 

@@ -5,6 +5,7 @@
 
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
+#include "ir/ops/random.h"
 #include "ir/order.h"
 #include "support/error.h"
 
@@ -13,12 +14,15 @@ namespace {
 
 // Binds more symbols, and counts them in `bound`.
 std::vector<Tensor> run_control_node(const Node& node, std::span<const TensorView> inputs,
-                                     const Signature& signature, std::span<int64_t> symbols, size_t& bound) {
+                                     const Signature& signature, std::span<int64_t> symbols, size_t& bound,
+                                     const RandomState& random) {
   std::vector<Tensor> dense;
   for (const TensorView& input : inputs)
     dense.push_back(Tensor::from_bytes(input.type, input.shape, Tensor{input}.dense_bytes()));
+  int64_t turn = 0;
   const auto call = [&](size_t body, std::span<const TensorView> arguments, const Allocate& allocate) {
-    const std::vector<Tensor> outputs = interpret(node.bodies[body], arguments, {});
+    const std::vector<Tensor> outputs =
+        interpret(node.bodies[body], arguments, random.for_body(node.op(), turn++));
     std::vector<TensorView> targets(outputs.begin(), outputs.end());
     allocate(targets);
     for (const auto [from, to] : std::views::zip(outputs, targets)) copy_elements(from, to);
@@ -46,7 +50,7 @@ std::vector<Tensor> evaluate_node(const Node& node, std::span<const TensorView> 
 }
 
 std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> inputs,
-                              const GatherRanks& gather_ranks) {
+                              const RandomState& random, const GatherRanks& gather_ranks) {
   std::vector<int64_t> symbols(graph.signature().symbols.size());
   size_t bound = graph.signature().bind(inputs, symbols);
 
@@ -60,6 +64,7 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> in
   for (const Node* node : execution_order(graph)) {
     std::vector<TensorView> operands;
     for (const Value* input : node->inputs()) operands.push_back(tensor_of(input));
+    if (node->op().as<Random>()) operands.push_back(random.as_operand());
     Tensor combined;
     if (const auto* reduce = node->op().as<AllReduce>(); reduce && gather_ranks) {
       const std::vector<Tensor> parts = gather_ranks(*node, operands[0]);
@@ -68,8 +73,9 @@ std::vector<Tensor> interpret(const Graph& graph, std::span<const TensorView> in
     std::vector<Tensor> results = with_context(
         [&] { return describe(node->origins); },
         [&] {
-          return is_control(node->op()) ? run_control_node(*node, operands, graph.signature(), symbols, bound)
-                                        : evaluate_node(*node, operands, symbols);
+          return is_control(node->op())
+                     ? run_control_node(*node, operands, graph.signature(), symbols, bound, random)
+                     : evaluate_node(*node, operands, symbols);
         });
     for (size_t i = 0; i < results.size(); ++i) live[node->outputs()[i]] = std::move(results[i]);
     for (const Value* input : node->inputs()) {

@@ -14,6 +14,7 @@ add_library(tilefuse_runtime OBJECT
   plan_builder.cc
   plan_file.cc
   plan_metadata.cc
+  seeds.cc
   session.cc
   stream.cc
   team.cc

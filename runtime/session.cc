@@ -29,7 +29,7 @@ Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue,
       caller_addresses_(plan_->signature.inputs.size() + plan_->outputs.size()),
       slot_addresses_(plan_->slots.size()),
       bound_symbols_(symbols_.size()),
-      updates_inputs_(!plan_->updated_inputs().empty()) {
+      updated_inputs_(plan_->updated_inputs()) {
   for (size_t output = 0; output < plan_->outputs.size(); ++output)
     replaced_inputs_.push_back(plan_->input_replaced_by(output));
   const auto is_callers = [&](ValueId id) {
@@ -44,6 +44,7 @@ Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue,
         &step, std::vector<ir::TensorView>(step.inputs.size()),
         std::vector<ir::TensorView>(step.outputs.size()),
         std::ranges::any_of(step.inputs, is_callers) || std::ranges::any_of(step.outputs, is_callers)};
+    if (step.op.as<ir::Random>()) binding.inputs.push_back(random_state_->as_operand());
     if (!ir::is_control(step.op)) {
       stages_.back().kernels.push_back(queue_->load(*plan_, step));
       stages_.back().bindings.push_back(std::move(binding));
@@ -106,9 +107,12 @@ void Session::run_control(size_t stage, std::span<const ir::TensorView> inputs, 
       trace->add({Trace::kComputeQueue, stages_[stage].control_number, Trace::kWholeStep, resumed,
                   Trace::Clock::now()});
   };
+  int64_t turn = 0;
   const auto call = [&](size_t body, std::span<const ir::TensorView> arguments, const ir::Allocate& results) {
     note_own_time();
-    stages_[stage].bodies[body].run(arguments, results, trace);
+    Session& session = stages_[stage].bodies[body];
+    session.set_random_state(random_state_->for_body(step.op, turn++));
+    session.run(arguments, results, trace);
     if (trace) resumed = Trace::Clock::now();
   };
   bool is_settling = false;  // What fails then is another node, which is named already.
@@ -175,7 +179,14 @@ void Session::take_outputs(std::span<const ir::TensorView> given, std::span<ir::
 
 void Session::check_overlaps(std::span<const ir::TensorView> inputs) {
   const std::span<const ir::TensorView> outputs = outputs_;
-  writes_inputs_ = updates_inputs_;
+  writes_inputs_ = !updated_inputs_.empty();
+  for (const size_t updated : updated_inputs_) {
+    for (size_t other = 0; other < inputs.size(); ++other) {
+      if (other == updated || !overlap(memory_of(inputs[updated]), memory_of(inputs[other]))) continue;
+      fail(ErrorKind::kInvalidArgument, "input {} is written in place, but overlaps input {}",
+           quote(plan_->signature.inputs[updated].name), quote(plan_->signature.inputs[other].name));
+    }
+  }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto overlaps = [&](const ir::TensorView& other) {
       return overlap(memory_of(outputs[i]), memory_of(other));

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ir/ops/control.h"
+#include "ir/ops/random.h"
 #include "runtime/device.h"
 #include "runtime/plan.h"
 
@@ -16,6 +17,7 @@ class Session {
  public:
   Session(std::shared_ptr<const Plan> plan, const Device& device, const QueueOptions& options);
 
+  void check_inputs(std::span<const ir::TensorView> inputs) { plan_->signature.bind(inputs, symbols_); }
   // Checks the inputs, and gives the shapes of the outputs, which must follow from theirs. They are valid
   // until the next call.
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
@@ -30,6 +32,9 @@ class Session {
 
   // A whole run, which asks for its outputs once it knows their shapes.
   void run(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate, Trace* trace = nullptr);
+
+  // For the Random ops of all later runs.
+  void set_random_state(const ir::RandomState& state) { *random_state_ = state; }
 
   // Memory for an input that the plan updates in place.
   std::shared_ptr<std::byte> allocate(int64_t bytes) { return queue_->allocate(bytes); }
@@ -74,6 +79,8 @@ class Session {
   std::shared_ptr<const Plan> plan_;
   std::shared_ptr<Queue> queue_;  // With the sessions of its bodies.
   std::vector<LoadedStage> stages_;
+  // On the heap, since kernels are bound to it and a session may move.
+  std::unique_ptr<ir::RandomState> random_state_ = std::make_unique<ir::RandomState>();
 
   std::vector<int64_t> symbols_;
   std::vector<ir::Extents> output_shapes_;
@@ -91,7 +98,7 @@ class Session {
   bool has_new_addresses_ = true;
 
   std::vector<std::optional<size_t>> replaced_inputs_;  // For each output.
-  bool updates_inputs_;
+  std::vector<size_t> updated_inputs_;
   bool writes_inputs_ = false;
 };
 

@@ -1,7 +1,5 @@
 #include "runtime/stream.h"
 
-#include <unistd.h>
-
 #include <atomic>
 #include <condition_variable>
 #include <mutex>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "support/error.h"
+#include "support/forks.h"
 
 namespace tilefuse::runtime {
 
@@ -30,7 +29,14 @@ struct Stream::Timeline {
     running.reserve(kUsualBacklog);
   }
 
+  bool has_thread() const { return generation == fork_generation(); }
+  void require_thread() const {
+    if (!has_thread())
+      fail(ErrorKind::kInvalidArgument, "a queue does not survive a fork; make another in this process");
+  }
+
   std::unique_lock<std::mutex> wait_until(const auto& condition) {
+    require_thread();
     const auto deadline = std::chrono::steady_clock::now() + patience;
     while (!condition() && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
     std::unique_lock lock(mutex);
@@ -79,6 +85,7 @@ struct Stream::Timeline {
     });
   }
 
+  const uint32_t generation = fork_generation();
   const std::chrono::microseconds patience;
   std::vector<Entry> running;  // The thread's own.
 
@@ -93,7 +100,7 @@ struct Stream::Timeline {
   std::atomic<bool> is_closing;
 };
 
-bool Stream::Event::is_done() const { return timeline->completed >= ticket; }
+bool Stream::Event::is_done() const { return timeline->completed >= ticket || !timeline->has_thread(); }
 
 void Stream::Event::wait() const {
   const auto lock = timeline->wait_until([&] { return is_done(); });
@@ -103,12 +110,11 @@ void Stream::Event::wait() const {
 }
 
 Stream::Stream(std::chrono::microseconds patience)
-    : process_(getpid()),
-      timeline_(std::make_shared<Timeline>(patience)),
+    : timeline_(std::make_shared<Timeline>(patience)),
       thread_(std::make_unique<std::jthread>([timeline = timeline_] { timeline->serve(); })) {}
 
 Stream::~Stream() {
-  if (process_ == getpid()) {
+  if (timeline_->has_thread()) {
     timeline_->change([&] { timeline_->is_closing = true; });
   } else {
     std::ignore = thread_.release();  // It could never be joined. Its share keeps the timeline too.
@@ -116,10 +122,7 @@ Stream::~Stream() {
 }
 
 Stream::Event Stream::enqueue(Task task, Task if_skipped) {
-  if (process_ != getpid()) {
-    fail(ErrorKind::kInvalidArgument,
-         "a session with ranks, or a queue, does not survive a fork; make another in this process");
-  }
+  timeline_->require_thread();
   Event event{timeline_};
   timeline_->change([&] {
     timeline_->waiting.push_back({std::move(task), std::move(if_skipped)});

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <chrono>
 #include <cstdint>
 #include <exception>
@@ -13,6 +11,7 @@ namespace tilefuse::runtime {
 
 // Runs tasks in order on a thread of its own, which may block, as no TBB task may. Once a task has failed,
 // the later ones are skipped and fail alike, until `drain` has reported it. So no waiter ever hangs.
+// A forked child lacks the thread, so there every event is done, and whatever would enqueue or wait throws.
 class Stream {
  public:
   struct Timeline;
@@ -44,7 +43,6 @@ class Stream {
   void finish();
 
  private:
-  pid_t process_;  // A forked one lacks the thread.
   std::shared_ptr<Timeline> timeline_;
   std::unique_ptr<std::jthread> thread_;
 };

@@ -6,6 +6,7 @@
 
 #include "runtime/transports.h"
 #include "support/error.h"
+#include "support/forks.h"
 
 namespace tilefuse::runtime {
 namespace {
@@ -33,10 +34,15 @@ class RootCause {
   std::exception_ptr exception_;
 };
 
+// Other inputs may still run after these: an index out of range, say, or more rows than memory holds.
+bool is_fault_of_inputs(const Error& error) {
+  return error.kind() == ErrorKind::kInvalidArgument || error.kind() == ErrorKind::kOutOfMemory;
+}
+
 }  // namespace
 
 Team::Team(const std::shared_ptr<const Shards>& shards, const Device& device, const QueueOptions& options)
-    : outside_(options.communicator) {
+    : outside_(options.communicator), is_on_host_(&device.host() == &device), generation_(fork_generation()) {
   const auto ranks = static_cast<int>(shards->size());
   if (!outside_) {
     // Threads that the caller has to wait for in any case need no deadline.
@@ -115,13 +121,49 @@ void Team::execute(std::span<Trace> traces) {
   std::rethrow_exception(cause.exception());
 }
 
+std::optional<Error> Team::try_run(const std::function<void()>& bind) {
+  return guard([&]() -> std::optional<Error> {
+    try {
+      bind();
+      outside_ ? members_.front().session->execute() : execute();
+      return std::nullopt;
+    } catch (const Error& error) {
+      if (!is_fault_of_inputs(error)) throw;
+      if (outside_ranks()) require_all_ranks_failed(error);
+      return error;
+    }
+  });
+}
+
+// Ranks that fail between the same two collectives meet here, and are in step again. A rank that has not
+// failed is at a collective instead, and that disagreement ends them all.
+void Team::require_all_ranks_failed(const Error& cause) {
+  try {
+    outside_->exchange(Agenda::of(Agenda::kAnyPlan, "giving up a run that has failed"),
+                       std::vector<Transfer>(outside_->world().size));
+  } catch (const Error& error) {
+    fail(error.kind(), "rank {} failed: {}; {}", first_rank(), cause.what(), error.what());
+  }
+}
+
+void Team::set_random_state(const ir::RandomState& state) {
+  for (const Member& member : members_) member.session->set_random_state(state);
+}
+
+void Team::check_process() const {
+  if (generation_ == fork_generation() || (size() == 1 && !outside_ranks() && is_on_host_)) return;
+  fail(ErrorKind::kInvalidArgument,
+       "a session or generator {} does not survive a fork; make another in this process",
+       is_on_host_ ? "with ranks" : "on a GPU");
+}
+
 void Team::reconnect() {
   std::vector<std::unique_ptr<Transport>> ends = connect_threads(static_cast<int>(size()));
   for (auto [member, end] : std::views::zip(members_, ends)) member.communicator->reconnect(std::move(end));
 }
 
 void Team::call_off(std::string_view cause) {
-  if (outside_ && outside_->world().size > 1) outside_->abort(cause);
+  if (outside_ranks()) outside_->abort(cause);
 }
 
 }  // namespace tilefuse::runtime

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -18,6 +20,9 @@ class Team {
   Team(const std::shared_ptr<const Shards>& shards, const Device& device, const QueueOptions& options);
 
   // As for a Session.
+  void check_inputs(std::span<const ir::TensorView> inputs) {
+    members_.front().session->check_inputs(inputs);
+  }
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
   void bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
   // For a run that writes to its inputs, of which each rank here then needs its own.
@@ -26,10 +31,19 @@ class Team {
   // A failure ends the other ranks too. `traces` is empty, or has one for each rank here.
   void execute(std::span<Trace> traces = {});
 
+  // Calls `bind`, and executes. Gives the error if the inputs were at fault, after which the team can run
+  // again: ranks outside it stay connected, provided that they have all failed too. Throws any other error.
+  std::optional<Error> try_run(const std::function<void()>& bind);
+
   // For a plan of several stages, which has no other ranks to wait for.
   void run(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {
     members_.front().session->run(inputs, allocate);
   }
+
+  void set_random_state(const ir::RandomState& state);
+  // Throws in a forked child, if the team needs what a fork loses: other ranks, or a GPU. Call it before
+  // anything else, since even a failure would take the ranks' locks.
+  void check_process() const;
 
   // For what leads up to a run: if it fails, the ranks outside the team are told not to wait.
   decltype(auto) guard(const auto& body) { return aborting_on_failure(outside_.get(), body); }
@@ -38,6 +52,10 @@ class Team {
 
   std::shared_ptr<std::byte> allocate(size_t member, int64_t bytes) {
     return members_[member].session->allocate(bytes);
+  }
+  // Null unless there are ranks outside the team.
+  Communicator* outside_ranks() const {
+    return outside_ && outside_->world().size > 1 ? outside_.get() : nullptr;
   }
   int first_rank() const { return members_.front().communicator->world().rank; }
   size_t size() const { return members_.size(); }
@@ -57,9 +75,12 @@ class Team {
   void bind_member(size_t index, std::span<const ir::TensorView> inputs,
                    std::span<const ir::TensorView> outputs);
   void reconnect();
+  void require_all_ranks_failed(const Error& cause);
 
   std::vector<Member> members_;
   std::shared_ptr<Communicator> outside_;  // The caller's, if any.
+  bool is_on_host_;
+  uint32_t generation_;  // Of the process that made it.
 };
 
 }  // namespace tilefuse::runtime

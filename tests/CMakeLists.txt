@@ -10,6 +10,7 @@ target_compile_options(tilefuse_testing PUBLIC -Og)
 add_executable(tilefuse_tests
   api/c_test.cc
   api/embedding_test.cc
+  api/fork_test.cc
   api/operator_test.cc
   backend/attention_test.cc
   backend/chunks_test.cc
@@ -38,6 +39,7 @@ target_link_libraries(tilefuse_tests PRIVATE TBB::tbb)
 add_executable(tilefuse_rank_tests
   ranks/failure_test.cc
   ranks/queue_test.cc
+  ranks/random_test.cc
   ranks/ranks.cc
   ranks/replay_test.cc
   ranks/sharded_session_test.cc

@@ -19,6 +19,7 @@ tilefuse_finish finish_of(const Progress& progress) {
   switch (*progress.finish) {
     case Finish::kLength: return TILEFUSE_FINISH_LENGTH;
     case Finish::kStop: return TILEFUSE_FINISH_STOP;
+    case Finish::kFailed: return TILEFUSE_FINISH_FAILED;
     case Finish::kInvalidLogits: break;
   }
   return TILEFUSE_FINISH_INVALID_LOGITS;
@@ -52,7 +53,7 @@ tilefuse_status tilefuse_generator_add(tilefuse_generator* generator, const int6
         options,
         {{"max_new_tokens",
           [&](std::string_view text) { request.max_new_tokens = parse_number<int64_t>(text); }},
-         {"seed", number_into(request.seed)},
+         {"seed", [&](std::string_view text) { request.seed = parse_number<uint64_t>(text); }},
          {"stop_token",
           [&](std::string_view text) { request.stop_tokens.push_back(parse_number<int64_t>(text)); }},
          {"temperature", number_into(request.temperature)},
@@ -78,8 +79,9 @@ tilefuse_status tilefuse_generator_step(tilefuse_generator* generator,
     generator->progress = generator_of(generator).step();
     generator->progress_views.clear();
     for (const Progress& one : generator->progress)
-      generator->progress_views.push_back(
-          {one.sequence, one.tokens.data(), one.tokens.size(), finish_of(one)});
+      generator->progress_views.push_back({one.sequence, one.tokens.data(), one.tokens.size(), finish_of(one),
+                                           one.seed ? 1 : 0, one.seed.value_or(0),
+                                           one.finish == Finish::kFailed ? one.error.c_str() : nullptr});
     generator->progress_pointers.clear();
     for (const tilefuse_progress& view : generator->progress_views)
       generator->progress_pointers.push_back(&view);

@@ -32,7 +32,9 @@ tilefuse_status tilefuse_session_create(const tilefuse_plan* plan, const tilefus
                                         tilefuse_session** session) {
   return status_of([&] {
     SessionOptions running;
-    read_options(options, {{"threads", number_into(running.threads)}});
+    read_options(options,
+                 {{"seed", [&](std::string_view text) { running.seed = parse_number<uint64_t>(text); }},
+                  {"threads", number_into(running.threads)}});
     not_null(session, "the result");
     *session = new tilefuse_session{Session(plan_of(plan), running)};
   });

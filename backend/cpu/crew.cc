@@ -147,16 +147,22 @@ class Crew::Helpers {
   std::exception_ptr failure_;
 };
 
-int available_threads() { return tbb::info::default_concurrency(); }
+int available_threads() {
+  const TbbCall call;
+  return is_tbb_lost() ? 1 : tbb::info::default_concurrency();
+}
 
 // TBB would print a warning if asked for more threads than there are cores.
 Crew::Crew(int threads) {
+  const TbbCall call;
   threads = std::min(threads, available_threads());
-  if (threads > 1 && !is_tbb_lost()) helpers_ = std::make_unique<Helpers>(threads);
+  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads);
 }
 
 Crew::~Crew() {
+  const TbbCall call;
   if (is_tbb_lost()) std::ignore = helpers_.release();  // Closing their arena takes TBB's locks too.
+  helpers_.reset();
 }
 
 void Crew::enter(const std::function<void()>& body) {

@@ -6,7 +6,7 @@
 
 namespace tilefuse::cpu {
 
-// The cores that this process may use.
+// The cores that this process may use, or 1 if a fork has cost it TBB.
 int available_threads();
 
 // The caller's thread and some helpers, which are TBB tasks in an arena of their own. A decoder's steps last

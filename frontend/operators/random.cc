@@ -1,4 +1,4 @@
-// Operators that draw random numbers. All are made of uniform draws, which are the same in every run.
+// Operators that draw random numbers. All are made of uniform draws.
 #include "ir/ops/random.h"
 
 #include <bit>
@@ -20,7 +20,7 @@ using ir::Shape;
 using ir::Value;
 using enum ir::Function;
 
-// A node's source of independent tensors. Without a seed, its name sets it apart from other nodes.
+// A node's source of independent tensors. Without a seed, its key comes from its name.
 class Draws {
  public:
   // They are float32, unless they are to serve a float64.
@@ -28,15 +28,16 @@ class Draws {
       : node_(node), type_(served == ElementType::kFloat64 ? served : ElementType::kFloat32) {
     if (const std::optional<float> seed = node.optional_attribute<float>("seed")) {
       key_ = std::bit_cast<uint32_t>(*seed);
+      has_seed_ = true;
     } else {
-      for (const unsigned char letter : node.name()) key_ = ir::Random::mix(key_ + letter);
+      for (const unsigned char letter : node.name()) key_ = ir::mix_bits(key_ + letter);
     }
   }
 
   // In [0, 1).
   Value* uniform(const Shape& shape) {
-    key_ = ir::Random::mix(key_ + 1);
-    return node_.add(ir::Random{type_, shape, static_cast<int64_t>(key_)}, {});
+    key_ = ir::mix_bits(key_ + 1);
+    return node_.add(ir::Random{type_, shape, static_cast<int64_t>(key_), !has_seed_}, {});
   }
 
   // Box and Muller's transform.
@@ -52,6 +53,7 @@ class Draws {
   NodeView& node_;
   ElementType type_;
   uint64_t key_ = 0;
+  bool has_seed_ = false;
 };
 
 Value* normal(NodeView& node, const ir::Type& type) {

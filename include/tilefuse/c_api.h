@@ -90,7 +90,7 @@ void tilefuse_plan_free(tilefuse_plan* plan);
 
 typedef struct tilefuse_session tilefuse_session;
 
-/// Its option is "threads".
+/// Its options are "threads" and "seed", as in session.h.
 tilefuse_status tilefuse_session_create(const tilefuse_plan* plan, const tilefuse_option* options,
                                         tilefuse_session** session);
 /// Tensors are in the plan's order. The outputs belong to the session until its next run has ended, so they
@@ -112,6 +112,7 @@ typedef enum tilefuse_finish {
   TILEFUSE_FINISH_LENGTH = 1,
   TILEFUSE_FINISH_STOP = 2,
   TILEFUSE_FINISH_INVALID_LOGITS = 3,
+  TILEFUSE_FINISH_FAILED = 4,
 } tilefuse_finish;
 
 /// What one step did for one sequence. Later releases may add fields.
@@ -120,6 +121,9 @@ typedef struct tilefuse_progress {
   const int64_t* tokens;
   size_t token_count;
   tilefuse_finish finish;
+  int has_seed;       ///< 0 if it draws nothing, as at a temperature of 0.
+  uint64_t seed;      ///< The request's, or else a fresh one. As the option "seed", it repeats the sequence.
+  const char* error;  ///< Why it has ended as TILEFUSE_FINISH_FAILED, and otherwise NULL.
 } tilefuse_progress;
 
 /// As in generator.h. The options are "threads", "kv_blocks", "kv_block_size", "max_sequences",
@@ -133,7 +137,8 @@ tilefuse_status tilefuse_generator_add(tilefuse_generator* generator, const int6
 tilefuse_status tilefuse_generator_cancel(tilefuse_generator* generator, int64_t sequence);
 /// Gives 1 if every sequence has ended, and otherwise 0.
 tilefuse_status tilefuse_generator_is_idle(const tilefuse_generator* generator, int* is_idle);
-/// Runs the model once. The array belongs to the generator, until its next step.
+/// Runs the model once. The array belongs to the generator, until its next step. A sequence that the model
+/// cannot run ends as TILEFUSE_FINISH_FAILED, and the step still succeeds.
 tilefuse_status tilefuse_generator_step(tilefuse_generator* generator,
                                         const tilefuse_progress* const** progress, size_t* count);
 void tilefuse_generator_free(tilefuse_generator* generator);

@@ -130,8 +130,12 @@ Plan compile(std::span<const std::byte> model, const CompileOptions& options = {
 /// and is there to check plans against.
 class Reference {
  public:
-  explicit Reference(const std::filesystem::path& model, const ModelOptions& options = {});
-  explicit Reference(std::span<const std::byte> model, const ModelOptions& options = {});
+  /// With a `seed`, its runs draw what those of a Session with that seed do. Copies share one series of
+  /// draws.
+  explicit Reference(const std::filesystem::path& model, const ModelOptions& options = {},
+                     std::optional<uint64_t> seed = std::nullopt);
+  explicit Reference(std::span<const std::byte> model, const ModelOptions& options = {},
+                     std::optional<uint64_t> seed = std::nullopt);
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "tilefuse/plan.h"
@@ -38,7 +39,9 @@ struct Request {
   int64_t top_k = 0;
   /// Of those, draws only from the fewest that hold this share of their probability.
   double top_p = 1;
-  uint64_t seed = 0;
+  /// The same request with the same seed gives the same tokens. Without one, each sequence takes a fresh
+  /// seed, which its Progress reports.
+  std::optional<uint64_t> seed = std::nullopt;
 };
 
 /// Why a sequence has ended. Later releases may add reasons.
@@ -46,6 +49,7 @@ enum class Finish {
   kLength,
   kStop,
   kInvalidLogits,  ///< The model gave NaN, or no finite largest logit, as when a float16 cache overflows.
+  kFailed,         ///< The model could not run on its tokens, and Progress::error says why. The others go on.
 };
 
 /// What one step did for one sequence.
@@ -53,6 +57,10 @@ struct Progress {
   int64_t sequence = 0;
   std::vector<int64_t> tokens;
   std::optional<Finish> finish;
+  /// What its tokens are drawn with: the request's seed, or the fresh one. None if it draws nothing, as at a
+  /// temperature of 0.
+  std::optional<uint64_t> seed = std::nullopt;
+  std::string error = {};  ///< Empty unless it has ended as kFailed.
 };
 
 /// Totals since the generator was made. A step that does both kinds of work shares its time out by rows.
@@ -67,8 +75,9 @@ struct GeneratorStatistics {
   int64_t cache_bytes = 0;  ///< Of all the blocks that have been written to, with every rank's heads.
 };
 
-/// Generates from a plan that was compiled with a paged cache, for one thread at a time. Sequences may join
-/// and leave between any two steps. With a communicator, all ranks must make the same calls.
+/// Generates from a plan that was compiled with a paged cache. Threads that share it take turns. Sequences
+/// may join and leave between any two steps. With a communicator, all ranks must make the same calls, and a
+/// step throws kRankFailure if their requests differ.
 class Generator {
  public:
   explicit Generator(const Plan& plan, const GeneratorOptions& options = {});
@@ -89,6 +98,7 @@ class Generator {
   /// Whether every sequence has ended.
   bool is_idle() const;
   /// Runs the model once. Gives an entry for each sequence that has new tokens or has ended.
+  /// It throws only what is no one sequence's fault, such as a lost rank or GPU.
   std::vector<Progress> step();
 
   GeneratorStatistics statistics() const;

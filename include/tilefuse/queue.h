@@ -29,6 +29,8 @@ class Event {
 /// After a failure it skips all later work, whose events fail alike, until `finish` has reported it. A run
 /// that is skipped ends its other ranks too. Nothing else may use a run's session, capture, communicator or
 /// tensors until its event is done.
+///
+/// A forked child lacks the thread. There the events are all done, and waiting or adding work throws.
 class Queue {
  public:
   Queue();

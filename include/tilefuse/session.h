@@ -24,6 +24,11 @@ struct SessionOptions {
   /// Lets the ranks run different plans, as for a model that comes as one file for each rank. Only their
   /// collectives must then agree. It has no effect on a tensor-parallel plan.
   bool allow_different_plans = false;
+  /// Random operators draw anew in each run, each replay and each turn of a loop. With a seed, that series of
+  /// draws repeats in a new session, for any number of threads and on every rank. Without one, each session
+  /// and each forked child takes a fresh seed, which ranks that run the same plan agree on. A node with a
+  /// `seed` attribute follows that instead. A Generator samples from Request::seed, not from this.
+  std::optional<uint64_t> seed = std::nullopt;
 };
 
 /// A time that one queue or thread spent on one step.
@@ -55,8 +60,9 @@ class Capture {
 /// Gives memory for an output of this position and shape, as Tensor::borrow takes it.
 using OutputAllocator = std::function<void*(size_t output, std::span<const int64_t> shape)>;
 
-/// Runs a plan, for one thread at a time. It stays usable after a run has failed, unless it has a
-/// communicator with other ranks. Inputs and outputs are in the order of Plan::inputs() and Plan::outputs().
+/// Runs a plan. Threads that share a session take turns. It stays usable after a run has failed, unless it
+/// has a communicator with other ranks. Inputs and outputs are in the order of Plan::inputs() and
+/// Plan::outputs().
 class Session {
  public:
   explicit Session(const Plan& plan, const SessionOptions& options = {});
@@ -70,7 +76,8 @@ class Session {
   void run_allocating(std::span<const Tensor> inputs, const OutputAllocator& allocate);
 
   /// Tensors of the right types and shapes for the outputs of a run on these inputs. Where those shapes
-  /// depend on what the inputs hold, finding them takes a whole run.
+  /// depend on what the inputs hold, finding them takes a whole run, which draws the random numbers that the
+  /// next run will draw again.
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
   /// Runs into the caller's tensors, which may overlap neither the inputs nor each other, except that an
   /// output of an AdvanceStep may be the very input that it replaces. A paged cache is written in place. Once
@@ -83,8 +90,8 @@ class Session {
   /// The same, and gives what the queues and threads of the session's ranks did.
   std::vector<TraceSpan> trace(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
 
-  /// Prepares such a run, but does not make it. The capture keeps the tensors alive. It shares only the plan
-  /// and the communicator with the session, and may outlive it.
+  /// Prepares such a run, but does not make it. The capture keeps the tensors alive. It shares only the plan,
+  /// the communicator and the series of random draws with the session, and may outlive it.
   Capture capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs) const;
 
  private:

@@ -6,13 +6,14 @@
 #include <ranges>
 
 #include "support/error.h"
+#include "support/forks.h"
 #include "support/text.h"
 
 namespace tilefuse::ir {
 namespace {
 
 struct Definitions {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::map<std::string, CustomDefinition, std::less<>> by_name;
 };
 

@@ -12,6 +12,7 @@ const char* name_of(Finish finish) {
   switch (finish) {
     case Finish::kLength: return "length";
     case Finish::kStop: return "stop";
+    case Finish::kFailed: return "failed";
     case Finish::kInvalidLogits: break;
   }
   return "invalid_logits";
@@ -50,9 +51,11 @@ auto without_gil(const Function& function) {
 
 nb::list read(SharedGenerator& self, int64_t reader) {
   nb::list entries;
-  for (const auto& [sequence, tokens, finish] : without_gil([&] { return self.read(reader); }))
-    entries.append(
-        nb::make_tuple(sequence, tokens, finish ? nb::str(name_of(*finish)) : nb::object(nb::none())));
+  for (const auto& [sequence, tokens, finish, seed, error] : without_gil([&] { return self.read(reader); })) {
+    entries.append(nb::make_tuple(sequence, tokens,
+                                  finish ? nb::str(name_of(*finish)) : nb::object(nb::none()), seed,
+                                  finish == Finish::kFailed ? to_str(error) : nb::object(nb::none())));
+  }
   return entries;
 }
 

@@ -1,9 +1,8 @@
 #include "tilefuse/session.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
-
-#include <mutex>
 
 #include "python/native/binding.h"
 
@@ -27,10 +26,9 @@ class Buffer {
   Py_buffer view_{};
 };
 
-// A session for any number of threads, which take turns.
-class SharedSession {
+class ArraySession {
  public:
-  SharedSession(const Plan& plan, const SessionOptions& options) : plan_(plan), session_(plan, options) {}
+  ArraySession(const Plan& plan, const SessionOptions& options) : plan_(plan), session_(plan, options) {}
 
   // There is a dense array of the right type for each of the plan's inputs.
   std::vector<Tensor> run(const nb::list& arrays) {
@@ -40,21 +38,20 @@ class SharedSession {
     for (size_t i = 0; i < buffers.size(); ++i)
       inputs.push_back(buffers[i].borrow(arrays[i], plan_.inputs()[i].type));
     const WithoutGil without_gil;
-    const std::scoped_lock lock(mutex_);
     return session_.run(inputs);
   }
 
  private:
   Plan plan_;
   Session session_;
-  std::mutex mutex_;
 };
 
-void make_session(SharedSession* self, const Plan& plan, const nb::kwargs& given) {
+void make_session(ArraySession* self, const Plan& plan, const nb::kwargs& given) {
   SessionOptions options;
   read_option(given, "threads", kInt32, options.threads);
+  read_option(given, "seed", "an integer from 0 to 2**64 - 1", options.seed);
   const WithoutGil without_gil;
-  new (self) SharedSession(plan, options);
+  new (self) ArraySession(plan, options);
 }
 
 int export_bytes(PyObject* self, Py_buffer* view, int flags) {
@@ -83,7 +80,7 @@ nb::object view_dlpack(nb::handle capsule) {
 void bind_session(nb::module_& module) {
   static const PyType_Slot kSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
   nb::class_<Tensor>(module, "Tensor", nb::type_slots(kSlots)).def("shape", &Tensor::shape);
-  nb::class_<SharedSession>(module, "Session").def("__init__", make_session).def("run", &SharedSession::run);
+  nb::class_<ArraySession>(module, "Session").def("__init__", make_session).def("run", &ArraySession::run);
   module.def("view_dlpack", view_dlpack);
 }
 

@@ -4,13 +4,14 @@ import collections.abc
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilefuse import _native
+from tilefuse._integers import to_integer, to_tokens
 from tilefuse._plan import Plan, native_plan
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
     Tokens: TypeAlias = "Sequence[int] | NDArray[np.integer[Any]]"
 
-Finish = Literal["length", "stop", "invalid_logits"]
+Finish = Literal["length", "stop", "invalid_logits", "failed"]
 
 # The reader of the sequences from `add`. Each stream is another.
 _STEP = 0
@@ -30,7 +31,7 @@ class RequestOptions(TypedDict, total=False):
     temperature: float
     top_k: int
     top_p: float
-    seed: int
+    seed: int | None
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Progress:
     sequence: int
     tokens: list[int]
     finish: Finish | None
+    seed: int | None = field(default=None, compare=False)
+    """The request's seed, or the fresh one that it took. None if it draws nothing, as at temperature 0."""
+    error: str | None = None
+    """Why the model could not run on this sequence, if `finish` is "failed". The others go on."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +82,12 @@ class Generator:
         """None of the options changes a token."""
         self._native = _native.Generator(
             native_plan(plan),
-            threads=threads,
-            kv_blocks=kv_blocks,
-            kv_block_size=kv_block_size,
-            max_sequences=max_sequences,
-            prompt_chunk=prompt_chunk,
-            speculate=speculate,
+            threads=to_integer(threads, "threads"),
+            kv_blocks=to_integer(kv_blocks, "kv_blocks"),
+            kv_block_size=to_integer(kv_block_size, "kv_block_size"),
+            max_sequences=to_integer(max_sequences, "max_sequences"),
+            prompt_chunk=to_integer(prompt_chunk, "prompt_chunk"),
+            speculate=to_integer(speculate, "speculate"),
         )
         self._vocabulary_size, self._context_length = self._native.limits()
         self._readers = itertools.count(_STEP + 1)
@@ -97,17 +102,20 @@ class Generator:
         return self._context_length
 
     def generate(self, prompts: Iterable[Tokens], **options: Unpack[RequestOptions]) -> list[Progress]:
-        """Gives all the new tokens of each prompt, in their order. The options are those of `add`."""
+        """Gives all the new tokens of each prompt, in their order. The options are those of `add`.
+
+        A prompt that the model cannot run does not raise: its result has the finish "failed", and an `error`.
+        """
         tokens: dict[int, list[int]] = {}
-        finishes = {}
+        latest: dict[int, Progress] = {}
         stream = self.stream(prompts, **options)
         try:
             for progress in stream:
                 tokens.setdefault(progress.sequence, []).extend(progress.tokens)
-                finishes[progress.sequence] = progress.finish
+                latest[progress.sequence] = progress
         finally:
             stream.close()  # A traceback would keep it open.
-        return [Progress(index, tokens[index], finishes[index]) for index in sorted(tokens)]
+        return [replace(latest[index], tokens=tokens[index]) for index in sorted(tokens)]
 
     def stream(
         self, prompts: Iterable[Tokens], **options: Unpack[RequestOptions]
@@ -121,8 +129,9 @@ class Generator:
             places = {self._add(reader, prompt, **options): place for place, prompt in enumerate(prompts)}
             while places:
                 self._native.advance(reader)
-                for sequence, tokens, finish in self._native.read(reader):
-                    yield Progress(places.pop(sequence) if finish else places[sequence], tokens, finish)
+                for sequence, tokens, finish, seed, error in self._native.read(reader):
+                    place = places.pop(sequence) if finish else places[sequence]
+                    yield Progress(place, tokens, finish, seed, error)
         finally:
             self._native.cancel(reader, None)
 
@@ -134,7 +143,8 @@ class Generator:
         temperature: 0, the default, always takes the likeliest token.
         top_k: draws only from this many of the likeliest tokens; 0 means all.
         top_p: of those, draws only from the fewest that hold this share of their probability.
-        seed: the same seed gives the same tokens, whatever else is being generated.
+        seed: the same seed gives the same tokens, whatever else is being generated. With None, the default,
+            each sequence takes a fresh seed, and reports it as `Progress.seed`.
         """
         return self._add(_STEP, prompt, **options)
 
@@ -162,4 +172,9 @@ class Generator:
         defaults = dict.fromkeys(RequestOptions.__annotations__)
         if unknown := [name for name in options if name not in defaults]:
             raise TypeError(f"there is no option {unknown[0]!r}; the options are {', '.join(defaults)}")
-        return self._native.add(reader, prompt=prompt, **{**defaults, **options})
+        request: dict[str, object] = {**defaults, **options, "prompt": to_tokens(prompt, "prompt")}
+        if request["stop_tokens"] is not None:
+            request["stop_tokens"] = to_tokens(request["stop_tokens"], "stop_tokens")
+        for name in "max_new_tokens", "top_k", "seed":
+            request[name] = to_integer(request[name], name)
+        return self._native.add(reader, **request)

@@ -46,6 +46,7 @@ class InferenceSession:
     """Stands in for ONNX Runtime's. It takes a model or a plan, and any keywords of `tilefuse.compile`.
 
     Of `sess_options`, only `intra_op_num_threads` counts. The other arguments of ONNX Runtime's do not.
+    `seed` is as for `Session`.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class InferenceSession:
         *,
         enable_fallback: object = None,
         disabled_optimizers: object = None,
+        seed: int | None = None,
         **options: Any,
     ) -> None:
         model = path_or_bytes
@@ -67,7 +69,8 @@ class InferenceSession:
                 "invalid_argument", f"a plan is compiled already, so it takes no {next(iter(options))}"
             )
         self._plan = model if isinstance(model, Plan) else compile(model, **options)
-        self._session = Session(self._plan, threads=getattr(sess_options, "intra_op_num_threads", None))
+        threads = getattr(sess_options, "intra_op_num_threads", None)
+        self._session = Session(self._plan, threads=threads, seed=seed)
         self._types = {tensor.name: tensor.dtype for tensor in self._plan.inputs}
         self._named_axes = _named_axes(self._plan)
         self._outputs = [tensor.name for tensor in self._plan.outputs]
@@ -95,7 +98,12 @@ class InferenceSession:
             raise Error("invalid_argument", problem) from None
 
     def _as_array(self, name: str, value: object) -> object:
+        if type(value) is not list:
+            return value
         try:
-            return np.array(value, self._types.get(name)) if type(value) is list else value
+            array = np.array(value, self._types.get(name))
         except (TypeError, ValueError, OverflowError) as error:
             raise Error("invalid_argument", f"input {name!r} is not an array of numbers: {error}") from None
+        if "int" in array.dtype.name and not np.array_equal(array.tolist(), value):
+            raise Error("invalid_argument", f"input {name!r} holds values that are not {array.dtype}")
+        return array

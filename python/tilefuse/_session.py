@@ -9,16 +9,23 @@ from numpy.typing import NDArray
 from tilefuse import _native
 from tilefuse._arrays import SupportsDLPack, check_writable, dtype_named, from_tensor, to_dense
 from tilefuse._error import Error
+from tilefuse._integers import to_integer
 from tilefuse._plan import Plan, native_plan
 
 
 class Session:
     """Runs a plan. Threads that share a session take turns, and it stays usable after a run has failed."""
 
-    def __init__(self, plan: Plan, *, threads: int | None = None) -> None:
-        """`threads` is for each rank. By default the cores are shared out."""
+    def __init__(self, plan: Plan, *, threads: int | None = None, seed: int | None = None) -> None:
+        """`threads` is for each rank. By default the cores are shared out.
+
+        Random operators draw anew in each run and each turn of a loop. With a `seed`, from 0 to 2**64 - 1,
+        that series of draws repeats in a new session. A node with a `seed` attribute follows that instead.
+        """
         compiled = native_plan(plan)
-        self._native = _native.Session(compiled, threads=threads)
+        self._native = _native.Session(
+            compiled, threads=to_integer(threads, "threads"), seed=to_integer(seed, "seed")
+        )
         self._inputs = [(name, dtype_named(kind), bits) for name, kind, bits, *_ in compiled.inputs()]
         self._outputs = [(name, dtype_named(kind), bits) for name, kind, bits, *_ in compiled.outputs()]
         self._names = {name for name, _, _ in self._inputs}

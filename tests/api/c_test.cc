@@ -150,7 +150,18 @@ TEST_F(CApi, EachFailureHasItsStatusAndEachThreadItsMessage) {
   std::jthread([] { EXPECT_STREQ(tilefuse_last_error(), ""); });
 }
 
-TEST_F(CApi, ItGeneratesWhatCppDoes) {
+TEST_F(CApi, ASessionTakesASeed) {
+  const Model noise("(float[n, 2] x) => (y) { y = RandomUniformLike(x) }");
+  tilefuse_plan_free(std::exchange(plan, nullptr));
+  tilefuse_session_free(std::exchange(session, nullptr));
+  ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_compile_file(noise.path().c_str(), nullptr, &plan)));
+  const tilefuse_option options[] = {{"seed", "7"}, {}};
+  ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_session_create(plan, options, &session)));
+  const Tensor expected = Session(noise.compile(), {.seed = 7}).run(Tensors{normal(shape)}).front();
+  EXPECT_TRUE(std::ranges::equal(run(x), expected.elements<float>()));
+}
+
+TEST_F(CApi, ItGeneratesWhatCppDoesWithTheSeedThatItReports) {
   const std::string bytes = read_file(kDecoder);
   const tilefuse_option paged[] = {{"paged_kv", "true"}, {}};
   tilefuse_plan_free(std::exchange(plan, nullptr));
@@ -161,22 +172,26 @@ TEST_F(CApi, ItGeneratesWhatCppDoes) {
                                                                                  tilefuse_generator_free);
 
   const Shape prompt{5, 9, 100};
-  const tilefuse_option request[] = {{"max_new_tokens", "6"}, {"temperature", "0.75"}, {"seed", "3"}, {}};
+  const tilefuse_option request[] = {{"max_new_tokens", "6"}, {"temperature", "0.75"}, {}};
   int64_t sequence = -1;
   EXPECT_TRUE(is_refused(tilefuse_generator_add(generator, nullptr, 0, request, &sequence), "empty"));
   ASSERT_TRUE(
       is(TILEFUSE_OK, tilefuse_generator_add(generator, prompt.data(), prompt.size(), request, &sequence)));
   Shape tokens;
+  uint64_t seed = 0;
   const tilefuse_progress* const* progress = nullptr;
   for (int is_idle = 0; tilefuse_generator_is_idle(generator, &is_idle) == TILEFUSE_OK && !is_idle;) {
     ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_generator_step(generator, &progress, &count)));
     ASSERT_EQ(count, 1);
     tokens.insert(tokens.end(), progress[0]->tokens, progress[0]->tokens + progress[0]->token_count);
     EXPECT_EQ(progress[0]->finish, tokens.size() == 6 ? TILEFUSE_FINISH_LENGTH : TILEFUSE_UNFINISHED);
+    EXPECT_EQ(progress[0]->has_seed, 1);
+    EXPECT_EQ(progress[0]->error, nullptr);
+    seed = progress[0]->seed;
   }
 
   Generator same(compile(kDecoder, {.paged_kv = true}));
-  same.add({.prompt = prompt, .max_new_tokens = 6, .temperature = 0.75, .seed = 3});
+  same.add({.prompt = prompt, .max_new_tokens = 6, .temperature = 0.75, .seed = seed});
   Shape expected;
   while (!same.is_idle()) expected.push_back(same.step().at(0).tokens.at(0));
   EXPECT_EQ(tokens, expected);

@@ -1,6 +1,7 @@
-"""Temperature, top-k and top-p. The seeds are fixed, so a test that passes once always does."""
+"""Temperature, top-k and top-p. Where a test counts draws its seed is fixed, so it cannot fail by chance."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ DRAWS = 2000
 PROBABILITIES = np.array([0.05, 0.3, 0.02, 0.2, 0.0, 0.1, 0.25, 0.08])
 LOOPING = Decoder(attention_gain=0.2)
 PROMPTS = draw_prompts(LOOPING.vocabulary, 5, 1, 16, 70)
-WARM = ["--temperature", 0.2, "--top-k", 20, "--top-p", 0.95]
+WARM = ["--temperature", 0.2, "--top-k", 20, "--top-p", 0.95, "--seed", 0]
 
 
 @pytest.fixture
@@ -70,7 +71,7 @@ def test_the_distribution(tilefuse, eight, temperature, flags, kept):
 
 
 def test_draws_are_independent(tilefuse, eight):
-    (tokens,) = np.array(generate(tilefuse, [[0]], DRAWS, "--temperature", 1))
+    (tokens,) = np.array(generate(tilefuse, [[0]], DRAWS, "--temperature", 1, "--seed", 0))
     assert_drawn_from(tokens[::2] * 8 + tokens[1::2], np.outer(PROBABILITIES, PROBABILITIES).ravel())
 
 
@@ -85,7 +86,7 @@ def test_neighbouring_seeds_are_independent(tilefuse, eight):
 def test_top_p_that_keeps_much_of_a_large_vocabulary(tilefuse, constant, random):
     logits = np.float32(random.permutation(np.linspace(0, -3, 5003)))
     constant(logits)
-    (tokens,) = generate(tilefuse, [[0]], DRAWS, "--temperature", 1, "--top-p", 0.8)
+    (tokens,) = generate(tilefuse, [[0]], DRAWS, "--temperature", 1, "--top-p", 0.8, "--seed", 0)
     # Where each token begins among the probabilities, likeliest first.
     order = np.argsort(-logits)
     shares = softmax(logits[order].astype(np.float64))
@@ -117,14 +118,16 @@ def test_settings_that_leave_one_token_are_greedy(tilefuse, looping, flags):
 
 
 def test_each_token_is_among_the_likeliest_after_those_before_it(tilefuse, looping):
-    (tokens,) = generate(tilefuse, PROMPTS[:1], 200, "--temperature", 2, "--top-k", 3, "--speculate", 3)
+    (tokens,) = generate(
+        tilefuse, PROMPTS[:1], 200, "--temperature", 2, "--top-k", 3, "--speculate", 3, "--seed", 0
+    )
     logits = LOOPING.logits(PROMPTS[0] + tokens[:-1])[-200:]
     assert set((logits > logits[np.arange(200), tokens][:, None]).sum(-1)) == {0, 1, 2}
 
 
 def test_the_seed_decides(tilefuse, looping):
     first, again, *others = (
-        generate(tilefuse, PROMPTS, 40, *WARM, "--seed", seed) for seed in (7, 7, 8, 2**32 + 7)
+        generate(tilefuse, PROMPTS, 40, *WARM[:-1], seed) for seed in (7, 7, 8, 2**32 + 7)
     )
     assert first == again
     assert first not in others
@@ -144,3 +147,20 @@ def test_ranks_draw_the_same_tokens(tilefuse, looping, launcher):
     flags = [*prompt_flags(PROMPTS), "--max-new-tokens", 20, *WARM, "--tensor-parallel", 2, "--json"]
     report = json.loads(launcher(2, "generate", "model.onnx", *flags).stdout)
     assert tokens_in(report) == generate(tilefuse, PROMPTS, 20, *WARM)
+
+
+def test_without_a_seed_each_sequence_takes_a_fresh_one_that_repeats_it(tilefuse, looping):
+    reports = [report_of(tilefuse, PROMPTS[:1] * 2, 30, "--temperature", 5) for _ in range(2)]
+    sequences = [sequence for report in reports for sequence in report["sequences"]]
+    assert len({tuple(sequence["tokens"]) for sequence in sequences}) == 4
+    for sequence in sequences:
+        assert float(sequence["seed"]) == sequence["seed"]  # As JavaScript would read it.
+        again = report_of(tilefuse, PROMPTS[:1], 30, "--temperature", 5, "--seed", sequence["seed"])
+        assert again["sequences"] == [sequence]
+
+
+def test_ranks_share_a_fresh_seed_and_print_it(tilefuse, looping, launcher):
+    flags = [*prompt_flags(PROMPTS[:1]), "--max-new-tokens", 20, "--temperature", 5, "--tensor-parallel", 2]
+    first = launcher(2, "generate", "model.onnx", *flags)
+    [seed] = re.findall(r"Prompt 0 was sampled with --seed (\d+)", first.stderr)
+    assert tilefuse("generate", "model.onnx", *flags, "--seed", seed).stdout == first.stdout

@@ -3,6 +3,7 @@
 #include "ir/interpreter.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
+#include "ir/ops/random.h"
 #include "ir/ops/views.h"
 #include "ir/printer.h"
 #include "ir/verifier.h"
@@ -72,7 +73,7 @@ TEST_F(Graphs, ADeepChainNeedsNoDeepStack) {
   graph.add_output("y", value);
   const std::array<float, 2> input{1, -2};
   const Tensor y =
-      interpret(graph, std::array{TensorView::dense(x->element(), {1, 2}, input.data())}).front();
+      interpret(graph, std::array{TensorView::dense(x->element(), {1, 2}, input.data())}, {}).front();
   EXPECT_EQ(y.get({0, 1}).as_real(), 2);
   graph.replace(value, x);
   EXPECT_TRUE(x->uses().empty());

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tilefuse import Generator, Progress, compile
+from tilefuse import Generator, Plan, Progress, Session, compile
 
+from tests.command.poison import CAUSE, POISONED, compile_with_poison
 from tests.python.common import DECODER, raises
 
 PROMPTS = [[5, 90, 17, 200, 3, 44, 61], [250], [7, 8, 9] * 6]
@@ -42,6 +43,41 @@ def test_sampling_gives_the_commands_tokens(tilefuse, tmp_path, decoder, generat
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     report = json.loads(tilefuse("generate", "decoder.plan", "--prompt", "5,6", "--json", *flags).stdout)
     assert generator.generate([[5, 6]], **options)[0].tokens == report["sequences"][0]["tokens"]
+
+
+def test_without_a_seed_each_sequence_takes_a_fresh_one_that_repeats_it(generator):
+    options = {"max_new_tokens": 20, "temperature": 5}
+    results = generator.generate([[5, 6]] * 3, **options) + generator.generate([[5, 6]], seed=None, **options)
+    assert len({tuple(result.tokens) for result in results}) == 4
+    for result in results:
+        entries = list(generator.stream([[5, 6]], seed=result.seed, **options))
+        assert [token for entry in entries for token in entry.tokens] == result.tokens
+        assert {entry.seed for entry in entries} == {result.seed}
+    assert generator.generate([[5, 6]], max_new_tokens=1)[0].seed is None
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_request_that_fails_ends_alone(build, tmp_path, ranks):
+    compile_with_poison(build, 60, "--tensor-parallel", ranks)
+    generator = Generator(Plan.load(tmp_path / "model.plan"))
+    first, second = (POISONED.greedy(prompt, 6) for prompt in ([1, 2], [3]))
+    stream = generator.stream([[1, 2]], max_new_tokens=6)
+    tokens = next(stream).tokens
+    failed, good = generator.generate([[4, 60], [3]], max_new_tokens=6)
+    assert (failed.tokens, failed.finish, CAUSE in failed.error) == ([], "failed", True)
+    assert good == Progress(1, second, "length")
+    assert tokens + [token for entry in stream for token in entry.tokens] == first
+    assert generator.is_idle()
+
+
+def test_pools_may_not_share_memory(decoder):
+    inputs = {name: np.int64([0]) for name in [tensor.name for tensor in decoder.inputs[:7]]}
+    inputs |= {"seq_lens": np.int64([1]), "block_tables": np.int64([[0]])}
+    pools = {tensor.name: np.zeros((2, 1, 16, 16), np.float32) for tensor in decoder.inputs[7:]}
+    session = Session(decoder)
+    session.run(inputs | pools)
+    with raises("invalid_argument", "written in place, but overlaps"):
+        session.run(inputs | dict.fromkeys(pools, np.zeros((2, 1, 16, 16), np.float32)))
 
 
 def test_options_reach_the_generator(decoder, greedy):
@@ -134,6 +170,20 @@ def test_ctrl_c_ends_generating_and_cancels_its_sequences(decoder):
         (7, {}, "prompt is 7, but must be a list of token numbers"),
         ("text", {}, "prompt is 'text'"),
         ([1.5], {}, r"prompt is \[1.5\]"),
+        ([1.0], {}, "prompt is"),
+        (np.float32([1.9, 2.9]), {}, "prompt is"),
+        ([1, np.float16(2)], {}, "prompt is"),
+        ([1, True], {}, "prompt is"),
+        (np.array([True]), {}, "prompt is"),
+        (np.int64([[1], [2]]), {}, "prompt is"),
+        (np.uint64([2**64 - 1]), {}, "prompt is"),
+        (np.int8([-1]), {}, "token -1"),
+        (b"text", {}, "prompt is"),
+        ([1], {"stop_tokens": np.float32([2.5])}, "stop_tokens is"),
+        ([1], {"stop_tokens": [False]}, "stop_tokens is"),
+        ([1], {"stop_tokens": [256]}, "stop token 256"),
+        ([1], {"max_new_tokens": np.float32(2.5)}, "max_new_tokens is"),
+        ([1], {"seed": np.float32(0.5)}, "seed is"),
         ([2**70], {}, "prompt is"),
         ([1], {"seed": -1}, "seed is -1"),
         ([1], {"temperature": -1}, "temperature"),

@@ -11,6 +11,7 @@ class RandomKernel final : public TiledKernel {
   RandomKernel(const KernelContext& context, const ir::Random& op) : TiledKernel(context), op_(op) {}
 
   void run(const Tile& tile) const override {
+    const uint64_t key = op_.current_key(operands_);
     const Grid::Cell cell = grid_[tile.index];
     const Matrix matrix = matrix_at(output_, cell);
     const int64_t first = row_major_.offset_of(cell.batch) + cell.columns.begin;
@@ -18,12 +19,13 @@ class RandomKernel final : public TiledKernel {
       auto* to = reinterpret_cast<float*>(matrix.at(row, 0).data);
       const int64_t start = first + (cell.rows.begin + row) * output_.shape.back();
       for (int64_t i = 0; i < cell.columns.size; ++i)
-        to[i * matrix.column_stride] = op_.draw<float>(start + i);
+        to[i * matrix.column_stride] = ir::Random::draw<float>(key, start + i);
     }
   }
 
  private:
   Work divide(const ir::Evaluation& tensors) override {
+    operands_ = tensors.inputs;
     output_ = tensors.output();
     ir::coalesce_axes({&output_, 1}, 0, 2);
     row_major_ = ir::TensorView::dense(output_.type, output_.shape, nullptr);
@@ -32,6 +34,7 @@ class RandomKernel final : public TiledKernel {
   }
 
   const ir::Random& op_;
+  std::span<const ir::TensorView> operands_;
   ir::TensorView output_;
   ir::TensorView row_major_;  // Its offsets are the output's positions.
   Grid grid_;

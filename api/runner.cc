@@ -1,0 +1,163 @@
+#include <algorithm>
+#include <tuple>
+
+#include "api/running.h"
+
+namespace tilefuse::api {
+namespace {
+
+std::span<const ir::TensorView> view_all(std::span<const Tensor> tensors,
+                                         std::vector<ir::TensorView>& views) {
+  views.resize(tensors.size());
+  std::ranges::transform(tensors, views.begin(), view_of);
+  return views;
+}
+
+ir::Allocate allocate_into(std::vector<Tensor>& outputs) {
+  return [&outputs](std::span<ir::TensorView> views) {
+    for (ir::TensorView& view : views)
+      view.data =
+          outputs.emplace_back(view.type, std::vector(view.shape.begin(), view.shape.end())).bytes().data();
+  };
+}
+
+size_t count_steps(const runtime::Plan& plan) {
+  size_t count = 0;
+  for (const runtime::Step& step : plan.steps) {
+    count += step.is_view() ? 0 : 1;
+    for (const runtime::Plan& body : step.bodies) count += count_steps(body);
+  }
+  return count;
+}
+
+bool has_random_steps(const runtime::Plan& plan) {
+  return std::ranges::any_of(plan.steps, [](const runtime::Step& step) {
+    return step.op.as<ir::Random>() || std::ranges::any_of(step.bodies, has_random_steps);
+  });
+}
+
+}  // namespace
+
+Runner::State::State(const Launch& launch)
+    : team(launch.shards, find_device(launch.shards->front().target), launch.queue) {}
+
+void Runner::State::bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors) {
+  team.guard([&] { team.bind(view_all(input_tensors, inputs), view_all(output_tensors, outputs)); });
+}
+
+Runner::Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series)
+    : launch_(std::move(launch)),
+      // Ranks with different plans cannot tell whether the others draw at all.
+      draws_(std::move(series),
+             launch_.queue.plan_checksum != 0 ? launch_.queue.communicator.get() : nullptr),
+      has_random_steps_(std::ranges::any_of(*launch_.shards, has_random_steps)),
+      state_(std::make_unique<State>(launch_)) {}
+
+Runner::~Runner() {
+  if (mutex_.is_abandoned()) std::ignore = state_.release();  // It may be in no state to be destroyed.
+}
+
+std::unique_lock<ForkSafeMutex> Runner::take_turn() {
+  std::unique_lock lock(mutex_);
+  state_->team.check_process();
+  if (mutex_.is_abandoned()) {
+    auto rebuilt = std::make_unique<State>(launch_);
+    if (captured_) rebuilt->bind(captured_->inputs, captured_->outputs);
+    std::ignore = std::exchange(state_, std::move(rebuilt)).release();
+    mutex_.mark_repaired();
+  }
+  return lock;
+}
+
+void Runner::advance_draws() {
+  runtime::Team& team = state_->team;
+  if (has_random_steps_) team.guard([&] { team.set_random_state(draws_.next()); });
+}
+
+size_t Runner::step_count() const { return count_steps(runtime::shard_of(*launch_.shards, first_rank())); }
+
+std::vector<Tensor> Runner::run(std::span<const Tensor> inputs) {
+  std::vector<Tensor> outputs;
+  run(inputs, allocate_into(outputs));
+  return outputs;
+}
+
+void Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
+  const auto turn = take_turn();
+  auto& [team, input_views, output_views] = *state_;
+  const runtime::Plan& plan = launch_.shards->front();
+  if (!plan.has_foreseeable_outputs()) {
+    return team.guard([&] {
+      team.check_inputs(view_all(inputs, input_views));
+      advance_draws();
+      team.run(input_views, allocate);
+    });
+  }
+  team.guard([&] {
+    output_views.clear();
+    for (const ir::Extents& shape : team.output_shapes(view_all(inputs, input_views))) {
+      const ElementType type = plan.signature.outputs[output_views.size()].type.element;
+      ir::byte_count(type, shape);
+      output_views.push_back(ir::TensorView::dense(type, shape, nullptr));
+    }
+    allocate(output_views);
+    team.bind(input_views, output_views);
+  });
+  advance_draws();
+  team.execute();
+}
+
+void Runner::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  const auto turn = take_turn();
+  state_->bind(inputs, outputs);
+  advance_draws();
+  state_->team.execute();
+}
+
+std::vector<runtime::Trace> Runner::run_traced(std::span<const Tensor> inputs,
+                                               std::span<const Tensor> outputs) {
+  const auto turn = take_turn();
+  state_->bind(inputs, outputs);
+  advance_draws();
+  std::vector<runtime::Trace> traces(state_->team.size());
+  state_->team.execute(traces);
+  return traces;
+}
+
+std::vector<Tensor> Runner::allocate_outputs(std::span<const Tensor> inputs) {
+  const auto turn = take_turn();
+  runtime::Team& team = state_->team;
+  const runtime::Plan& plan = launch_.shards->front();
+  std::vector<Tensor> outputs;
+  team.guard([&] {
+    const std::span<const ir::TensorView> views = view_all(inputs, state_->inputs);
+    if (!plan.has_foreseeable_outputs()) {
+      // The shapes may depend on the draws, so these must be the next run's.
+      if (has_random_steps_) team.set_random_state(draws_.peek());
+      return team.run(views, allocate_into(outputs));
+    }
+    for (const ir::Extents& shape : team.output_shapes(views)) {
+      outputs.emplace_back(plan.signature.outputs[outputs.size()].type.element,
+                           std::vector(shape.begin(), shape.end()));
+    }
+  });
+  return outputs;
+}
+
+void Runner::capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
+  captured_ = {{inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}};
+  state_->bind(inputs, outputs);
+}
+
+void Runner::replay() {
+  const auto turn = take_turn();
+  advance_draws();
+  state_->team.execute();
+}
+
+void Runner::call_off(std::string_view cause) {
+  const std::scoped_lock lock(mutex_);
+  state_->team.call_off(cause);
+}
+
+}  // namespace tilefuse::api

@@ -1,0 +1,48 @@
+#include "generation/isolation.h"
+
+namespace tilefuse::generation {
+namespace {
+
+class Isolator {
+ public:
+  explicit Isolator(PagedModel& model) : model_(model) {}
+
+  void narrow_down(std::span<Share> failed, const Error& error) {
+    Share& first = failed.front();
+    if (failed.size() > 1) {
+      run(failed.first(failed.size() / 2));
+      run(failed.subspan(failed.size() / 2));
+    } else if (first.logit_count > 1) {
+      first.tokens = first.tokens.first(1);
+      first.logit_count = 1;
+      run(failed);
+    } else {
+      results.emplace_back(std::unexpect, error.what());
+    }
+  }
+
+  std::vector<ShareResult> results;
+
+ private:
+  void run(std::span<Share> part) {
+    const std::expected<ir::TensorView, Error> logits = model_.run(part);
+    if (!logits) return narrow_down(part, logits.error());
+    LogitRows rows(*logits);
+    for (const Share& share : part) {
+      const std::span<const float> own = rows.take(share);
+      results.emplace_back(std::in_place, own.begin(), own.end());
+    }
+  }
+
+  PagedModel& model_;
+};
+
+}  // namespace
+
+std::vector<ShareResult> isolate_failures(PagedModel& model, std::span<Share> batch, const Error& error) {
+  Isolator isolator(model);
+  isolator.narrow_down(batch, error);
+  return std::move(isolator.results);
+}
+
+}  // namespace tilefuse::generation
