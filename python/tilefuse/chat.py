@@ -27,7 +27,7 @@ def _parse_arguments() -> argparse.Namespace:
     add("--temperature", metavar="X", type=float, help="0 takes the likeliest token; default: the model's")
     add("--top-k", metavar="N", type=int, help="draw only from the N likeliest tokens")
     add("--top-p", metavar="X", type=float, help="and from the fewest that hold this share")
-    add("--seed", metavar="N", type=int, default=0, help="default: 0")
+    add("--seed", metavar="N", type=int, help="default: a fresh one, shown on standard error")
     add("--speculate", metavar="K", type=int, default=0, help="guess up to K tokens a step from repeats")
     add("--threads", metavar="N", type=int, help="for each rank; by default the cores are shared out")
     return parser.parse_args()
@@ -53,6 +53,8 @@ def _print_reply(arguments: argparse.Namespace) -> None:
     ):
         print(piece, end="", flush=True)
     print(flush=True)
+    if arguments.seed is None and piece.seed is not None:
+        print(f"The reply was sampled with --seed {piece.seed}", file=sys.stderr)
 
 
 def _main() -> None:

@@ -40,6 +40,12 @@ def test_sampling_flags_and_a_terminal_without_unicode(chat, generator):
     assert printed == reply.encode("ascii", "replace").decode() + "\n"
 
 
+def test_a_fresh_seed_is_reported_and_repeats_the_reply(chat):
+    words = "--tokenizer", "bytes", "Hi", "--max-new-tokens", 30, "--temperature", 5
+    printed, report = chat(*words)
+    assert chat(*words, *report.split()[-2:]) == (printed, "")
+
+
 def test_a_name_on_the_hub_works_from_its_cache(chat, greedy, tmp_path):
     repository, commit = tmp_path / "cache" / "models--some--model", "0" * 40
     save_tokenizer(repository / "snapshots" / commit, chat_template=TEMPLATE)

@@ -49,6 +49,17 @@ def test_random_bytes_stream_as_python_decodes_them(open_model, generator):
         assert model.generate("Hello", **options) == text_of(generator.generate([HELLO], **options)[0].tokens)
 
 
+def test_each_reply_takes_a_fresh_seed_and_reports_it(open_model):
+    model, options = open_model(chat_template=TEMPLATE), {"max_new_tokens": 40, "temperature": 50}
+    first, second = model.generate("Hello", **options), model.generate("Hello", **options)
+    assert first != second
+    pieces = list(model.stream("Hello", seed=first.seed, **options))
+    assert "".join(pieces) == first and {piece.seed for piece in pieces} == {first.seed}
+    assert model.generate("Hello", max_new_tokens=1).seed is None
+    empty = model.generate("Hello", temperature=1, seed=7, stop_tokens=range(256))
+    assert (empty, empty.seed) == ("", 7)
+
+
 def test_each_character_comes_once_it_is_whole():
     tokens = iter("aé€🙂b".encode() + b"\xe2\x82")
     pieces = [(piece, tokens.__length_hint__()) for piece in decode_pieces(byte_tokenizer(), tokens, [])]
@@ -117,6 +128,19 @@ def test_logits_that_are_not_numbers_are_an_error(tmp_path):
     assert generator.generate([[1]])[0].finish == "invalid_logits"
     with raises("invalid_model", "not finite"):
         TextGenerator(generator, save_tokenizer(tmp_path)).generate("Hi")
+
+
+def test_a_request_that_fails_raises_its_cause(tmp_path):
+    model = onnx.load(DECODER)
+    # The model gets a table that leads from the token "!" to no embedding.
+    table = np.where(np.arange(256) == ord("!"), 1000, np.arange(256))
+    [lookup] = (node for node in model.graph.node if node.op_type == "Gather" and "input_ids" in node.input)
+    lookup.input[1] = "rows"
+    model.graph.node.insert(0, onnx.helper.make_node("Gather", ["table", "input_ids"], ["rows"]))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    generator = tilefuse.Generator(tilefuse.compile(model, paged_kv=True))
+    with raises("invalid_argument", "fails on this prompt: .*1000"):
+        TextGenerator(generator, save_tokenizer(tmp_path)).generate("Hi!")
 
 
 def test_newer_settings_leave_the_older_special_tokens_unread(open_model):

@@ -1,7 +1,7 @@
 """Text in and text out. This needs `tokenizers` and `jinja2`, and for a name on the hub `huggingface_hub`."""
 
-from tilefuse.text._generator import TextGenerator
+from tilefuse.text._generator import Reply, TextGenerator
 
-__all__ = ["TextGenerator"]
+__all__ = ["Reply", "TextGenerator"]
 
-TextGenerator.__module__ = __name__
+Reply.__module__ = TextGenerator.__module__ = __name__
