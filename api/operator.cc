@@ -8,6 +8,7 @@
 #include "api/bridge.h"
 #include "ir/ops/custom.h"
 #include "support/error.h"
+#include "support/forks.h"
 #include "support/text.h"
 
 namespace tilefuse {
@@ -136,9 +137,13 @@ void register_operator(CustomOperator definition) {
 }
 
 void load_plugin(const std::filesystem::path& library) {
-  static std::recursive_mutex mutex;  // A plugin may load another.
+  static ForkSafeMutex mutex;
   static std::set<void*> loaded;
-  const std::scoped_lock lock(mutex);
+  thread_local bool holds_mutex = false;  // A plugin may load another.
+  std::unique_lock lock(mutex, std::defer_lock);
+  if (!holds_mutex) lock.lock();
+  const std::shared_ptr<void> leave(
+      nullptr, [outer = std::exchange(holds_mutex, true)](void*) { holds_mutex = outer; });
   // With a slash in the path, the loader searches nowhere else.
   void* handle = dlopen(("." / library).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle)

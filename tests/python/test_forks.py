@@ -109,3 +109,19 @@ def test_children_take_fresh_seeds_but_keep_a_given_one(save_model, tmp_path):
         print(draw())"""
     columns = zip(*map(str.split, lines_of(code)))
     assert [len(set(column)) for column in columns] == [3, 3, 1]
+
+
+def test_a_compiler_that_another_thread_is_running_for_the_first_time(save_model, tmp_path):
+    """That builds tables which later calls wait for. Each new process forks a little later in the call."""
+    model = tmp_path / save_model("(float[2] x) => (y) { y = Neg(x) }")
+    code = f"""
+        import time
+        def work():
+            return type(tilefuse.Session(tilefuse.compile({str(model)!r}))).__name__
+        def fork_after(seconds):
+            threading.Thread(target=work).start()
+            time.sleep(seconds)
+            in_child(work)
+        for turn in range(100):
+            in_child(lambda: fork_after(turn * 2e-5))"""
+    assert lines_of(code) == ["Session", "None"] * 100
