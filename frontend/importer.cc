@@ -259,7 +259,8 @@ class Importer {
       const std::optional<ir::Values> captures = look_up((*stored)->captures, scope, "a nested graph");
       if (!captures) fail(ErrorKind::kUnsupported, "its graph reads what is not supported");
       attribute =
-          Subgraph{*captures, std::bind_front(&Importer::import_graph, this, *stored, std::cref(scope))};
+          Subgraph{*captures, std::bind_front(&Importer::import_graph, this, *stored, std::cref(scope)),
+                   (*stored)->inputs};
     }
     return attributes;
   }
@@ -271,7 +272,8 @@ class Importer {
     if (inputs.size() != source->inputs.size())
       fail(ErrorKind::kInvalidModel, "its graph has {} inputs, not {}", source->inputs.size(), inputs.size());
     Scope scope{graph, source->body, {}, {}, outer.arguments, outer.prefix, outer.opset, outer.depth + 1};
-    for (const auto [name, value] : std::views::zip(source->inputs, inputs)) scope.values[name] = value;
+    for (const auto [input, value] : std::views::zip(source->inputs, inputs))
+      scope.values[input.name] = value;
     for (const auto [name, value] : std::views::zip(source->captures, captures)) scope.values[name] = value;
     const std::optional<ir::Values> outputs = import_body(scope);
     if (!outputs) fail(ErrorKind::kUnsupported, "its graph holds what is not supported");
@@ -318,8 +320,11 @@ class Importer {
     attempt(printable(name_of(node.op)), where, [&] {
       if (!scope.opset && node.op.domain.empty())
         fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
+      std::vector<bool> named_outputs;
+      for (const std::string& output : node.outputs) named_outputs.push_back(!output.empty());
       NodeView view(scope.graph, name, scope.opset.value_or(0), *inputs,
-                    bind_graphs(bind_attributes(node, scope), scope), node.outputs.size(), collective_count_);
+                    bind_graphs(bind_attributes(node, scope), scope), std::move(named_outputs),
+                    collective_count_);
       ir::Values values = importer(view).values;
       view.refuse_leftovers();
       for (size_t i = 0; i < node.outputs.size(); ++i) {

@@ -14,20 +14,29 @@
 namespace tilefuse::frontend {
 
 NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs,
-                   OnnxAttributes attributes, size_t output_count, int64_t& collective_count)
+                   OnnxAttributes attributes, std::vector<bool> named_outputs, int64_t& collective_count)
     : graph_(graph),
       origins_{std::move(name)},
       opset_(opset),
       inputs_(std::move(inputs)),
       was_read_(inputs_.size()),
       attributes_(std::move(attributes)),
-      output_count_(output_count),
+      named_outputs_(std::move(named_outputs)),
       collective_count_(collective_count) {}
+
+bool NodeView::has_optional_outputs() const {
+  return std::ranges::contains(named_outputs_ | std::views::drop(1), true);
+}
 
 ir::Value* NodeView::optional_input(size_t position) {
   if (position >= inputs_.size()) return nullptr;
   was_read_[position] = true;
   return inputs_[position];
+}
+
+ir::Value* NodeView::nonempty_input(size_t position) {
+  ir::Value* value = optional_input(position);
+  return value && value->type().count() != 0 ? value : nullptr;
 }
 
 ir::Value* NodeView::input(size_t position) {

@@ -16,17 +16,22 @@ namespace tilefuse::frontend {
 class NodeView {
  public:
   NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs, OnnxAttributes attributes,
-           size_t output_count, int64_t& collective_count);
+           std::vector<bool> named_outputs, int64_t& collective_count);
 
   int64_t opset() const { return opset_; }
   const std::string& name() const { return origins_.front(); }
   size_t input_count() const { return inputs_.size(); }
-  size_t output_count() const { return output_count_; }
+  // With those that an empty name omits.
+  size_t output_count() const { return named_outputs_.size(); }
+  // Whether the model asks for any output after the first.
+  bool has_optional_outputs() const;
   // The sequence number for the model's next collective.
   int64_t next_collective() { return ++collective_count_; }
 
   ir::Value* input(size_t position);
   ir::Value* optional_input(size_t position);
+  // For an operator that takes an empty tensor for an omitted one.
+  ir::Value* nonempty_input(size_t position);
   // Casts the float16 and bfloat16 inputs to float32, before they are asked for. Gives their type, if any.
   std::optional<ElementType> widen_half_inputs();
   // All of them, and at least one.
@@ -75,10 +80,16 @@ class NodeView {
   ir::Values inline_graph(const Subgraph& source) { return source.import(graph_, {}, source.captures); }
   // For an operator that is spelled through another: a node of this name, with other operands.
   NodeView delegate(int64_t opset, ir::Values inputs, OnnxAttributes attributes, size_t output_count) const {
-    return {graph_, name(), opset, std::move(inputs), std::move(attributes), output_count, collective_count_};
+    return {graph_,
+            name(),
+            opset,
+            std::move(inputs),
+            std::move(attributes),
+            std::vector(output_count, true),
+            collective_count_};
   }
   // The means to spell part of this node in a body of its own.
-  NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, 0, collective_count_}; }
+  NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, {}, collective_count_}; }
 
   // Throws kUnsupported if an input or an attribute was never asked for.
   void refuse_leftovers() const;
@@ -125,7 +136,7 @@ class NodeView {
   ir::Values inputs_;  // Null where omitted.
   std::vector<bool> was_read_;
   OnnxAttributes attributes_;  // Those not yet asked for.
-  size_t output_count_;
+  std::vector<bool> named_outputs_;
   int symbol_count_ = 0;  // That this node has added.
   int64_t& collective_count_;
 };

@@ -140,10 +140,10 @@ class Converter {
   OnnxGraph nested(const onnx::GraphProto& graph) const {
     OnnxGraph result{.body = body(graph, {})};
     for (const onnx::ValueInfoProto& value : graph.input()) {
-      if (!result.body.initializers.contains(value.name())) result.inputs.push_back(value.name());
+      if (!result.body.initializers.contains(value.name())) result.inputs.push_back(input(value));
     }
     std::set<std::string> known{""};
-    known.insert(result.inputs.begin(), result.inputs.end());
+    for (const OnnxInput& input : result.inputs) known.insert(input.name);
     for (const std::string& name : std::views::keys(result.body.initializers)) known.insert(name);
     for (const OnnxNode& node : result.body.nodes) known.insert(node.outputs.begin(), node.outputs.end());
     const auto capture = [&](const std::string& name) {

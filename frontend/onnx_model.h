@@ -23,6 +23,16 @@ struct AttributeReference {
   std::string name;
 };
 
+struct OnnxInput {
+  // A size, a name, or neither.
+  using Axis = std::variant<std::monostate, int64_t, std::string>;
+
+  std::string name;
+  bool is_tensor = false;
+  int64_t element_type = 0;
+  std::optional<std::vector<Axis>> shape;
+};
+
 struct OnnxGraph;
 
 // A nested graph as an operator's importer gets it, with the values that it reads from around it.
@@ -30,6 +40,7 @@ struct Subgraph {
   ir::Values captures;
   // Spells it in any graph, given what stands there for its inputs and its captures. Gives its outputs.
   std::function<ir::Values(ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures)> import;
+  std::vector<OnnxInput> declared_inputs = {};
 };
 
 // std::monostate stands for the kinds that no supported operator takes, such as sparse tensors.
@@ -64,7 +75,7 @@ struct OnnxBody {
 };
 
 struct OnnxGraph {
-  std::vector<std::string> inputs;
+  std::vector<OnnxInput> inputs;
   std::vector<std::string> captures;  // The names that it reads, but does not define.
   OnnxBody body;
 };
@@ -73,16 +84,6 @@ struct OnnxFunction {
   std::vector<std::string> inputs;
   OnnxAttributes defaults;
   OnnxBody body;
-};
-
-struct OnnxInput {
-  // A size, a name, or neither.
-  using Axis = std::variant<std::monostate, int64_t, std::string>;
-
-  std::string name;
-  bool is_tensor = false;
-  int64_t element_type = 0;
-  std::optional<std::vector<Axis>> shape;
 };
 
 struct OnnxModel {

@@ -34,7 +34,7 @@ KERNELS = {
 
 
 class Verdict(NamedTuple):
-    outcome: str  # PASS, FAIL or UNSUPPORTED.
+    outcome: str  # PASS, FAIL, UNSUPPORTED or RANDOM.
     reasons: list[str]
 
 
@@ -48,7 +48,9 @@ def check(command: str, *flags: str) -> dict[str, Verdict]:
     verdicts = {}
     for outcome, test, text in re.findall(r"^([A-Z]+) ([^:\n]+):? ?(.*(?:\n  .*)*)", report, re.MULTILINE):
         listed = re.findall(r"^  (.*) \((?:node|input|') ?.*\)$", text, re.MULTILINE)
-        verdicts[test] = Verdict(outcome, listed or [text])
+        # Its expected values are NumPy's draws, which a run can match only by luck.
+        is_random = test.startswith("node/test_bernoulli") and (outcome == "PASS" or "should be" in text)
+        verdicts[test] = Verdict("RANDOM", []) if is_random else Verdict(outcome, listed or [text])
     return verdicts
 
 

@@ -175,6 +175,7 @@ Varying all_carried_axes(const LoopSketch& sketch) {
 // Known if the loop cannot stop early.
 std::optional<Size> number_of_turns(const LoopSketch& sketch, const ir::Graph& body) {
   const Value* goes_on = body.outputs().front();
+  while (goes_on->producer_as<ir::Reshape>()) goes_on = goes_on->producer()->input(0);
   const std::optional<ir::Shape> most = ir::known_sizes(*sketch.inputs[ir::Loop::kTurns]);
   const bool takes_all = sketch.inputs[ir::Loop::kCondition]->scalar() == 1 &&
                          (goes_on == body.inputs()[ir::Loop::kCondition] || goes_on->scalar() == 1);
@@ -238,6 +239,11 @@ Value* truth(NodeView& node) {
   return node.constant(ir::Tensor::scalar(ElementType::kBool, ir::Scalar::integer(1)));
 }
 
+// A loop's counter or condition, which is a scalar in the IR, with as many axes as the body declares for it.
+Value* as_declared(NodeView inner, Value* scalar, const OnnxInput& declared, size_t usual_rank) {
+  return inner.reshape(scalar, ir::Shape(declared.shape ? declared.shape->size() : usual_rank, 1));
+}
+
 Results loop(NodeView& node) {
   const auto source = node.attribute<Subgraph>("body");
   Value* turns = node.optional_input(0);
@@ -249,10 +255,17 @@ Results loop(NodeView& node) {
   const size_t own = sketch.inputs.size();
   sketch.carried = own - ir::Loop::kFirstCarried;
   append_variables(sketch.inputs, own, source.captures);
+  if (source.declared_inputs.size() != own)
+    fail(ErrorKind::kInvalidModel, "its graph has {} inputs, not {}", source.declared_inputs.size(), own);
 
   sketch.spell = [&](Body& body) {
-    const Values arguments(body.graph.inputs().begin(),
-                           body.graph.inputs().begin() + static_cast<ptrdiff_t>(own));
+    Values arguments(body.graph.inputs().begin(), body.graph.inputs().begin() + static_cast<ptrdiff_t>(own));
+    const auto declare = [&](size_t input, size_t usual_rank) {
+      arguments[input] =
+          as_declared(node.within(body.graph), arguments[input], source.declared_inputs[input], usual_rank);
+    };
+    declare(ir::Loop::kTurns, 0);
+    declare(ir::Loop::kCondition, condition ? condition->rank() : 0);
     Values outputs = source.import(body.graph, arguments, body.invariants(source.captures, own));
     if (outputs.empty()) return outputs;
     if (outputs[0]->rank() > 0) outputs[0] = body.graph.add(ir::Reshape{}, {outputs[0]});

@@ -177,7 +177,7 @@ Results qlinear_conv(NodeView& node) {
 // Until opset 14, a node trains if it has outputs for the statistics.
 bool is_training(NodeView& node) {
   if (node.opset() >= 14) return node.flag("training_mode");
-  return node.opset() < 7 ? !node.flag("is_test") : node.output_count() > 1;
+  return node.opset() < 7 ? !node.flag("is_test") : node.has_optional_outputs();
 }
 
 Results batch_normalization(NodeView& node) {

@@ -41,11 +41,10 @@ Results pad(NodeView& node) {
   const ir::Pad op{padding, by_axis(node, axes, {pads->begin(), middle}, none),
                    by_axis(node, axes, {middle, pads->end()}, none)};
 
-  Value* given = node.optional_input(2);
-  const bool is_given = given && given->type().count() != 0;
+  Value* given = node.nonempty_input(2);
   return padded(
       node, op, x,
-      is_given ? node.reshape(given, {}) : node.scalar(node.opset() < 11 ? node.real("value", 0) : 0, x));
+      given ? node.reshape(given, {}) : node.scalar(node.opset() < 11 ? node.real("value", 0) : 0, x));
 }
 
 Results center_crop_pad(NodeView& node) {

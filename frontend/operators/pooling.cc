@@ -50,7 +50,13 @@ std::vector<ir::Pool> pools_of(NodeView& node, Pooling pooling) {
       // Windows start below this limit. Rounding up lets one overhang, but not start in the padding after.
       const Size slack =
           rounds_up ? min(pool.after - pool.span() + pool.stride, 0) : pool.after - pool.span() + 1;
-      pool.count = ceil_div(pool.before + length + slack, pool.stride);
+      const Size limit = pool.before + length + slack;
+      pool.count = ceil_div(limit, pool.stride);
+      // Where a window is too large by less than a stride, ONNX's formula gives no elements, but its shape
+      // inference and ONNX Runtime give one.
+      if (!rounds_up && pool.stride > 1)
+        node.require_at_most(min(limit + pool.stride - 1, 1), pool.count,
+                             "the window is larger than the padded input");
     }
     if (pool.taps > 1 || pool.stride > 1 || pool.count != length) pools.push_back(pool);
   }
@@ -76,7 +82,7 @@ Value* flat_positions(NodeView& node, const Value* image, bool is_reversed) {
 Results max_pool(NodeView& node) {
   Value* maxima = image_input(node);
   const bool is_column_major = node.flag("storage_order");
-  if (node.output_count() == 1) return pooled(node, maxima, Pooling::kMax);
+  if (!node.has_optional_outputs()) return pooled(node, maxima, Pooling::kMax);
 
   // From the last axis to the first, which finds the maximum that comes first in row-major order.
   Value* indices = flat_positions(node, maxima, is_column_major);
@@ -105,9 +111,8 @@ OperatorImporter global_pool(ir::Reduction reduction) {
 
 // sum(|x|^p)^(1/p)
 template <class Sum>
-Value* lp_norm(NodeView& node, const Sum& sum) {
+Value* lp_norm(NodeView& node, Value* x, const Sum& sum) {
   using enum Function;
-  Value* x = node.input(0);
   const auto p = static_cast<double>(node.integer("p", 2));
   if (p < 1) fail(ErrorKind::kInvalidModel, "its p is {}, but must be positive", p);
   if (p == 2) return node.apply(kSqrt, {sum(node.apply(kMul, {x, x}))});
@@ -116,17 +121,19 @@ Value* lp_norm(NodeView& node, const Sum& sum) {
 }
 
 Results lp_pool(NodeView& node) {
-  return lp_norm(node, [&](Value* terms) { return pooled(node, terms, Pooling::kSum); });
+  return lp_norm(node, node.input(0), [&](Value* terms) { return pooled(node, terms, Pooling::kSum); });
 }
 
 Results global_lp_pool(NodeView& node) {
-  return lp_norm(node, [&](Value* terms) { return globally(node, terms, ir::Reduction::kSum); });
+  return lp_norm(node, node.input(0),
+                 [&](Value* terms) { return globally(node, terms, ir::Reduction::kSum); });
 }
 
 Results lp_normalization(NodeView& node) {
   Value* x = node.input(0);
   const ir::Reduce sum{ir::Reduction::kSum, {resolve_axis(node.integer("axis", -1), x->rank())}};
-  Value* norm = lp_norm(node, [&](Value* terms) { return node.add(sum, {terms}); });
+  x = node.apply(Function::kDiv, {x, safe_scale(node, x, sum.axes)});
+  Value* norm = lp_norm(node, x, [&](Value* terms) { return node.add(sum, {terms}); });
   Value* zero = node.scalar(0, x);
   return node.apply(Function::kSelect, {node.apply(Function::kEqual, {norm, zero}), zero,
                                         node.apply(Function::kDiv, {x, norm})});

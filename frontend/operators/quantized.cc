@@ -90,8 +90,8 @@ Results dynamic_quantize_linear(NodeView& node) {
   require_type(x, "input", {kFloat32});
   Value* low = extreme(node, x, ir::Reduction::kMin);
   Value* range = node.apply(kSub, {extreme(node, x, ir::Reduction::kMax), low});
-  range = node.apply(kSelect, {node.apply(kEqual, {range, node.scalar(0, x)}), node.scalar(1, x), range});
   Value* scale = node.apply(kDiv, {range, node.scalar(255, x)});
+  scale = node.apply(kSelect, {node.apply(kEqual, {range, node.scalar(0, x)}), node.scalar(1, x), scale});
   Value* zero_point =
       round_to_codes(node, node.apply(kDiv, {node.apply(kNeg, {low}), scale}), nullptr, kUint8);
   return ir::Values{round_to_codes(node, node.apply(kDiv, {x, scale}), zero_point, kUint8), scale,

@@ -46,6 +46,7 @@ class Reducer {
   }
 
   Value* input() const { return input_; }
+  const ir::Axes& axes() const { return axes_; }
   // It keeps the axes, so that the result broadcasts against the input.
   Value* reduce(Reduction reduction, Value* x) const {
     return axes_.empty() ? x : node_.add(ir::Reduce{reduction, axes_}, {x});
@@ -81,6 +82,17 @@ OperatorImporter sum_of(Value* (*term)(NodeView&, Value*), std::optional<Functio
 Value* itself(NodeView& /*node*/, Value* x) { return x; }
 Value* magnitude(NodeView& node, Value* x) { return node.apply(Function::kAbs, {x}); }
 Value* square(NodeView& node, Value* x) { return node.apply(Function::kMul, {x, x}); }
+
+Results euclidean_norm(NodeView& node) {
+  using enum Function;
+  const Reducer reducer(node);
+  const ElementType type = reducer.input()->element();
+  Value* x = is_float(type) ? reducer.input() : node.cast(reducer.input(), ElementType::kFloat64);
+  // Integers cannot overflow float64, and dividing them would make a whole norm inexact.
+  Value* scale = is_float(type) ? safe_scale(node, x, reducer.axes()) : node.scalar(1, x);
+  Value* sum = reducer.reduce(Reduction::kSum, square(node, node.apply(kDiv, {x, scale})));
+  return node.cast(reducer.finish(node.apply(kMul, {node.apply(kSqrt, {sum}), scale})), type);
+}
 
 Results log_sum_exp(NodeView& node) {
   using enum Function;
@@ -160,7 +172,7 @@ Results normalization(NodeView& node, bool centered) {
     node.require_broadcasts_to(bias, input);
     result = node.apply(Function::kAdd, {result, bias});
   }
-  if (node.output_count() == 1) return result;
+  if (!node.has_optional_outputs()) return result;
 
   ir::Axes axes = ir::all_axes(input->rank());
   axes.erase(axes.begin(), axes.begin() + axis);
@@ -200,7 +212,7 @@ OperatorTable reduction_operators() {
       {"LayerNormalization", [](NodeView& node) { return normalization(node, true); }},
       {"LogSoftmax", in_float32(log_softmax)},
       {"ReduceL1", sum_of(magnitude)},
-      {"ReduceL2", sum_of(square, Function::kSqrt)},
+      {"ReduceL2", in_float32(euclidean_norm)},
       {"ReduceLogSum", sum_of(itself, Function::kLog)},
       {"ReduceLogSumExp", in_float32(log_sum_exp)},
       {"ReduceMax", reduction_of(Reduction::kMax)},

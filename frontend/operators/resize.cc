@@ -182,14 +182,9 @@ Results resize(NodeView& node) {
   const auto pick = choice<std::optional<ir::Function>>(
       node, "keep_aspect_ratio_policy", "stretch",
       {{"stretch", std::nullopt}, {"not_larger", kMin}, {"not_smaller", kMax}});
-  // An empty tensor stands for an omitted one.
-  const auto given = [&](size_t position) {
-    Value* value = node.optional_input(position);
-    return value && value->type().count() != 0 ? value : nullptr;
-  };
-  Value* region = given(1);
-  Value* scales = given(2);
-  Value* sizes = given(3);
+  Value* region = node.nonempty_input(1);
+  Value* scales = node.nonempty_input(2);
+  Value* sizes = node.nonempty_input(3);
   if (!scales == !sizes) fail(ErrorKind::kInvalidModel, "it needs either scales or sizes");
   std::vector<Target> targets = scales ? by_scales(node, axes, scales) : by_sizes(node, axes, sizes, pick);
   if (op.alignment == Alignment::kRegion) {

@@ -150,9 +150,9 @@ Results non_max_suppression(NodeView& node) {
   require_rank(boxes, "boxes", 3);
   const int64_t format = node.integer("center_point_box", 0);
   if (format != 0 && format != 1) fail(ErrorKind::kInvalidModel, "its center_point_box is {}", format);
-  Value* limit = node.optional_input(2);
-  Value* overlap = node.optional_input(3);
-  Value* least = node.optional_input(4);
+  Value* limit = node.nonempty_input(2);
+  Value* overlap = node.nonempty_input(3);
+  Value* least = node.nonempty_input(4);
   // Exporters write "no limit" as the largest integer, which would overflow in a formula.
   const Size most = limit ? node.size_in(with(node, kMin, limit, 0x1p40), "limit") : 0;
   const Size count = max(min(most, boxes->shape()[1]), 0);

@@ -1,9 +1,12 @@
 #include "frontend/operators/spelling.h"
 
+#include <cmath>
+
 #include "frontend/operators/axes.h"
 #include "frontend/operators/registry.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -60,6 +63,15 @@ ir::Shape around_axis(NodeView& node, const ir::Shape& shape, const ir::Size& ax
     parts[2] = parts[2] + flags[i] * ir::product(std::span(shape).subspan(i + 1));
   }
   return parts;
+}
+
+Value* safe_scale(NodeView& node, Value* x, const ir::Axes& axes) {
+  using enum ir::Function;
+  Value* largest = node.apply(kAbs, {x});
+  if (!axes.empty()) largest = node.add(ir::Reduce{ir::Reduction::kMax, axes}, {largest});
+  Value* is_usable = node.apply(
+      kAnd, {node.apply(kLess, {node.scalar(0, x), largest}), with(node, kLess, largest, INFINITY)});
+  return node.apply(kSelect, {is_usable, largest, node.scalar(1, x)});
 }
 
 Value* checked_lengths(NodeView& node, Value* lengths, const ir::Size& most) {

@@ -38,6 +38,10 @@ ir::Value* swap_axes(NodeView& node, ir::Value* x, size_t one, size_t other);
 // As [what comes before the axis, the axis, what comes after it].
 ir::Shape around_axis(NodeView& node, const ir::Shape& shape, const ir::Size& axis);
 
+// What to divide x by, so that a sum of its powers along `axes` neither overflows nor underflows: the largest
+// magnitude, or 1 where that is 0 or not finite.
+ir::Value* safe_scale(NodeView& node, ir::Value* x, const ir::Axes& axes);
+
 // The integers as int64. A run fails if one of them is negative or above `most`.
 ir::Value* checked_lengths(NodeView& node, ir::Value* lengths, const ir::Size& most);
 void require_floats(const ir::Value* value, std::string_view role);

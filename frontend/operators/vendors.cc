@@ -122,17 +122,13 @@ Results gather_block_quantized(NodeView& node) {
 
 // x · ((weight + offset) * scale) + bias, and that as int8 if there is a quant_scale.
 Results npu_weight_quant_matmul(NodeView& node) {
-  const auto unless_empty = [&](size_t position) {
-    Value* value = node.optional_input(position);
-    return value && value->type().count() != 0 ? value : nullptr;
-  };
   Value* x = node.input(0);
   Value* weight = node.input(1);
   require_type(x, "input", {kFloat16, kBfloat16, kFloat32});
   require_type(weight, "weight", {kInt8, kInt4, kFloat8E4m3fn, kFloat8E5m2, kFloat4E2m1});
   if (weight->rank() != 2) fail(ErrorKind::kInvalidModel, "its weight is {}, not a matrix", weight->type());
   require_type(node.input(2), "antiquant_scale", {kFloat16, kBfloat16, kFloat32, kFloat8E8m0});
-  Value* offset = unless_empty(3);
+  Value* offset = node.nonempty_input(3);
   if (offset) {
     require_type(offset, "antiquant_offset", {kFloat16, kBfloat16, kFloat32});
     require_shape(node, offset, "antiquant_offset", node.input(2)->shape());
@@ -143,7 +139,7 @@ Results npu_weight_quant_matmul(NodeView& node) {
   Value* y = multiply(node, x, dequantize(node, parts, block, x->element()));
 
   const auto combine = [&](ir::Function function, size_t position, std::string_view role) {
-    Value* other = unless_empty(position);
+    Value* other = node.nonempty_input(position);
     if (!other) return;
     require_type(other, role, {kFloat16, kBfloat16, kFloat32});
     with_context(fmt::format("its {}", role), [&] { node.require_broadcasts_to(other, y); });
@@ -151,12 +147,12 @@ Results npu_weight_quant_matmul(NodeView& node) {
   };
   combine(kAdd, 6, "bias");
   // In CANN's numbering. The exporter writes 1 for any float, and 2 for int8.
-  const int64_t implied = unless_empty(4) ? 2 : 1;
+  const int64_t implied = node.nonempty_input(4) ? 2 : 1;
   if (const int64_t dtype = node.integer("dtype", implied); dtype != implied && dtype != -1) {
     fail(ErrorKind::kUnsupported, "its dtype is {}, but its inputs imply {}", dtype, implied);
   }
-  if (!unless_empty(4)) {
-    if (unless_empty(5)) fail(ErrorKind::kInvalidModel, "it has a quant_offset, but no quant_scale");
+  if (!node.nonempty_input(4)) {
+    if (node.nonempty_input(5)) fail(ErrorKind::kInvalidModel, "it has a quant_offset, but no quant_scale");
     return node.cast(y, x->element());
   }
   combine(kMul, 4, "quant_scale");

@@ -174,6 +174,8 @@ Sampler::Sampler(const Resize& op, const Evaluation& evaluation)
   const auto number = [&](Resize::Input input) { return evaluation.inputs[input].get({}).as_real(); };
   // Whatever the input holds, even NaN, this keeps the taps within most_taps().
   extent_ = std::fmin(std::fmax(number(Resize::kExtent), count_ - kExtentBelow), count_ + kExtentAbove);
+  // A whole extent may come from a ratio of sizes, and so be off by a rounding.
+  if (std::abs(extent_ - count_) <= count_ * 0x1p-50) extent_ = count_;
   if (op.alignment != Alignment::kRegion) return;
   start_ = number(Resize::kStart);
   end_ = number(Resize::kEnd);
@@ -183,7 +185,7 @@ Sampler::Sampler(const Resize& op, const Evaluation& evaluation)
 double Sampler::position(double sample) const {
   if (extent_ == length_ && start_ == 0 && end_ == 1) return sample;
   const double center = (sample + 0.5) * length_ / extent_;
-  const double gaps = extent_ - 1;
+  const double gaps = count_ - 1;
   switch (op_.alignment) {
     using enum Alignment;
     case kHalfPixel: return center - 0.5;
@@ -198,10 +200,33 @@ double Sampler::position(double sample) const {
                     : (start_ + end_) * (length_ - 1) / 2;
 }
 
-double Sampler::nearest(double position) const {
-  // A scale such as 1/3 is good only to float32. Its error must not move a whole position to the element
-  // before.
-  if (extent_ != count_) position = static_cast<float>(position);
+// A scale such as 0.6 is good only to float32, and its error would decide every tie. Dividing in float32, as
+// ONNX Runtime does, cancels that error for most whole positions, and a tolerance does so for halfway ones.
+double Sampler::position_in_float32(double sample) const {
+  const auto scale = static_cast<float>(extent_ / length_);
+  const auto length = static_cast<float>(length_);
+  float result = 0;
+  switch (op_.alignment) {
+    using enum Alignment;
+    case kHalfPixelUnlessSingle:
+      if (count_ == 1) return 0;
+      [[fallthrough]];
+    case kHalfPixel: result = static_cast<float>(sample + 0.5) / scale - 0.5F; break;
+    case kHalfPixelSymmetric: {
+      const float margin = length / 2 * (1 - static_cast<float>(count_) / (scale * length));
+      result = static_cast<float>(margin + (sample + 0.5) / scale - 0.5);
+      break;
+    }
+    default: result = static_cast<float>(position(sample));
+  }
+  constexpr double kTolerance = 1e-6;
+  const double halfway = std::floor(result) + 0.5;
+  return std::abs(result - halfway) <= kTolerance ? halfway : result;
+}
+
+double Sampler::nearest(double sample) const {
+  const bool is_exact = extent_ == count_ && start_ == 0 && end_ == 1;
+  const double position = is_exact ? this->position(sample) : position_in_float32(sample);
   switch (op_.filter) {
     using enum Filter;
     case kCeil: return std::ceil(position);
@@ -226,7 +251,7 @@ Interval Sampler::taps(int64_t sample, double* weights) const {
 
   const auto clamped = [&](int64_t tap) { return std::clamp<int64_t>(tap, 0, std::llround(length_) - 1); };
   if (!op_.interpolates()) {
-    const int64_t only = clamped(std::llround(nearest(center)));
+    const int64_t only = clamped(std::llround(nearest(static_cast<double>(sample))));
     weights[0] = 1;
     return {only, only + 1};
   }
@@ -259,7 +284,9 @@ Types Pad::infer(Inference& inference) const {
   for (size_t axis = 0; axis < output.rank(); ++axis) {
     const Size kept = output.shape[axis] + min(before[axis], 0) + min(after[axis], 0);
     output.shape[axis] = output.shape[axis] + before[axis] + after[axis];
-    inference.require_at_most(0, kept, "the negative pads take more than the axis has");
+    // The constant may be cut away again, from the other end.
+    inference.require_at_most(0, padding == Padding::kConstant ? output.shape[axis] : kept,
+                              "the negative pads take more than the axis has");
     if (padding != Padding::kConstant)
       inference.require_at_most(min(output.shape[axis], 1), kept, "an empty axis has nothing to repeat");
   }
@@ -282,7 +309,10 @@ PaddedAxis::PaddedAxis(const Pad& op, const Evaluation& evaluation, size_t axis)
     : padding_(op.padding),
       before_(op.before[axis].evaluate(evaluation.symbols)),
       kept_{std::max<int64_t>(-before_, 0),
-            std::min(evaluation.inputs[0].shape[axis], evaluation.output().shape[axis] - before_)} {}
+            std::min(evaluation.inputs[0].shape[axis], evaluation.output().shape[axis] - before_)} {
+  // Nothing is kept where a negative amount reaches past the other end.
+  if (kept_.size() < 0) kept_ = {-before_, -before_};
+}
 
 int64_t PaddedAxis::source(int64_t position) const {
   const int64_t offset = position - interior().begin;

@@ -155,7 +155,8 @@ class Sampler {
 
  private:
   double position(double sample) const;
-  double nearest(double position) const;
+  double position_in_float32(double sample) const;
+  double nearest(double sample) const;
   double weight(double distance) const;
 
   const Resize& op_;
@@ -172,7 +173,7 @@ std::string_view format_as(Padding padding);
 void parse(std::string_view name, Padding& padding);
 
 // From (data, a scalar for Padding::kConstant): the data with more elements before and after each axis. A
-// negative amount takes elements away, and does so first.
+// negative amount takes elements away, before any are repeated.
 struct Pad {
   static constexpr std::string_view kName = "Pad";
   Padding padding = Padding::kConstant;

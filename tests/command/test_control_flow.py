@@ -120,6 +120,20 @@ def test_a_loop_without_inputs_for_them_stops_by_its_bodys_condition(build):
     assert_gives(model, [[89], [144]])
 
 
+@pytest.mark.parametrize(
+    ("counter", "condition", "start", "rank"),
+    [("int64[1]", "bool[1]", True, 1), ("int64", "bool", [True], 0), ("int64[1]", "", [True], 1)],
+)
+def test_a_body_gets_its_counter_and_condition_as_it_declares_them(build, counter, condition, start, rank):
+    nodes = f"""rows, flags = Loop<body = g ({counter} i, {condition} c) => (again, row, flag) {{
+        again = Identity(c)  row = Gather(x, i)  flag = Identity(c)
+    }}>(turns, start)"""
+    x = np.arange(6, dtype=np.float32).reshape(3, 2)
+    model = build(nodes, {"x": x, "turns": np.int64([3]), "start": np.array(start)}, outputs="rows flags")
+    assert_gives(model, [x.reshape(3, *[1] * rank, 2), np.ones((3, *[1] * rank), bool)])
+    assert model.inspect()["outputs"][0]["shape"][0] == 3
+
+
 def test_a_branch_may_need_what_only_later_turns_have(build):
     nodes = """y = Loop<body = g (i, c, seen) => (c1, more) {
         c1 = Identity(c)  is_later = Greater(i, zero)

@@ -7,6 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from tests.command.model import assert_same_bits
+from tests.command.operators import in_opset
 from tests.evaluator import evaluator_of
 
 
@@ -200,6 +201,13 @@ def test_a_batch_norm_folds_away(build, random, conv):
     assert [step["op"] for step in report["steps"]] == ["Conv"]
     assert [one["place"] for one in report["steps"][0]["inputs"]] == ["input", "weight", "weight"]
     assert_close(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
+
+
+@pytest.mark.parametrize(("outputs", "expected"), [('y, "", "", "", ""', [1, 3]), ('y, "", spread', [-1, 1])])
+def test_an_old_batch_norm_trains_only_if_a_statistic_has_a_name(build, outputs, expected):
+    tensors = {"x": np.float32([[1], [3]]), "one": np.float32([1]), "zero": np.float32([0])}
+    model = in_opset(build(f"{outputs} = BatchNormalization(x, one, zero, zero, one)", tensors), 13)
+    np.testing.assert_allclose(model.run().ravel(), expected, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """ONNX's own tests, unedited and at their own tolerance: each passes or is refused by name."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,10 @@ from onnx import numpy_helper
 from tools import onnx_suite
 
 UPDATE = "run `./dev exec python -m tools.onnx_suite`"
-# Their expected values come from NumPy's generator.
-RANDOM = re.compile(r"node/test_bernoulli")
 # Their expected values are wrong, as a test below shows.
 INEXACT = ["node/test_dft_inverse", "node/test_dft_inverse_opset19"]
+# They put the last corner beyond the last element, a mistake that ONNX 1.24 has corrected.
+OUTDATED = [f"node/test_resize_downsample_scales_{mode}_align_corners" for mode in ("cubic", "linear")]
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +28,7 @@ def verdicts(absolute):
 
 def test_each_gets_a_verdict_and_none_is_wrong(verdicts):
     assert list(verdicts) == onnx_suite.all_tests()
-    assert [
-        test for test, one in verdicts.items() if one.outcome == "FAIL" and not RANDOM.match(test)
-    ] == INEXACT
+    assert [test for test, one in verdicts.items() if one.outcome == "FAIL"] == INEXACT + OUTDATED
 
 
 @pytest.mark.parametrize("test", INEXACT)
@@ -47,6 +44,17 @@ def test_an_inverse_transform_is_exact_where_its_expected_value_is_not(tilefuse,
     exact = np.stack([z.real, z.imag], -1)
     assert np.allclose(np.load(tmp_path / "y.npy"), exact, rtol=1e-3, atol=1e-7)
     assert not np.allclose(exact, expected, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("test", OUTDATED)
+def test_aligned_corners_are_the_inputs_where_the_expected_ones_are_not(tilefuse, tmp_path, test):
+    folder = onnx_suite.DATA / test / "test_data_set_0"
+    flags = [f"--input=X={folder}/input_0.pb", f"--input=scales={folder}/input_1.pb"]
+    tilefuse("run", folder.parent / "model.onnx", *flags, "-o", ".")
+    x, expected = (
+        numpy_helper.to_array(onnx.load_tensor(folder / f"{name}_0.pb")) for name in ("input", "output")
+    )
+    assert np.load(tmp_path / "Y.npy")[0, 0, 0, -1] == x[0, 0, 0, -1] != expected[0, 0, 0, -1]
 
 
 def test_enough_pass(verdicts):

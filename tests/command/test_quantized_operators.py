@@ -123,9 +123,9 @@ def test_dynamic_quantize_linear(build, random, shape, shift):
         assert_same(actual, expected)
 
 
-def test_dynamic_quantization_of_zeros_gives_zeros_back(build):
-    x = np.zeros((2, 3), np.float32)
-    assert_same(build("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", {"x": x}).run(), x)
+def test_zeros_are_quantized_with_a_scale_of_one(build):
+    model = build("q, s, z = DynamicQuantizeLinear(x)", {"x": np.zeros((2, 3), np.float32)}, outputs="q s z")
+    assert [one.tolist() for one in model.run()] == [[[0, 0, 0], [0, 0, 0]], 1, 0]
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,13 @@ def test_non_max_suppression(build, random, centered, limit):
     assert_matches_onnx(build(nodes, tensors, "x scores", shapes=symbolic(tensors, "x scores")))
 
 
+def test_an_empty_threshold_is_an_omitted_one(build):
+    tensors = {"x": np.float32([[[0, 0, 1, 1], [2, 2, 3, 3]]]), "scores": np.float32([[[-2, -1]]])}
+    tensors |= {"limit": np.int64([5]), "none": np.float32([])}
+    y = build("y = NonMaxSuppression(x, scores, limit, none, none)", tensors).run()
+    assert y.tolist() == [[0, 0, 1], [0, 0, 0]]
+
+
 @pytest.mark.parametrize("reduction", ["none", "add", "mul", "max"])
 def test_scatter_elements_with_fewer_indices_than_data(build, random, reduction):
     tensors = {

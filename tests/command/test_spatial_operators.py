@@ -1,6 +1,8 @@
 """Pooling, resizing, padding and their kin, in both orders of the axes in memory."""
 
 import itertools
+import math
+from fractions import Fraction
 
 import numpy as np
 import onnx
@@ -111,7 +113,7 @@ FILTERS = [
     'mode = "cubic", antialias = 1, exclude_outside = 1',
     'mode = "cubic", cubic_coeff_a = -0.5',
 ]
-ALIGNMENTS = ["half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric", "pytorch_half_pixel"]
+ALIGNMENTS = ["half_pixel", "half_pixel_symmetric", "half_pixel", "asymmetric", "pytorch_half_pixel"]
 
 
 @pytest.mark.parametrize(("mode", "alignment"), list(zip(FILTERS, ALIGNMENTS)))
@@ -122,6 +124,65 @@ def test_resize(build, random, mode, alignment, scales, inputs):
     node = f'Resize<{mode}, coordinate_transformation_mode = "{alignment}">(x, "", scales)'
     expected = reference(build, node, {"x": x, "scales": scales})
     assert_close(in_both_orders(build, node, x, {"scales": scales}, inputs), expected)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("alignment", ["align_corners", "tf_crop_and_resize"])
+@pytest.mark.parametrize("inputs", ["x", "x scales"])
+def test_corners_lie_where_they_would_for_the_same_sizes(build, random, mode, alignment, inputs):
+    x = random.standard_normal((1, 7, 7, 23), np.float32)
+    roi = np.float32([0, 0, 0.125, 0.25, 1, 1, 1, 0.875])
+    node = f'Resize<mode = "{mode}", coordinate_transformation_mode = "{alignment}">'
+    expected = reference(build, f'{node}(x, roi, "", s)', {"x": x, "roi": roi, "s": np.int64([1, 7, 10, 8])})
+    constants = {"roi": roi, "scales": np.float32([1, 1.1, 1.5, 0.37])}
+    assert_close(in_both_orders(build, f"{node}(x, roi, scales)", x, constants, inputs), expected)
+
+
+HALF = Fraction(1, 2)
+ROUNDINGS = {
+    "floor": math.floor,
+    "ceil": math.ceil,
+    "round_prefer_floor": lambda position: math.ceil(position - HALF),
+    "round_prefer_ceil": lambda position: math.floor(position + HALF),
+}
+POSITIONS = {
+    "half_pixel": lambda i, length, count: (i + HALF) * length / count - HALF,
+    "half_pixel_symmetric": lambda i, length, count: (i + HALF) * length / count - HALF,
+    "tf_half_pixel_for_nn": lambda i, length, count: (i + HALF) * length / count,
+    "align_corners": lambda i, length, count: Fraction(i * (length - 1), count - 1),
+    "asymmetric": lambda i, length, count: Fraction(i * length, count),
+}
+
+
+def nearest(alignment, rounding, length, count):
+    positions = (POSITIONS[alignment](i, length, count) for i in range(count))
+    return [min(max(ROUNDINGS[rounding](position), 0), length - 1) for position in positions]
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+@pytest.mark.parametrize("alignment", POSITIONS)
+@pytest.mark.parametrize("policy", ["stretch", "not_larger"])
+def test_sizes_break_ties_as_exact_arithmetic_does(build, alignment, rounding, policy):
+    attributes = f"""coordinate_transformation_mode = "{alignment}", nearest_mode = "{rounding}",
+                     keep_aspect_ratio_policy = "{policy}" """
+    pairs = [(20, 6), (26, 64), (2, 7), (14, 18), (49, 21), (22, 15)]
+    nodes = " ".join(f'y{i} = Resize<{attributes}>(x{i}, "", "", s{i})' for i in range(len(pairs)))
+    tensors = {f"x{i}": np.arange(length, dtype=np.float32) for i, (length, _) in enumerate(pairs)}
+    inputs, outputs = " ".join(tensors), " ".join(tensors).replace("x", "y")
+    tensors |= {f"s{i}": np.int64([count]) for i, (_, count) in enumerate(pairs)}
+    results = build(nodes, tensors, inputs, outputs).run()
+    assert [y.tolist() for y in results] == [nearest(alignment, rounding, *pair) for pair in pairs]
+
+
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("alignment", ["half_pixel", "half_pixel_symmetric", "asymmetric"])
+@pytest.mark.parametrize(("length", "count"), [(10, 3), (5, 6), (6, 4), (9, 12), (10, 4)])
+def test_the_error_of_a_scale_does_not_break_a_tie(build, alignment, rounding, length, count):
+    node = f'Resize<coordinate_transformation_mode = "{alignment}", nearest_mode = "{rounding}">(x, "", s)'
+    y = build(
+        f"y = {node}", {"x": np.arange(length, dtype=np.float32), "s": np.float32([count / length])}
+    ).run()
+    assert y.tolist() == nearest(alignment, rounding, length, count)
 
 
 def test_a_region_may_run_backwards_and_leave_the_input(build, random):
@@ -178,6 +239,14 @@ def test_pad_crops_first_and_may_exceed_the_axis(build, random, mode, dtype, inp
     expected = np.pad(x[:, :, :-1, 3:], [(0, 0), (1, 2), (8, 0), (0, 50)], mode, **fill)
     node = f'Pad<mode = "{mode}">(x, pads, value, axes)'
     assert_same_bits(in_both_orders(build, node, x, constants, inputs), expected)
+
+
+@pytest.mark.parametrize("pads", [[-4, 0, 2, 0], [0, 7, 0, -6], [5, -6, -4, 3]])
+def test_a_negative_pad_may_reach_into_the_padding_at_the_other_end(build, pads):
+    tensors = {"x": np.ones((3, 5), np.float32), "pads": np.int64(pads), "fill": np.float32(-1)}
+    expected = np.full(np.add(pads[:2], pads[2:]) + tensors["x"].shape, -1, np.float32)
+    for inputs, flags in itertools.product(["x", "x pads"], [[], ["--reference"]]):
+        assert_same_bits(build("y = Pad(x, pads, fill)", tensors, inputs).run(*flags), expected)
 
 
 @pytest.mark.parametrize("length", [0, 20001])
@@ -251,6 +320,7 @@ def test_roi_align_of_boxes_that_leave_the_image_or_are_empty(build, random, att
         ("MaxPool<kernel_shape = [2]>(x)", "no window for 2 spatial axes"),
         ("MaxPool<kernel_shape = [2, 2], strides = [1, 0]>(x)", "its strides must be"),
         ("MaxPool<kernel_shape = [2, 9]>(x)", "larger than the padded input"),
+        ("MaxPool<kernel_shape = [2, 5], strides = [2, 2]>(x)", "larger than the padded input"),
         ('AveragePool<kernel_shape = [2, 2], auto_pad = "SAME">(x)', "auto_pad cannot be 'SAME'"),
         ("LpPool<kernel_shape = [2, 2], p = 0>(x)", "must be positive"),
         ("Resize(x)", "either scales or sizes"),
