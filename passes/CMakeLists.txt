@@ -27,6 +27,7 @@ add_library(tilefuse_passes OBJECT
   sink_dequantize.cc
   split.cc
   tie_embeddings.cc
+  widen_statistics.cc
   paging/decoder.cc
   paging/mask.cc
   paging/page_cache.cc

@@ -32,6 +32,9 @@ bool fold_into_convolutions(ir::Graph& graph, ir::Remarks& remarks);
 bool fuse_activations(ir::Graph& graph, ir::Remarks& remarks);
 // Recognises LayerNorm and RMSNorm where they are spelled out.
 bool fuse_normalization(ir::Graph& graph, ir::Remarks& remarks);
+// Computes in float32 the half-precision steps around a sum that may overflow, as in a norm that was not
+// fused.
+bool widen_statistics(ir::Graph& graph);
 // Recognises rotary embeddings where they are spelled out.
 bool fuse_rotary(ir::Graph& graph, ir::Remarks& remarks);
 // Has an embedding read the weight of the head that it is tied to.

@@ -71,6 +71,10 @@ void optimize_model(ir::Graph& graph, const Options& options, ir::Remarks& remar
 void optimize_shard(ir::Graph& graph, const Options& options, ir::Remarks& remarks) {
   Driver run(graph, remarks);
   if (options.ranks > 1) run({fold_constants, simplify, merge_common_nodes});
+  if (widen_statistics(graph)) {
+    run.note_change();
+    run({fold_constants, simplify});
+  }
   if (!options.fuse) return;
   // Only now, since ranks cannot share out the query heads within a group.
   run({group_heads, simplify, merge_common_nodes});
