@@ -1,7 +1,8 @@
 # It needs only ONNX Runtime's headers: the host hands it a table of functions.
 find_path(ORT_INCLUDE_DIR onnxruntime_ep_c_api.h PATH_SUFFIXES onnxruntime onnxruntime/core/session REQUIRED)
 
-add_library(tilefuse_ort MODULE factory.cc fused_node.cc options.cc partitions.cc provider.cc submodel.cc)
+add_library(tilefuse_ort MODULE
+  agreement.cc factory.cc fallback.cc fused_node.cc options.cc partitions.cc provider.cc submodel.cc)
 target_include_directories(tilefuse_ort SYSTEM PRIVATE ${ORT_INCLUDE_DIR})
 target_compile_definitions(tilefuse_ort PRIVATE ORT_API_MANUAL_INIT)
 target_compile_options(tilefuse_ort PRIVATE ${TILEFUSE_PROTOBUF_OPTIONS})

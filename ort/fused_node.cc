@@ -1,6 +1,7 @@
 #include "ort/fused_node.h"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
 
 #include "support/error.h"
@@ -18,7 +19,7 @@ Plan compile_partition(Ort::ConstGraph partition, CompileOptions options, const 
   });
   const Submodel model = Submodel::importable(partition, nodes, firm);
   options.model = model.options;
-  // The host frees its weights after this, and the plan may keep some as they are.
+  // The host may move its weights after this, and the plan may keep some as they are.
   for (Tensor& weight : std::views::values(options.model.data_files)) weight = weight.cast(weight.type());
   return compile(model.bytes(), options);
 }
@@ -34,6 +35,25 @@ std::vector<size_t> positions_among(const std::vector<Ort::ConstValueInfo>& valu
   return positions;
 }
 
+// Without the sign, a finite float's bits are below those of infinity, and a NaN's above.
+template <class Bits>
+bool stays_below(const Tensor& tensor, Bits infinity) {
+  constexpr Bits kMagnitude = std::numeric_limits<Bits>::max() >> 1;
+  Bits largest = 0;
+  for (const Bits bits : tensor.elements<const Bits>()) largest = std::max<Bits>(largest, bits & kMagnitude);
+  return largest < infinity;
+}
+
+bool is_finite(const Tensor& tensor) {
+  switch (tensor.type()) {
+    case ElementType::kFloat16: return stays_below<uint16_t>(tensor, 0x7C00);
+    case ElementType::kBfloat16: return stays_below<uint16_t>(tensor, 0x7F80);
+    case ElementType::kFloat32: return stays_below<uint32_t>(tensor, 0x7F80'0000);
+    case ElementType::kFloat64: return stays_below<uint64_t>(tensor, 0x7FF0'0000'0000'0000);
+    default: return true;
+  }
+}
+
 }  // namespace
 
 FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options,
@@ -42,7 +62,8 @@ FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Optio
       plan_(compile_partition(partition, options.compile, firm)),
       options_(options.session),
       input_positions_(positions_among(node.GetInputs(), plan_.inputs())),
-      output_positions_(positions_among(node.GetOutputs(), plan_.outputs())) {
+      output_positions_(positions_among(node.GetOutputs(), plan_.outputs())),
+      fallback_(partition, node, options_.threads) {
   CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = nullptr;
     return nullptr;
@@ -72,31 +93,55 @@ std::vector<Tensor> FusedNode::inputs_of(Ort::KernelContext context) const {
 }
 
 // An application may bind an output to the memory of an input. It is then computed elsewhere first.
-void FusedNode::run(Session& session, Ort::KernelContext context) const {
+std::vector<FusedNode::Result> FusedNode::run(Session& session, Ort::KernelContext context) const {
   const std::vector<Tensor> inputs = inputs_of(context);
-  std::vector<std::pair<Tensor, void*>> detours;
-  session.run_allocating(inputs, [&](size_t output, std::span<const int64_t> shape) -> void* {
-    Ort::UnownedValue value = context.GetOutput(output_positions_[output], shape.data(), shape.size());
+  std::vector<Result> results;
+  session.run_allocating(inputs, [&](size_t output, std::span<const int64_t> sizes) -> void* {
+    const ElementType type = plan_.outputs()[output].type;
+    const std::vector shape(sizes.begin(), sizes.end());
+    Ort::UnownedValue value = context.GetOutput(output_positions_[output], shape);
     const std::span bytes(static_cast<std::byte*>(value.GetTensorMutableRawData()),
                           value.GetTensorSizeInBytes());
-    if (std::ranges::none_of(inputs, [&](const Tensor& input) { return overlap(input.bytes(), bytes); }))
-      return bytes.data();
-    const Tensor elsewhere(plan_.outputs()[output].type, {shape.begin(), shape.end()});
-    return detours.emplace_back(elsewhere, bytes.data()).first.bytes().data();
+    const bool is_input =
+        std::ranges::any_of(inputs, [&](const Tensor& input) { return overlap(input.bytes(), bytes); });
+    results.push_back(
+        {is_input ? Tensor(type, shape) : Tensor::borrow(type, shape, bytes.data()), bytes.data()});
+    return results.back().tensor.bytes().data();
   });
-  for (const auto& [result, destination] : detours)
-    std::ranges::copy(result.bytes(), static_cast<std::byte*>(destination));
+  return results;
 }
 
-void FusedNode::compute(Ort::KernelContext context) {
+std::vector<FusedNode::Result> FusedNode::run_on_idle_session(Ort::KernelContext context) {
   // A session whose run fails is simply dropped.
   std::list<Session> own;
   if (const std::scoped_lock lock(mutex_); !idle_sessions_.empty())
     own.splice(own.begin(), idle_sessions_, idle_sessions_.begin());
   if (own.empty()) own.emplace_back(plan_, options_);
-  run(own.front(), context);
+  std::vector<Result> results = run(own.front(), context);
   const std::scoped_lock lock(mutex_);
   idle_sessions_.splice(idle_sessions_.begin(), own);
+  return results;
+}
+
+bool FusedNode::fall_back(Ort::KernelContext context, std::string_view reason) {
+  log(context.GetLogger(), fmt::format("hands a run back: {}", reason));
+  return fallback_.run(context);
+}
+
+void FusedNode::compute(Ort::KernelContext context) {
+  std::vector<Result> results;
+  try {
+    results = run_on_idle_session(context);
+  } catch (const Error& error) {
+    if (fall_back(context, error.what())) return;
+    throw;
+  }
+  if (!std::ranges::all_of(results, is_finite, &Result::tensor) &&
+      fall_back(context, "a result is not finite"))
+    return;
+  for (const auto& [tensor, destination] : results) {
+    if (tensor.bytes().data() != destination) std::ranges::copy(tensor.bytes(), destination);
+  }
 }
 
 }  // namespace tilefuse::ort

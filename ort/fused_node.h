@@ -4,19 +4,30 @@
 #include <mutex>
 #include <vector>
 
+#include "ort/fallback.h"
 #include "ort/options.h"
 #include "ort/submodel.h"
 
 namespace tilefuse::ort {
 
-// A partition, compiled. The host may run it from several threads at once.
+// A partition, compiled. The host may run it from several threads at once. A run that fails, or whose results
+// are not finite, is repeated on the host's kernels: they accept more than ONNX defines, and each treats NaN
+// and overflow in its own way.
 class FusedNode : public OrtNodeComputeInfo {
  public:
   FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options, const FirmInputs& firm);
 
  private:
+  // An output, and the host's memory for it. That is where it lies, unless that holds an input.
+  struct Result {
+    Tensor tensor;
+    std::byte* destination;
+  };
+
   std::vector<Tensor> inputs_of(Ort::KernelContext context) const;
-  void run(Session& session, Ort::KernelContext context) const;
+  std::vector<Result> run(Session& session, Ort::KernelContext context) const;
+  std::vector<Result> run_on_idle_session(Ort::KernelContext context);
+  bool fall_back(Ort::KernelContext context, std::string_view reason);
   void compute(Ort::KernelContext context);
 
   Plan plan_;
@@ -24,6 +35,7 @@ class FusedNode : public OrtNodeComputeInfo {
   // Where the plan's tensors are among the node's.
   std::vector<size_t> input_positions_;
   std::vector<size_t> output_positions_;
+  Fallback fallback_;
 
   std::mutex mutex_;
   std::list<Session> idle_sessions_;

@@ -3,6 +3,7 @@
 
 #include <onnxruntime_cxx_api.h>
 
+#include <string>
 #include <vector>
 
 #include "tilefuse/error.h"
@@ -26,6 +27,10 @@ OrtStatus* status_of(const auto& body) noexcept {
   } catch (...) {
     return Ort::GetApi().CreateStatus(ORT_EP_FAIL, "an unknown exception");
   }
+}
+
+inline void log(const Ort::Logger& logger, const std::string& message) {
+  ORT_CXX_LOG_NOEXCEPT(logger, ORT_LOGGING_LEVEL_INFO, ("tilefuse " + message).c_str());
 }
 
 // Without those that are omitted.

@@ -5,31 +5,19 @@
 #include <optional>
 #include <ranges>
 
-#include "ort/submodel.h"
+#include "ort/agreement.h"
 
 namespace tilefuse::ort {
 namespace {
 
-// What tilefuse supports, but not as the host's users expect.
-std::optional<std::string> difference_of(Ort::ConstNode node) {
-  const std::string type = node.GetOperatorType();
-  if (!node.GetEpName().empty()) return "another provider has taken it";
-  if (type.starts_with("Random") || type == "Bernoulli" || type == "Multinomial")
-    return "it would draw the same numbers in each run";
-  Ort::ConstOpAttr axes;
-  const bool has_axes =
-      present(node.GetInputs()).size() > 1 || (node.GetAttributeByName("axes", axes).IsOK() && axes);
-  if (type == "Squeeze" && !has_axes) return "its rank may change from run to run";
-  return std::nullopt;
-}
-
-// Otherwise the importer decides, so this cannot fall out of step with it.
-std::optional<std::string> refusal_of(Ort::ConstGraph graph, const Nodes& nodes) {
+// The importer says what tilefuse supports, so this cannot fall out of step with it.
+std::optional<std::string> refusal_of(Ort::ConstGraph graph, const Nodes& nodes, const FirmInputs& firm) {
   for (const Ort::ConstNode& node : nodes) {
-    if (std::optional<std::string> difference = difference_of(node)) return difference;
+    if (!node.GetEpName().empty()) return "another provider has taken it";
+    if (const std::optional<std::string_view> reason = disagreement_on(node)) return std::string(*reason);
   }
   try {
-    Submodel::importable(graph, nodes, {});
+    Submodel::importable(graph, nodes, firm);
     return std::nullopt;
   } catch (const Error& error) {
     return error.what();
@@ -40,12 +28,12 @@ std::optional<std::string> refusal_of(Ort::ConstGraph graph, const Nodes& nodes)
 
 }  // namespace
 
-std::vector<Nodes> find_partitions(Ort::ConstGraph graph,
+std::vector<Nodes> find_partitions(Ort::ConstGraph graph, const FirmInputs& firm,
                                    const std::function<void(const std::string&)>& on_refusal) {
   const Nodes nodes = graph.GetNodes();  // Each after its inputs.
-  if (!refusal_of(graph, nodes)) return {nodes};
+  if (!refusal_of(graph, nodes, firm)) return {nodes};
   const auto is_supported = [&](const Nodes& part) {
-    const std::optional<std::string> refusal = refusal_of(graph, part);
+    const std::optional<std::string> refusal = refusal_of(graph, part, firm);
     if (refusal)
       on_refusal(part.front().GetOperatorType() + " '" + part.front().GetName() + "': " + *refusal);
     return !refusal;

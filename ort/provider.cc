@@ -42,14 +42,15 @@ void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
   } else if (!takes_from_bodies_) {
     return;
   }
+  // The fallback reads the host's weights.
   const OrtNodeFusionOptions fusion{.ort_version_supported = ORT_API_VERSION,
-                                    .drop_constant_initializers = true};
-  for (const Nodes& partition :
-       find_partitions(graph, [&](const std::string& reason) { log("leaves " + reason); })) {
+                                    .drop_constant_initializers = false};
+  for (const Nodes& partition : find_partitions(
+           graph, firm_inputs_, [&](const std::string& reason) { log(logger_, "leaves " + reason); })) {
     const std::vector<const OrtNode*> nodes(partition.begin(), partition.end());
     Ort::ThrowOnError(
         Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, nodes.data(), nodes.size(), &fusion));
-    log(fmt::format("takes a partition of {} nodes", nodes.size()));
+    log(logger_, fmt::format("takes a partition of {} nodes", nodes.size()));
   }
 }
 
@@ -64,10 +65,6 @@ void Provider::compile(const OrtGraph** partitions, const OrtNode** nodes,
     compiled[i] = std::make_unique<FusedNode>(Ort::ConstGraph(partitions[i]), Ort::ConstNode(nodes[i]),
                                               options_, firm_inputs_);
   for (size_t i = 0; i < results.size(); ++i) results[i] = compiled[i].release();
-}
-
-void Provider::log(const std::string& message) const {
-  ORT_CXX_LOG_NOEXCEPT(logger_, ORT_LOGGING_LEVEL_INFO, ("tilefuse " + message).c_str());
 }
 
 }  // namespace tilefuse::ort

@@ -16,7 +16,6 @@ class Provider : public OrtEp {
   void claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims);
   void compile(const OrtGraph** partitions, const OrtNode** nodes,
                std::span<OrtNodeComputeInfo*> results) const;
-  void log(const std::string& message) const;
 
   Options options_;
   Ort::Logger logger_;

@@ -25,4 +25,8 @@ struct Submodel {
   ModelOptions options;
 };
 
+// A partition as a model for the host itself. Its inputs, weights included, and its outputs are those of the
+// fused node, and may have any shapes.
+std::string model_for_host(Ort::ConstGraph partition, Ort::ConstNode node);
+
 }  // namespace tilefuse::ort

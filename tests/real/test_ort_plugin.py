@@ -1,6 +1,8 @@
 """The plugin inside ONNX Runtime, against ONNX Runtime alone."""
 
 import json
+import subprocess
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +16,7 @@ import tilefuse
 from models import speech
 from models.fetch import MINILM, fetch_model
 from tests.real.peer import open_peer
-from tools import onnx_suite
+from tools.environment import ROOT
 
 NAME = "TilefuseExecutionProvider"
 
@@ -143,24 +145,76 @@ def test_the_branches_of_a_merged_decoder(host, tmp_path):
     assert steps["tilefuse"] > 0 and steps["If"] == 1
 
 
-def arrays_in(folder, kind):
-    files = sorted(folder.glob(f"{kind}_*.pb"), key=lambda file: int(file.stem.partition("_")[2]))
-    return [onnx.numpy_helper.to_array(onnx.load_tensor(file)) for file in files]
+FLOATS = np.arange(1, 7, dtype=np.float32)
+# A graph, inputs that tilefuse handles, and inputs that only the host does.
+HANDED_BACK = {
+    "a size of 0 that copies an axis": (
+        "(float[n, 3] x, float[m] like) => (float[?, ?] y) <int64[1] rest = {-1}, float[3] w = {1, 2, 3}> {"
+        "size = Shape(like)  shape = Concat<axis = 0>(size, rest)  p = Mul(x, w)  y = Reshape(p, shape) }",
+        {"x": FLOATS.reshape(2, 3), "like": FLOATS},
+        {"x": FLOATS.reshape(2, 3), "like": FLOATS[:0]},
+    ),
+    "a window larger than the input": (
+        "(float[1, 1, n] x) => (float[1, 1, 1] y) {"
+        "p = MaxPool<kernel_shape = [4], strides = [3]>(x)  y = GlobalAveragePool(p) }",
+        {"x": FLOATS[None, None]},
+        {"x": FLOATS[None, None, :3]},
+    ),
+    "an empty part of another shape": (
+        "(float[n, 3] x, float[p, q] more) => (float[?, ?] y) { y = Concat<axis = 0>(x, more) }",
+        {"x": FLOATS.reshape(2, 3), "more": FLOATS.reshape(2, 3)},
+        {"x": FLOATS.reshape(2, 3), "more": FLOATS[:0].reshape(0, 1)},
+    ),
+    "NaN in a maximum": (
+        "(float[1, 1, n] x) => (float[1, 1, ?] y) { y = MaxPool<kernel_shape = [2]>(x) }",
+        {"x": FLOATS[None, None]},
+        {"x": np.float32([[[1, np.nan, 3, 4]]])},
+    ),
+}
 
 
-def test_onnxs_node_tests_that_the_host_passes_still_pass(host):
-    def passes(open_session, folder):
-        try:
-            session, data = open_session(folder / "model.onnx"), folder / "test_data_set_0"
-            inputs = dict(zip((one.name for one in session.get_inputs()), arrays_in(data, "input")))
-            for actual, expected in zip(session.run(None, inputs), arrays_in(data, "output"), strict=True):
-                np.testing.assert_allclose(actual, expected, rtol=1e-3, atol=1e-7)
-        except Exception:
-            return False
-        return True
+@pytest.mark.parametrize("name", HANDED_BACK)
+def test_the_host_repeats_only_the_runs_that_tilefuse_cannot_match(host, capfd, name):
+    graph, usual, unusual = HANDED_BACK[name]
+    session, peer = host(parsed(graph)), open_peer(parsed(graph))
+    verbose = onnxruntime.RunOptions()
+    verbose.log_severity_level = 1
+    for inputs in usual, unusual, usual:
+        np.testing.assert_array_equal(
+            session.run(None, inputs, verbose)[0], peer.run(None, inputs)[0], strict=True
+        )
+        assert ("tilefuse hands a run back" in capfd.readouterr().err) == (inputs is unusual)
 
-    onnxruntime.set_default_logger_severity(4)
-    folders = sorted((onnx_suite.DATA / "node").glob("test_*"))
-    usual = [folder for folder in folders if passes(open_peer, folder)]
-    assert len(usual) > 1000
-    assert [folder.name for folder in usual if not passes(host, folder)] == []
+
+def test_a_node_that_tilefuse_refuses_for_its_fixed_sizes_stays_with_the_host(host):
+    model = parsed("(float[1, 1, 3] x) => (y) { y = MaxPool<kernel_shape = [4], strides = [3]>(x) }")
+    assert_agrees(host(model), model, {"x": FLOATS[None, None, :3]})
+
+
+@pytest.mark.parametrize(
+    ("node", "x"),
+    [
+        ("DFT(x)", np.ones((1, 8192, 1), np.float32)),
+        ("Slice(x, back, end, first, back)", FLOATS.reshape(6, 1, 1)),
+        ('Resize(x, "", scales)', FLOATS.reshape(6, 1, 1)),
+        ("ArgMax(x)", np.float32([1, np.nan, 3]).reshape(3, 1, 1)),
+    ],
+)
+def test_a_node_that_the_host_reads_otherwise_stays_with_it(host, tmp_path, node, x):
+    model = parsed(f"""(float[a, b, 1] x) => (y)
+        <int64[1] back = {{-1}}, int64[1] end = {{{2**63 - 1}}}, int64[1] first = {{0}},
+         float[3] scales = {{1.1, 1, 1}}>
+        {{ y = {node} }}""")
+    session = host(model, tmp_path)
+    assert_agrees(session, model, {"x": x}, tolerance=0)
+    assert steps_of(session) == {node.partition("(")[0]: 1}
+
+
+@pytest.mark.parametrize(
+    ("trials", "least_taken"), [("nodes 0 2", 1500), ("variants 0 20", 1000), ("graphs 0 200", 150)]
+)
+def test_the_plugin_keeps_the_hosts_answers(trials, least_taken):
+    words = [sys.executable, "-m", "tests.differential.hosted", *trials.split()]
+    result = subprocess.run(words, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["taken"] >= least_taken
