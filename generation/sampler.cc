@@ -61,6 +61,7 @@ std::optional<size_t> find_largest(std::span<const float> logits) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): set_seed comes before the first draw.
 Sampler::Sampler(const Request& request)
     : temperature_(request.temperature), top_k_(request.top_k), top_p_(request.top_p) {
   if (!std::isfinite(temperature_) || temperature_ < 0)

@@ -38,6 +38,7 @@ target_link_libraries(tilefuse_tests PRIVATE TBB::tbb)
 # Apart, so that they can also run under mpirun and under ThreadSanitizer.
 add_executable(tilefuse_rank_tests
   ranks/failure_test.cc
+  ranks/generator_test.cc
   ranks/queue_test.cc
   ranks/random_test.cc
   ranks/ranks.cc

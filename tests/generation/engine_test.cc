@@ -164,6 +164,7 @@ TEST(Sampler, DrawsInProportionFromWhatTopKAndTopPLeave) {
   constexpr int kDraws = 20000;
   for (const auto& [request, shares] : cases) {
     generation::Sampler sampler(request);
+    sampler.set_seed(0);
     std::vector<double> counts(logits.size());
     for (int draw = 0; draw < kDraws; ++draw) ++counts[*sampler.pick(logits)];
     for (size_t token = 0; token < shares.size(); ++token)
