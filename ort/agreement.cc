@@ -107,11 +107,6 @@ Reason arithmetic_reduction(Ort::ConstNode node) {
   return reduction(node).or_else([&] { return of_floats(node); });
 }
 
-Reason one_hot(Ort::ConstNode node) {
-  return unless(!holds_floats(input_of(node, 0)),
-                "the host treats a value that is out of range in its own way");
-}
-
 Reason quantize(Ort::ConstNode node) {
   const ONNXTensorElementDataType codes = type_of(node.GetOutputs().front());
   return unless(codes == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8 || codes == ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16,
@@ -182,7 +177,7 @@ constexpr auto kConditions = std::to_array<std::pair<std::string_view, Condition
     {"AveragePool LpPool MaxPool", pool},
     {"Cast", cast},
     {"Einsum Erf Gemm Pow Shrink", of_floats},
-    {"OneHot", one_hot},
+
     {"QuantizeLinear", quantize},
     {"Range", range},
     {"ReduceL1 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare",
