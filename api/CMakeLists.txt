@@ -12,7 +12,9 @@ function(add_public_library name)
   target_compile_features(${target} INTERFACE cxx_std_20)
   target_link_libraries(${target} PRIVATE ${arg_OBJECTS})
   target_link_options(${target} PRIVATE LINKER:--version-script=${exports} LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
-  target_link_options(${target} PRIVATE LINKER:--wrap=__cxa_guard_acquire,--wrap=__cxa_guard_release,--wrap=__cxa_guard_abort)
+  foreach(function guard_acquire guard_release guard_abort atexit)  # See static_guards.cc.
+    target_link_options(${target} PRIVATE LINKER:--wrap=__cxa_${function})
+  endforeach()
   install(TARGETS ${target} EXPORT tilefuse INCLUDES DESTINATION include)
 endfunction()
 
