@@ -2,29 +2,38 @@
 #pragma once
 
 #include <array>
-#include <mutex>
+#include <filesystem>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "runtime/device.h"
+#include "runtime/plan_file.h"
+#include "support/forks.h"
 #include "tilefuse/plan.h"
 
 namespace tilefuse {
 
 struct Plan::Impl {
-  explicit Impl(runtime::Shards compiled, std::optional<uint64_t> known_checksum = {});
+  explicit Impl(runtime::Shards compiled, std::vector<std::filesystem::path> files = {});
+  explicit Impl(runtime::LoadedPlan loaded);
 
+  // Must precede any run with these options. It reads the weights that the caller's ranks need, and refuses
+  // to leave out ranks that a launcher has started.
+  void prepare_to_run(const runtime::QueueOptions& options) const;
+  void save(const std::filesystem::path& path) const;
   // For a plan that was never saved, the first call reads all the weights.
   uint64_t checksum() const;
 
   runtime::Shards shards;
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
+  std::vector<std::filesystem::path> sources;
 
  private:
-  mutable std::mutex mutex_;
+  std::shared_ptr<runtime::WeightReader> weights_;  // If it was loaded.
+  mutable ForkSafeMutex mutex_;
   mutable std::optional<uint64_t> checksum_;
 };
 

@@ -3,6 +3,7 @@
 #include "api/running.h"
 #include "runtime/transports.h"
 #include "support/error.h"
+#include "support/launcher.h"
 
 namespace tilefuse {
 namespace {
@@ -27,10 +28,10 @@ std::vector<Communicator> Communicator::for_threads(int ranks, const Communicato
 
 Communicator Communicator::for_mpi(const CommunicatorOptions& options) {
   const runtime::Communicator::Seconds timeout = timeout_of(options);
-  return Communicator(std::make_shared<Impl>(runtime::connect_mpi(), timeout));
+  return Communicator(std::make_shared<Impl>(runtime::connect_mpi(timeout.count()), timeout));
 }
 
-bool Communicator::is_under_launcher() { return runtime::was_started_by_launcher(); }
+bool Communicator::is_under_launcher() { return is_under_pmix_launcher(); }
 
 int Communicator::rank() const { return impl_->world().rank; }
 int Communicator::size() const { return impl_->world().size; }

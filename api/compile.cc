@@ -8,6 +8,7 @@
 #include "ir/printer.h"
 #include "passes/passes.h"
 #include "support/error.h"
+#include "support/mapped_files.h"
 #include "support/text.h"
 
 namespace tilefuse {
@@ -74,7 +75,8 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
           options.tf32};
 }
 
-Plan compile_source(frontend::ModelSource model, const CompileOptions& options) {
+runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions& options,
+                               const FileOpener& open) {
   const auto progress = [&](std::string_view stage, double fraction) {
     if (options.on_progress) options.on_progress(stage, fraction);
   };
@@ -89,7 +91,7 @@ Plan compile_source(frontend::ModelSource model, const CompileOptions& options) 
       options.paged_kv, cache_type_of(options), device.sums_scaled_codes_exactly()};
   progress("reading the model", 0);
   const std::string name = model.name;
-  ir::Graph graph = api::read_graph(std::move(model), options.model);
+  ir::Graph graph = api::read_graph(std::move(model), options.model, open);
 
   ir::Remarks remarks;
   runtime::Shards plans = with_context(name, [&] {
@@ -107,17 +109,31 @@ Plan compile_source(frontend::ModelSource model, const CompileOptions& options) 
     for (const ir::Remark& remark : remarks.all())
       options.on_remark({remark.fusion, remark.nodes, remark.obstacle});
   }
-  return Plan(std::make_shared<const Plan::Impl>(std::move(plans)));
+  return plans;
+}
+
+// The model's files are mapped, since one that is being quantized need not fit in memory.
+Plan compile_source(frontend::ModelSource model, const CompileOptions& options, MappedFiles& files) {
+  runtime::Shards shards;
+  try {
+    shards = compile_shards(std::move(model), options, files.opener());
+  } catch (const Error&) {
+    files.check_unchanged();  // That would be the real cause.
+    throw;
+  }
+  files.check_unchanged();
+  return Plan(std::make_shared<const Plan::Impl>(std::move(shards), files.paths()));
 }
 
 }  // namespace
 
-ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options) {
+ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open) {
   check_dims(options.dims);
   if (!options.data_folder.empty()) {
     source.external = {};
     source.external.add_folder(options.data_folder);
   }
+  source.external.open_with(open);
   for (const auto& [location, content] : options.data_files)
     source.external.add_file(location, {std::make_shared<const Tensor>(content), content.bytes()});
   return frontend::import_model(source, {options.dims, options.keep_inputs});
@@ -130,15 +146,17 @@ std::vector<std::string> weight_formats() {
 }
 
 Plan compile(const std::filesystem::path& model, const CompileOptions& options) {
-  return compile_source(frontend::ModelSource::of_file(model), options);
+  MappedFiles files;
+  return compile_source(frontend::ModelSource::of_file(model, files.opener()), options, files);
 }
 
 Plan compile(std::span<const std::byte> model, const CompileOptions& options) {
-  return compile_source(api::source_of(model), options);
+  MappedFiles files;
+  return compile_source(api::source_of(model), options, files);
 }
 
 Tensor read_onnx_tensor(const std::filesystem::path& path) {
-  // A copy, since the caller may write to it, and the file's bytes may be mapped read-only.
+  // A copy, so as not to keep all of a file of external data.
   const ir::Tensor stored = frontend::read_tensor_file(path);
   return api::to_public(stored.cast(stored.type));
 }

@@ -12,6 +12,7 @@ inline frontend::ModelSource source_of(std::span<const std::byte> model) {
   return {"the model", {nullptr, model}};
 }
 
-ir::Graph read_graph(frontend::ModelSource source, const ModelOptions& options);
+// `open` gives the files of external data.
+ir::Graph read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open);
 
 }  // namespace tilefuse::api

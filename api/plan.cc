@@ -1,17 +1,45 @@
 #include "tilefuse/plan.h"
 
+#include <algorithm>
+#include <mutex>
+
 #include "api/bridge.h"
-#include "runtime/plan_file.h"
+#include "ir/ops/collective.h"
+#include "runtime/communicator.h"
+#include "support/atomic_file.h"
 #include "support/error.h"
+#include "support/launcher.h"
 
 namespace tilefuse {
 
-Plan::Impl::Impl(runtime::Shards compiled, std::optional<uint64_t> known_checksum)
+Plan::Impl::Impl(runtime::Shards compiled, std::vector<std::filesystem::path> files)
     : shards(std::move(compiled)),
       inputs(api::to_public(shards.front().signature.inputs)),
       outputs(api::to_public(shards.front().signature.outputs)),
-      checksum_(known_checksum) {
+      sources(std::move(files)) {
   for (const size_t input : shards.front().updated_inputs()) inputs[input].is_updated = true;
+}
+
+Plan::Impl::Impl(runtime::LoadedPlan loaded) : Impl(std::move(loaded.shards)) {
+  weights_ = std::move(loaded.weights);
+  checksum_ = loaded.checksum;
+}
+
+void Plan::Impl::prepare_to_run(const runtime::QueueOptions& options) const {
+  runtime::Communicator* const communicator = options.communicator.get();
+  const bool is_alone = shards.size() == 1 && (!communicator || communicator->world().size == 1);
+  if (is_alone && std::ranges::any_of(shards.front().steps, ir::is_collective, &runtime::Step::op))
+    refuse_to_run_alone("the plan has an all-reduce");
+  if (!weights_) return;
+  std::span<const runtime::Plan> own = shards;
+  if (communicator) own = own.subspan(communicator->world().rank % shards.size(), 1);
+  runtime::aborting_on_failure(communicator, [&] { weights_->read(own, options.threads); });
+}
+
+void Plan::Impl::save(const std::filesystem::path& path) const {
+  check_replaceable(path, kPlanFiles, sources);
+  if (weights_) weights_->read(shards);
+  runtime::save_plan(shards, path);
 }
 
 uint64_t Plan::Impl::checksum() const {
@@ -25,16 +53,18 @@ Plan::Plan(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {
 }
 
 Plan Plan::load(const std::filesystem::path& path, const LoadOptions& options) {
-  auto [shards, checksum] = runtime::load_plan(path, api::find_device, options.verify_weights);
-  return Plan(std::make_shared<const Impl>(std::move(shards), checksum));
+  runtime::LoadedPlan loaded = runtime::load_plan(path, api::find_device);
+  if (options.verify_weights) loaded.weights->read(loaded.shards);
+  return Plan(std::make_shared<const Impl>(std::move(loaded)));
 }
 
 bool Plan::is_plan_file(const std::filesystem::path& path) { return runtime::is_plan_file(path); }
 
-void Plan::save(const std::filesystem::path& path) const { runtime::save_plan(impl_->shards, path); }
+void Plan::save(const std::filesystem::path& path) const { impl_->save(path); }
 
 const std::vector<TensorInfo>& Plan::inputs() const { return impl_->inputs; }
 const std::vector<TensorInfo>& Plan::outputs() const { return impl_->outputs; }
+const std::vector<std::filesystem::path>& Plan::sources() const { return impl_->sources; }
 int Plan::ranks() const { return static_cast<int>(impl_->shards.size()); }
 
 }  // namespace tilefuse

@@ -4,9 +4,23 @@
 #include "api/running.h"
 #include "ir/interpreter.h"
 #include "ir/ops/collective.h"
+#include "support/launcher.h"
 
 namespace tilefuse {
 namespace {
+
+// A reference goes on using a model's data, so it cannot leave that in files that may change.
+struct CopiedFiles {
+  std::vector<std::filesystem::path> paths;
+
+  FileOpener opener() {
+    return [this](const std::filesystem::path& path) {
+      SharedBytes contents = read_file(path);
+      paths.push_back(std::filesystem::absolute(path));
+      return contents;
+    };
+  }
+};
 
 std::vector<Tensor> interpret(const ir::Graph& graph, std::span<const Tensor> inputs,
                               const ir::RandomState& random, const ir::GatherRanks& gather_ranks) {
@@ -18,8 +32,14 @@ std::vector<Tensor> interpret(const ir::Graph& graph, std::span<const Tensor> in
   return outputs;
 }
 
+std::vector<ir::Tensor> gather_alone(const ir::Node& /*node*/, const ir::TensorView& own) {
+  refuse_to_run_alone("the model has an all-reduce");
+  return {ir::Tensor{own}};
+}
+
 std::vector<ir::Tensor> gather(runtime::Communicator& communicator, const ir::Node& node,
                                const ir::TensorView& own) {
+  if (communicator.world().size == 1) return gather_alone(node, own);
   const ir::AllReduce& op = *node.op().as<ir::AllReduce>();
   const auto agenda =
       runtime::Agenda::of(runtime::Agenda::kAnyPlan, "at the reference's collective {}, the {} of {}[{}]",
@@ -36,32 +56,41 @@ std::vector<ir::Tensor> gather(runtime::Communicator& communicator, const ir::No
 }  // namespace
 
 struct Reference::Impl {
-  Impl(ir::Graph imported, std::optional<uint64_t> seed)
+  Impl(ir::Graph imported, CopiedFiles files, std::optional<uint64_t> seed)
       : graph(std::move(imported)),
+        sources(std::move(files.paths)),
         inputs(api::to_public(graph.signature().inputs)),
         outputs(api::to_public(graph.signature().outputs)),
         series(std::make_shared<runtime::RandomSeries>(seed)) {}
 
   ir::Graph graph;
+  std::vector<std::filesystem::path> sources;
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
   std::shared_ptr<runtime::RandomSeries> series;
 };
 
 Reference::Reference(const std::filesystem::path& model, const ModelOptions& options,
-                     std::optional<uint64_t> seed)
-    : impl_(std::make_shared<const Impl>(api::read_graph(frontend::ModelSource::of_file(model), options),
-                                         seed)) {}
+                     std::optional<uint64_t> seed) {
+  CopiedFiles files;
+  ir::Graph graph =
+      api::read_graph(frontend::ModelSource::of_file(model, files.opener()), options, files.opener());
+  impl_ = std::make_shared<const Impl>(std::move(graph), std::move(files), seed);
+}
 
 Reference::Reference(std::span<const std::byte> model, const ModelOptions& options,
-                     std::optional<uint64_t> seed)
-    : impl_(std::make_shared<const Impl>(api::read_graph(api::source_of(model), options), seed)) {}
+                     std::optional<uint64_t> seed) {
+  CopiedFiles files;
+  ir::Graph graph = api::read_graph(api::source_of(model), options, files.opener());
+  impl_ = std::make_shared<const Impl>(std::move(graph), std::move(files), seed);
+}
 
 const std::vector<TensorInfo>& Reference::inputs() const { return impl_->inputs; }
 const std::vector<TensorInfo>& Reference::outputs() const { return impl_->outputs; }
+const std::vector<std::filesystem::path>& Reference::sources() const { return impl_->sources; }
 
 std::vector<Tensor> Reference::run(std::span<const Tensor> inputs) const {
-  return interpret(impl_->graph, inputs, impl_->series->advance(1), {});
+  return interpret(impl_->graph, inputs, impl_->series->advance(1), gather_alone);
 }
 
 std::vector<Tensor> Reference::run(std::span<const Tensor> inputs, const Communicator& communicator) const {

@@ -22,6 +22,7 @@ api::Launch api::Launch::of(const Plan& plan, const SessionOptions& options) {
     if (communicator->size() > 1 && (plan.ranks() > 1 || !options.allow_different_plans))
       queue.plan_checksum = plan.impl_->checksum();
   }
+  plan.impl_->prepare_to_run(queue);
   return {{plan.impl_, &plan.impl_->shards}, queue};
 }
 

@@ -1,4 +1,4 @@
-"""Measures how much of a plan's file each rank really has in memory."""
+"""Measures how much of a plan's file each rank copies into its memory."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ from bench.ranks import TwoRanks
 
 
 def resident_plan_bytes(contender: TwoRanks, stage: Stage) -> list[int]:
-    """The most that each rank has at any time while it runs the plan over and over."""
-    plan = contender.plan(stage).resolve()
+    """All that each rank reads from files, which is little more than its weights."""
     peaks: dict[int, int] = {}
     command = [*contender.set_up(stage), "--seconds", "1"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as mpirun:
         while mpirun.poll() is None:
             for rank in children(mpirun.pid):
-                if size := resident_bytes(rank, plan):
+                if size := bytes_read(rank):
                     peaks[rank] = max(size, peaks.get(rank, 0))
             time.sleep(0.1)
     if mpirun.returncode:
@@ -35,10 +34,8 @@ def children(parent: int) -> list[int]:
     ]
 
 
-def resident_bytes(process: int, file: Path) -> int:
-    mappings = read(Path(f"/proc/{process}/smaps"))
-    kilobytes = re.findall(rf" {re.escape(str(file))}\n.*?^Rss: *(\d+)", mappings, re.DOTALL | re.MULTILINE)
-    return 1024 * sum(map(int, kilobytes))
+def bytes_read(process: int) -> int:
+    return sum(map(int, re.findall(r"rchar: (\d+)", read(Path(f"/proc/{process}/io")))))
 
 
 def read(file: Path) -> str:

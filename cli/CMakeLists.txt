@@ -11,6 +11,7 @@ add_executable(tilefuse
   main.cc
   npy.cc
   open_plan.cc
+  outputs.cc
   ranks.cc
   run.cc
   trace.cc

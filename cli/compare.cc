@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <functional>
+#include <future>
 
 #include "cli/difference.h"
 #include "cli/display.h"
@@ -14,9 +15,8 @@ namespace {
 
 // What a plan gave on one rank.
 struct Trial {
-  Arguments arguments;
-  Plan plan;
-  std::vector<Tensor> inputs;
+  const Arguments& arguments;
+  const Plan& plan;
   std::vector<Tensor> outputs;
 };
 
@@ -50,25 +50,39 @@ void judge(const Trial& trial, std::span<const Tensor> expected, bool prints) {
          *tolerance);
 }
 
+// The model of a tensor-parallel plan is one rank's work, and may take longer than the timeout. So the first
+// rank keeps telling the others that it is busy. They get no outputs.
+std::vector<Tensor> run_on_first_rank(const Rank& rank, const std::optional<Reference>& reference,
+                                      std::span<const Tensor> inputs) {
+  std::future<std::vector<Tensor>> outputs;
+  if (reference) outputs = std::async(std::launch::async, [&] { return reference->run(inputs); });
+  const std::chrono::duration<double> pulse(rank.arguments.communicator.timeout_seconds / 4);
+  const auto state = [&] {
+    return reference && outputs.wait_for(pulse) != std::future_status::ready ? "busy" : "";
+  };
+  while (!rank.communicator.all_gather(state()).front().empty()) continue;
+  return reference ? outputs.get() : std::vector<Tensor>();
+}
+
 }  // namespace
 
 int compare(const Arguments& arguments) {
-  // The model of a tensor-parallel plan is one rank's work, and too slow for the others to wait for.
-  std::function<void()> afterwards;
   const auto load = [](const Arguments& own) { return Plan::load(own.plan); };
   for_each_rank(arguments, load, [&](const Rank& rank, const Plan& plan) {
     // With one seed, both runs draw the same random numbers.
     const uint64_t seed = arguments.seed.value_or(0);
     SessionOptions options = rank.session_options();
     options.seed = seed;
-    const Reference reference = reference_for(rank.arguments, plan, seed);
+    std::optional<Reference> reference;
+    if (plan.ranks() == 1 || rank.is_first()) reference = reference_for(rank.arguments, plan, seed);
     // A batch of two shows up rows that leak into each other.
     const std::vector<Tensor> inputs = read_or_make_up_inputs(rank, plan, /*batch=*/2);
-    const Trial trial{rank.arguments, plan, inputs, Session(plan, options).run(inputs)};
-    if (plan.ranks() == 1) return judge(trial, reference.run(inputs, rank.communicator), rank.is_first());
-    if (rank.is_first()) afterwards = [=] { judge(trial, reference.run(trial.inputs), true); };
+    const Trial trial{rank.arguments, plan, Session(plan, options).run(inputs)};
+    const std::vector<Tensor> expected = plan.ranks() == 1 && reference
+                                             ? reference->run(inputs, rank.communicator)
+                                             : run_on_first_rank(rank, reference, inputs);
+    if (reference) judge(trial, expected, rank.is_first());
   });
-  if (afterwards) afterwards();
   return 0;
 }
 

@@ -3,6 +3,7 @@
 
 #include "cli/display.h"
 #include "cli/open_plan.h"
+#include "support/atomic_file.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -69,15 +70,6 @@ void report_sharding(const PlanReport& report, std::span<const ReplicatedLayer> 
   }
 }
 
-// A slip of the hand must not cost the user a model, or its external weights.
-void refuse_to_overwrite_other_files(const std::filesystem::path& output) {
-  std::error_code ignored;
-  if (std::filesystem::is_regular_file(output, ignored) && std::filesystem::file_size(output, ignored) > 0 &&
-      !is_meant_as_plan(output)) {
-    fail(ErrorKind::kInvalidArgument, "will not overwrite {}, which is not a plan", quote(output.string()));
-  }
-}
-
 }  // namespace
 
 int compile(const Arguments& arguments) {
@@ -85,7 +77,8 @@ int compile(const Arguments& arguments) {
     fail(ErrorKind::kInvalidArgument, "{} is a plan already, not an ONNX model",
          quote(arguments.file.string()));
   }
-  refuse_to_overwrite_other_files(arguments.output);
+  // Saving checks this too, but compiling may take long.
+  check_replaceable(arguments.output, kPlanFiles, {});
 
   std::vector<Remark> remarks;
   std::vector<QuantizedLayer> layers;

@@ -1,6 +1,7 @@
 #include "cli/inputs.h"
 
 #include <algorithm>
+#include <cmath>
 #include <random>
 #include <set>
 
@@ -15,29 +16,34 @@ namespace tilefuse::cli {
 namespace {
 
 Tensor convert(const Tensor& tensor, const TensorInfo& wanted) {
-  if (tensor.type() == ElementType::kFloat64 && is_float(wanted.type)) return tensor.cast(wanted.type);
+  const bool narrows = tensor.type() == ElementType::kFloat64 && is_float(wanted.type);
   // The session refuses any other difference, with both types in its message.
-  if (tensor.type() == wanted.type || !is_integer(tensor.type()) || !is_integer(wanted.type)) return tensor;
+  if (tensor.type() == wanted.type || !(narrows || (is_integer(tensor.type()) && is_integer(wanted.type))))
+    return tensor;
 
-  // An integer that wraps changes by so much that float64 shows it.
+  // A float may be rounded, but not overflow. An integer that wraps changes by so much that float64 shows it.
+  const auto fits = [&](double given, double kept) {
+    return narrows ? std::isfinite(kept) || !std::isfinite(given) : given == kept;
+  };
   Tensor converted = tensor.cast(wanted.type);
   const Tensor before = tensor.cast(ElementType::kFloat64);
   const Tensor after = converted.cast(ElementType::kFloat64);
-  const auto lost = std::ranges::mismatch(before.elements<double>(), after.elements<double>()).in1;
+  const auto lost = std::ranges::mismatch(before.elements<double>(), after.elements<double>(), fits).in1;
   if (lost != before.elements<double>().end()) {
-    fail(ErrorKind::kInvalidArgument, "input {} holds {:.0f}, which does not fit the model's {}",
-         quote(wanted.name), *lost, name_of(wanted.type));
+    fail(ErrorKind::kInvalidArgument, "input {} holds {}, which does not fit the model's {}",
+         quote(wanted.name), narrows ? fmt::to_string(*lost) : fmt::format("{:.0f}", *lost),
+         name_of(wanted.type));
   }
   return converted;
 }
 
 Tensor read_tensor(const std::filesystem::path& path) {
-  const SharedBytes file = map_file(path);
-  if (is_npz(file.text())) {
+  if (is_npz(path)) {
     fail(ErrorKind::kInvalidArgument,
          "{} is an archive that names its own arrays: give it without NAME=", quote(path.string()));
   }
-  if (!is_npy(file.text()) && path.extension() != ".npy") return read_onnx_tensor(path);
+  if (!is_npy(path) && path.extension() != ".npy") return read_onnx_tensor(path);
+  const SharedBytes file = read_file(path);
   return with_context(quote(path.string()), [&] { return parse_npy(file.text()); });
 }
 
@@ -57,7 +63,7 @@ class InputReader {
     std::error_code ignored;
     if (flag.contains('=') && !std::filesystem::exists(flag, ignored))
       refuse_name(flag.substr(0, flag.find('=')));
-    if (is_npz(map_file(flag).text())) {
+    if (is_npz(flag)) {
       with_context(quote(flag), [&] {
         for (const auto& [name, tensor] : read_npz(flag)) set(name, tensor);
       });

@@ -16,7 +16,7 @@
 namespace tilefuse::cli {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr std::string_view kMagic = kNpyFiles.magic;
 
 struct TypeCode {
   ElementType type;
@@ -76,14 +76,14 @@ void copy_from_fortran_order(std::string_view data, const Tensor& tensor) {
 
 }  // namespace
 
-bool is_npy(std::string_view bytes) { return bytes.starts_with(kMagic); }
-bool is_npz(std::string_view bytes) {
-  return bytes.starts_with("PK\x03\x04") || bytes.starts_with("PK\x05\x06");
+bool is_npy(const std::filesystem::path& path) { return file_starts_with(path, kMagic); }
+bool is_npz(const std::filesystem::path& path) {
+  return file_starts_with(path, "PK\x03\x04") || file_starts_with(path, "PK\x05\x06");
 }
 
 Tensor parse_npy(std::string_view bytes) {
   constexpr size_t kLengthOffset = 8;
-  if (!is_npy(bytes) || bytes.size() < kLengthOffset + sizeof(uint32_t))
+  if (!bytes.starts_with(kMagic) || bytes.size() < kLengthOffset + sizeof(uint32_t))
     refuse("it is not a .npy array, or is cut short");
   const size_t length_bytes = bytes[kMagic.size()] == 1 ? 2 : 4;
   uint32_t header_length = 0;

@@ -6,12 +6,15 @@
 #include <string>
 #include <string_view>
 
+#include "support/atomic_file.h"
 #include "tilefuse/tensor.h"
 
 namespace tilefuse::cli {
 
-bool is_npy(std::string_view bytes);
-bool is_npz(std::string_view bytes);
+inline constexpr FileKind kNpyFiles{"a NumPy array", ".npy", "\x93NUMPY"};
+
+bool is_npy(const std::filesystem::path& path);
+bool is_npz(const std::filesystem::path& path);
 
 // Takes either byte order, and either C or Fortran order.
 Tensor parse_npy(std::string_view bytes);

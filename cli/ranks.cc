@@ -4,12 +4,12 @@
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
-#include <future>
 #include <mutex>
 #include <thread>
 
 #include "cli/display.h"
 #include "support/error.h"
+#include "support/launcher.h"
 
 namespace tilefuse::cli {
 namespace {
@@ -83,23 +83,21 @@ void run_on_threads(int ranks, const Arguments& arguments, const Body& body) {
   if (failure) throw Error(*failure);
 }
 
-// MPI has no deadline of its own for a process that never comes. Starting takes a while even if all is well.
-Communicator join_job(const CommunicatorOptions& options) {
-  std::signal(SIGPIPE, SIG_IGN);  // A write to a rank that has gone must not cut off the message about it.
-  const Seconds deadline(std::max(options.timeout_seconds, 10.0));
-  std::future<void> watchdog;
-  std::promise<void> joining;  // However this ends, its destructor releases the watchdog.
-  watchdog = std::async(std::launch::async, [deadline, ended = joining.get_future()] {
-    if (ended.wait_for(deadline) == std::future_status::timeout)
-      give_up(fmt::format("some rank has stalled: not all had joined the job after {} s", deadline.count()));
-  });
-  return Communicator::for_mpi(options);
+bool has_rank_in_any_path(const Arguments& arguments) {
+  return has_own_plan(arguments) || names_rank(arguments.output) || names_rank(arguments.trace) ||
+         std::ranges::any_of(arguments.inputs, names_rank);
 }
 
 void launch(const Arguments& arguments, int usual_ranks, const Body& body) {
-  if (!Communicator::is_under_launcher())
+  if (!Communicator::is_under_launcher()) {
+    // Under a launcher that cannot be joined, each process would take itself for the whole job.
+    if (!arguments.ranks && usual_ranks > 1)
+      refuse_to_run_alone(fmt::format("the plan is for {} ranks", usual_ranks));
+    if (!arguments.ranks && has_rank_in_any_path(arguments)) refuse_to_run_alone("a path has {rank} in it");
     return run_on_threads(arguments.ranks.value_or(usual_ranks), arguments, body);
-  run_as_rank(join_job(arguments.communicator), arguments, [&](const Rank& rank) {
+  }
+  std::signal(SIGPIPE, SIG_IGN);  // A write to a rank that has gone must not cut off the message about it.
+  run_as_rank(Communicator::for_mpi(arguments.communicator), arguments, [&](const Rank& rank) {
     const int started = rank.communicator.size();
     if (arguments.ranks.value_or(started) != started)
       fail(ErrorKind::kInvalidArgument, "--ranks is {}, but the launcher has started {}", *arguments.ranks,

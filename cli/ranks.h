@@ -18,6 +18,8 @@ struct Rank {
 
   // The first speaks for all.
   bool is_first() const { return communicator.rank() == 0; }
+  // Whether it writes to this path, as given: each does to one of its own, and otherwise only the first.
+  bool writes(const std::filesystem::path& path) const { return is_first() || names_rank(path); }
   SessionOptions session_options() const;
 };
 

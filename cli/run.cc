@@ -1,13 +1,11 @@
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cmath>
-#include <set>
 
 #include "cli/display.h"
 #include "cli/inputs.h"
-#include "cli/npy.h"
 #include "cli/open_plan.h"
+#include "cli/outputs.h"
 #include "cli/ranks.h"
 #include "cli/trace.h"
 #include "support/error.h"
@@ -16,35 +14,6 @@
 
 namespace tilefuse::cli {
 namespace {
-
-// A name that stays inside the folder, is not hidden, and is not in `taken`.
-std::string file_stem(std::string name, std::set<std::string>& taken) {
-  constexpr size_t kLongest = 200;
-  name.resize(std::clamp<size_t>(name.size(), 1, kLongest), '_');
-  const auto is_unsafe = [](unsigned char c) { return c < 0x80 && !std::isalnum(c) && c != '.' && c != '-'; };
-  std::ranges::replace_if(name, is_unsafe, '_');
-  if (name.front() == '.' || name.front() == '-') name.front() = '_';
-  std::string stem = name;
-  for (int copy = 2; !taken.insert(stem).second; ++copy) stem = fmt::format("{}_{}", name, copy);
-  return stem;
-}
-
-void write_outputs(const Arguments& arguments, std::span<const TensorInfo> infos,
-                   std::span<const Tensor> outputs) {
-  std::error_code error;
-  std::filesystem::create_directories(arguments.output, error);
-  if (error) fail(ErrorKind::kIo, "cannot create {}: {}", quote(arguments.output.string()), error.message());
-  std::set<std::string> taken;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const std::string stem =
-        arguments.format == "pb" ? fmt::format("output_{}", i) : file_stem(infos[i].name, taken);
-    if (arguments.format == "npy" && numpy_has(outputs[i].type())) {
-      write_npy(arguments.output / (stem + ".npy"), outputs[i]);
-    } else {
-      write_onnx_tensor(arguments.output / (stem + ".pb"), infos[i].name, outputs[i]);
-    }
-  }
-}
 
 void summarize_outputs(std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
   constexpr size_t kShown = 4;
@@ -74,7 +43,7 @@ void summarize_outputs(std::span<const TensorInfo> infos, std::span<const Tensor
 // Nothing is written unless every rank has come this far.
 void deliver(const Rank& rank, std::span<const TensorInfo> infos, std::span<const Tensor> outputs) {
   rank.communicator.barrier(fmt::format("the end of its runs (--repeat {})", rank.arguments.repeat));
-  if (!rank.is_first() && !names_rank(rank.given.output)) return;
+  if (!rank.writes(rank.given.output)) return;
   rank.arguments.output.empty() ? summarize_outputs(infos, outputs)
                                 : write_outputs(rank.arguments, infos, outputs);
 }
@@ -90,6 +59,7 @@ void run_reference(const Rank& rank) {
     fail(ErrorKind::kInvalidArgument, "--reference runs a model as it is, so it cannot quantize");
   }
   const Reference reference(arguments.file, arguments.compile.model, arguments.seed);
+  check_destinations(rank, reference.outputs(), reference.sources());
   const std::vector<Tensor> inputs =
       require_all(read_inputs(arguments.inputs, reference.inputs()), reference.inputs());
   std::vector<Tensor> outputs;
@@ -99,6 +69,7 @@ void run_reference(const Rank& rank) {
 
 void run_plan(const Rank& rank, const Plan& plan) {
   const Arguments& arguments = rank.arguments;
+  check_destinations(rank, plan.outputs(), plan.sources());
   SessionOptions options = rank.session_options();
   options.seed = arguments.seed;
   Session session(plan, options);

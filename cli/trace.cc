@@ -6,7 +6,6 @@
 #include <map>
 
 #include "cli/json.h"
-#include "support/files.h"
 
 namespace tilefuse::cli {
 namespace {
@@ -63,7 +62,7 @@ void run_and_trace(const Rank& rank, const Plan& plan, Session& session, std::sp
     if (!rank.is_first()) return;
   }
   AtomicFile file(rank.arguments.trace);
-  file.write(fmt::format("{{\"traceEvents\": [\n{}\n]}}\n", fmt::join(events, ",\n")));
+  file.write(fmt::format("{}: [\n{}\n]}}\n", kTraceFiles.magic, fmt::join(events, ",\n")));
   file.commit();
 }
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "support/error.h"
-#include "support/files.h"
 #include "support/text.h"
 
 namespace tilefuse::frontend {
@@ -96,7 +95,7 @@ fs::path ExternalData::resolve(const std::string& location) const {
 }
 
 SharedBytes ExternalData::read(const std::string& location, uint64_t offset, uint64_t length) {
-  if (!files_.contains(location)) files_[location] = map_file(resolve(location));
+  if (!files_.contains(location)) files_[location] = open_(resolve(location));
   const SharedBytes& file = files_[location];
   const uint64_t size = file.bytes.size();
   if (offset > size || length > size - offset) {

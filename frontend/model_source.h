@@ -11,9 +11,9 @@ namespace tilefuse::frontend {
 
 // A model that has not been parsed yet.
 struct ModelSource {
-  static ModelSource of_file(const std::filesystem::path& path) {
+  static ModelSource of_file(const std::filesystem::path& path, const FileOpener& open = read_file) {
     const bool is_text = path.extension() == ".onnxtxt" || path.extension() == ".onnxtext";
-    return {quote(path.string()), map_file(path), ExternalData::beside(path), is_text};
+    return {quote(path.string()), open(path), ExternalData::beside(path), is_text};
   }
 
   std::string name;  // For messages.

@@ -6,6 +6,7 @@
 #include <charconv>
 #include <limits>
 
+#include "support/atomic_file.h"
 #include "support/error.h"
 #include "support/files.h"
 #include "support/text.h"
@@ -90,7 +91,7 @@ ir::Tensor decode_tensor(const std::shared_ptr<const onnx::TensorProto>& proto, 
 }
 
 ir::Tensor read_tensor_file(const std::filesystem::path& path) {
-  const SharedBytes file = map_file(path);
+  const SharedBytes file = read_file(path);
   return with_context(quote(path.string()), [&] {
     const auto proto = std::make_shared<onnx::TensorProto>();
     if (file.bytes.size() > kMaxMessageBytes || !proto->ParseFromString(file.text()) ||

@@ -19,6 +19,7 @@ add_library(tilefuse_runtime OBJECT
   stream.cc
   team.cc
   thread_transport.cc
+  weight_reader.cc
 )
 target_link_libraries(tilefuse_runtime PUBLIC tilefuse_ir PRIVATE tilefuse_plan_schema ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
 set_source_files_properties(plan_metadata.cc PROPERTIES COMPILE_OPTIONS "${TILEFUSE_PROTOBUF_OPTIONS}")

@@ -49,6 +49,7 @@ class Communicator {
   Communicator(std::unique_ptr<Transport> transport, Seconds timeout);
 
   const World& world() const { return world_; }
+  Seconds timeout() const { return timeout_; }
 
   // There is a transfer for each rank, and this rank's own is ignored. `place` is for messages. One thread
   // at a time may exchange, and it allocates nothing.

@@ -1,10 +1,9 @@
 #include <dlfcn.h>
 
-#include <cstdlib>
-
 #include "runtime/modules.h"
 #include "runtime/transports.h"
 #include "support/error.h"
+#include "support/launcher.h"
 
 namespace tilefuse::runtime {
 namespace {
@@ -15,16 +14,16 @@ OpenTransport load_module() {
 
 }  // namespace
 
-bool was_started_by_launcher() { return std::getenv("OMPI_COMM_WORLD_SIZE") || std::getenv("PMIX_RANK"); }
-
 bool has_mpi_module() { return load_module() != nullptr; }
 
-std::unique_ptr<Transport> connect_mpi() {
+std::unique_ptr<Transport> connect_mpi(double timeout_seconds) {
   const OpenTransport open = load_module();
   if (!open) fail(ErrorKind::kUnsupported, "cannot load the MPI module: {}", dlerror());
   std::string error;
-  std::unique_ptr<Transport> transport(open(error));
+  std::unique_ptr<Transport> transport(open(timeout_seconds, error));
   if (!transport) fail(ErrorKind::kRankFailure, "cannot start MPI: {}", error);
+  // Under a launcher that it does not know, MPI makes each process a job of its own.
+  if (transport->world().size == 1) refuse_to_run_alone("MPI has found no other rank");
   return transport;
 }
 

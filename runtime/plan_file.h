@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 
 #include "runtime/plan.h"
 #include "runtime/plan_metadata.h"
+#include "runtime/weight_reader.h"
 
 namespace tilefuse::runtime {
 
@@ -22,9 +24,10 @@ uint64_t checksum_of(const Shards& shards);
 struct LoadedPlan {
   Shards shards;
   uint64_t checksum;
+  std::shared_ptr<WeightReader> weights;
 };
 
-// Maps the file and checks its metadata. The weights are read only if `verify_weights`.
-LoadedPlan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device, bool verify_weights);
+// Reads and checks the metadata. No weight may be touched before `weights` has read it.
+LoadedPlan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device);
 
 }  // namespace tilefuse::runtime

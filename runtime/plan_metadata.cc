@@ -310,15 +310,17 @@ schema::Plan parse_plan(std::string_view bytes) {
 
 }  // namespace
 
-std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of) {
+std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of,
+                            std::span<const uint64_t> block_checksums) {
   schema::Plan message = Encoder().encode(shards.front(), offset_of);
   for (const Plan& plan : shards | std::views::drop(1))
     message.add_other_ranks(Encoder().encode(plan, offset_of).SerializeAsString());
+  message.mutable_block_checksums()->Add(block_checksums.begin(), block_checksums.end());
   return message.SerializeAsString();
 }
 
-Shards decode_metadata(std::string_view metadata, const SharedBytes& weights,
-                       const DeviceFinder& find_device) {
+Metadata decode_metadata(std::string_view metadata, const SharedBytes& weights,
+                         const DeviceFinder& find_device) {
   const schema::Plan message = parse_plan(metadata);
   if (message.other_ranks_size() >= kMaxShards) fail(ErrorKind::kInvalidPlan, "it has too many ranks");
   const Device& device = find_device(message.target());
@@ -327,7 +329,7 @@ Shards decode_metadata(std::string_view metadata, const SharedBytes& weights,
   for (const std::string& other : message.other_ranks())
     shards.push_back(Decoder().decode(parse_plan(other), weights, device));
   check_shards(shards);
-  return shards;
+  return {std::move(shards), std::ranges::to<std::vector>(message.block_checksums())};
 }
 
 }  // namespace tilefuse::runtime

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "runtime/device.h"
 #include "runtime/plan.h"
@@ -17,10 +19,16 @@ using DeviceFinder = std::function<const Device&(std::string_view target)>;
 // Where a weight lies among those in the file.
 using WeightOffset = std::function<uint64_t(const Weight& weight)>;
 
-std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of);
+struct Metadata {
+  Shards shards;
+  std::vector<uint64_t> block_checksums;
+};
+
+std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of,
+                            std::span<const uint64_t> block_checksums);
 
 // The plans' weights are slices of `weights`, which is not read.
-Shards decode_metadata(std::string_view metadata, const SharedBytes& weights,
-                       const DeviceFinder& find_device);
+Metadata decode_metadata(std::string_view metadata, const SharedBytes& weights,
+                         const DeviceFinder& find_device);
 
 }  // namespace tilefuse::runtime

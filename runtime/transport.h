@@ -46,7 +46,7 @@ class Transport {
 };
 
 // What a module exports under this name. It gives a new transport, or else null and the reason.
-using OpenTransport = Transport* (*)(std::string & error);
-inline constexpr const char* kOpenTransportSymbol = "tilefuse_open_transport_1";
+using OpenTransport = Transport* (*)(double timeout_seconds, std::string& error);
+inline constexpr const char* kOpenTransportSymbol = "tilefuse_open_transport_2";
 
 }  // namespace tilefuse::runtime

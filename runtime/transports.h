@@ -11,11 +11,9 @@ namespace tilefuse::runtime {
 // One end for each of `ranks` threads of this process.
 std::vector<std::unique_ptr<Transport>> connect_threads(int ranks);
 
-// Whether mpirun, or another launcher that speaks PMIx, has started this process.
-bool was_started_by_launcher();
 // Whether the MPI module and its library can be loaded.
 bool has_mpi_module();
 // Loads the module, and joins all the processes of the job, each of which must make this call.
-std::unique_ptr<Transport> connect_mpi();
+std::unique_ptr<Transport> connect_mpi(double timeout_seconds);
 
 }  // namespace tilefuse::runtime

@@ -1,42 +1,69 @@
+// Reading files that another process may rewrite at any time.
 #pragma once
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <cstddef>
-#include <cstdio>
+#include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <span>
-#include <string>
 #include <string_view>
+#include <utility>
 
 #include "support/memory.h"
 
 namespace tilefuse {
 
-// Maps a whole file read-only. Pages are read when they are first touched.
-SharedBytes map_file(const std::filesystem::path& path);
-
-// A file that appears whole or not at all: it is written beside its destination and renamed over it.
-// Whoever has the old file mapped keeps the old contents.
-class AtomicFile {
+// Owns a file descriptor. A negative one stands for a call that has failed.
+class Descriptor {
  public:
-  explicit AtomicFile(const std::filesystem::path& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
+  explicit Descriptor(int number) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
+  ~Descriptor() {
+    if (number_ >= 0) close(number_);
+  }
 
-  void write(std::span<const std::byte> bytes);
-  void write(std::string_view text) { write(std::as_bytes(std::span(text))); }
-
-  // Publishes the file. Without this call nothing changes on disk.
-  void commit();
+  int number() const { return number_; }
 
  private:
-  void check(bool succeeded) const;
-
-  std::string name_;
-  std::filesystem::path destination_;
-  std::filesystem::path temporary_;
-  std::string buffer_;
-  std::FILE* file_ = nullptr;
+  int number_;
 };
+
+// A regular file, open for reading. It stays the same file if its name is deleted or given to another.
+// Everything here throws kIo.
+class InputFile {
+ public:
+  explicit InputFile(std::filesystem::path path);
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_.number(); }
+  // These two are as it was opened.
+  const struct stat& status() const { return status_; }
+  uint64_t size() const { return status_.st_size; }
+
+  // Fills `bytes`, or throws. Any number of threads may read at once.
+  void read(uint64_t offset, std::span<std::byte> bytes) const;
+  SharedBytes read(uint64_t offset, uint64_t size) const;
+  // Throws if it has been written to since it was opened.
+  void check_unchanged() const;
+
+ private:
+  std::filesystem::path path_;
+  Descriptor descriptor_;
+  struct stat status_{};
+};
+
+// A copy of the whole file, and never a mix of two versions of it.
+SharedBytes read_file(const std::filesystem::path& path);
+
+// Gives the bytes of a file, as `read_file` does.
+using FileOpener = std::function<SharedBytes(const std::filesystem::path& path)>;
+
+bool file_starts_with(const std::filesystem::path& path, std::string_view prefix);
+
+// Throws kIo. The cause is by default that of the last system call.
+[[noreturn]] void fail_to_read(const std::filesystem::path& path, std::string_view cause = {});
 
 }  // namespace tilefuse

@@ -9,6 +9,7 @@ target_compile_options(tilefuse_testing PUBLIC -Og)
 
 add_executable(tilefuse_tests
   api/c_test.cc
+  api/changing_files_test.cc
   api/embedding_test.cc
   api/fork_test.cc
   api/operator_test.cc

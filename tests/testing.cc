@@ -49,7 +49,9 @@ std::filesystem::path Folder::write(const std::filesystem::path& name, std::stri
   return path_ / name;
 }
 
-std::string read_file(const std::filesystem::path& path) { return std::string(map_file(path).text()); }
+std::string read_file(const std::filesystem::path& path) {
+  return std::string(tilefuse::read_file(path).text());
+}
 
 Tensor normal(const Shape& shape, ElementType type, double scale) {
   const Tensor values(ElementType::kFloat64, shape);

@@ -6,9 +6,45 @@
 #include <set>
 #include <thread>
 
-namespace tilefuse::cuda {
+#include "support/error.h"
 
+namespace tilefuse::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
 using runtime::Agenda;
+
+// For the calls of NCCL that have no timeout. They get a thread of their own, which the caller can abandon,
+// so `calls` must own all that it uses.
+std::future<void> start_blocking(const Gpu& gpu, std::function<void()> calls) {
+  std::packaged_task<void()> task([gpu, calls = std::move(calls)]() mutable {
+    const Gpu::Scope scope(gpu);
+    std::exchange(calls, {})();
+  });
+  std::future<void> result = task.get_future();
+  std::thread(std::move(task)).detach();
+  return result;
+}
+
+}  // namespace
+
+struct Peers::Connection {
+  // The first exchange with a rank blocks too, so it is made here.
+  Connection(const Gpu& own, const std::string& id, const runtime::World& world)
+      : gpu(own), greetings(gpu.allocate(1 + world.size)), nccl(id, world) {
+    std::vector<runtime::Transfer> transfers(world.size);
+    for (int peer = 0; peer < world.size; ++peer) {
+      if (peer != world.rank) transfers[peer] = {{greetings.get(), 1}, {greetings.get() + 1 + peer, 1}};
+    }
+    nccl.exchange(transfers, stream);
+  }
+
+  const Gpu gpu;
+  const Stream stream{gpu};
+  const Memory greetings;  // Freeing it would wait for a transfer that is stuck, so NCCL must stop first.
+  Nccl nccl;
+};
 
 Peers::Peers(const Gpu& gpu, const runtime::QueueOptions& options)
     : gpu_(gpu),
@@ -16,6 +52,14 @@ Peers::Peers(const Gpu& gpu, const runtime::QueueOptions& options)
       plan_checksum_(options.plan_checksum),
       are_connected_(world().size),
       transfers_(world().size) {}
+
+Peers::~Peers() {
+  if (!connection_) return;
+  try {
+    ends_in_time(start_blocking(gpu_, [connection = std::move(connection_)] { connection->nccl.close(); }));
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): with no thread, it has been aborted.
+  }
+}
 
 // A rank may have failed and let go of the connection after the others had finished, so each says how it
 // stands.
@@ -27,37 +71,50 @@ bool Peers::meet(std::string_view collectives, std::string_view place) {
   return std::ranges::contains(are_connected_, std::byte{0});
 }
 
-void Peers::connect(const Stream& stream) {
+void Peers::connect() {
   disconnect();
   const Agenda agenda = Agenda::of(plan_checksum_, "connecting its GPU");
   // NCCL takes ranks with different host ids to be on different GPUs.
   const char* host = std::getenv("NCCL_HOSTID");
   const std::vector<std::string> gpus = communicator_->all_gather(agenda, gpu_.uuid + (host ? host : ""));
-  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) {
-    const Memory bytes = gpu_.allocate(1 + world().size);
-    nccl_.emplace(communicator_->all_gather(agenda, world().rank == 0 ? Nccl::make_id() : "").front(),
-                  world());
-    // The first exchange with a rank blocks until that comes too, with no timeout. Now it is sure to.
-    std::vector<runtime::Transfer> greetings;
-    for (int peer = 0; peer < world().size; ++peer)
-      greetings.push_back({{bytes.get(), 1}, {bytes.get() + 1 + peer, 1}});
-    exchange(greetings, stream);
-    finish(stream);
-  }
+  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size())
+    connect_nccl(communicator_->all_gather(agenda, world().rank == 0 ? Nccl::make_id() : "").front());
   are_connected_[world().rank] = std::byte{1};
+}
+
+void Peers::connect_nccl(const std::string& id) {
+  const auto made = std::make_shared<std::shared_ptr<Connection>>();
+  std::future<void> connecting = start_blocking(gpu_, [made, id, gpu = gpu_, world = world()] {
+    *made = std::make_shared<Connection>(gpu, id, world);
+  });
+  const Clock::time_point start = Clock::now();
+  while (connecting.wait_for(1ms) != std::future_status::ready)
+    communicator_->check(Clock::now() - start, "connecting the GPUs");
+  connecting.get();
+  connection_ = std::move(*made);
+  finish(connection_->stream);
 }
 
 void Peers::disconnect() {
   are_connected_[world().rank] = std::byte{0};
-  if (nccl_) nccl_->abort();
-  nccl_.reset();
+  if (connection_ && !ends_in_time(start_blocking(gpu_, [last_owner = std::move(connection_)] {})))
+    fail(ErrorKind::kRankFailure, "NCCL has not stopped within the timeout");
+}
+
+bool Peers::ends_in_time(const std::future<void>& calls) const {
+  // The timeout may be infinite, which a single wait cannot be.
+  const Clock::time_point start = Clock::now();
+  while (calls.wait_for(10ms) != std::future_status::ready) {
+    if (Clock::now() - start > communicator_->timeout()) return false;
+  }
+  return true;
 }
 
 void Peers::exchange(std::span<const runtime::Transfer> transfers, const Stream& stream) {
-  if (!nccl_) return exchange_by_host(transfers, stream);
+  if (!connection_) return exchange_by_host(transfers, stream);
   std::ranges::copy(transfers, transfers_.begin());
   transfers_[world().rank] = {};
-  nccl_->exchange(transfers_, stream);
+  connection_->nccl.exchange(transfers_, stream);
 }
 
 void Peers::exchange_by_host(std::span<const runtime::Transfer> transfers, const Stream& stream) {
@@ -80,11 +137,11 @@ void Peers::exchange_by_host(std::span<const runtime::Transfer> transfers, const
 }
 
 void Peers::finish(const Stream& stream) {
-  if (!nccl_) return stream.finish();
-  const auto start = std::chrono::steady_clock::now();
+  if (!connection_) return stream.finish();
+  const Clock::time_point start = Clock::now();
   while (!stream.is_idle()) {
-    nccl_->check();
-    communicator_->check(std::chrono::steady_clock::now() - start, place_);
+    connection_->nccl.check();
+    communicator_->check(Clock::now() - start, place_);
     std::this_thread::yield();
   }
 }

@@ -41,7 +41,7 @@ class Queue final : public runtime::Queue {
     try {
       if (!stage.collectives.empty() && context_.peers.meet(stage.collectives, stage.place)) {
         forget_graphs();
-        context_.peers.connect(context_.compute);
+        context_.peers.connect();
       }
       for (Part& part : stage.parts) {
         part.segment ? part.segment->run(trace, first_step) : host_->run(part.kernels, trace, first_step);

@@ -37,15 +37,25 @@ bool Segment::can_be_captured() const {
   });
 }
 
+// A launch blocks, with no timeout, once too many wait behind a collective that is stuck.
+void Segment::launch(const Step* step) const {
+  enqueue(step);
+  if (!step->commands().collective.empty()) context_.peers.finish(context_.compute);
+}
+
 void Segment::run(runtime::Trace* trace, size_t first_step) {
   const Stream& stream = context_.compute;
-  const auto enqueue_all = [&] { std::ranges::for_each(steps_, enqueue); };
   for (const Step* step : steps_) step->begin();
   if (trace) {
     run_timed(*trace, first_step);
   } else {
-    if (!graph_ && has_run_ && can_be_captured()) graph_ = stream.capture(enqueue_all);
-    graph_ ? stream.replay(graph_) : enqueue_all();
+    if (!graph_ && has_run_ && can_be_captured())
+      graph_ = stream.capture([&] { std::ranges::for_each(steps_, enqueue); });
+    if (graph_) {
+      stream.replay(graph_);
+    } else {
+      for (const Step* step : steps_) launch(step);
+    }
     context_.peers.finish(stream);
   }
   has_run_ = true;
@@ -59,7 +69,7 @@ void Segment::run_timed(runtime::Trace& trace, size_t first_step) const {
   for (size_t i = 0; i <= steps_.size(); ++i) bounds.emplace_back(/*is_timed=*/true);
   context_.compute.record(bounds.front());
   for (size_t i = 0; i < steps_.size(); ++i) {
-    enqueue(steps_[i]);
+    launch(steps_[i]);
     context_.compute.record(bounds[i + 1]);
   }
   context_.peers.finish(context_.compute);

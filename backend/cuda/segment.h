@@ -22,6 +22,7 @@ class Segment {
 
  private:
   bool can_be_captured() const;
+  void launch(const Step* step) const;
   void run_timed(runtime::Trace& trace, size_t first_step) const;
 
   Context& context_;

@@ -8,11 +8,13 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "backend/mpi/library.h"
 
 namespace tilefuse::mpi {
 namespace {
@@ -30,75 +32,36 @@ struct Notice {
   std::array<char, 2000> reason{};
 };
 
-// The state of MPI in this process. The mutex lets it run at MPI_THREAD_SERIALIZED, which is faster.
-struct Library {
-  std::mutex mutex;
-  // Why a rank has left. MPI cannot call off a transfer that is under way, and would go on with it into
-  // memory that has been freed. So from then on it is not called again, on any transport.
-  std::optional<std::string> failure;
-};
-
-Library& library() {
-  static Library instance;
-  return instance;
-}
-
-bool is_finalized() {
-  int finalized = 0;
-  MPI_Finalized(&finalized);
-  return finalized != 0;
-}
-
-bool is_usable() { return !library().failure && !is_finalized(); }
-
-// After a failure MPI_Finalize could wait for ever. mpirun then ends the job as soon as one process exits,
-// so the others get a moment to print their messages.
-void shut_down() {
-  if (library().failure) {
-    std::this_thread::sleep_for(100ms);
-  } else if (!is_finalized()) {
-    MPI_Finalize();
-  }
-}
-
-// Gives what is wrong, if anything. A host program that has started MPI also ends it.
-std::string start_up() {
-  int is_started = 0;
-  int level = MPI_THREAD_SINGLE;
-  MPI_Initialized(&is_started);
-  if (!is_usable()) return library().failure.value_or("it has been finalized");
-  if (is_started) {
-    MPI_Query_thread(&level);
-  } else if (MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &level) == MPI_SUCCESS) {
-    std::atexit(shut_down);
-  } else {
-    return "MPI_Init_thread failed";
-  }
-  return level >= MPI_THREAD_SERIALIZED ? "" : "it must be initialized with at least MPI_THREAD_SERIALIZED";
-}
-
 // A rank on this host.
 struct Neighbour {
   int rank;
   cpu_set_t cores;
 };
 
-std::vector<Neighbour> find_neighbours(MPI_Comm all, const Neighbour& own) {
+// What a transport needs the other ranks' help to make.
+struct Connection {
+  MPI_Comm all = MPI_COMM_NULL;
+  Neighbour own{};
+  std::vector<Neighbour> neighbours;
+};
+
+void connect(Connection& connection) {
+  auto& [all, own, neighbours] = connection;
+  MPI_Comm_dup(MPI_COMM_WORLD, &all);
+  MPI_Comm_rank(all, &own.rank);
   MPI_Comm host = MPI_COMM_NULL;
   int count = 0;
   MPI_Comm_split_type(all, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
   MPI_Comm_size(host, &count);
-  std::vector<Neighbour> neighbours(count);
+  neighbours.resize(count);
   MPI_Allgather(&own, sizeof own, MPI_BYTE, neighbours.data(), sizeof own, MPI_BYTE, host);
   MPI_Comm_free(&host);
-  return neighbours;
 }
 
 class MpiTransport final : public runtime::Transport {
  public:
-  MpiTransport() {
-    MPI_Comm_dup(MPI_COMM_WORLD, &all_);
-    survey();
+  MpiTransport(const Connection& connection, Seconds timeout) : all_(connection.all), timeout_(timeout) {
+    survey(connection.own, connection.neighbours);
     MPI_Comm_set_errhandler(all_, MPI_ERRORS_RETURN);
     for (const auto kind : {Notice::kRollCall, Notice::kAnswer, Notice::kFailure})
       outgoing_[kind] = {kind, world_.rank};
@@ -115,7 +78,7 @@ class MpiTransport final : public runtime::Transport {
     const std::scoped_lock lock(library().mutex);
     if (!is_usable()) return;
     drop_requests();
-    MPI_Comm_free(&all_);
+    call_blocking(timeout_, "freed their communicator", [all = all_]() mutable { MPI_Comm_free(&all); });
   }
 
   runtime::World world() const override { return world_; }
@@ -178,13 +141,10 @@ class MpiTransport final : public runtime::Transport {
     bool is_neighbour = false;
   };
 
-  void survey() {
-    MPI_Comm_rank(all_, &world_.rank);
+  void survey(const Neighbour& own, std::vector<Neighbour> neighbours) {
+    world_.rank = own.rank;
     MPI_Comm_size(all_, &world_.size);
     peers_.resize(world_.size);
-    Neighbour own{world_.rank};
-    sched_getaffinity(0, sizeof own.cores, &own.cores);
-    std::vector<Neighbour> neighbours = find_neighbours(all_, own);
     world_.spans_hosts = neighbours.size() < peers_.size();
     for (auto& [rank, cores] : neighbours) {
       peers_[rank].is_neighbour = true;
@@ -272,7 +232,8 @@ class MpiTransport final : public runtime::Transport {
     failure_ = "rank " + std::to_string(world_.rank) + " lost its connection: " + text.data();
   }
 
-  MPI_Comm all_ = MPI_COMM_NULL;
+  MPI_Comm all_;
+  Seconds timeout_;
   runtime::World world_;
   std::vector<Peer> peers_;
   std::optional<std::string> failure_;
@@ -290,11 +251,19 @@ class MpiTransport final : public runtime::Transport {
 
 }  // namespace
 
-extern "C" __attribute__((visibility("default"))) runtime::Transport* tilefuse_open_transport_1(
-    std::string& error) {
+extern "C" __attribute__((visibility("default"))) runtime::Transport* tilefuse_open_transport_2(
+    double timeout_seconds, std::string& error) {
+  // Starting and ending take a while even if all is well. The upper bound keeps the clock from overflowing.
+  const Seconds timeout(std::clamp(timeout_seconds, 10.0, 1e9));
   const std::scoped_lock lock(library().mutex);
-  error = start_up();
-  return error.empty() ? new MpiTransport() : nullptr;
+  error = start_up(timeout);
+  if (!error.empty()) return nullptr;
+  const auto connection = std::make_shared<Connection>();
+  sched_getaffinity(0, sizeof(cpu_set_t), &connection->own.cores);
+  if (call_blocking(timeout, "made their communicator", [connection] { connect(*connection); }))
+    return new MpiTransport(*connection, timeout);
+  error = library().failure.value_or("");
+  return nullptr;
 }
 
 }  // namespace tilefuse::mpi

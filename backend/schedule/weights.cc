@@ -5,9 +5,8 @@
 namespace tilefuse::schedule {
 
 const runtime::Weight& WeightPool::intern(const ir::Tensor& tensor, std::string_view layout) {
-  const runtime::Weight weight{
-      tensor.type, tensor.shape, std::string(layout),
-      layout == runtime::kRowMajor ? tensor.dense_bytes() : device_.pack(layout, tensor)};
+  runtime::Weight weight{tensor.type, tensor.shape, std::string(layout),
+                         layout == runtime::kRowMajor ? tensor.dense_bytes() : device_.pack(layout, tensor)};
   const uint64_t hash = XXH3_64bits(weight.data.bytes.data(), weight.data.bytes.size());
   for (auto [alike, end] = by_hash_.equal_range(hash); alike != end; ++alike) {
     const runtime::Weight& other = alike->second;
@@ -16,7 +15,9 @@ const runtime::Weight& WeightPool::intern(const ir::Tensor& tensor, std::string_
       return other;
     }
   }
-  return by_hash_.emplace(hash, weight)->second;
+  // The tensor may lie in a mapped file or in the caller's memory, which a plan must not depend on.
+  if (weight.data.bytes.data() == tensor.data) weight.data = tensor.cast(tensor.type).dense_bytes();
+  return by_hash_.emplace(hash, std::move(weight))->second;
 }
 
 WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> nodes, const Offload& offload,

@@ -14,7 +14,8 @@ struct Launch;
 }
 
 struct CommunicatorOptions {
-  /// How long a rank waits for the others, in any one exchange, before it ends them all.
+  /// How long a rank waits for the others, in any one exchange, before it ends them all. Starting and
+  /// ending MPI have this long too, but at least 10 s.
   double timeout_seconds = 300;
 };
 
@@ -28,7 +29,8 @@ class Communicator {
   /// One for each of `ranks` threads of this process, from 1 to 256.
   static std::vector<Communicator> for_threads(int ranks, const CommunicatorOptions& options = {});
   /// This process's, among all those of its MPI job, each of which must make this call. It starts MPI,
-  /// unless the program has, with at least MPI_THREAD_SERIALIZED. MPI gives this call no timeout.
+  /// unless the program has, with at least MPI_THREAD_SERIALIZED. It fails if a launcher has started other
+  /// processes, and MPI cannot join them.
   static Communicator for_mpi(const CommunicatorOptions& options = {});
   /// Whether mpirun, or another launcher that speaks PMIx, has started this process.
   static bool is_under_launcher();

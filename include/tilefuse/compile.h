@@ -27,7 +27,7 @@ struct ModelOptions {
   std::set<std::string> keep_inputs;
   /// Where the model's external data lies, if not beside its file.
   std::filesystem::path data_folder = {};
-  /// Files of external data that are in memory, by their locations. A plan may keep these tensors.
+  /// Files of external data that are in memory, by their locations. A Reference keeps these tensors.
   std::map<std::string, Tensor> data_files = {};
 };
 
@@ -139,6 +139,8 @@ class Reference {
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
+  /// The files that it was read from. It does not need them any more.
+  const std::vector<std::filesystem::path>& sources() const;
   std::vector<Tensor> run(std::span<const Tensor> inputs) const;
   /// As one rank of several, for a model with all-reduces.
   std::vector<Tensor> run(std::span<const Tensor> inputs, const Communicator& communicator) const;

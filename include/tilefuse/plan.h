@@ -57,7 +57,7 @@ struct PlanReport {
 };
 
 struct LoadOptions {
-  /// Reads all the weights to check them. Otherwise only the metadata is read and checked.
+  /// Reads and checks all the weights at once, and not when a session first needs them.
   bool verify_weights = false;
 };
 
@@ -68,15 +68,21 @@ class Plan {
   /// Not for callers: a plan comes from `compile` or `load`.
   explicit Plan(std::shared_ptr<const Impl> impl);
 
-  /// Maps a plan file. The file may be replaced or deleted afterwards, but not overwritten in place.
+  /// Reads and checks a plan's metadata. The first session copies the weights into memory and checks them, so
+  /// damaged weights never run. The file may be replaced or deleted at any time. Overwriting it in place does
+  /// not affect weights that have been read, and makes reading the others an error.
   static Plan load(const std::filesystem::path& path, const LoadOptions& options = {});
   /// Whether the file starts as a plan does.
   static bool is_plan_file(const std::filesystem::path& path);
-  /// The file appears whole or not at all.
+  /// The file appears whole or not at all. It replaces only a file that is empty, is a plan or is named
+  /// *.plan, and never one of the `sources`.
   void save(const std::filesystem::path& path) const;
 
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
+  /// The files that it was compiled from: the model's, and those of its external data. A loaded plan has
+  /// none.
+  const std::vector<std::filesystem::path>& sources() const;
   /// The ranks that a tensor-parallel plan needs. It is 1 for any other, which any number of ranks can run.
   int ranks() const;
   PlanReport report(const Dims& dims = {}, int rank = 0) const;

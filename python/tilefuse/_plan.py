@@ -32,11 +32,11 @@ class Plan:
 
     @staticmethod
     def load(path: str | os.PathLike[str], *, verify_weights: bool = False) -> Plan:
-        """Maps a plan file, which may then be replaced or deleted, but not overwritten in place."""
+        """The first session reads and checks the weights, or with `verify_weights` this call does."""
         return Plan(_native.Plan.load(Path(path), bool(verify_weights)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The file appears whole or not at all."""
+        """The file appears whole or not at all, and never replaces a model or its data."""
         self._native.save(Path(path))
 
     @property

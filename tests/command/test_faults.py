@@ -4,7 +4,9 @@ import functools
 import os
 import resource
 import signal
+import stat
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -23,15 +25,25 @@ def earlier_plan(build, random):
     return small.plan_bytes()
 
 
-def test_a_kill_while_writing_leaves_the_earlier_plan(command, tmp_path, earlier_plan):
+def is_writing(pid, folder):
+    """Whether the process has a file of the folder open for writing."""
+    links = Path(f"/proc/{pid}/fd").iterdir()
+    return any(link.readlink().parent == folder and link.lstat().st_mode & stat.S_IWUSR for link in links)
+
+
+def test_a_kill_while_writing_leaves_the_earlier_plan_and_nothing_else(command, tmp_path, earlier_plan):
     with subprocess.Popen([command, "compile", "model.onnx", "-o", "model.plan"], cwd=tmp_path) as process:
         # It runs only between two looks, so it cannot finish unseen.
-        while not any(tmp_path.glob(".*.part")):
-            process.send_signal(signal.SIGCONT)
+        while True:
             process.send_signal(signal.SIGSTOP)
             assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            if is_writing(process.pid, tmp_path):
+                break
+            process.send_signal(signal.SIGCONT)
+            time.sleep(0.0002)
         process.kill()
     assert (tmp_path / "model.plan").read_bytes() == earlier_plan
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["model.onnx", "model.plan"]
 
 
 def test_a_write_that_runs_out_of_room_leaves_the_earlier_plan(tilefuse, tmp_path, earlier_plan):

@@ -63,6 +63,16 @@ def test_a_rank_lacks_a_file(build, refused, tmp_path, missing):
     refused(3, ["model.{rank}.plan", *inputs], "rank 1 failed: ", missing)
 
 
+def test_one_ranks_copy_of_the_plan_is_damaged(build, random, refused, tmp_path):
+    model = build(FUSED, {"x": normal(random, (2, 8)), "w": normal(random, (8, 16))})
+    model.compile()
+    for rank in range(2):
+        (tmp_path / f"model.{rank}.plan").write_bytes(
+            model.plan_bytes()[:-1] + bytes([model.plan_bytes()[-1] ^ rank])
+        )
+    refused(2, ["model.{rank}.plan", *model.rank_flags([{}] * 2)], "rank 1 failed: ", "weights are damaged")
+
+
 def test_a_rank_cannot_write_its_outputs(build, launcher, tmp_path):
     (tmp_path / "out1").write_text("not a folder")
     inputs = build(SUM, ONES).rank_flags([{}] * 2)
@@ -173,11 +183,11 @@ def test_a_thread_stalls_past_the_deadline(build, threads):
 
 
 def wait_until_running(folder, rank):
-    """Gives a rank's process, once that has joined the others and mapped its plan."""
+    """Gives a rank's process, once that has joined the others and loaded its plan, into huge pages."""
     deadline, file = time.monotonic() + HANG_SECONDS, folder / f"pid.{rank}"
     while time.monotonic() < deadline:
         pid = file.read_text().strip() if file.exists() else ""
-        if pid and "model.plan" in Path(f"/proc/{pid}/maps").read_text():
+        if pid and re.search(r"VmFlags:.* hg", Path(f"/proc/{pid}/smaps").read_text()):
             return int(pid)
         time.sleep(0.02)
     pytest.fail(f"rank {rank} did not start")

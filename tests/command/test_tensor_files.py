@@ -121,3 +121,9 @@ def test_bad_inputs_are_named(tilefuse, save_model, tmp_path, flags, words):
     (tmp_path / "short.npz").write_bytes((tmp_path / "extra.npz").read_bytes()[:-30])
     message = tilefuse("run", save_model(NEGATE), *flags, status=1).stderr
     assert [word for word in words if word not in message] == [], message
+
+
+def test_a_float_that_overflows_the_models_type_is_refused(build, tilefuse, tmp_path):
+    build("y = Neg(x)", {"x": np.ones(2, np.float16)})
+    np.save(tmp_path / "x.npy", np.float64([np.inf, 70000.5]))
+    assert "70000.5, which does not fit" in tilefuse("run", "model.onnx", "-i", "x.npy", status=1).stderr

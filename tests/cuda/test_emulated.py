@@ -1,10 +1,12 @@
 """The kernels on the emulator, against ONNX's own tests and its evaluator."""
 
+import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.command.launchers import HANG_SECONDS
 from tests.differential.trial import verdicts_on
 from tools import onnx_suite
 
@@ -37,3 +39,20 @@ def test_a_saved_plan_still_opens(tilefuse, tmp_path, plan):
     tilefuse("run", plan, "-i", SAVED / "inputs.npz", "-o", ".")
     for name, expected in np.load(plan.with_name("outputs.npz")).items():
         np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("call", "status"), [("connect", 1), ("exchange", 1), ("close", 0)])
+def test_a_call_of_nccl_that_never_returns_has_the_timeout(build, tilefuse, call, status):
+    inputs = build("y = ai.tilefuse.AllReduce(x)", {"x": np.ones(4, np.float32)}).rank_flags([{}] * 2)
+    words = ["run", "model.onnx", *inputs, "--target=cuda", "--ranks=2", "--timeout=2"]
+    environment = os.environ | {"TILEFUSE_EMULATED_STALL": call}
+    result = tilefuse(*words, env=environment, status=status, timeout=HANG_SECONDS)
+    assert ("connecting the GPUs" in result.stderr) == (status == 1)
+
+
+def test_stopping_nccl_after_a_failure_has_the_timeout(build, tilefuse):
+    tensors = {"x": np.ones(4, np.float32), "i": np.int64([9])}
+    model = build("s = ai.tilefuse.AllReduce(x) y = Gather(s, i)", tensors, "x i")
+    words = ["run", "model.onnx", *model.rank_flags([{}] * 2), "--target=cuda", "--ranks=2", "--timeout=2"]
+    environment = os.environ | {"TILEFUSE_EMULATED_STALL": "abort"}
+    assert "index 9" in tilefuse(*words, env=environment, status=1, timeout=HANG_SECONDS).stderr

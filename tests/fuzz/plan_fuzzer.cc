@@ -22,7 +22,8 @@ void try_input(std::string_view bytes) {
   runtime::Shards shards;
   try {
     shards = runtime::decode_metadata(parts.field(0).length_delimited(),
-                                      {weights, {weights.get(), stored.size()}}, api::find_device);
+                                      {weights, {weights.get(), stored.size()}}, api::find_device)
+                 .shards;
   } catch (const Error&) {
     return;  // The loader makes an error of any kind the plan's fault.
   }

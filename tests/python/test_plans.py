@@ -56,15 +56,6 @@ def test_a_session_outlives_its_plan_and_the_file(compile_graph, tmp_path):
     assert session.run({"x": np.ones((1, 3), np.float32)})["y"].tolist() == [[2, 3, 4]] * 2
 
 
-def test_damaged_weights_are_found_on_request(compile_graph, tmp_path):
-    path = tmp_path / "damaged.plan"
-    compile_graph(CONCAT).save(path)
-    path.write_bytes(path.read_bytes().replace(np.float32([1, 2, 3]).tobytes(), bytes(12)))
-    Plan.load(path)
-    with raises("invalid_plan", "damaged.plan"):
-        Plan.load(path, verify_weights=True)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

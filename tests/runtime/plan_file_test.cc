@@ -27,6 +27,11 @@ class PlanFile : public testing::Test {
     model.compile().save(path);
     return read_file(path);
   }
+  runtime::Shards load_shards() const {
+    runtime::LoadedPlan loaded = runtime::load_plan(path, api::find_device);
+    loaded.weights->read(loaded.shards);
+    return std::move(loaded.shards);
+  }
   testing::AssertionResult is_refused(const std::string& bytes, const std::string& word,
                                       const LoadOptions& options = {}) const {
     return fails([&] { Plan::load(folder.write("bad.plan", bytes), options); }, ErrorKind::kInvalidPlan,
@@ -70,7 +75,51 @@ TEST_F(PlanFile, AChangeToAnyByteThatMattersIsFound) {
     ASSERT_TRUE(is_refused(flipped(position), "damaged")) << position;
   EXPECT_TRUE(is_refused(flipped(0), "not a tilefuse plan"));
   EXPECT_TRUE(is_refused(flipped(whole.size() - 100), "weights", {.verify_weights = true}));
-  EXPECT_NO_THROW(Plan::load(folder / "bad.plan"));  // Loading alone does not touch the weights.
+  const Plan damaged = Plan::load(folder / "bad.plan");  // Loading alone does not read the weights.
+  EXPECT_TRUE(fails([&] { Session{damaged}; }, ErrorKind::kInvalidPlan, {"bad.plan", "weights"}));
+}
+
+TEST_F(PlanFile, WeightsWithOnlyTheHeadersChecksumAreCheckedToo) {
+  std::string bytes = read_file(TILEFUSE_SOURCE_DIR "/tests/runtime/plans/v1/model.plan");
+  EXPECT_NO_THROW(Session(Plan::load(folder.write("good.plan", bytes))));
+  bytes.back() ^= 1;
+  EXPECT_TRUE(fails([&] { Session(Plan::load(folder.write("bad.plan", bytes))); }, ErrorKind::kInvalidPlan,
+                    {"weights"}));
+}
+
+// Each of two ranks has 4 MB of the large weight, and both have the small one.
+class ShardedPlanFile : public PlanFile {
+ protected:
+  ShardedPlanFile() {
+    const Model sharded(
+        R"((float[1, 1024] x) => (y) <float[1024, 2048] w = ["location": "w"], float[2048] b = ["location": "w"]> {
+      p = MatMul(x, w)  s = Softmax(p)  y = Mul(s, b) })");
+    sharded.compile({.model = {.data_files = {{"w", normal({1024, 2048})}}}, .tensor_parallel = 2})
+        .save(path);
+  }
+};
+
+TEST_F(ShardedPlanFile, ARankReadsOnlyItsOwnBlocks) {
+  std::string bytes = read_file(path);
+  bytes[1 << 20] ^= 1;  // Among the first weights, which all ranks share.
+  const Plan all_damaged = Plan::load(folder.write("all.plan", bytes));
+  bytes = read_file(path);
+  bytes[3 << 20] ^= 1;
+  const Plan first_damaged = Plan::load(folder.write("first.plan", bytes));
+  const auto start = [](const Plan& plan, int rank) {
+    return [=] { Session(plan, {.communicator = Communicator::for_threads(2)[rank]}); };
+  };
+  EXPECT_NO_THROW(start(first_damaged, 1)());
+  EXPECT_TRUE(fails(start(first_damaged, 0), ErrorKind::kInvalidPlan, {"weights"}));
+  EXPECT_TRUE(fails(start(all_damaged, 1), ErrorKind::kInvalidPlan, {"weights"}));
+}
+
+TEST_F(ShardedPlanFile, TheHeadersChecksumCoversAllTheWeights) {
+  const std::string bytes = read_file(path);
+  std::array<uint64_t, 7> header{};
+  std::memcpy(header.data(), bytes.data(), sizeof header);
+  const std::string weights = bytes.substr((sizeof header + header[3] + 63) / 64 * 64);
+  EXPECT_EQ(header[5], XXH3_64bits(weights.data(), weights.size()));
 }
 
 TEST_F(PlanFile, ANewerFormatIsRefusedByVersion) {
@@ -86,7 +135,7 @@ TEST_F(PlanFile, RanksThatDifferInTheirCollectivesAreRefused) {
   runtime::Shards shards;
   for (const std::string op : {"ai.tilefuse.AllReduce", "Neg"}) {
     Model("(float[2] x) => (y) { y = " + op + "(x) }").compile().save(path);
-    shards.push_back(runtime::load_plan(path, api::find_device, false).shards.front());
+    shards.push_back(load_shards().front());
   }
   runtime::save_plan(shards, path);
   EXPECT_TRUE(fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"differ in their collectives"}));
@@ -96,7 +145,7 @@ TEST_F(PlanFile, RanksThatDifferInTheirCollectivesAreRefused) {
 TEST_F(PlanFile, ValuesThatShareABufferWhileInUseAreRefused) {
   const auto is_refused_after = [&](const std::string& nodes, const auto& alter) {
     Model("(float[2, 2] x) => (y) {" + nodes + "}").compile().save(path);
-    runtime::Shards shards = runtime::load_plan(path, api::find_device, false).shards;
+    runtime::Shards shards = load_shards();
     alter(shards.front().steps);
     runtime::save_plan(shards, path);
     return fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"overwritten"});
@@ -124,10 +173,10 @@ TEST_F(PlanFile, ValuesThatShareABufferWhileInUseAreRefused) {
 // The checksum stops accidents. This is for metadata that is wrong although its checksum is right.
 TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
   saved();
-  const runtime::Shards shards = runtime::load_plan(path, api::find_device, false).shards;
+  const runtime::Shards shards = load_shards();
   const runtime::Plan& original = shards.front();
   ASSERT_EQ(original.weights.size(), 1);
-  const std::string metadata = runtime::encode_metadata(shards, [](const runtime::Weight&) { return 0; });
+  const std::string metadata = runtime::encode_metadata(shards, [](const runtime::Weight&) { return 0; }, {});
   int refused = 0, ran = 0;
   for (size_t position = 0; position < metadata.size(); ++position) {
     for (const int change : {1, 2, -1}) {
@@ -135,7 +184,7 @@ TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
       altered[position] = static_cast<char>(altered[position] + change);
       try {
         const Plan plan(std::make_shared<Plan::Impl>(
-            runtime::decode_metadata(altered, original.weights[0].data, api::find_device)));
+            runtime::decode_metadata(altered, original.weights[0].data, api::find_device).shards));
         Session(plan, {.threads = 1}).run(inputs);
         ++ran;
       } catch (const Error&) {
@@ -147,7 +196,7 @@ TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
   EXPECT_GT(ran, 0);
 }
 
-TEST_F(PlanFile, SavingOverAMappedPlanDoesNotDisturbIt) {
+TEST_F(PlanFile, SavingOverALoadedPlanDoesNotDisturbIt) {
   saved();
   Session session(Plan::load(path));
   Model("(float[1] x) => (y) { y = Neg(x) }").compile().save(path);

@@ -49,7 +49,7 @@ Nccl::Nccl(const std::string& id, const runtime::World& world) {
   id.copy(unique.internal, sizeof unique.internal);
   ncclComm_t communicator = nullptr;
   expect(library().ncclCommInitRank(&communicator, world.size, unique, world.rank), "connect the ranks");
-  handle_ = {communicator, [](void* handle) { library().ncclCommDestroy(native(handle)); }};
+  handle_ = {communicator, [](void* handle) { library().ncclCommAbort(native(handle)); }};
 }
 
 void Nccl::exchange(std::span<const runtime::Transfer> transfers, const Stream& stream) const {
@@ -75,6 +75,6 @@ void Nccl::check() const {
   if (status != ncclInProgress) expect(status, "finish an exchange");
 }
 
-void Nccl::abort() { expect(library().ncclCommAbort(native(handle_.release())), "stop"); }
+void Nccl::close() { expect(library().ncclCommDestroy(native(handle_.release())), "disconnect"); }
 
 }  // namespace tilefuse::cuda

@@ -6,8 +6,8 @@
 #include <mutex>
 #include <vector>
 
-#include "runtime/transports.h"
 #include "support/error.h"
+#include "support/launcher.h"
 #include "tests/cuda/emulator/memory.h"
 #include "tests/cuda/emulator/streams.h"
 #include "tests/cuda/emulator/threads.h"
@@ -36,7 +36,7 @@ Gpu::Scope::Scope(const Gpu& /*gpu*/) {}
 
 // So up to three threads go by NCCL, and more by the host. So do processes, which this NCCL cannot connect.
 Gpu Gpu::for_rank(int rank) {
-  const int ordinal = runtime::was_started_by_launcher() ? 0 : rank % kGpus;
+  const int ordinal = is_under_pmix_launcher() ? 0 : rank % kGpus;
   return {ordinal, "emulator", std::to_string(ordinal), 90, 4, 99 << 10};
 }
 

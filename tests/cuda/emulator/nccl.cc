@@ -1,10 +1,13 @@
 // NCCL between the threads of one process. Unlike the real one, it refuses lengths that do not match.
+// TILEFUSE_EMULATED_STALL lists the calls that never return: connect, exchange, close or abort.
 #include "backend/cuda/driver/nccl.h"
 
 #include <atomic>
 #include <condition_variable>
+#include <cstdlib>
 #include <deque>
 #include <map>
+#include <thread>
 
 #include "support/error.h"
 #include "tests/cuda/emulator/streams.h"
@@ -43,8 +46,13 @@ class Post {
 };
 
 Post& post() {
-  static Post shared;
+  static Post& shared = *new Post;  // A thread may still be waiting in it when the process exits.
   return shared;
+}
+
+void stall_if_asked(std::string_view call) {
+  const char* asked = std::getenv("TILEFUSE_EMULATED_STALL");
+  if (asked && std::string_view(asked).contains(call)) std::this_thread::sleep_for(std::chrono::hours(1));
 }
 
 }  // namespace
@@ -55,9 +63,15 @@ std::string Nccl::make_id() {
 }
 
 Nccl::Nccl(const std::string& id, const runtime::World& world)
-    : handle_(new End{id, world.rank}, [](void* end) { delete static_cast<End*>(end); }) {}
+    : handle_(new End{id, world.rank}, [](void* end) {
+        stall_if_asked("abort");
+        delete static_cast<End*>(end);
+      }) {
+  stall_if_asked("connect");
+}
 
 void Nccl::exchange(std::span<const runtime::Transfer> transfers, const Stream& /*stream*/) const {
+  stall_if_asked("exchange");
   emulator::enqueue(
       [end = *static_cast<End*>(handle_.get()), all = std::vector(transfers.begin(), transfers.end())] {
         for (int peer = 0; peer < std::ssize(all); ++peer) {
@@ -70,6 +84,10 @@ void Nccl::exchange(std::span<const runtime::Transfer> transfers, const Stream& 
 }
 
 void Nccl::check() const {}
-void Nccl::abort() { handle_.reset(); }
+
+void Nccl::close() {
+  stall_if_asked("close");
+  delete static_cast<End*>(handle_.release());
+}
 
 }  // namespace tilefuse::cuda
