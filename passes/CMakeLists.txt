@@ -27,11 +27,18 @@ add_library(tilefuse_passes OBJECT
   sink_dequantize.cc
   split.cc
   tie_embeddings.cc
+  paging/affine.cc
+  paging/cells.cc
   widen_statistics.cc
   paging/decoder.cc
+  paging/element.cc
   paging/mask.cc
   paging/page_cache.cc
-  paging/probe.cc
+  paging/prover.cc
+  paging/scores.cc
+  paging/step.cc
+  paging/step_rules.cc
+  paging/tables.cc
   paging/token_mixing.cc
 )
 target_link_libraries(tilefuse_passes PUBLIC tilefuse_ir PRIVATE TBB::tbb)

@@ -1,5 +1,7 @@
 #include "passes/paging/decoder.h"
 
+#include <ranges>
+
 #include "ir/ops/attention.h"
 #include "ir/ops/decoding.h"
 #include "ir/ops/indexing.h"
@@ -18,6 +20,10 @@ bool is_past(const Value& value) {
          ir::is_float32_or_half(value.element());
 }
 
+bool reads_any(const Node& node, const std::unordered_set<const Value*>& values) {
+  return std::ranges::any_of(node.inputs(), [&](const Value* input) { return values.contains(input); });
+}
+
 // A past with new positions after it, as attention reads it.
 struct Present {
   Pattern past = such_that(any(), is_past);
@@ -27,7 +33,7 @@ struct Present {
                               return op.axis == 2 && node.inputs().size() == 2;
                             })});
 
-  Cache cache(const Captures& captures) const { return {captures[past], captures[added]}; }
+  Cache cache(const Captures& captures) const { return {captures[past], captures[added], captures[pattern]}; }
 };
 
 // With or without an axis for the query heads that share it.
@@ -51,8 +57,8 @@ Decoder::Decoder(const ir::Graph& graph)
   find_attentions();
   find_logits();
 
-  const ir::Size past = ir::Size::symbol(0, "past");
-  const ir::Size added = ir::Size::symbol(1, "new");
+  const ir::Size past = ir::Size::symbol(kPast, "past");
+  const ir::Size added = ir::Size::symbol(kAdded, "new");
   const auto note_integers = [&](const Value* input, const ir::Size& length) {
     if (!input) return;
     if (is_float(input->element()) && input != mask_)
@@ -83,9 +89,32 @@ Decoder::Decoder(const ir::Graph& graph)
           quote(name_of_input(input)));
     }
   }
+  from_step_.insert(graph.inputs().begin(), graph.inputs().end());
   for (const Node* node : nodes_) {
-    if (!std::ranges::all_of(node->inputs(), [&](const Value* input) { return is_positional(input); }))
-      from_tokens_.insert(node->outputs().begin(), node->outputs().end());
+    if (reads_any(*node, from_tokens_)) from_tokens_.insert(node->outputs().begin(), node->outputs().end());
+    if (reads_any(*node, from_step_) || symbol_count(node->op().attributes()) > 0)
+      from_step_.insert(node->outputs().begin(), node->outputs().end());
+  }
+  check_presents();
+}
+
+// The pool keeps each key and value as attention first read it. A model that handed back anything else for
+// its next step, such as a cache that is cut short, would go on differently.
+void Decoder::check_presents() const {
+  std::unordered_set<const Value*> presents;
+  std::unordered_set<const Value*> from_pasts;
+  for (const auto& [attention, caches] : attentions_) {
+    presents.insert({caches.keys.present, caches.values.present});
+    from_pasts.insert({caches.keys.past, caches.values.past});
+  }
+  for (const Node* node : nodes_) {
+    if (!attentions_.contains(node) && reads_any(*node, from_pasts))
+      from_pasts.insert(node->outputs().begin(), node->outputs().end());
+  }
+  for (const auto [port, output] : std::views::zip(graph_.signature().outputs, graph_.outputs())) {
+    if (output->rank() == 4 && from_pasts.contains(output) && !presents.contains(output))
+      refuse_paging("its output {} is made from a cache, but is not the cache that attention reads",
+                    quote(port.name));
   }
 }
 

@@ -19,6 +19,7 @@ template <class... Arguments>
 struct Cache {
   const ir::Value* past;  // An input of the model.
   ir::Value* added;
+  const ir::Value* present;  // The two together.
 };
 
 struct CachedAttention {
@@ -28,6 +29,9 @@ struct CachedAttention {
 
 class Decoder {
  public:
+  // The symbols that a step is described by: the positions that a sequence has, and those that it gains.
+  enum Symbol { kPast, kAdded };
+
   // Throws kUnsupported, with the reason, unless the graph is a decoder whose attentions are fused.
   explicit Decoder(const ir::Graph& graph);
 
@@ -42,7 +46,11 @@ class Decoder {
 
   // Whether the value depends on no token, and so only on where in its sequence a step is.
   bool is_positional(const ir::Value* value) const { return !from_tokens_.contains(value); }
+  // Whether it depends on the weights alone.
+  bool is_fixed(const ir::Value* value) const { return !from_step_.contains(value); }
 
+  // One of the model's symbols, in terms of kPast and kAdded.
+  ir::Size meaning_of(int symbol) const { return meanings_[symbol].value_or(0); }
   // The value of each symbol, when one sequence has `past` positions and gains `added`.
   std::vector<int64_t> symbols_for(int64_t past, int64_t added) const;
 
@@ -50,6 +58,7 @@ class Decoder {
   ir::Value* input_named(std::string_view name) const;
   void find_attentions();
   void find_logits();
+  void check_presents() const;
   void note_axes(const ir::Value* input, const ir::Shape& meanings);
 
   const ir::Graph& graph_;
@@ -59,7 +68,7 @@ class Decoder {
   const ir::Value* logits_ = nullptr;
   std::unordered_map<const ir::Node*, CachedAttention> attentions_;
   std::unordered_set<const ir::Value*> from_tokens_;
-  // Each symbol, in terms of two: the past positions and the added ones.
+  std::unordered_set<const ir::Value*> from_step_;
   std::vector<std::optional<ir::Size>> meanings_;
 };
 

@@ -4,13 +4,14 @@
 #include <ranges>
 
 #include "ir/ops/attention.h"
+#include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/paged_attention.h"
-#include "ir/ops/quantized.h"
+#include "ir/ops/random.h"
 #include "ir/ops/views.h"
 #include "ir/paged_inputs.h"
-#include "passes/paging/probe.h"
+#include "passes/paging/mask.h"
 #include "passes/paging/token_mixing.h"
 #include "passes/passes.h"
 #include "support/text.h"
@@ -23,36 +24,16 @@ using ir::Value;
 using ir::Values;
 using namespace ir::paged;  // NOLINT(google-build-using-namespace)
 
-// A mask is probed at the end of the longest sequence, so a model that has no limit is given this one.
-constexpr int64_t kLongestContext = 1 << 17;
-
-[[noreturn]] void refuse_length_in(const ir::Origins& origins) {
-  refuse_paging("the length of the sequence is used for more than masks and positions, in {}",
-                ir::describe(origins));
-}
-
-// The axis of a table that an op's indices count along.
-std::optional<int64_t> indexed_axis(const ir::Op& op) {
-  if (const auto* gather = op.as<ir::Gather>()) return gather->axis;
-  if (const auto* gather = op.as<ir::GatherElements>()) return gather->axis;
-  if (const auto* gather = op.as<ir::GatherNd>()) return gather->batch_axes;
-  return op.as<ir::Lookup>() ? std::optional(1) : std::nullopt;
-}
-
 class Pager {
  public:
   Pager(const ir::Graph& model, std::optional<ElementType> cache_type)
-      : decoder_(model), cache_type_(cache_type) {
-    probes_.emplace_back(decoder_, 0, 3);
-    probes_.emplace_back(decoder_, 5, 2);
-  }
+      : decoder_(model), prover_(decoder_), cache_type_(cache_type) {}
 
   ir::Graph run() && {
     find_needed_values();
-    settle_context();
     add_inputs();
     for (const Node* node : decoder_.nodes()) {
-      if (!is_needed(*node) || formulas_.contains(node->output())) continue;
+      if (!is_needed(*node) || lines_.contains(node->output())) continue;
       decoder_.attentions().contains(node) ? add_attention(*node) : add_copy(*node);
     }
 
@@ -76,49 +57,40 @@ class Pager {
   // From the logits up, as far as the positions, and past the masks and the pasts.
   void find_needed_values() {
     const auto need = [&](const Value* value) {
-      if (!needed_.insert(value).second || !decoder_.is_positional(value)) return;
-      const std::optional<Formula> formula = probes_[0].formula_of(value);
-      if (formula && formula == probes_[1].formula_of(value)) formulas_[value] = *formula;
+      if (!needed_.insert(value).second || !decoder_.is_positional(value) || decoder_.is_fixed(value)) return;
+      if (const std::optional<Line> line = prover_.line_of(value)) lines_[value] = *line;
     };
     need(decoder_.logits());
     for (const Node* node : std::views::reverse(decoder_.nodes())) {
-      if (!is_needed(*node) || formulas_.contains(node->output())) continue;
+      if (!is_needed(*node) || lines_.contains(node->output())) continue;
       if (decoder_.attentions().contains(node) && !last_attention_) last_attention_ = node;
       std::ranges::for_each(inputs_of(*node), need);
     }
   }
 
-  Values inputs_of(const Node& node) const {
+  Values inputs_of(const Node& node) {
     if (const auto found = decoder_.attentions().find(&node); found != decoder_.attentions().end())
       return {node.input(0), found->second.keys.added, found->second.values.added};
     Values inputs = node.inputs();
-    // Older exports cut a table of angles to the sequence's length before they look positions up in it.
-    const auto* slice = node.op().as<ir::Gather>() ? inputs[0]->producer_as<ir::Slice>() : nullptr;
-    if (slice && slice->axis == node.op().as<ir::Gather>()->axis && slice->start == 0 && slice->step == 1 &&
-        !slice->count.constant() && inputs[0]->producer()->input(0)->constant())
-      inputs[0] = inputs[0]->producer()->input(0);
+    if (reads_start_of_table(node)) inputs[0] = inputs[0]->producer()->input(0);
     return inputs;
   }
 
-  // It ends with the shortest table that positions are looked up in.
-  void settle_context() {
-    context_ = Probe::longest_accepted(decoder_, kLongestContext);
-    for (const Node* node : decoder_.nodes()) {
-      const std::optional<int64_t> axis = indexed_axis(node->op());
-      if (!axis || !formulas_.contains(node->input(1))) continue;
-      const ir::Size rows = inputs_of(*node)[0]->shape()[*axis];
-      context_ =
-          std::min(context_, rows.constant().value_or(kLongestContext) - formulas_[node->input(1)].offset);
-    }
-    // Far from the ends and from any round number.
-    probes_.emplace_back(decoder_, context_ * 3 / 7, 2);
-    probes_.emplace_back(decoder_, std::max<int64_t>(context_ - 1, 0), 1);
-    for (Probe& probe : std::span(probes_).last(2)) {
-      for (const auto& [value, formula] : formulas_) {
-        if (probe.formula_of(value) != formula)
-          refuse_paging("it treats position {} otherwise than the first few", probe.past());
-      }
-    }
+  // Older exports cut a table of angles to the sequence's length before they look positions up in it. The
+  // whole table gives the same, as long as no index counts from its end.
+  bool reads_start_of_table(const Node& node) {
+    const auto* gather = node.op().as<ir::Gather>();
+    const auto* slice = gather ? node.input(0)->producer_as<ir::Slice>() : nullptr;
+    if (!slice || slice->axis != gather->axis || slice->start != 0 || slice->step != 1 ||
+        slice->count.constant() || !decoder_.is_fixed(node.input(0)->producer()->input(0)))
+      return false;
+    return prover_.always([&](Step& step, const Affine& /*position*/) {
+      bool counts_from_start = true;
+      step.for_each_index(step.shape(node.input(1)), [&](const Index& index) {
+        counts_from_start &= step.cells().at_most(0, step.element(node.input(1), index).number());
+      });
+      return counts_from_start;
+    });
   }
 
   void add_inputs() {
@@ -134,44 +106,47 @@ class Pager {
 
   Value* input(Input which) const { return paged_.inputs()[which]; }
 
-  Value* scalar(ElementType type, int64_t number) {
-    return paged_.add_constant(ir::Tensor::scalar(type, ir::Scalar::integer(number)));
+  Value* scalar(ElementType type, ir::Scalar number) {
+    return paged_.add_constant(ir::Tensor::scalar(type, number));
   }
 
   Value* cast(Value* value, ElementType type) {
     return value->element() == type ? value : paged_.add(ir::Elementwise{ir::Function::kCast, type}, {value});
   }
 
-  // A size of the model, for a step of so many tokens, unless it depends on the past.
-  std::optional<ir::Size> for_step(const ir::Size& size, const ir::Size& tokens) const {
-    const Probe& first = probes_[0];
-    const Probe& second = probes_[1];
-    const int64_t slope = (first.evaluate(size) - second.evaluate(size)) / (first.added() - second.added());
-    const int64_t base = first.evaluate(size) - slope * first.added();
-    const auto fits = [&](const Probe& probe) {
-      return probe.evaluate(size) == base + slope * probe.added();
-    };
-    return std::ranges::all_of(probes_, fits) ? std::optional(base + slope * tokens) : std::nullopt;
-  }
-
-  ir::Op for_step(const ir::Op& op, const ir::Size& tokens, const ir::Origins& origins = {}) const {
+  // The op for a step of so many tokens, unless one of its sizes depends on more than their number.
+  std::optional<ir::Op> for_step(const ir::Op& op, const ir::Size& tokens) {
+    bool is_proved = true;
     const auto translate = [&](ir::Size& size) {
-      const std::optional<ir::Size> own = for_step(size, tokens);
-      if (!own) refuse_length_in(origins);
-      size = *own;
+      const std::optional<ir::Size> own = prover_.size_for(size, tokens);
+      is_proved &= own.has_value();
+      size = own.value_or(0);
     };
     ir::Attributes attributes = op.attributes();
     for (ir::Attribute& attribute : attributes) {
       if (auto* size = std::get_if<ir::Size>(&attribute.value)) translate(*size);
       if (auto* shape = std::get_if<ir::Shape>(&attribute.value)) std::ranges::for_each(*shape, translate);
     }
-    return ir::make_op(op.name(), attributes);
+    return is_proved ? std::optional(ir::make_op(op.name(), attributes)) : std::nullopt;
   }
 
-  // A step's tokens or positions, in the form of one of the model's values.
+  ir::Shape shape_for_step(const Value* value, const ir::Size& tokens) {
+    ir::Shape shape;
+    for (const ir::Size& axis : value->shape()) {
+      const std::optional<ir::Size> size = prover_.size_for(axis, tokens);
+      if (!size) refuse_paging("the size {} depends on more than the number of new tokens", axis);
+      shape.push_back(*size);
+    }
+    return shape;
+  }
+
+  // A number for each of a step's tokens, in the form of one of the model's values.
   Value* shaped_like(Value* vector, const Value* like) {
-    return cast(paged_.add(for_step(ir::Reshape{like->shape()}, symbols_[kTokenCount]), {vector}),
-                like->element());
+    const ir::Shape shape = shape_for_step(like, symbols_[kTokenCount]);
+    ir::Shape column = shape;
+    std::ranges::replace_if(column, [](const ir::Size& size) { return size.constant().has_value(); }, 1);
+    return paged_.add(ir::Broadcast{shape},
+                      {cast(paged_.add(ir::Reshape{column}, {vector}), like->element())});
   }
 
   Value* translated(const Value* value) {
@@ -179,21 +154,23 @@ class Pager {
     if (copy) return copy;
     if (value->constant()) return copy = paged_.add_constant(*value->constant());
     if (value == decoder_.tokens()) return copy = shaped_like(input(kTokens), value);
-    if (!formulas_.contains(value))
+    if (!lines_.contains(value))
       refuse_paging("its input {} is read for more than attention and positions",
                     quote(decoder_.name_of_input(value)));
-    Value* offset = scalar(ElementType::kInt64, formulas_[value].offset);
-    return copy = shaped_like(paged_.add(ir::Elementwise{ir::Function::kAdd}, {input(kPositions), offset}),
-                              value);
+    const auto& [slope, offset] = lines_[value];
+    Value* steps = paged_.add(ir::Elementwise{ir::Function::kMul},
+                              {input(kPositions), scalar(ElementType::kInt64, ir::Scalar::integer(slope))});
+    return copy = shaped_like(
+               paged_.add(ir::Elementwise{ir::Function::kAdd}, {steps, scalar(ElementType::kInt64, offset)}),
+               value);
   }
 
   // The tail, all that follows the last attention, is computed only for the tokens whose logits are wanted.
   const ir::Size& tokens_of(bool is_tail) const { return symbols_[is_tail ? kLogitCount : kTokenCount]; }
 
   Value* operand(const Value* value, bool is_tail) {
-    if (const auto found = formulas_.find(value);
-        found != formulas_.end() && !found->second.follows_position) {
-      return paged_.add(for_step(ir::Broadcast{value->shape()}, tokens_of(is_tail)),
+    if (const auto found = lines_.find(value); found != lines_.end() && found->second.slope == 0) {
+      return paged_.add(ir::Broadcast{shape_for_step(value, tokens_of(is_tail))},
                         {scalar(value->element(), found->second.offset)});
     }
     Value* copy = translated(value);
@@ -207,31 +184,51 @@ class Pager {
     const Values sources = inputs_of(node);
     const bool is_tail =
         std::ranges::any_of(sources, [&](const Value* source) { return tail_.contains(source); });
-    const ir::Op op = for_step(node.op(), tokens_of(is_tail), node.origins);
-    if (sources.empty() && op != node.op()) refuse_length_in(node.origins);
+    const std::optional<ir::Op> op = for_step(node.op(), tokens_of(is_tail));
+    if (node.op().as<ir::Random>()) refuse_paging("{} draws random numbers", ir::describe(node.origins));
+    if (!op || (sources.empty() && op != node.op())) {
+      refuse_paging(
+          "{} depends on the sequence's length, or on how it is cut into steps, and not only on each token's "
+          "position",
+          ir::describe(node.origins));
+    }
 
     Values inputs;
     for (const Value* source : sources) inputs.push_back(operand(source, is_tail));
-    const Node* copy = paged_.add_node(op, inputs, node.origins);
+    const Node* copy = paged_.add_node(*op, inputs, node.origins);
     if (mixes_tokens(*copy, tokens_of(is_tail)))
-      refuse_paging("a step's tokens, which may be of different sequences, are mixed in {}",
+      refuse_paging("a step's {}, which may be of different sequences, are mixed in {}",
+                    decoder_.is_positional(node.output()) ? "positions" : "tokens",
                     ir::describe(node.origins));
     for (const auto [from, to] : std::views::zip(node.outputs(), copy->outputs())) copies_[from] = to;
     if (is_tail) tail_.insert(node.outputs().begin(), node.outputs().end());
   }
 
-  // Layers share their mask, which takes a while to probe.
+  // Layers share their mask, so one proof serves them all.
   const CausalScores& scores_of(const Node& attention) {
     const Values sides(attention.inputs().begin() + ir::Attention::kOperands, attention.inputs().end());
-    for (const auto& [other, scores] : recognised_) {
-      if (other->op() == attention.op() &&
+    for (const auto& [other, scores] : proved_) {
+      if (other->op() == attention.op() && other->output()->shape() == attention.output()->shape() &&
           std::ranges::equal(other->inputs() | std::views::drop(ir::Attention::kOperands), sides))
         return scores;
     }
-    return recognised_.emplace_back(&attention, recognise_mask(decoder_, attention, probes_)).second;
+    return proved_.emplace_back(&attention, prove_causal(prover_, attention)).second;
+  }
+
+  // GroupQueryAttention is told where the new positions go, and how many there are in all.
+  void check_appended(const Cache& cache) {
+    const Node& node = *cache.present->producer();
+    const auto follows_past = [&](Step& step, const Affine& /*position*/) {
+      return step.cells().equal(step.element(node.input(2), {0}).number(), step.past()) &&
+             step.cells().equal(step.size(cache.present->shape()[2]), step.past() + step.added());
+    };
+    if (node.op().as<ir::Append>() && !prover_.always(follows_past))
+      refuse_paging("{} cannot be proved to put new positions right after its past",
+                    ir::describe(node.origins));
   }
 
   Value* add_pool(const Cache& cache, bool holds_keys) {
+    check_appended(cache);
     const ir::Shape& added = cache.added->shape();
     ir::Shape shape{added[1], symbols_[kBlocks], symbols_[kBlockSize], added[3]};
     if (holds_keys) std::swap(shape[2], shape[3]);
@@ -252,26 +249,31 @@ class Pager {
     const auto& [keys, values] = decoder_.attentions().at(&node);
     const ir::Size& tokens = symbols_[kTokenCount];
     const ir::Size heads = keys.added->shape()[1];
-    const ir::Shape& queries = node.input(0)->shape();
+    const ir::Shape queries = shape_for_step(node.input(0), tokens);
     const ir::Size query_heads =
         ir::product(std::span(queries).subspan(1, std::max<size_t>(queries.size(), 3) - 3));
-    if (queries.size() != node.output()->rank() || !query_heads.constant() ||
-        (queries[1] != heads && heads != 1))
+    const ir::Shape results = shape_for_step(node.output(), tokens);
+    if (!std::equal(queries.begin(), queries.end() - 1, results.begin(), results.end() - 1) ||
+        values.added->shape()[1] != heads || (queries[1] != heads && heads != 1))
       refuse_paging("the queries of {} are not by head, as its keys are", ir::describe(node.origins));
 
     const auto by_token = [&](const Value* value, ir::Shape shape) {
+      Value* rows = paged_.add(tokens_first(value->rank()), {operand(value, /*is_tail=*/false)});
+      if (value->rank() < 4 || rows->shape()[0] != 1 || rows->shape()[1] != tokens)
+        refuse_paging("{} does not have one query, key and value for each token", ir::describe(node.origins));
       shape.insert(shape.begin(), {tokens, heads});
-      shape.push_back(value->shape().back());
-      return paged_.add(ir::Reshape{shape}, {paged_.add(tokens_first(value->rank()), {translated(value)})});
+      shape.push_back(rows->shape().back());
+      return paged_.add(ir::Reshape{shape}, {rows});
     };
     const ir::Attention& plain = *node.op().as<ir::Attention>();
     const CausalScores& scores = scores_of(node);
-    Value* result = paged_.add(
-        ir::PagedAttention{scores.program, plain.query_scale * plain.key_scale, scores.window, context_},
-        {by_token(node.input(0), {floor_div(query_heads, heads)}), by_token(keys.added, {}),
-         by_token(values.added, {}), add_pool(keys, true), add_pool(values, false), input(kSlots),
-         input(kLengths), input(kTableRows), input(kTables)},
-        node.origins);
+    Value* result =
+        paged_.add(ir::PagedAttention{scores.program, plain.query_scale * plain.key_scale, scores.window,
+                                      prover_.context()},
+                   {by_token(node.input(0), {floor_div(query_heads, heads)}), by_token(keys.added, {}),
+                    by_token(values.added, {}), add_pool(keys, true), add_pool(values, false), input(kSlots),
+                    input(kLengths), input(kTableRows), input(kTables)},
+                   node.origins);
     if (&node == last_attention_) {
       result = paged_.add(ir::Gather{0}, {result, input(kLogitRows)});
       tail_.insert(node.output());
@@ -286,13 +288,12 @@ class Pager {
   }
 
   Decoder decoder_;
+  Prover prover_;
   std::optional<ElementType> cache_type_;
-  std::vector<Probe> probes_;  // The last is at the end of the context.
   std::unordered_set<const Value*> needed_;
-  std::unordered_map<const Value*, Formula> formulas_;
+  std::unordered_map<const Value*, Line> lines_;
   const Node* last_attention_ = nullptr;
-  int64_t context_ = 0;
-  std::vector<std::pair<const Node*, CausalScores>> recognised_;
+  std::vector<std::pair<const Node*, CausalScores>> proved_;
 
   ir::Graph paged_;
   std::vector<ir::Size> symbols_;

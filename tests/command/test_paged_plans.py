@@ -262,3 +262,43 @@ def test_sharded(build, step, name, ranks):
     decoder.build(build).compile("--paged-kv", "--tensor-parallel", ranks)
     tokens, pasts, expected = continued(decoder, (0, 20), (300, 2))
     assert_close(step(tokens, pasts).run(), expected)
+
+
+TABLE = "counted = Identity(position_ids)", "counted = Gather(table, position_ids)"
+WORKED_OUT = {
+    "a mask in floats": (
+        "causal = LessOrEqual(key_places, query_places)",
+        "k = Cast<to = 1>(key_places)  q = Cast<to = 1>(query_places)  causal = LessOrEqual(k, q)",
+    ),
+    "a mask from a table of distances": (
+        "causal = LessOrEqual(key_places, query_places)",
+        "causal = Gather(is_earlier, distances)",
+    ),
+    "positions from a table": TABLE,
+    "positions from twice as much": (
+        "counted = Identity(position_ids)",
+        """start = Mul(before, two)  stop = Mul(after, two)  evens = Range(start, stop, two)
+           halves = Div(evens, two)  counted = Unsqueeze(halves, at0)""",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WORKED_OUT)
+def test_other_spellings_of_masks_and_positions(build, step, name):
+    tensors = {"table": np.arange(600), "is_earlier": np.arange(1200) < 600}
+    LLAMA.build(build, WORKED_OUT[name], tensors=tensors).compile("--paged-kv")
+    tokens, pasts, expected = continued(LLAMA, *MIXED)
+    assert_close(step(tokens, pasts).run(), expected)
+
+
+def test_a_table_of_positions_is_followed_where_it_departs(build, step):
+    table = np.arange(600)
+    table[10:590] = 0
+    model = LLAMA.build(build, TABLE, tensors={"table": table})
+    (tokens,) = draw_prompts(LLAMA.vocabulary, 40)
+    inputs = {"input_ids": [tokens], "attention_mask": [[1] * 40], "position_ids": [range(40)]}
+    pasts = dict.fromkeys(LLAMA.pasts, np.zeros((1, LLAMA.kv_heads, 0, LLAMA.width), np.float32))
+    expected = model.run("--reference", **{name: np.int64(x) for name, x in inputs.items()}, **pasts)[0][0]
+    assert np.abs(expected - LLAMA.logits(tokens)).max() > 0.1
+    model.compile("--paged-kv")
+    assert_close(step([tokens]).run(), expected)

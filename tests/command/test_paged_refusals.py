@@ -223,8 +223,81 @@ def test_flags(tilefuse, flags, status, words):
     assert words in result.stderr
 
 
-def test_positions_that_differ_only_in_the_middle(edited):
-    moved = """is_past = Greater(position_ids, low)  is_before = Less(position_ids, high)
-        is_inside = And(is_past, is_before)  counted = Where(is_inside, zero, position_ids)"""
-    tensors = {"low": np.int64(9), "high": np.int64(590)}
-    assert "otherwise than the first" in edited(("counted = Identity(position_ids)", moved), tensors=tensors)
+def test_a_position_that_differs_only_in_long_steps(edited):
+    nodes = "long = Greater(count, limit)  counted = Where(long, zero, position_ids)"
+    assert "long" in edited(("counted = Identity(position_ids)", nodes), tensors={"limit": np.int64(64)})
+
+
+@pytest.mark.parametrize(("query", "key"), [(1, 0), (77, 13), (77, 78), (300, 300), (598, 599), (599, 1)])
+@pytest.mark.parametrize("spelling", ["arithmetic", "table"])
+def test_a_mask_that_departs_at_one_position(edited, spelling, query, key):
+    table = np.tri(LLAMA.context, dtype=bool)
+    table[query, key] ^= True
+    mask = {
+        "arithmetic": f"""{EARLIER}  row = Equal(query_places, query)  column = Equal(key_places, key)
+            there = And(row, column)  causal = Xor(earlier_keys, there)""",
+        "table": "rows = Gather(table, new_places)  causal = Gather<axis = 1>(rows, key_places)",
+    }[spelling]
+    tensors = {"query": np.int64(query), "key": np.int64(key), "table": table}
+    message = edited((CAUSAL, mask), tensors=tensors)
+    assert f"position {query} {'sees' if key > query else 'does not see'} position {key}" in message
+
+
+def test_a_counterexample_is_given(edited):
+    mask = f"""{EARLIER}  late = GreaterOrEqual(query_places, size)  first = Equal(before, zero)
+        both = And(late, first)  causal = Or(earlier_keys, both)"""
+    message = edited((CAUSAL, mask), tensors={"size": np.int64(8)})
+    assert "in a step of 10 tokens after 0, position 8 sees position 9" in message
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        pytest.param(
+            """most = Min(count, limit)  end_of = Unsqueeze(most, at0)
+               culprit = Slice(down_0, at0, end_of, at1)  missing = Sub(count, most)
+               rest = Unsqueeze(missing, at0)  pads = Concat<axis = 0>(at0, rest)
+               changed = Pad(culprit, pads, "", at1)""",
+            id="the first 64 tokens of a step",
+        ),
+        pytest.param(
+            """odd = Min(count, two)  start = Unsqueeze(odd, at0)  stop = Add(start, at1)
+               culprit = Slice(embedding, start, stop)  changed = Add(down_0, culprit)""",
+            id="a row that the step's length picks",
+        ),
+        pytest.param(
+            """column = Unsqueeze(input_ids, at2)  picks = Mod(column, two)  table = Unsqueeze(cosines, at0)
+               culprit = GatherElements<axis = 2>(table, picks)  changed = Add(down_0, culprit)""",
+            id="a row for each place in the step",
+        ),
+        pytest.param("culprit = RandomUniform<shape = [32]>()  changed = Add(down_0, culprit)", id="noise"),
+    ],
+)
+def test_a_node_that_only_looks_as_if_it_took_each_token_alone(edited, nodes):
+    edit = "x_1 = Add(y_0, down_0)", f"{nodes}  x_1 = Add(y_0, changed)"
+    assert "culprit" in edited(edit, tensors={"limit": np.int64(64)})
+
+
+def test_an_index_from_the_end_of_a_table_that_is_cut_to_the_sequence(edited):
+    nodes = """length = Unsqueeze(after, at0)  culprit = Slice(cosines, at0, length)
+        back = Sub(positions, one)  cosines_once = Gather(culprit, back)"""
+    assert "culprit" in edited(("cosines_once = Gather(cosines, positions)", nodes))
+
+
+def test_a_present_that_is_cut_short(edited):
+    nodes = "whole = Concat<axis = 2>(past_key_1, k_turned_1)  present_key_1 = Slice(whole, back, end, at2)"
+    edits = [
+        ("present_key_1 = Concat<axis = 2>(past_key_1, k_turned_1)", nodes),
+        ("Unsqueeze(present_key_1, at2)", "Unsqueeze(whole, at2)"),
+    ]
+    assert "present_key_1" in edited(*edits, tensors={"back": np.int64([-8])})
+
+
+def test_a_grouped_attention_that_is_told_other_lengths(edited):
+    edit = "last = Cast<to = 6>(lasts)", "capped = Min(lasts, limit)  last = Cast<to = 6>(capped)"
+    decoder = DECODERS["grouped with learned positions"]
+    assert "mixed_0" in edited(edit, decoder=decoder, tensors={"limit": np.int64(500)})
+
+
+def test_a_mask_that_lowers_the_keys_that_are_seen_almost_as_far(edited):
+    assert "mask" in edited(tensors={"open": np.float32(-9980), "shut": np.float32(-10000)})

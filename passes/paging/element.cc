@@ -1,0 +1,142 @@
+#include "passes/paging/element.h"
+
+#include <bit>
+#include <cmath>
+
+#include "support/error.h"
+
+namespace tilefuse::passes {
+namespace {
+
+using ir::Function;
+using ir::Integer;
+using ir::Scalar;
+
+Affine truncated_div(Cells& cells, const Affine& a, Integer b) {
+  return cells.at_most(0, a) == (b > 0) ? cells.floor_div(a, b) : -cells.floor_div(-a, b);
+}
+
+// The functions that are piecewise affine on integers alone. On floats they could give a fraction or -0.
+std::optional<Affine> apply_to_integers(Cells& cells, Function function, const Affine& a, const Affine& b) {
+  using enum Function;
+  if (function == kNeg) return -a;
+  if (function == kMul) return cells.multiply(a, b);
+  if (function != kDiv && function != kMod && function != kRemainder) return std::nullopt;
+  const Integer divisor = cells.pin(b);
+  if (divisor == 0) return std::nullopt;
+  const Affine quotient = function == kMod ? cells.floor_div(a, divisor) : truncated_div(cells, a, divisor);
+  return function == kDiv ? quotient : a - quotient * divisor;
+}
+
+std::optional<Affine> apply_to_whole_numbers(Cells& cells, Function function, const Affine& a,
+                                             const Affine& b, ElementType type) {
+  switch (function) {
+    using enum Function;
+    case kCast: return type == ElementType::kBool ? Affine(!cells.equal(a, 0)) : a;
+    case kAdd: return a + b;
+    case kSub: return a - b;
+    case kMin: return cells.at_most(a, b) ? a : b;
+    case kMax: return cells.at_most(a, b) ? b : a;
+    case kAbs: return cells.at_most(0, a) ? a : -a;
+    case kSign: return cells.at_most(1, a) ? 1 : cells.at_most(0, a) ? 0 : -1;
+    case kFloor:
+    case kCeil:
+    case kRound: return a;
+    case kEqual: return cells.equal(a, b);
+    case kLess: return !cells.at_most(b, a);
+    case kLessOrEqual: return cells.at_most(a, b);
+    case kMul:
+      if (a.constant() > 0 || b.constant() > 0) return cells.multiply(a, b);
+      [[fallthrough]];
+    default: return is_float(type) ? std::nullopt : apply_to_integers(cells, function, a, b);
+  }
+}
+
+}  // namespace
+
+std::pair<Integer, Integer> Element::exact_range(ElementType type) {
+  const auto digits = [](int count) { return std::pair(-(Integer{1} << count), Integer{1} << count); };
+  switch (type) {
+    using enum ElementType;
+    case kBool: return {1, 0};  // Always pinned.
+    case kBfloat16: return digits(8);
+    case kFloat16: return digits(11);
+    case kFloat32: return digits(24);
+    case kFloat64: return digits(53);
+    default:
+      if (is_float(type)) return {1, 0};
+      return {ir::lowest_of(type).as_integer(), ir::largest_of(type).as_integer()};
+  }
+}
+
+Element Element::of(Cells& cells, ElementType type, const Affine& number) {
+  const auto [least, most] = exact_range(type);
+  if (number.constant() || !cells.at_most(least, number) || !cells.at_most(number, most))
+    return {type, Scalar::integer(cells.pin(number))};
+  Element element(type, {});
+  element.formula_ = number;
+  return element;
+}
+
+std::optional<Affine> Element::whole() const {
+  if (formula_ || !scalar_.is_real()) return number();
+  const double value = scalar_.as_real();
+  const bool is_whole =
+      std::abs(value) <= 0x1p53 && value == std::floor(value) && (value != 0 || !std::signbit(value));
+  return is_whole ? std::optional(number()) : std::nullopt;
+}
+
+Scalar Element::pin(Cells& cells) const {
+  return formula_ ? Scalar::integer(cells.pin(*formula_)).cast(type_) : scalar_;
+}
+
+bool Element::is_same(Cells& cells, const Element& other) const {
+  const std::optional<Affine> a = whole();
+  const std::optional<Affine> b = other.whole();
+  if (a || b) return a && b && cells.equal(*a, *b);
+  return std::bit_cast<uint64_t>(scalar_.as_real()) == std::bit_cast<uint64_t>(other.scalar_.as_real());
+}
+
+Element apply(Cells& cells, Function function, std::span<const Element> operands, ElementType type) {
+  if (std::ranges::any_of(operands, &Element::varies)) {
+    const std::optional<Affine> a = operands.front().whole();
+    const std::optional<Affine> b = operands.back().whole();
+    if (const auto exact = a && b ? apply_to_whole_numbers(cells, function, *a, *b, type) : std::nullopt)
+      return Element::of(cells, type, *exact);
+  }
+  ir::Arguments arguments;
+  std::ranges::transform(operands, arguments.begin(),
+                         [&](const Element& operand) { return operand.pin(cells); });
+  try {
+    return {type, ir::apply(function, arguments)};
+  } catch (const Error& error) {
+    throw StepFails(error.what());
+  }
+}
+
+const std::optional<Element>& Registers::operator[](ir::Register r) {
+  if (!values_[r]) values_[r].emplace(evaluate(all_[r]));
+  return *values_[r];
+}
+
+std::optional<ir::Register> Registers::branch_of(const ir::Instruction& select) {
+  return (*this)[select.arguments[0]].transform(
+      [&](const Element& condition) { return select.arguments[condition.number() == 0 ? 2 : 1]; });
+}
+
+std::optional<Element> Registers::evaluate(const ir::Instruction& instruction) {
+  using Kind = ir::Instruction::Kind;
+  if (instruction.kind == Kind::kInput) return input_(instruction.input);
+  if (instruction.kind == Kind::kLiteral) return Element(instruction.type, Scalar::real(instruction.literal));
+  if (instruction.function == Function::kSelect)
+    return branch_of(instruction).and_then([&](ir::Register branch) { return (*this)[branch]; });
+  std::vector<Element> operands;
+  for (const ir::Register r : instruction.operands()) {
+    const std::optional<Element>& operand = (*this)[r];
+    if (!operand) return std::nullopt;
+    operands.push_back(*operand);
+  }
+  return apply(cells_, instruction.function, operands, instruction.type);
+}
+
+}  // namespace tilefuse::passes

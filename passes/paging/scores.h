@@ -1,0 +1,15 @@
+// What an attention's program makes of the product of one query and one key, once its mask is known there.
+#pragma once
+
+#include "passes/paging/element.h"
+
+namespace tilefuse::passes {
+
+// The program of input 0 alone, from one whose other inputs are known throughout the cell.
+ir::Program specialize(Cells& cells, const ir::Program& program, const Registers::Input& known);
+
+// Whether a key whose score is `masked` has a weight of 0 beside one whose score is `seen`. Minus infinity
+// and the lowest float always do that. The -10000 of old exports does so for products within 4,096 of zero.
+bool hides_key(const ir::Program& masked, const ir::Program& seen);
+
+}  // namespace tilefuse::passes
