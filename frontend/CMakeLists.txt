@@ -3,6 +3,7 @@ add_library(tilefuse_frontend OBJECT
   importer.cc
   node_view.cc
   onnx_model.cc
+  random_keys.cc
   tensor_proto.cc
   operators/attention.cc
   operators/axes.cc

@@ -6,6 +6,7 @@
 
 #include "frontend/onnx_model.h"
 #include "frontend/operators/registry.h"
+#include "frontend/random_keys.h"
 #include "frontend/tensor_proto.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -109,6 +110,7 @@ class Importer {
            ir::describe(graph_.controls().front()->origins));
     }
     graph_.erase_dead_code();
+    make_random_keys_unique(graph_);
     return std::move(graph_);
   }
 

@@ -2,9 +2,11 @@
 
 #include <onnx/defs/parser.h>
 #include <onnx/onnx_pb.h>
+#include <pthread.h>
 
 #include <array>
 #include <limits>
+#include <mutex>
 #include <ranges>
 #include <set>
 
@@ -28,12 +30,21 @@ void check_nesting(std::string_view text) {
   }
 }
 
+// ONNX's parser builds static tables on first use, and a child that was forked meanwhile would wait for them
+// for ever. So a fork waits for the parser.
+std::mutex parser_mutex;
+[[gnu::constructor]] void make_forks_wait_for_parser() {
+  const auto unlock = [] { parser_mutex.unlock(); };
+  pthread_atfork([] { parser_mutex.lock(); }, unlock, unlock);
+}
+
 void parse_text(std::string_view text, onnx::ModelProto& model) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   const std::string source(text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
   check_nesting(source);
   std::string complaint;
   try {
+    const std::scoped_lock lock(parser_mutex);
     complaint = onnx::OnnxParser::Parse(model, source.c_str()).ErrorMessage();
   } catch (const std::logic_error& error) {  // The parser lets std::stoll and its kin throw.
     complaint = fmt::format("a number is malformed or out of range ({})", error.what());

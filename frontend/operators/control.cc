@@ -11,6 +11,7 @@
 #include "ir/folding.h"
 #include "ir/ops/collective.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/random.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -29,6 +30,7 @@ using Varying = std::set<std::pair<size_t, size_t>>;
 bool is_weight(const Value* value, int steps = 4) {
   const ir::Node* node = value->producer();
   if (!node) return value->constant() != nullptr;
+  if (node->op().as<ir::Random>()) return false;  // Inside a loop it would draw anew in each turn.
   return steps > 0 && node->outputs().size() == 1 && !ir::is_control(node->op()) &&
          !ir::is_collective(node->op()) && ir::symbol_count(node->op().attributes()) == 0 &&
          std::ranges::all_of(node->inputs(), [&](const Value* input) { return is_weight(input, steps - 1); });

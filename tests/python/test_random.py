@@ -90,6 +90,23 @@ def test_each_turn_draws_anew(save_model, tmp_path, tilefuse, name):
     assert np.load(tmp_path / "y.npy").tobytes() == runs[3]
 
 
+def test_what_is_drawn_outside_a_body_is_the_same_inside(compile_graph):
+    branch = "If<then_branch = t () => (k) { k = Identity(r) }, else_branch = e () => (k) { k = Neg(r) }>(c)"
+    graph = with_control(f"{DRAW}  y = {LOOP('s', 's = Identity(r)')}  z = {branch}", "r, y, z")
+    r, y, z = Session(compile_graph(graph)).run({"c": np.array(True)}).values()
+    np.testing.assert_array_equal([*y, z], [r] * 5)
+
+
+def test_nodes_of_one_name_are_independent(save_model, tmp_path, tilefuse):
+    draw = '["twin"] {} = RandomUniform<shape = [3], dtype = 11>()'.format
+    nodes = f"{draw('p')} {draw('q')} y = {LOOP('r', draw('r'))} z = {LOOP('r', draw('r'))}"
+    plan = compile(tmp_path / save_model(with_control(nodes, "p, q, y, z")))
+    drawn = np.concatenate(list(Session(plan).run({"c": np.array(True)}).values()), axis=None)
+    assert len(np.unique(drawn)) == drawn.size
+    plan.save(tmp_path / "model.plan")
+    tilefuse("compare", "model.onnx", "model.plan", "--tolerance", 0)
+
+
 def test_a_refused_input_takes_no_draws(compile_graph):
     for node in "RandomUniformLike(x)", "NonZero(b)  b = Bernoulli(x)":
         plan = compile_graph(graph_of(node))
