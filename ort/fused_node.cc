@@ -19,8 +19,6 @@ Plan compile_partition(Ort::ConstGraph partition, CompileOptions options, const 
   });
   const Submodel model = Submodel::importable(partition, nodes, firm);
   options.model = model.options;
-  // The host may move its weights after this, and the plan may keep some as they are.
-  for (Tensor& weight : std::views::values(options.model.data_files)) weight = weight.cast(weight.type());
   return compile(model.bytes(), options);
 }
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "runtime/transport.h"
+#include "support/forks.h"
 #include "tilefuse/error.h"
 
 namespace tilefuse::runtime {
@@ -94,7 +95,7 @@ class Communicator {
   Seconds timeout_;
   std::atomic<bool> is_background_ = false;
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unique_ptr<Transport> transport_;
   std::optional<std::string> failure_;
   bool is_exchanging_ = false;
