@@ -30,6 +30,7 @@ dependencies:
   - python=3.11
   - pip=26.2
   - pytest=9.1
+  - pytest-xdist=3.8
   - onnx=1.22
   - numpy=2.4
   - ml_dtypes=0.5

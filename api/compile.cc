@@ -4,9 +4,9 @@
 #include "api/compiling.h"
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
-#include "frontend/tensor_proto.h"
-#include "ir/printer.h"
-#include "passes/passes.h"
+#include "frontend/onnx/tensor_proto.h"
+#include "ir/graph/printer.h"
+#include "passes/stages.h"
 #include "support/error.h"
 #include "support/mapped_files.h"
 #include "support/text.h"
@@ -39,13 +39,14 @@ std::optional<passes::WeightFormat> weight_format_of(const QuantizeOptions& opti
 
 passes::Precision precision_of(const CompileOptions& all) {
   const QuantizeOptions& options = all.quantize;
-  passes::Precision precision{.weights = weight_format_of(options), .excluded = options.exclude};
+  passes::Precision precision{.excluded = options.exclude};
+  if (const auto format = weight_format_of(options)) precision.recipe = passes::uniform_recipe(*format);
   if (options.activations != Activations::kAsModelAsks)
     precision.int8_activations = options.activations == Activations::kInt8;
   precision.on_layer = [&](const passes::QuantizedLayer& layer, double fraction) {
     if (all.on_progress) all.on_progress("quantizing weights", fraction);
     if (!options.on_layer) return;
-    options.on_layer({layer.nodes,
+    options.on_layer({layer.nodes.names(),
                       {layer.shape.begin(), layer.shape.end()},
                       layer.bytes_before,
                       layer.bytes_after,
@@ -75,6 +76,13 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
           options.tf32};
 }
 
+passes::PassManager::Observer observer_of(const CompileOptions& options) {
+  if (!options.on_pass) return {};
+  return [&](const passes::PassRun& run) {
+    options.on_pass({run.stage, run.pass, run.seconds, [&] { return ir::print(run.graph); }});
+  };
+}
+
 runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions& options,
                                const FileOpener& open) {
   const auto progress = [&](std::string_view stage, double fraction) {
@@ -91,19 +99,25 @@ runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions
       options.paged_kv, cache_type_of(options), device.sums_scaled_codes_exactly()};
   progress("reading the model", 0);
   const std::string name = model.name;
-  ir::Graph graph = api::read_graph(std::move(model), options.model, open);
-
   ir::Remarks remarks;
-  runtime::Shards plans = with_context(name, [&] {
+  passes::PassManager manager(remarks, observer_of(options));
+  ir::Graph graph;
+  manager.whole_stage("import", graph,
+                      [&] { graph = api::read_graph(std::move(model), options.model, open); });
+
+  runtime::Shards plans;
+  with_context(name, [&] {
     progress("optimizing", 0);
-    auto [shards, replicas] = passes::optimize(std::move(graph), optimizing, remarks);
+    auto [shards, replicas] = passes::optimize(std::move(graph), optimizing, manager);
     for (const ir::Graph& shard : shards) {
       if (options.on_graph) options.on_graph(ir::print(shard));
     }
     for (const auto& [nodes, weight_bytes, reason] : replicas) {
-      if (options.on_replicated) options.on_replicated({nodes, weight_bytes, reason});
+      if (options.on_replicated) options.on_replicated({nodes.names(), weight_bytes, reason});
     }
-    return schedule::make_plans(std::move(shards), device, scheduling, remarks);
+    manager.whole_stage("schedule", {}, [&] {
+      plans = schedule::make_plans(std::move(shards), device, scheduling, remarks);
+    });
   });
   if (options.on_remark) {
     for (const ir::Remark& remark : remarks.all())

@@ -1,34 +1,101 @@
+// The one table of the compiler's options. The command, C, Python and the plugin all go through it.
+#include "runtime/plan.h"
 #include "support/text_options.h"
 #include "tilefuse/compile.h"
 
 namespace tilefuse {
+namespace {
+
+using runtime::Tuning;
+using Text = std::string_view;
+using enum OptionInfo::Kind;
+
+struct Row {
+  OptionInfo info;
+  void (*set)(CompileOptions& options, Text value);
+};
+
+std::string one_of(Text word, const std::vector<std::string>& words) {
+  if (!std::ranges::contains(words, word))
+    fail(ErrorKind::kInvalidArgument, "{} is none of {}", quote(word), quote_list(words, words.size()));
+  return std::string(word);
+}
+
+void set_dim(CompileOptions& options, Text text) {
+  const size_t equals = text.rfind('=');
+  if (equals == Text::npos) fail(ErrorKind::kInvalidArgument, "{} is not NAME=N", quote(text));
+  options.model.dims[std::string(text.substr(0, equals))] =
+      parse_integer(text.substr(equals + 1), 0, INT64_MAX);
+}
+
+void set_tile(CompileOptions& options, Text text) {
+  std::vector<int64_t> sizes;
+  for (const auto part : std::views::split(text, 'x'))
+    sizes.push_back(parse_integer(Text(part), 0, Tuning::kMaxTileSize));
+  if (sizes.size() != 3)
+    fail(ErrorKind::kInvalidArgument, "{} is not three sizes, such as 64x64x256", quote(text));
+  std::tie(options.tile_rows, options.tile_columns, options.tile_depth) =
+      std::tie(sizes[0], sizes[1], sizes[2]);
+}
+
+void set_kv_type(CompileOptions& options, Text text) {
+  using enum ElementType;
+  word_into(options.kv_type,
+            {{"float16", kFloat16}, {"float32", kFloat32}, {"f16", kFloat16}, {"f32", kFloat32}})(text);
+}
+
+constexpr std::array kRows{
+    Row{{"activations", kValue, "float|int8",
+         "What integer and FP4 weights are multiplied by [default: float, unless the model asks]", true},
+        [](CompileOptions& o, Text v) {
+          o.quantize.activations =
+              one_of(v, {"float", "int8"}) == "int8" ? Activations::kInt8 : Activations::kFloat;
+        }},
+    Row{{"block_size", kValue, "N", "The weights along K that share a scale [default: the format's own]",
+         true},
+        [](CompileOptions& o, Text v) { o.quantize.block_size = parse_integer(v, 0, INT32_MAX); }},
+    Row{{"comm_turns", kValue, "N",
+         "The chunks in which a matmul is all-reduced [default: chosen for the link]", true},
+        [](CompileOptions& o, Text v) { o.comm_turns = parse_integer(v, 0, Tuning::kMaxTurns); }},
+    Row{{"data_folder", kValue, "DIR", "Where the model's external data lies [default: beside its file]"},
+        [](CompileOptions& o, Text v) { o.model.data_folder = v; }},
+    Row{{"dim", kList, "NAME=N", "Fix the size of a named axis"}, set_dim},
+    Row{{"exclude", kList, "PATTERN", "Leave these nodes' weights and activations as they are", true},
+        [](CompileOptions& o, Text v) { o.quantize.exclude.emplace_back(v); }},
+    Row{{"fuse", kOnByDefault, "", "Run every operator as a step of its own", true},
+        [](CompileOptions& o, Text v) { flag_into(o.fuse)(v); }},
+    Row{{"keep_input", kList, "NAME", "Keep an initializer that is also listed as an input"},
+        [](CompileOptions& o, Text v) { o.model.keep_inputs.emplace(v); }},
+    Row{{"kv_type", kValue, "float32|float16",
+         "The type of a paged cache [default: float16 only if the model's is]"},
+        set_kv_type},
+    Row{{"paged_kv", kOffByDefault, "", "Keep a decoder's cache in a pool of blocks, for generating"},
+        [](CompileOptions& o, Text v) { flag_into(o.paged_kv)(v); }},
+    Row{{"quantize", kValue, "FORMAT",
+         "Quantize the matmuls' float weights, to int8, int4, mxfp4 or another format", true},
+        [](CompileOptions& o, Text v) { o.quantize.format = v.empty() ? "" : one_of(v, weight_formats()); }},
+    Row{{"split_k", kValue, "N", "Sum every matmul's K in this many parts", true},
+        [](CompileOptions& o, Text v) { o.split_k = parse_integer(v, 0, Tuning::kMaxSplits); }},
+    Row{{"target", kValue, "cpu|cuda", "What the plan runs on. Compiling needs no GPU [default: cpu]"},
+        [](CompileOptions& o, Text v) { o.target = one_of(v, {"cpu", "cuda"}); }},
+    Row{{"tensor_parallel", kValue, "N", "Shard the model over this many ranks", true},
+        [](CompileOptions& o, Text v) {
+          o.tensor_parallel = static_cast<int>(parse_integer(v, 1, runtime::kMaxShards));
+        }},
+    Row{{"tf32", kOffByDefault, "", "Let a GPU round the operands of dense float32 matmuls to 11 bits"},
+        [](CompileOptions& o, Text v) { flag_into(o.tf32)(v); }},
+    Row{{"tile", kValue, "MxNxK", "The tile of every matmul; 0 leaves a size to the device", true}, set_tile},
+};
+
+}  // namespace
+
+std::vector<OptionInfo> compile_options() {
+  return std::ranges::to<std::vector>(kRows | std::views::transform(&Row::info));
+}
 
 void set_option(CompileOptions& options, std::string_view name, std::string_view value) {
-  const auto set_dim = [&](std::string_view text) {
-    const size_t equals = text.rfind('=');
-    if (equals == std::string_view::npos) fail(ErrorKind::kInvalidArgument, "{} is not NAME=N", quote(text));
-    options.model.dims[std::string(text.substr(0, equals))] = parse_number<int64_t>(text.substr(equals + 1));
-  };
-  QuantizeOptions& quantize = options.quantize;
-  const Setters setters{
-      {"activations",
-       word_into(quantize.activations, {{"float", Activations::kFloat}, {"int8", Activations::kInt8}})},
-      {"block_size", number_into(quantize.block_size)},
-      {"comm_turns", number_into(options.comm_turns)},
-      {"data_folder", [&](std::string_view folder) { options.model.data_folder = folder; }},
-      {"dim", set_dim},
-      {"exclude", [&](std::string_view pattern) { quantize.exclude.emplace_back(pattern); }},
-      {"fuse", flag_into(options.fuse)},
-      {"keep_input", [&](std::string_view input) { options.model.keep_inputs.emplace(input); }},
-      {"kv_type",
-       word_into(options.kv_type, {{"float16", ElementType::kFloat16}, {"float32", ElementType::kFloat32}})},
-      {"paged_kv", flag_into(options.paged_kv)},
-      {"quantize", [&](std::string_view format) { quantize.format = format; }},
-      {"split_k", number_into(options.split_k)},
-      {"target", [&](std::string_view target) { options.target = target; }},
-      {"tensor_parallel", number_into(options.tensor_parallel)},
-      {"tf32", flag_into(options.tf32)},
-  };
+  Setters setters;
+  for (const Row& row : kRows) setters.emplace(row.info.name, std::bind_front(row.set, std::ref(options)));
   apply_option(setters, name, value);
 }
 

@@ -2,8 +2,8 @@
 
 #include <span>
 
-#include "frontend/model_source.h"
-#include "ir/graph.h"
+#include "frontend/onnx/model_source.h"
+#include "ir/graph/graph.h"
 #include "tilefuse/compile.h"
 
 namespace tilefuse::api {

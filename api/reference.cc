@@ -2,7 +2,7 @@
 
 #include "api/compiling.h"
 #include "api/running.h"
-#include "ir/interpreter.h"
+#include "ir/graph/interpreter.h"
 #include "ir/ops/collective.h"
 #include "support/launcher.h"
 

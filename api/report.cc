@@ -92,7 +92,7 @@ class Reporter {
                                                                    : device.summarize(plan_, step, symbols_);
     StepReport result{.op = std::string(step.op.name()),
                       .attributes = ir::format_attributes(step.op.attributes()),
-                      .nodes = step.nodes,
+                      .nodes = step.nodes.names(),
                       .is_tuned = summary.is_tuned,
                       .tile = summary.tile,
                       .is_collective = ir::is_collective(step.op),

@@ -8,10 +8,10 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from bench import page
 from bench.comparison import Comparison, measure
 from bench.contenders import LlamaCpp, Stage, capture
 from bench.generators import LlamaCppGenerator
+from bench.report import page
 from bench.tables import TABLES, Table
 from tools.environment import ensure_llama_cpp
 from tools.hosts import HostsUnavailableError

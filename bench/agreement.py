@@ -13,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from bench.contenders import Stage, capture, input_flags
-from bench.decoders import float32_onnx
 from bench.generators import prompt_flags, questions
 from bench.judge import Prompt
-from bench.page import print_row
+from bench.report.page import print_row
 from bench.tables import FORMAT_ERRORS, INTEGER_FORMATS
-from bench.workloads import save_inputs
+from bench.workloads.decoders import float32_onnx
+from bench.workloads.floats import save_inputs
 from models.checkpoint import Checkpoint
 from models.smollm import QUESTIONS, SMOLLM, tokenizer
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.contenders import Contender, Report, Stage
 from bench.limits import Limit
-from bench.worker import Array
+from bench.workers.timing import Array
 
 
 @dataclass

@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bench.contenders import Command, Contender, Report, Stage, input_flags
-from bench.workloads import save_inputs
+from bench.workloads.floats import save_inputs
 
 # An encoder layer, as an exporter spells it. @ stands for the layer's number, and x for its input.
 LAYER = """

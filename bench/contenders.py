@@ -17,8 +17,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from bench.worker import Array
-from bench.workloads import Recipe, Workload
+from bench.workers.timing import Array
+from bench.workloads.floats import Recipe, Workload
 from tools.hosts import Hosts
 
 Command = list[str | Path]
@@ -149,7 +149,7 @@ class Tilefuse(Runtime):
 
 class OnnxRuntime(Runtime):
     def run_command(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.onnxruntime_worker", stage.workload(self.recipe).model]
+        return [sys.executable, "-m", "bench.workers.onnxruntime_worker", stage.workload(self.recipe).model]
 
 
 @dataclass(frozen=True)
@@ -158,17 +158,23 @@ class OpenVino(Runtime):
 
     def run_command(self, stage: Stage) -> Command:
         flags = ["--int8-activations"] if self.int8_activations else []
-        return [sys.executable, "-m", "bench.openvino_worker", stage.workload(self.recipe).model, *flags]
+        return [
+            sys.executable,
+            "-m",
+            "bench.workers.openvino_worker",
+            stage.workload(self.recipe).model,
+            *flags,
+        ]
 
 
 class LlamaCpp(Runtime):
     """It has no importer for ONNX, so it takes only the chains of dense layers."""
 
     def run_command(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.ggml_worker", stage.workload(self.recipe).model]
+        return [sys.executable, "-m", "bench.workers.ggml", stage.workload(self.recipe).model]
 
 
 def build_probe(name: str, compiler: str, stage: Stage, *flags: str) -> Path:
-    source, probe = Path(__file__).with_name(f"{name}.cc"), stage.new_folder() / name
+    source, probe = Path(__file__).parent / "probes" / f"{name}.cc", stage.new_folder() / name
     capture(compiler, "-std=c++20", "-O3", "-march=native", "-pthread", *flags, source, "-o", probe)
     return probe

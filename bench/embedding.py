@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper
 
 from bench.contenders import Command, Contender, Runtime, Stage
-from bench.workloads import Workload, from_x_to_y
+from bench.workloads.floats import Workload, from_x_to_y
 
 
 def least_work(folder: Path) -> Workload:
@@ -32,9 +32,15 @@ class PythonCall(Runtime):
     package: str
 
     def run_command(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.session_worker", self.package, stage.workload(self.recipe).model]
+        return [
+            sys.executable,
+            "-m",
+            "bench.workers.session_worker",
+            self.package,
+            stage.workload(self.recipe).model,
+        ]
 
 
 class InOnnxRuntime(Runtime):
     def run_command(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.plugin_worker", stage.workload(self.recipe).model]
+        return [sys.executable, "-m", "bench.workers.plugin_worker", stage.workload(self.recipe).model]

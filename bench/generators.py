@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.contenders import Command, Contender, Report, Stage, capture
-from bench.decoders import float32_onnx, int4_onnx, int4_onnx_for_openvino, q4_0_gguf
 from bench.judge import Judge, Prompt
+from bench.workloads.decoders import float32_onnx, int4_onnx, int4_onnx_for_openvino, q4_0_gguf
 from models.checkpoint import Checkpoint
 from models.sentences import SENTENCES
 from models.smollm import QUESTIONS, SMOLLM, chat_prompt, tokenizer
@@ -107,12 +107,12 @@ class TilefuseGenerator(Generator):
 
 class OnnxRuntimeGenerator(Generator):
     def program(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.onnxruntime_generator", stage.file(int4_onnx)]
+        return [sys.executable, "-m", "bench.workers.onnxruntime_generator", stage.file(int4_onnx)]
 
 
 class OpenVinoGenerator(Generator):
     def program(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.openvino_generator", stage.file(int4_onnx_for_openvino)]
+        return [sys.executable, "-m", "bench.workers.openvino_generator", stage.file(int4_onnx_for_openvino)]
 
 
 @dataclass(frozen=True)
@@ -121,4 +121,4 @@ class LlamaCppGenerator(Generator):
 
     def program(self, stage: Stage) -> Command:
         flags = ["--flash-attention"] if self.flash_attention else []
-        return [sys.executable, "-m", "bench.llama_cpp_generator", stage.file(q4_0_gguf), *flags]
+        return [sys.executable, "-m", "bench.workers.llama_cpp_generator", stage.file(q4_0_gguf), *flags]

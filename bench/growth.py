@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
-from bench.workloads import Workload, from_x_to_y
+from bench.workloads.floats import Workload, from_x_to_y
 
 HEADS, HEAD_SIZE = 4, 64
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.worker import Array
+from bench.workers.timing import Array
 
 Prompt = tuple[int, ...]
 Cache = dict[str, Array]

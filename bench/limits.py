@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.contenders import Command, Contender, Report, Stage, build_probe
-from bench.workloads import Recipe
+from bench.workloads.floats import Recipe
 
 # Gives a number of bytes or of multiply-adds.
 Amount = Callable[[Stage], float]

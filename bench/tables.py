@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from bench import columns, media_workloads
-from bench.collective_workloads import all_reduce, mlp, product
 from bench.comparison import Comparison, Result, Share
 from bench.compiling import Compiling
 from bench.contenders import Contender, LlamaCpp, OnnxRuntime, OpenVino, Tilefuse, Tolerance
@@ -25,7 +23,12 @@ from bench.generators import (
 )
 from bench.growth import self_attention
 from bench.limits import Limit, MultiplyLimit, ReadLimit, multiply_adds, operand_bytes
-from bench.quantized_workloads import (
+from bench.ranks import AllReduceProbe, Launcher, OneHost, OneRank, TwoHosts, TwoRanks, rate_to_match
+from bench.report import columns
+from bench.workloads import media as media_workloads
+from bench.workloads.collectives import all_reduce, mlp, product
+from bench.workloads.floats import Recipe, dense_layer, minilm, optimized_offline
+from bench.workloads.quantized import (
     SIZE,
     chain,
     example,
@@ -36,8 +39,6 @@ from bench.quantized_workloads import (
     minilm_dynamic_int8,
     mxfp4_layer,
 )
-from bench.ranks import AllReduceProbe, Launcher, OneHost, OneRank, TwoHosts, TwoRanks, rate_to_match
-from bench.workloads import Recipe, dense_layer, minilm, optimized_offline
 
 Columns = dict[str, Callable[[Result], str]]
 

@@ -12,6 +12,7 @@ add_executable(tilefuse
   npy.cc
   open_plan.cc
   outputs.cc
+  pass_log.cc
   ranks.cc
   run.cc
   trace.cc

@@ -3,6 +3,7 @@
 
 #include "cli/display.h"
 #include "cli/open_plan.h"
+#include "cli/pass_log.h"
 #include "support/atomic_file.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -91,12 +92,17 @@ int compile(const Arguments& arguments) {
     options.on_graph = [&](std::string_view text) {
       graph += graph.empty() ? text : fmt::format("\n{}", text);
     };
+  PassLog log(arguments.print_after);
+  if (arguments.time_passes || !arguments.print_after.empty())
+    options.on_pass = std::bind_front(&PassLog::add, &log);
   options.on_replicated = [&](const ReplicatedLayer& layer) { replicated.push_back(layer); };
   options.quantize.on_layer = [&](const QuantizedLayer& layer) { layers.push_back(layer); };
   const Plan plan = compile_with_progress(arguments.file, options);
+  log.check_names();
   plan.save(arguments.output);
 
   fmt::print("{}", graph);
+  if (arguments.time_passes) log.print_times();
   if (arguments.explain) explain(remarks);
   if (!options.quantize.format.empty()) report_quantization(options.quantize.format, std::move(layers));
   const PlanReport report = plan.report();

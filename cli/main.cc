@@ -1,7 +1,6 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <cmath>
 #include <csignal>
 #include <cstdio>
@@ -9,7 +8,7 @@
 
 #include "cli/display.h"
 #include "cli/verbs.h"
-#include "support/text.h"
+#include "support/text_options.h"
 #include "tilefuse/operator.h"
 #include "tilefuse/version.h"
 
@@ -18,25 +17,23 @@ namespace {
 
 constexpr int kBadUsage = 2;
 
-std::optional<int64_t> parse_integer(std::string_view text) {
-  int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number) : std::nullopt;
-}
-
-std::optional<int64_t> parse_size(std::string_view text) {
-  const std::optional<int64_t> size = parse_integer(text);
-  return size >= 0 ? size : std::nullopt;
+// Runs `parse`, and has its failure reported as a malformed flag.
+void parse_flag(const std::string& flag, const std::function<void()>& parse) {
+  try {
+    parse();
+  } catch (const Error& error) {
+    throw CLI::ValidationError(flag, error.what());
+  }
 }
 
 std::vector<int64_t> parse_tokens(const std::string& flag, const std::string& text) {
   std::vector<int64_t> tokens;
   for (const auto part : std::views::split(text, ',')) {
     const std::string word = CLI::detail::trim_copy(std::string(part.begin(), part.end()));
-    const std::optional<int64_t> token = parse_integer(word);
-    if (!token)
-      throw CLI::ValidationError(flag, fmt::format("{} is not a token's number, as in 1,2,3", quote(word)));
-    tokens.push_back(*token);
+    parse_flag(flag, [&] {
+      with_context("each token is a number, as in 1,2,3",
+                   [&] { tokens.push_back(parse_number<int64_t>(word)); });
+    });
   }
   return tokens;
 }
@@ -100,12 +97,9 @@ class Parser {
 
   void add_dims(CLI::App& verb, const std::string& description) {
     add_repeated(verb, "--dim", "NAME=N", description, [this](const std::string& text) {
-      const size_t equals = text.rfind('=');
-      const std::optional<int64_t> size =
-          equals == std::string::npos ? std::nullopt : parse_size(text.substr(equals + 1));
-      if (!size)
-        throw CLI::ValidationError("--dim", fmt::format("{} is not NAME=N, with N at least 0", quote(text)));
-      arguments_.dims[text.substr(0, equals)] = *size;
+      CompileOptions parsed;
+      parse_flag("--dim", [&] { set_option(parsed, "dim", text); });
+      for (const auto& [name, size] : parsed.model.dims) arguments_.dims[name] = size;
     });
   }
 
@@ -133,70 +127,28 @@ class Parser {
         ->check(real_within(1e-3, 1e9));
   }
 
-  void set_tile(const std::string& text) {
-    std::vector<int64_t> sizes;
-    for (const std::string& part : CLI::detail::split(text, 'x'))
-      sizes.push_back(parse_size(part).value_or(0));
-    if (sizes.size() != 3 || std::ranges::min(sizes) == 0 || text.ends_with('x')) {
-      throw CLI::ValidationError(
-          "--tile", fmt::format("{} is not three positive sizes, such as 64x64x256", quote(text)));
-    }
-    CompileOptions& options = arguments_.compile;
-    std::tie(options.tile_rows, options.tile_columns, options.tile_depth) =
-        std::tie(sizes[0], sizes[1], sizes[2]);
+  void add_compile_flag(CLI::App& verb, const OptionInfo& option) {
+    using enum OptionInfo::Kind;
+    std::string flag = fmt::format("--{}{}", option.kind == kOnByDefault ? "no-" : "", option.name);
+    std::ranges::replace(flag, '_', '-');
+    const auto set = [this, flag, name = option.name](const std::string& value) {
+      parse_flag(flag, [&] { set_option(arguments_.compile, name, value); });
+      arguments_.has_compile_flags = true;
+    };
+    const std::string help(option.help);
+    const std::string form(option.form);
+    const bool is_on = option.kind == kOnByDefault;
+    CLI::Option* added = option.kind == kList ? add_repeated(verb, flag, form, help, set)
+                         : option.kind == kValue
+                             ? verb.add_option_function<std::string>(flag, set, help)->type_name(form)
+                             : verb.add_flag_callback(flag, [=] { set(is_on ? "0" : "1"); }, help);
+    added->group("Compiling");
   }
 
+  // All but --dim, which means something else to each verb.
   void add_compile_flags(CLI::App& verb) {
-    CompileOptions& options = arguments_.compile;
-    const std::array flags{
-        verb.add_option("--target", options.target, "What the plan runs on. Compiling needs no GPU")
-            ->capture_default_str()
-            ->check(CLI::IsMember({"cpu", "cuda"})),
-        verb.add_flag("--tf32", options.tf32,
-                      "Let a GPU round the operands of dense float32 matmuls to 11 bits"),
-        add_repeated(verb, "--keep-input", "NAME", "Keep an initializer that is also listed as an input",
-                     [&options](const std::string& name) { options.model.keep_inputs.insert(name); }),
-        verb.add_flag_callback(
-            "--no-fuse", [&options] { options.fuse = false; }, "Run every operator as a step of its own"),
-        verb.add_option_function<std::string>(
-                "--tile", [this](const std::string& text) { set_tile(text); }, "The tile of every matmul")
-            ->type_name("MxNxK"),
-        verb.add_option("--split-k", options.split_k, "Sum every matmul's K in this many parts")
-            ->check(CLI::Range(1, 256)),
-        verb.add_option("--tensor-parallel", options.tensor_parallel, "Shard the model over this many ranks")
-            ->check(CLI::Range(1, 256)),
-        verb.add_option("--comm-turns", options.comm_turns,
-                        "The chunks in which a matmul is all-reduced [default: 0, chosen for the link]")
-            ->check(CLI::Range(0, 256)),
-        verb.add_flag("--paged-kv", options.paged_kv,
-                      "Keep a decoder's cache in a pool of blocks, for generating"),
-        verb.add_option_function<std::string>(
-                "--kv-type",
-                [&options](const std::string& type) {
-                  options.kv_type = type == "f16" ? ElementType::kFloat16 : ElementType::kFloat32;
-                },
-                "The type of that cache [default: f16 if the model's is, else f32]")
-            ->type_name("TYPE")
-            ->check(CLI::IsMember({"f32", "f16"})),
-        verb.add_option("--quantize", options.quantize.format, "Quantize the matmuls' float weights")
-            ->type_name("FORMAT")
-            ->check(CLI::IsMember(weight_formats())),
-        verb.add_option("--block-size", options.quantize.block_size,
-                        "The weights along K that share a scale [default: the format's own]")
-            ->check(CLI::Range(1, INT32_MAX)),
-        add_repeated(verb, "--exclude", "PATTERN", "Leave these nodes' weights and activations as they are",
-                     [&options](const std::string& pattern) { options.quantize.exclude.push_back(pattern); }),
-        verb.add_option_function<std::string>(
-                "--activations",
-                [&options](const std::string& kind) {
-                  options.quantize.activations = kind == "int8" ? Activations::kInt8 : Activations::kFloat;
-                },
-                "What integer and FP4 weights are multiplied by [default: float, unless the model asks]")
-            ->type_name("KIND")
-            ->check(CLI::IsMember({"float", "int8"})),
-    };
-    for (CLI::Option* flag : flags) {
-      flag->group("Compiling")->each([this](const std::string&) { arguments_.has_compile_flags = true; });
+    for (const OptionInfo& option : compile_options()) {
+      if (option.name != "dim") add_compile_flag(verb, option);
     }
   }
 
@@ -214,6 +166,10 @@ class Parser {
     add_dims(verb, "Fix the size of a named axis");
     verb.add_flag("--explain", arguments_.explain, "Say what was fused, and why each near miss was not");
     verb.add_flag("--print-ir", arguments_.print_ir, "Print the optimized graph");
+    add_repeated(verb, "--print-after", "NAME",
+                 "Print the graph after each run of this pass, or after this stage",
+                 [this](const std::string& name) { arguments_.print_after.push_back(name); });
+    verb.add_flag("--time-passes", arguments_.time_passes, "Print the time that each pass took");
     add_compile_flags(verb);
   }
 

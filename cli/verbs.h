@@ -30,6 +30,8 @@ struct Arguments {
 
   bool explain = false;
   bool print_ir = false;
+  std::vector<std::string> print_after;
+  bool time_passes = false;
   std::string format = "npy";
   int repeat = 1;
   bool reference = false;

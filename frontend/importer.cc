@@ -4,10 +4,10 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "frontend/onnx_model.h"
+#include "frontend/onnx/model.h"
+#include "frontend/onnx/tensor_proto.h"
 #include "frontend/operators/registry.h"
 #include "frontend/random_keys.h"
-#include "frontend/tensor_proto.h"
 #include "support/error.h"
 #include "support/text.h"
 

@@ -5,8 +5,8 @@
 #include <set>
 #include <string>
 
-#include "frontend/model_source.h"
-#include "ir/graph.h"
+#include "frontend/onnx/model_source.h"
+#include "ir/graph/graph.h"
 
 namespace tilefuse::frontend {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-#include "ir/folding.h"
+#include "ir/graph/folding.h"
 #include "ir/ops/control.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
@@ -16,7 +16,8 @@ namespace tilefuse::frontend {
 NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs,
                    OnnxAttributes attributes, std::vector<bool> named_outputs, int64_t& collective_count)
     : graph_(graph),
-      origins_{std::move(name)},
+      name_(std::move(name)),
+      origins_{name_},
       opset_(opset),
       inputs_(std::move(inputs)),
       was_read_(inputs_.size()),

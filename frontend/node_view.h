@@ -6,8 +6,8 @@
 #include <string_view>
 #include <vector>
 
-#include "frontend/onnx_model.h"
-#include "ir/graph.h"
+#include "frontend/onnx/model.h"
+#include "ir/graph/graph.h"
 
 namespace tilefuse::frontend {
 
@@ -19,7 +19,7 @@ class NodeView {
            std::vector<bool> named_outputs, int64_t& collective_count);
 
   int64_t opset() const { return opset_; }
-  const std::string& name() const { return origins_.front(); }
+  const std::string& name() const { return name_; }
   size_t input_count() const { return inputs_.size(); }
   // With those that an empty name omits.
   size_t output_count() const { return named_outputs_.size(); }
@@ -131,6 +131,7 @@ class NodeView {
   [[noreturn]] static void refuse_attribute(std::string_view name, std::string_view fault);
 
   ir::Graph& graph_;
+  std::string name_;
   ir::Origins origins_;
   int64_t opset_;
   ir::Values inputs_;  // Null where omitted.

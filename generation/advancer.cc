@@ -1,6 +1,6 @@
 #include "generation/advancer.h"
 
-#include "ir/ops/decoding.h"
+#include "ir/ops/kv_cache.h"
 #include "ir/paged_inputs.h"
 #include "runtime/plan_builder.h"
 

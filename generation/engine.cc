@@ -76,18 +76,19 @@ int64_t Engine::add(Request request) {
     refuse_length(fmt::format("the pool's {} positions, in {} blocks of {}", pool_positions(),
                               options_.kv_blocks, options_.kv_block_size));
   }
-  waiting_.push_back({next_number_, fingerprint_of(request, wanted), Sampler(request),
-                      std::move(request.stop_tokens), std::move(request.prompt), given, given + wanted});
+  if (wanted == 0) empty_requests_.push_back(next_number_);
+  waiting_.emplace(next_number_, Sequence{next_number_, fingerprint_of(request, wanted), Sampler(request),
+                                          std::move(request.stop_tokens), std::move(request.prompt), given,
+                                          given + wanted});
   return next_number_++;
 }
 
 void Engine::cancel(int64_t sequence) {
-  for (std::list<Sequence>* list : {&running_, &waiting_}) {
-    const auto found = std::ranges::find(*list, sequence, &Sequence::number);
-    if (found == list->end()) continue;
-    pool_.give_back(found->blocks);
-    list->erase(found);
-  }
+  waiting_.erase(sequence);
+  const auto found = std::ranges::find(running_, sequence, &Sequence::number);
+  if (found == running_.end()) return;
+  pool_.give_back(found->blocks);
+  running_.erase(found);
 }
 
 // Ranks that picked different tokens would mix them in every later step. So they compare their requests, and
@@ -110,12 +111,13 @@ void Engine::agree_on_start(Sequence& sequence) {
 // In order of arrival, so that a long sequence cannot be passed over for ever.
 void Engine::admit() {
   while (!waiting_.empty() && std::ssize(running_) < options_.max_sequences) {
+    Sequence& next = waiting_.begin()->second;
     // The last token is never read.
-    const int64_t blocks = ceil_div(waiting_.front().final_length - 1, options_.kv_block_size);
+    const int64_t blocks = ceil_div(next.final_length - 1, options_.kv_block_size);
     if (blocks > pool_.available()) return;
-    agree_on_start(waiting_.front());
-    waiting_.front().blocks = pool_.take(blocks);
-    running_.splice(running_.end(), waiting_, waiting_.begin());
+    agree_on_start(next);
+    next.blocks = pool_.take(blocks);
+    running_.push_back(std::move(waiting_.extract(waiting_.begin()).mapped()));
   }
 }
 
@@ -207,9 +209,9 @@ std::vector<Progress> Engine::step() {
   model_.team().check_process();
   const auto start = std::chrono::steady_clock::now();
   std::vector<Progress> news;
-  for (const Sequence& sequence : waiting_) {
-    if (sequence.length == sequence.final_length)
-      news.push_back({sequence.number, {}, Finish::kLength, sequence.sampler.seed()});
+  for (const int64_t number : std::exchange(empty_requests_, {})) {
+    if (const auto found = waiting_.find(number); found != waiting_.end())
+      news.push_back({number, {}, Finish::kLength, found->second.sampler.seed()});
   }
   if (news.empty() && !is_idle()) {
     admit();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "generation/block_pool.h"
 #include "generation/paged_model.h"
@@ -55,7 +56,8 @@ class Engine {
   GeneratorOptions options_;
   PagedModel model_;
   BlockPool pool_;
-  std::list<Sequence> waiting_;
+  std::map<int64_t, Sequence> waiting_;  // By number, which is their order of arrival.
+  std::vector<int64_t> empty_requests_;  // Those of them that ask for no token.
   std::list<Sequence> running_;
   std::vector<Share> batch_;  // For the first of those running.
   int64_t next_number_ = 0;

@@ -8,8 +8,8 @@
 #include <span>
 #include <string>
 
-#include "ir/attributes.h"
-#include "ir/inference.h"
+#include "ir/graph/attributes.h"
+#include "ir/graph/inference.h"
 #include "ir/tensor.h"
 
 namespace tilefuse::ir {

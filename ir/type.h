@@ -8,7 +8,7 @@
 
 #include "ir/element_type.h"
 #include "ir/extents.h"
-#include "ir/size.h"
+#include "ir/sizes/size.h"
 
 namespace tilefuse::ir {
 

@@ -12,13 +12,15 @@ constexpr std::string_view kPrefix = "ep.tilefuseexecutionprovider.";
 
 Setters setters_of(Options& options) {
   Setters setters{{"threads", number_into(options.session.threads)}};
-  // The compiler's other options would change a partition's inputs.
-  for (const char* name : {"activations", "block_size", "fuse", "quantize", "split_k", "tensor_parallel"})
-    setters[name] = [&options, name](std::string_view value) { set_option(options.compile, name, value); };
-  setters["exclude"] = [&options](std::string_view patterns) {
-    for (const auto pattern : std::views::split(patterns, ','))
-      options.compile.quantize.exclude.emplace_back(std::string_view(pattern));
-  };
+  for (const OptionInfo& option : compile_options()) {
+    if (!option.is_in_plugin) continue;
+    // The host keeps one value for a name, so a list comes with commas.
+    setters[std::string(option.name)] = [&options, option](std::string_view text) {
+      if (option.kind != OptionInfo::Kind::kList) return set_option(options.compile, option.name, text);
+      for (const auto item : std::views::split(text, ','))
+        set_option(options.compile, option.name, std::string_view(item));
+    };
+  }
   return setters;
 }
 

@@ -21,6 +21,11 @@ if(SKBUILD)
   install(TARGETS tilefuse_python DESTINATION .)
 endif()
 
+# The checkout's libraries need the environment's libstdc++, which a wheel has bundled. Another package, such as
+# OpenVINO, would load the system's in its place if it were imported first.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/python/sitecustomize.py
+     CONTENT "import ctypes\n\nctypes.CDLL('libstdc++.so.6')\n")
+
 # Links, so that an edit needs no build.
 file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse CONFIGURE_DEPENDS
      tilefuse/*.py tilefuse/*.pyi tilefuse/*.typed)

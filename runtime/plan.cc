@@ -5,8 +5,7 @@
 
 #include "ir/ops/control.h"
 #include "ir/ops/custom.h"
-#include "ir/ops/decoding.h"
-#include "ir/ops/paged_attention.h"
+#include "ir/ops/kv_cache.h"
 #include "ir/ops/transfer.h"
 
 namespace tilefuse::runtime {
@@ -51,12 +50,19 @@ std::optional<size_t> Plan::input_replaced_by(size_t output) const {
   return input < signature.inputs.size() && reads == own_reads ? std::optional(input) : std::nullopt;
 }
 
+std::vector<std::optional<size_t>> Plan::replaced_inputs() const {
+  std::vector<std::optional<size_t>> inputs(outputs.size());
+  if (std::ranges::none_of(steps, [](const Step& step) { return step.op.as<ir::AdvanceStep>(); }))
+    return inputs;
+  for (size_t output = 0; output < outputs.size(); ++output) inputs[output] = input_replaced_by(output);
+  return inputs;
+}
+
 std::vector<size_t> Plan::updated_inputs() const {
   std::vector<size_t> inputs;
   for (const Step& step : steps) {
     for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
-      if (ir::writes_to_operand(step.op, operand))
-        inputs.push_back(values[step.inputs[operand]].buffer.index);
+      if (step.op.writes_to(operand)) inputs.push_back(values[step.inputs[operand]].buffer.index);
     }
   }
   return inputs;

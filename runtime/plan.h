@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ir/op.h"
-#include "ir/signature.h"
+#include "ir/graph/op.h"
+#include "ir/graph/signature.h"
 #include "support/memory.h"
 
 namespace tilefuse::runtime {
@@ -121,6 +121,8 @@ struct Plan {
   ValueId before_transfer(ValueId id) const;
   // The input in whose memory this output may be: the step that replaces it is the last to read it.
   std::optional<size_t> input_replaced_by(size_t output) const;
+  // The same for each output.
+  std::vector<std::optional<size_t>> replaced_inputs() const;
   // The inputs that a step writes to, as it does to a paged cache.
   std::vector<size_t> updated_inputs() const;
   int64_t slot_bytes(size_t slot, ir::Bindings symbols) const;

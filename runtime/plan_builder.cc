@@ -79,8 +79,7 @@ void PlanBuilder::check_operands(const Step& step) const {
     expect(layout == kRowMajor ||
                layout == device_.side(step.is_on_device).preferred_layout(step.op, types, operand),
            "a weight is packed in a layout that its reader does not take");
-    expect(!ir::writes_to_operand(step.op, operand) ||
-               value(step.inputs[operand]).buffer.kind == Buffer::Kind::kInput,
+    expect(!step.op.writes_to(operand) || value(step.inputs[operand]).buffer.kind == Buffer::Kind::kInput,
            "a cache does not lie in an input");
   }
   if (takes_dense_tensors(step.op)) {
@@ -108,7 +107,7 @@ void PlanBuilder::check_sides(const Step& step, const ir::Types& results) const 
   for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
     const Value& input = value(step.inputs[operand]);
     const bool is_everywhere = input.buffer.kind == Buffer::Kind::kWeight && !ir::is_transfer(step.op);
-    expect(input.is_on_device == reads_device || is_everywhere || ir::writes_to_operand(step.op, operand),
+    expect(input.is_on_device == reads_device || is_everywhere || step.op.writes_to(operand),
            "a step reads memory that it cannot reach");
   }
 }

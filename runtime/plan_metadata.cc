@@ -3,6 +3,8 @@
 #include <map>
 #include <ranges>
 
+#include <set>
+#include "ir/sizes/atoms.h"
 #include "runtime/plan.pb.h"
 #include "runtime/plan_builder.h"
 #include "support/error.h"
@@ -49,6 +51,13 @@ class Encoder {
  private:
   uint32_t size(const ir::Size& source) {
     if (const auto known = sizes_.find(source); known != sizes_.end()) return known->second;
+    // From the innermost operands out, so that no recursion goes deep.
+    ir::visit_atoms(
+        source, [&](const ir::Size::Atom& atom) { return written_atoms_.contains(&atom); },
+        [&](const ir::Size::Atom& atom) {
+          for (const ir::Size& operand : atom.operands) size(operand);
+          written_atoms_.insert(&atom);
+        });
     schema::Size encoded;
     encoded.set_constant(source.constant_term());
     for (const ir::Size::Term& source_term : source.terms()) {
@@ -153,7 +162,7 @@ class Encoder {
                                          : destination.set_output(buffer.index);
       destination.mutable_axis_order()->Add(axis_order.begin(), axis_order.end());
     }
-    for (const std::string& node : source.nodes) target.add_nodes(node);
+    for (const std::string& node : source.nodes.names()) target.add_nodes(node);
     target.set_k_splits(source.tuning.k_splits);
     target.set_tile_rows(source.tuning.tile_rows);
     target.set_tile_columns(source.tuning.tile_columns);
@@ -166,6 +175,7 @@ class Encoder {
 
   schema::Plan message_;
   std::map<ir::Size, uint32_t> sizes_;
+  std::set<const ir::Size::Atom*> written_atoms_;
 };
 
 class Decoder {
@@ -193,18 +203,18 @@ class Decoder {
                                                      : ir::broadcast;
     const ir::Shape operands = shape(source.operands());
     ir::Size result = at(operands, 0);
+    if (kind == AtomKind::kMin && operands.size() == 1) return ir::bracketed(result);
     for (const ir::Size& operand : std::span(operands).subspan(1)) result = combine(result, operand);
     return result;
   }
 
   ir::Size size(const schema::Size& source) const {
-    ir::Size total = source.constant();
+    std::vector<ir::Size> terms{source.constant()};
     for (const schema::Term& term : source.terms()) {
-      ir::Size product = term.coefficient();
+      ir::Size& product = terms.emplace_back(term.coefficient());
       for (const schema::Factor& next : term.factors()) product = product * factor(next);
-      total = total + product;
     }
-    return total;
+    return ir::sum(terms);
   }
 
   ir::Shape shape(const google::protobuf::RepeatedField<uint32_t>& indices) const {
@@ -292,7 +302,7 @@ class Decoder {
     return {ir::make_op(source.op(), attributes(source.attributes())),
             std::ranges::to<std::vector>(source.inputs()),
             std::move(destinations),
-            std::ranges::to<std::vector>(source.nodes()),
+            ir::Origins(std::ranges::to<std::vector>(source.nodes())),
             Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth(),
                    source.turns(), source.allows_tf32()},
             source.on_device()};

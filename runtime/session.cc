@@ -30,8 +30,8 @@ Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue,
       slot_addresses_(plan_->slots.size()),
       bound_symbols_(symbols_.size()),
       updated_inputs_(plan_->updated_inputs()) {
-  for (size_t output = 0; output < plan_->outputs.size(); ++output)
-    replaced_inputs_.push_back(plan_->input_replaced_by(output));
+  replaced_inputs_ = plan_->replaced_inputs();
+  regions_.reserve(caller_addresses_.size());
   const auto is_callers = [&](ValueId id) {
     const Buffer::Kind kind = plan_->values[id].buffer.kind;
     return kind == Buffer::Kind::kInput || kind == Buffer::Kind::kOutput;
@@ -178,29 +178,26 @@ void Session::take_outputs(std::span<const ir::TensorView> given, std::span<ir::
 }
 
 void Session::check_overlaps(std::span<const ir::TensorView> inputs) {
-  const std::span<const ir::TensorView> outputs = outputs_;
+  regions_.clear();
+  for (const ir::TensorView& input : inputs) regions_.push_back({memory_of(input), regions_.size(), false});
   writes_inputs_ = !updated_inputs_.empty();
-  for (const size_t updated : updated_inputs_) {
-    for (size_t other = 0; other < inputs.size(); ++other) {
-      if (other == updated || !overlap(memory_of(inputs[updated]), memory_of(inputs[other]))) continue;
-      fail(ErrorKind::kInvalidArgument, "input {} is written in place, but overlaps input {}",
-           quote(plan_->signature.inputs[updated].name), quote(plan_->signature.inputs[other].name));
-    }
+  for (const size_t updated : updated_inputs_) regions_[updated].is_written = true;
+  for (const auto [output, replaced] : std::views::zip(outputs_, replaced_inputs_)) {
+    regions_.push_back({memory_of(output), regions_.size(), true});
+    if (!replaced || inputs[*replaced].data != output.data || output.count() == 0) continue;
+    writes_inputs_ = true;
+    regions_[*replaced].bytes = {};  // The output stands for both.
   }
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const auto overlaps = [&](const ir::TensorView& other) {
-      return overlap(memory_of(outputs[i]), memory_of(other));
-    };
-    const std::optional<size_t> replaced = replaced_inputs_[i];
-    const bool is_in_place =
-        replaced && inputs[*replaced].data == outputs[i].data && overlaps(inputs[*replaced]);
-    writes_inputs_ |= is_in_place;
-    if (std::ranges::count_if(inputs, overlaps) > (is_in_place ? 1 : 0) ||
-        std::ranges::any_of(outputs.first(i), overlaps)) {
-      fail(ErrorKind::kInvalidArgument, "the buffer of output {} overlaps an input or another output",
-           quote(plan_->signature.outputs[i].name));
-    }
+  const std::optional<std::pair<size_t, size_t>> clash = find_clash(regions_);
+  if (!clash) return;
+  const auto [first, second] = std::minmax(clash->first, clash->second);
+  const ir::Signature& signature = plan_->signature;
+  if (second >= inputs.size()) {
+    fail(ErrorKind::kInvalidArgument, "the buffer of output {} overlaps an input or another output",
+         quote(signature.outputs[second - inputs.size()].name));
   }
+  fail(ErrorKind::kInvalidArgument, "input {} is written in place, but overlaps input {}",
+       quote(signature.inputs[clash->first].name), quote(signature.inputs[clash->second].name));
 }
 
 void Session::note_addresses(std::span<const ir::TensorView> tensors, size_t first) {

@@ -8,6 +8,7 @@
 #include "ir/ops/random.h"
 #include "runtime/device.h"
 #include "runtime/plan.h"
+#include "support/overlap.h"
 
 namespace tilefuse::runtime {
 
@@ -98,6 +99,7 @@ class Session {
   bool has_new_addresses_ = true;
 
   std::vector<std::optional<size_t>> replaced_inputs_;  // For each output.
+  std::vector<Region> regions_;  // Kept, so that checking for overlaps allocates nothing.
   std::vector<size_t> updated_inputs_;
   bool writes_inputs_ = false;
 };

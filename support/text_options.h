@@ -1,4 +1,4 @@
-// Options whose values are text, as C and ONNX Runtime pass them.
+// Options whose values are text, as the command, C and ONNX Runtime pass them.
 #pragma once
 
 #include <charconv>
@@ -29,6 +29,13 @@ Number parse_number(std::string_view text) {
     fail(ErrorKind::kInvalidArgument, "{} is not {} in range", quote(text),
          std::is_integral_v<Number> ? "an integer" : "a number");
   }
+  return number;
+}
+
+inline int64_t parse_integer(std::string_view text, int64_t least, int64_t most) {
+  const auto number = parse_number<int64_t>(text);
+  if (number < least || number > most)
+    fail(ErrorKind::kInvalidArgument, "{} is not from {} to {}", number, least, most);
   return number;
 }
 

@@ -31,6 +31,7 @@ add_executable(tilefuse_tests
   passes/clean_up_test.cc
   passes/fusion_test.cc
   passes/sharding_test.cc
+  passes/stages_test.cc
   runtime/plan_file_test.cc
   runtime/session_test.cc
 )

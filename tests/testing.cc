@@ -12,7 +12,7 @@
 #include "backend/cpu/device.h"
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
-#include "passes/passes.h"
+#include "passes/stages.h"
 #include "runtime/communicator.h"
 #include "runtime/session.h"
 #include "runtime/transports.h"
@@ -184,9 +184,10 @@ struct Compiled::Impl {
 
   runtime::Plan make_plan(const Model& model, const Options& options) const {
     ir::Remarks remarks;
+    passes::PassManager manager(remarks, {}, passes::PassManager::Verify::kEachPass);
     passes::Optimized optimized =
         passes::optimize(frontend::import_model(frontend::ModelSource::of_file(model.path())),
-                         {.precision = {.int8_activations = options.int8_activations}}, remarks);
+                         {.precision = {.int8_activations = options.int8_activations}}, manager);
     const auto [rows, columns, depth] = options.tile;
     return schedule::make_plans(std::move(optimized.shards), device,
                                 {.tuning = {options.k_splits, rows, columns, depth}}, remarks)

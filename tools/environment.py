@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ LLAMA = BUILD / "llama"
 # What the last run of the command's tests wrote. Its models seed the fuzzers.
 TEST_FILES = BUILD / "test-files"
 PYTHON = PREFIX / "bin" / "python"
+CORES = len(os.sched_getaffinity(0))
 RATTLER = "py-rattler==0.30.0"
 # ONNX Runtime and Hugging Face's clients send telemetry unless these are set before they load.
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
@@ -77,6 +79,7 @@ def ensure_llama_cpp() -> None:
 def _install_with_pip(folder: Path, requirements: Path) -> None:
     options = ["--quiet", "--no-deps", "--root-user-action=ignore"]
     run(PYTHON, "-m", "pip", "install", *options, "--target", folder, "-r", requirements, progress=True)
+    importlib.invalidate_caches()  # The folder is on this process's path, but did not exist when it started.
 
 
 def _keep_current(folder: Path, recipe: Path, install: Callable[[Path, Path], None]) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 import subprocess
 from pathlib import Path
 
-from tools.environment import BUILD, PREFIX, ROOT, announce, run
+from tools.environment import ROOT, announce, run
+from tools.tidy import tidy
 
 # Besides itself, support/ and the public headers that hold only vocabulary. See docs/architecture.md.
 MAY_INCLUDE = {
@@ -82,11 +82,5 @@ def lint(fix: bool) -> None:
     run("ruff", "format", "--check")
     run("ruff", "check")
     run("mypy")
-    announce("clang-tidy")
-    jobs = str(len(os.sched_getaffinity(0)))
-    sources = [re.escape(str(ROOT / name)) for name in names if name.endswith(".cc")]
-    # The environment's GCC searches this folder by itself, so CMake does not list it.
-    libraries = f"-extra-arg=-isystem{PREFIX / 'include'}"
-    run(
-        "run-clang-tidy", "-quiet", "-hide-progress", libraries, "-j", jobs, "-p", BUILD / "release", *sources
-    )
+    if complaints := tidy(names):
+        raise LintError(complaints)

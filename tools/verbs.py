@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tools import environment, lint
-from tools.environment import BUILD, PYTHON, ROOT, TEST_FILES, announce, run
+from tools.environment import BUILD, CORES, PYTHON, ROOT, TEST_FILES, announce, run
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
 PRODUCT = ("tilefuse", "tilefuse_devices", "tilefuse_ort", "tilefuse_python")
@@ -39,10 +39,19 @@ def build(*targets: str, preset: str = "release") -> None:
     if not (BUILD / preset / "build.ninja").exists():
         announce(f"Configuring the {preset} build")
         run("cmake", "--preset", preset, "--log-level=WARNING", progress=True)
-    jobs = str(len(os.sched_getaffinity(0)))
     with (BUILD / preset / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Two verbs may run at once, but two builds may not.
-        run("cmake", "--build", "--preset", preset, "--parallel", jobs, "--target", *targets, progress=True)
+        run(
+            "cmake",
+            "--build",
+            "--preset",
+            preset,
+            "--parallel",
+            str(CORES),
+            "--target",
+            *targets,
+            progress=True,
+        )
 
 
 def demo() -> None:
@@ -89,19 +98,17 @@ def gpu_kit() -> None:
     run(PYTHON, "-m", "tools.gpu_kit", BUILD / "gpu-kit")
 
 
+def pytest(*arguments: str) -> None:
+    """On every core. A file's tests stay together, since they share fixtures that are slow to make."""
+    run(PYTHON, "-m", "pytest", f"--numprocesses={CORES}", "--dist=loadfile", *arguments)
+
+
 def test_build(preset: str) -> None:
     programs = BUILD / preset / "bin"
     build("all", preset=preset)
     run(programs / "tilefuse_tests", "--gtest_brief=1")
     run(programs / "tilefuse_rank_tests", "--gtest_brief=1")
-    run(
-        PYTHON,
-        "-m",
-        "pytest",
-        "tests/command",
-        f"--tilefuse={programs / 'tilefuse'}",
-        f"--basetemp={TEST_FILES}",
-    )
+    pytest("tests/command", f"--tilefuse={programs / 'tilefuse'}", f"--basetemp={TEST_FILES}")
 
 
 def test_cuda() -> None:
@@ -112,7 +119,7 @@ def test_cuda() -> None:
     announce("The CUDA back end on the emulator")
     library = BUILD / "release" / "emulated" / "libtilefuse_runtime.so"
     run("env", f"LD_PRELOAD={library}", "TILEFUSE_NEEDS_GPU=1", *program, "--gtest_filter=-Large.*")
-    run(PYTHON, "-m", "pytest", "tests/cuda")
+    pytest("tests/cuda")
 
 
 def test_for_races() -> None:
@@ -126,11 +133,11 @@ def test(suite: str | None) -> None:
     if suite is None:
         test_build("release")
         test_cuda()
-        run(PYTHON, "-m", "pytest", "tests/python", "tests/embedding")
+        pytest("tests/python", "tests/embedding")
     elif suite == "real":
         environment.ensure_peers()
         build("all")
-        run(PYTHON, "-m", "pytest", "tests/real")
+        pytest("tests/real")
     else:
         package()
         # Protocol Buffers' headers mark spare capacity, which its uninstrumented library then rightly uses.

@@ -7,41 +7,9 @@ target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 set(TILEFUSE_SIMD_OPTIONS -O3 CACHE STRING "Compiler options for the inner loops, but in a debug build")
 target_compile_options(tilefuse_simd PRIVATE "$<$<NOT:$<CONFIG:Debug>>:${TILEFUSE_SIMD_OPTIONS}>")
 
-add_library(tilefuse_cpu OBJECT
-  crew.cc
-  device.cc
-  float_arithmetic.cc
-  integer_arithmetic.cc
-  leading_steps.cc
-  operand.cc
-  panels.cc
-  product_views.cc
-  queue.cc
-  tiling.cc
-  vector_program.cc
-  windows.cc
-  workers.cc
-  collectives/all_gather.cc
-  collectives/all_reduce.cc
-  collectives/chunks.cc
-  collectives/combine.cc
-  collectives/peers.cc
-  kernels/attention.cc
-  kernels/convolution.cc
-  kernels/custom.cc
-  kernels/dequantize.cc
-  kernels/map.cc
-  kernels/matmul.cc
-  kernels/movement.cc
-  kernels/paged_attention.cc
-  kernels/random.cc
-  kernels/reduce.cc
-  kernels/rotary.cc
-  kernels/rows.cc
-  kernels/selection.cc
-  kernels/spatial.cc
-  kernels/top_positions.cc
-)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/simd/[^/]*$")
+add_library(tilefuse_cpu OBJECT ${sources})
 target_link_libraries(tilefuse_cpu PUBLIC tilefuse_runtime tilefuse_simd PRIVATE hwy::hwy TBB::tbb)
 # Only for the pragma that has a loop vectorized: no OpenMP runtime is used.
 set_source_files_properties(collectives/combine.cc kernels/rotary.cc kernels/spatial.cc PROPERTIES COMPILE_OPTIONS -fopenmp-simd)

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/collectives/steps.h"
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/operand.h"
+#include "backend/cpu/matmul/operand.h"
 #include "backend/cpu/queue.h"
 #include "ir/ops/collective.h"
 #include "ir/ops/quantized.h"

@@ -12,8 +12,8 @@ class LocalStep final : public LoadedStep {
   explicit LocalStep(const KernelContext& context) : kernel_(make_kernel(context)) {}
 
   void bind(const ir::Evaluation& tensors) override { kernel_->bind(tensors); }
-  void prepare(Workers& workers, std::byte* /*staging*/) override { workers.reserve(kernel_->work()); }
-  void run(Workers& workers, const runtime::Tracer& tracer) override { workers.run(*kernel_, tracer); }
+  void prepare(TileRunner& workers, std::byte* /*staging*/) override { workers.reserve(kernel_->work()); }
+  void run(TileRunner& workers, const runtime::Tracer& tracer) override { workers.run(*kernel_, tracer); }
 
  private:
   KernelPointer kernel_;
@@ -57,7 +57,7 @@ class Queue final : public runtime::Queue {
  private:
   const Primitives& simd_;
   Peers peers_;
-  Workers workers_;
+  TileRunner workers_;
   GrowingBuffer staging_;
 };
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "backend/cpu/workers.h"
+#include "backend/cpu/threading/tile_runner.h"
 #include "runtime/device.h"
 
 namespace tilefuse::cpu {
@@ -13,8 +13,8 @@ class LoadedStep : public runtime::Kernel {
   // Memory that the step needs while it runs, for the tensors that it is bound to. All steps share it.
   virtual int64_t staging_bytes() const { return 0; }
   // Comes between `bind` and `run`, and again whenever the staging memory may have moved.
-  virtual void prepare(Workers& workers, std::byte* staging) = 0;
-  virtual void run(Workers& workers, const runtime::Tracer& tracer) = 0;
+  virtual void prepare(TileRunner& workers, std::byte* staging) = 0;
+  virtual void run(TileRunner& workers, const runtime::Tracer& tracer) = 0;
 };
 
 std::unique_ptr<runtime::Queue> make_queue(const Primitives& simd, const runtime::QueueOptions& options);

@@ -1,7 +1,7 @@
 #include "backend/cuda/faults.h"
 
-#include "ir/ops/decoding.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/kv_cache.h"
 #include "ir/ops/paged_attention.h"
 #include "support/error.h"
 

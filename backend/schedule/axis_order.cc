@@ -3,31 +3,24 @@
 #include <algorithm>
 
 #include "ir/ops/convolution.h"
-#include "ir/ops/elementwise.h"
-#include "ir/ops/indexing.h"
-#include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 
 namespace tilefuse::schedule {
 namespace {
 
 using ir::channels_last;
-
-// Whether the op is as fast in any order of axes, as long as its inputs and its result agree on one.
-bool follows_its_inputs(const ir::Op& op) {
-  return op.as<ir::Elementwise>() || op.as<ir::Map>() || op.as<ir::Concat>() || op.as<ir::Pad>() ||
-         op.as<ir::Pool>() || op.as<ir::Resize>();
-}
+using AxisOrder = ir::OpTraits::AxisOrder;
 
 bool prefers_channels_last(const ir::Value& result, const Placement& placement) {
   if (result.rank() < 3 || result.shape()[1] == 1 || ir::is_sub_byte(result.element())) return false;
   const ir::Node& node = *result.producer();
-  if (node.op().as<ir::Conv>()) return true;
-  if (!follows_its_inputs(node.op())) return false;
+  const AxisOrder wanted = node.op().traits().axis_order;
+  if (wanted != AxisOrder::kSameAsInputs) return wanted == AxisOrder::kChannelsLast;
 
   // A transposed matrix has its channels last too, which matters only if it is on its way to a convolution.
-  const bool is_convolved = std::ranges::any_of(
-      result.uses(), [](const ir::Use& use) { return use.operand == 0 && use.node->op().as<ir::Conv>(); });
+  const bool is_convolved = std::ranges::any_of(result.uses(), [](const ir::Use& use) {
+    return use.operand == 0 && use.node->op().traits().axis_order == AxisOrder::kChannelsLast;
+  });
   return std::ranges::any_of(node.inputs(), [&](const ir::Value* input) {
     const auto& [owner, layout] = placement.places.at(input);
     if (input->rank() != result.rank() || layout.strides[1] != 1 || input->shape()[1] == 1 ||

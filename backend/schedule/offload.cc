@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backend/schedule/placement.h"
-#include "ir/ops/paged_attention.h"
 #include "ir/ops/transfer.h"
 
 namespace tilefuse::schedule {
@@ -28,7 +27,7 @@ Offload::Offload(ir::Graph& graph, const runtime::Device& device) {
     if (on_device) offloaded_.insert(node);
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
       ir::Value* input = node->input(operand);
-      const bool stays = viewed_by(input)->constant() || ir::writes_to_operand(node->op(), operand);
+      const bool stays = viewed_by(input)->constant() || node->op().writes_to(operand);
       if (!stays && lies_on_device(input) != on_device)
         graph.set_input(node, operand, transferred(graph, input));
     }

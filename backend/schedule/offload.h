@@ -3,7 +3,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "ir/graph.h"
+#include "ir/graph/graph.h"
 #include "runtime/device.h"
 
 namespace tilefuse::schedule {

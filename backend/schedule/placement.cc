@@ -3,9 +3,9 @@
 #include <unordered_set>
 
 #include "backend/schedule/axis_order.h"
+#include "ir/graph/order.h"
 #include "ir/ops/control.h"
 #include "ir/ops/views.h"
-#include "ir/order.h"
 #include "runtime/plan.h"
 
 namespace tilefuse::schedule {

@@ -41,7 +41,7 @@ ir::Origins nodes_of(const ir::Node& node, const ir::Graph& graph, const Placeme
   ir::Origins origins = node.origins;
   const auto add_views_of = [&](const ir::Value* value) {
     for (const ir::Node* view = view_producing(value); view; view = view_producing(view->input(0))) {
-      ir::merge_origins(origins, view->origins);
+      origins.merge(view->origins);
       if (!view->op().as<ir::Transpose>()) continue;
       const bool is_copied = node.op().as<ir::Copy>() != nullptr;
       remarks.record("transpose as strides", view->origins,

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "backend/schedule/weights.h"
-#include "ir/graph.h"
-#include "ir/remarks.h"
+#include "ir/graph/graph.h"
+#include "ir/graph/remarks.h"
 #include "runtime/device.h"
 
 namespace tilefuse::schedule {

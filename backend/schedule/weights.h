@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "backend/schedule/offload.h"
-#include "ir/graph.h"
+#include "ir/graph/graph.h"
 #include "runtime/plan_builder.h"
 
 namespace tilefuse::schedule {

@@ -78,6 +78,15 @@ struct ReplicatedLayer {
   std::string reason;  ///< The text may change between releases.
 };
 
+/// One run of a pass of the compiler. Most passes run several times. The names may change between releases.
+struct PassReport {
+  std::string_view stage;  ///< "import", "canonicalize", "quantize", "fuse", "shard" or "schedule".
+  std::string_view pass;   ///< Each stage ends with one of its own name, which verifies the graph.
+  double seconds = 0;
+  /// The graph as the pass left it, as text. It may be called only during the callback.
+  std::function<std::string()> graph;
+};
+
 struct CompileOptions {
   ModelOptions model;
   bool fuse = true;
@@ -112,13 +121,31 @@ struct CompileOptions {
   std::string target = "cpu";
   /// Lets a GPU round the float32 operands of dense matmuls to TensorFloat-32's 11 significant bits.
   bool tf32 = false;
+
+  std::function<void(const PassReport&)> on_pass;
 };
 
-/// Sets an option from text, as a configuration gives it. Booleans are "0", "1", "false" or "true".
-///
-///     fuse, paged_kv, block_size, split_k, tensor_parallel, comm_turns, data_folder, target, tf32    as
-///     above quantize                      a weight format activations, kv_type          "float" or "int8";
-///     "float32" or "float16" dim, keep_input, exclude      each adds one: "NAME=N", a name, a pattern
+/// An option that set_option takes. The command's flag is its name, with dashes for underscores.
+struct OptionInfo {
+  enum class Kind {
+    kOffByDefault,  ///< Its value is "0", "1", "false" or "true".
+    kOnByDefault,   ///< The same. The command's flag starts with "--no-", and `help` describes that.
+    kValue,
+    kList,  ///< Each value is added to those before.
+  };
+
+  std::string_view name;
+  Kind kind;
+  std::string_view form;  ///< Of its value, such as "NAME=N".
+  std::string_view help;
+  bool is_in_plugin = false;  ///< Whether the plugin for ONNX Runtime takes it too.
+};
+
+/// Every such option, by name.
+std::vector<OptionInfo> compile_options();
+
+/// Sets an option from text, as in set_option(options, "quantize", "int4") or set_option(options, "dim",
+/// "batch=1").
 void set_option(CompileOptions& options, std::string_view name, std::string_view value);
 
 /// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext.

@@ -35,6 +35,12 @@ Types Attention::infer(Inference& inference) const {
   return {infer_product(inference, {inputs[2].element, logits.shape}, inputs[2])};
 }
 
+bool Attention::map_axis(AxisMap& map) {
+  if (map.from_end() == 0) return map.link_broadcast(2, 0);
+  return map.from_end() == 1 ? map.link_broadcast(0, 1) && map.link_broadcasts(kOperands)
+                             : map.link_broadcasts();
+}
+
 void Attention::evaluate(const Evaluation& evaluation) const {
   const std::span<const TensorView> inputs = evaluation.inputs;
   const std::span<const TensorView> sides = inputs.subspan(kOperands);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -25,6 +25,7 @@ struct Attention {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static bool map_axis(AxisMap& map);
 };
 
 }  // namespace tilefuse::ir

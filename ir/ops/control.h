@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 

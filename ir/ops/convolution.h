@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -48,6 +48,7 @@ struct Conv {
 
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static OpTraits traits() { return {.axis_order = OpTraits::AxisOrder::kChannelsLast}; }
 };
 
 }  // namespace tilefuse::ir

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 

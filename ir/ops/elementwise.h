@@ -1,7 +1,7 @@
 // Ops that compute each element from the elements at the same place, with NumPy's broadcasting.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -17,6 +17,8 @@ struct Elementwise {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static OpTraits traits() { return {.axis_order = OpTraits::AxisOrder::kSameAsInputs}; }
+  static bool map_axis(AxisMap& map) { return map.link_broadcasts(); }
 };
 
 // Several scalar functions, fused.
@@ -29,6 +31,8 @@ struct Map {
   void evaluate(const Evaluation& evaluation) const {
     program.evaluate(evaluation.inputs, evaluation.output());
   }
+  static OpTraits traits() { return {.axis_order = OpTraits::AxisOrder::kSameAsInputs}; }
+  static bool map_axis(AxisMap& map) { return map.link_broadcasts(); }
 };
 
 // What an Elementwise or a Map computes from inputs of these types. Nothing for other ops.

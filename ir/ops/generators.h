@@ -1,7 +1,7 @@
 // Ops with no inputs, whose elements follow from the sizes alone.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 

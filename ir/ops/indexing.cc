@@ -51,6 +51,7 @@ int64_t resolve_index(Scalar index, int64_t size) {
 Types Concat::infer(Inference& inference) const {
   Type output = inference.inputs_at_least(1).front();
   check_axis(axis, output);
+  Shape lengths{output.shape[axis]};
   for (const Type& part : inference.inputs().subspan(1)) {
     const std::string complaint =
         fmt::format("{} and {} cannot be joined along axis {}", inference.inputs()[0], part, axis);
@@ -58,14 +59,28 @@ Types Concat::infer(Inference& inference) const {
       fail(ErrorKind::kInvalidModel, "{}", complaint);
     for (int64_t i = 0; i < std::ssize(part.shape); ++i) {
       if (i == axis) {
-        output.shape[i] = output.shape[i] + part.shape[i];
+        lengths.push_back(part.shape[i]);
       } else {
         inference.require_equal(output.shape[i], part.shape[i], complaint);
         if (part.shape[i].constant()) output.shape[i] = part.shape[i];
       }
     }
   }
+  output.shape[axis] = sum(lengths);
   return {output};
+}
+
+bool Gather::map_axis(AxisMap& map) const {
+  const auto index_axes = std::ssize(map.input(1).shape);
+  if (map.axis() < axis) return map.link(0, map.axis());
+  return map.axis() < axis + index_axes ? map.link(1, map.axis() - axis)
+                                        : map.link(0, map.axis() - index_axes + 1);
+}
+
+bool GatherNd::map_axis(AxisMap& map) const {
+  if (map.axis() >= std::ssize(map.input(1).shape) - 1)
+    return map.link(0, map.input(0).rank() - 1 - map.from_end());
+  return map.link(1, map.axis()) && (map.axis() >= batch_axes || map.link(0, map.axis()));
 }
 
 void Concat::evaluate(const Evaluation& evaluation) const {

@@ -2,7 +2,7 @@
 // one out of range is an error.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -14,6 +14,10 @@ struct Concat {
   void fields(this auto& self, const auto& visit) { visit("axis", self.axis); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static OpTraits traits() {
+    return {.moves_elements = true, .axis_order = OpTraits::AxisOrder::kSameAsInputs};
+  }
+  bool map_axis(AxisMap& map) const { return map.axis() != axis && map.link_broadcasts(); }
 };
 
 // output[i..., j..., k...] = data[i..., indices[j...], k...], with `axis` axes in i.
@@ -24,6 +28,8 @@ struct Gather {
   void fields(this auto& self, const auto& visit) { visit("axis", self.axis); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  OpTraits traits() const { return {.moves_elements = true, .indexed_axis = axis}; }
+  bool map_axis(AxisMap& map) const;
 };
 
 // output[i..., j, k...] = data[i..., indices[i..., j, k...], k...], with `axis` axes in i.
@@ -34,6 +40,10 @@ struct GatherElements {
   void fields(this auto& self, const auto& visit) { visit("axis", self.axis); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  OpTraits traits() const { return {.indexed_axis = axis}; }
+  bool map_axis(AxisMap& map) const {
+    return map.link(1, map.axis()) && (map.axis() == axis || map.link(0, map.axis()));
+  }
 };
 
 // output[b..., j..., k...] = data[b..., indices[b..., j..., :], k...], with `batch_axes` axes in b.
@@ -44,6 +54,8 @@ struct GatherNd {
   void fields(this auto& self, const auto& visit) { visit("batch_axes", self.batch_axes); }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  OpTraits traits() const { return {.indexed_axis = batch_axes}; }
+  bool map_axis(AxisMap& map) const;
 };
 
 // From (data, indices, updates): the data, with updates[j..., k...] at [indices[j..., :], k...], in order.

@@ -113,6 +113,18 @@ int64_t MatMul::rounding_block(std::span<const Type> inputs) const {
   return is_rounded ? std::gcd(rotated ? kRotatedActivationBlock : kActivationBlock, b.block_from_end(1)) : 0;
 }
 
+bool MatMul::map_axis(AxisMap& map) const {
+  const size_t back = map.from_end();
+  return (back == 0 || map.link_encoded(a, left(map.input_numbers()), back)) &&
+         (back == 1 || map.link_encoded(b, right(map.input_numbers()), back)) &&
+         map.link_broadcasts(operand_count());
+}
+
+bool MatMul::map_depth(AxisMap& map) const {
+  return map.link_encoded(a, left(map.input_numbers()), 0) &&
+         map.link_encoded(b, right(map.input_numbers()), 1) && map.links()[0] && map.links()[1];
+}
+
 Types MatMul::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
   const Type product =

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 #include "ir/quantization.h"
 
 namespace tilefuse::ir {
@@ -53,6 +53,9 @@ struct MatMul {
 
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  bool map_axis(AxisMap& map) const;
+  // The same for K, which is the last axis of a. Each part gives a term of the product.
+  bool map_depth(AxisMap& map) const;
 };
 
 // The type and the value of a bare a · b, for ops that are defined in terms of it.

@@ -55,6 +55,13 @@ Types PagedAttention::infer(Inference& inference) const {
   return {{inputs[kValues].element, {tokens, heads, queries[2], width}}};
 }
 
+// A part of the heads reads and writes only its own part of the pools.
+bool PagedAttention::map_axis(AxisMap& map) {
+  if (map.axis() == 2) return map.link(kQueries, 2);
+  return map.axis() == 1 && map.link(kQueries, 1) && map.link(kKeys, 1) && map.link(kValues, 1) &&
+         map.link(kKeyPool, 0) && map.link(kValuePool, 0);
+}
+
 void PagedAttention::evaluate(const Evaluation& evaluation) const {
   const std::span<const TensorView> inputs = evaluation.inputs;
   const PageTable table(*this, inputs);

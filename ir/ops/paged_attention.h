@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 #include "ir/program.h"
 
 namespace tilefuse::ir {
@@ -41,12 +41,9 @@ struct PagedAttention {
 
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static OpTraits traits() { return {.written_inputs = 1U << kKeyPool | 1U << kValuePool}; }
+  static bool map_axis(AxisMap& map);
 };
-
-inline bool writes_to_operand(const Op& op, size_t operand) {
-  return op.as<PagedAttention>() &&
-         (operand == PagedAttention::kKeyPool || operand == PagedAttention::kValuePool);
-}
 
 // Reads the indices of a PagedAttention, and throws kInvalidArgument for one that is out of range.
 class PageTable {

@@ -2,7 +2,7 @@
 // cast.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 #include "ir/quantization.h"
 
 namespace tilefuse::ir {
@@ -23,6 +23,9 @@ struct Dequantize {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  bool map_axis(AxisMap& map) const {
+    return map.link_encoded(encoding, operand(map.input_numbers()), map.from_end());
+  }
 };
 
 // output[j..., k] = values[k, indices[j...]], from (codes, indices, parameters...). An embedding is a
@@ -38,6 +41,8 @@ struct Lookup {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static OpTraits traits() { return {.indexed_axis = 1}; }
+  static bool map_axis(AxisMap& map) { return map.from_end() > 0 && map.link(1, map.axis()); }
 };
 
 }  // namespace tilefuse::ir

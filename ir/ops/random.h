@@ -2,7 +2,7 @@
 
 #include <limits>
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 

@@ -1,7 +1,7 @@
 // Ops that combine the elements along an axis.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -30,6 +30,9 @@ struct Reduce {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  bool map_axis(AxisMap& map) const {
+    return !std::ranges::contains(axes, map.axis()) && map.link_broadcasts();
+  }
 };
 
 // Running sums along `axis`, each with its own element unless `exclusive`.
@@ -44,6 +47,7 @@ struct CumulativeSum {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  bool map_axis(AxisMap& map) const { return map.axis() != axis && map.link_broadcasts(); }
 };
 
 // The same with products.
@@ -58,6 +62,7 @@ struct CumulativeProduct {
   }
   Types infer(Inference& inference) const { return CumulativeSum{axis}.infer(inference); }
   void evaluate(const Evaluation& evaluation) const;
+  bool map_axis(AxisMap& map) const { return map.axis() != axis && map.link_broadcasts(); }
 };
 
 // exp(x - max(x)) / sum(exp(x - max(x))) along the last axis. A row that holds NaN or +infinity, or
@@ -67,6 +72,7 @@ struct Softmax {
 
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static bool map_axis(AxisMap& map) { return map.from_end() > 0 && map.link_broadcasts(); }
 };
 
 // epilogue(d / sqrt(mean(d * d) + epsilon), sides...) along the last axis, where d is x - mean(x) if
@@ -85,6 +91,7 @@ struct Normalize {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static bool map_axis(AxisMap& map) { return map.from_end() > 0 && map.link_broadcasts(); }
 };
 
 }  // namespace tilefuse::ir

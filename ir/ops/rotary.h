@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -16,6 +16,7 @@ struct Rotary {
 
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static bool map_axis(AxisMap& map) { return map.from_end() > 0 && map.link_broadcasts(); }
 };
 
 // `rows` with its leading axes broadcast to those of `result`, and its last left alone.

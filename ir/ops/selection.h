@@ -2,7 +2,7 @@
 // NaN is above all numbers, and equal elements stay as they came.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -18,6 +18,7 @@ struct TopPositions {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static bool map_axis(AxisMap& map) { return map.from_end() > 0 && map.link_broadcasts(); }
 };
 
 // The positions of a matrix's rows, in ascending lexicographic order.

@@ -61,6 +61,7 @@ struct Pool {
   Monoid monoid(ElementType type) const {
     return monoid_of(is_mean() || pooling == Pooling::kSum ? Reduction::kSum : Reduction::kMax, type);
   }
+  static OpTraits traits() { return {.axis_order = OpTraits::AxisOrder::kSameAsInputs}; }
 };
 
 // Where a Pool's windows lie in one run.
@@ -140,6 +141,7 @@ struct Resize {
   void evaluate(const Evaluation& evaluation) const;
 
   bool interpolates() const { return filter == Filter::kLinear || filter == Filter::kCubic; }
+  static OpTraits traits() { return {.axis_order = OpTraits::AxisOrder::kSameAsInputs}; }
 };
 
 // What each element of a Resize is made from, in one run.
@@ -187,6 +189,10 @@ struct Pad {
   }
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
+  static OpTraits traits() { return {.axis_order = OpTraits::AxisOrder::kSameAsInputs}; }
+  bool map_axis(AxisMap& map) const {
+    return before[map.axis()] == 0 && after[map.axis()] == 0 && map.link(0, map.axis());
+  }
 };
 
 // One axis of a Pad, in one run.

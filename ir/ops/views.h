@@ -1,7 +1,7 @@
 // Ops that rearrange elements without computing any. All but Copy can be views of their input.
 #pragma once
 
-#include "ir/op.h"
+#include "ir/graph/op.h"
 
 namespace tilefuse::ir {
 
@@ -14,6 +14,9 @@ struct Reshape {
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
   std::optional<Layout> view(const Type& input, const Layout& layout) const;
+  static OpTraits traits() { return {.moves_elements = true}; }
+  static bool map_axis(AxisMap& map) { return map.link_in_order(); }
+  static Reshape for_part(size_t /*axis*/, const Shape& part) { return {part}; }
 };
 
 // Axis i of the output is axis permutation[i] of the input.
@@ -25,6 +28,8 @@ struct Transpose {
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
   std::optional<Layout> view(const Type& input, const Layout& layout) const;
+  static OpTraits traits() { return {.moves_elements = true}; }
+  bool map_axis(AxisMap& map) const { return map.link(0, permutation[map.axis()]); }
 };
 
 // Positions start, start + step, ... along one axis, `count` in all. None may lie outside it.
@@ -44,6 +49,13 @@ struct Slice {
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
   std::optional<Layout> view(const Type& input, const Layout& layout) const;
+  static OpTraits traits() { return {.moves_elements = true}; }
+  bool map_axis(AxisMap& map) const {
+    return map.axis() == axis ? step == 1 && map.link(0, axis, start) : map.link(0, map.axis());
+  }
+  Slice for_part(int64_t along, const Shape& part) const {
+    return along == axis ? Slice{axis, 0, part[axis]} : *this;
+  }
 };
 
 // The input broadcast against `shape`, in both directions, as NumPy does for two operands.
@@ -55,6 +67,9 @@ struct Broadcast {
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
   std::optional<Layout> view(const Type& input, const Layout& layout) const;
+  static OpTraits traits() { return {.moves_elements = true}; }
+  static bool map_axis(AxisMap& map) { return map.link_broadcasts(); }
+  static Broadcast for_part(size_t /*axis*/, const Shape& part) { return {part}; }
 };
 
 // Bytes read as codes of at most 8 bits. The last axis grows by the number of codes in a byte.
@@ -66,6 +81,7 @@ struct Reinterpret {
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
   std::optional<Layout> view(const Type& input, const Layout& layout) const;
+  static bool map_axis(AxisMap& map) { return map.from_end() > 0 && map.link(0, map.axis()); }
 };
 
 // The input in a buffer of its own. The scheduler adds it where a view will not do.

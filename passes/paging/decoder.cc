@@ -3,10 +3,10 @@
 #include <ranges>
 
 #include "ir/ops/attention.h"
-#include "ir/ops/decoding.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/kv_cache.h"
 #include "ir/ops/views.h"
-#include "passes/pattern.h"
+#include "passes/driver/pattern.h"
 #include "support/text.h"
 
 namespace tilefuse::passes {

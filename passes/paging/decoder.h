@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "ir/graph.h"
+#include "ir/graph/graph.h"
 #include "support/error.h"
 
 namespace tilefuse::passes {

@@ -4,9 +4,9 @@
 #include <ranges>
 
 #include "ir/ops/attention.h"
-#include "ir/ops/decoding.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/kv_cache.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/random.h"
 #include "ir/ops/views.h"

@@ -1,21 +1,12 @@
 #include "passes/paging/prover.h"
 
 #include "ir/ops/indexing.h"
-#include "ir/ops/quantized.h"
 
 namespace tilefuse::passes {
 namespace {
 
 // The context of a model that sets no limit of its own.
 constexpr int64_t kLongestContext = 1 << 17;
-
-// The axis of a table that an op's indices count along. For GatherNd, that of each tuple's first.
-std::optional<int64_t> indexed_axis(const ir::Op& op) {
-  if (const auto* gather = op.as<ir::Gather>()) return gather->axis;
-  if (const auto* gather = op.as<ir::GatherElements>()) return gather->axis;
-  if (const auto* gather = op.as<ir::GatherNd>()) return gather->batch_axes;
-  return op.as<ir::Lookup>() ? std::optional(1) : std::nullopt;
-}
 
 bool finds_its_indices(Step& step, const ir::Node& lookup, int64_t first_axis) {
   try {
@@ -39,7 +30,7 @@ Prover::Prover(const Decoder& decoder) : decoder_(decoder), context_(kLongestCon
   for (const ir::Check& check : decoder.graph().signature().checks.all())
     limit_context([&](Step& step) { return step.passes(check); });
   for (const ir::Node* node : decoder.nodes()) {
-    const std::optional<int64_t> axis = indexed_axis(node->op());
+    const std::optional<int64_t> axis = node->op().traits().indexed_axis;
     if (!axis || !decoder.is_positional(node->input(1))) continue;
     limit_context([&](Step& step) { return finds_its_indices(step, *node, *axis); });
     if (context_ < 2) refuse_paging("{} fails at position {}", ir::describe(node->origins), context_);

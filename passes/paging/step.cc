@@ -54,6 +54,7 @@ Size Step::polynomial_of(const Size::Atom& atom) {
       return size_of(symbol.symbol == Decoder::kPast ? past_ : added_);
     });
   }
+  if (atom.depth > kDeepestChain) throw Unproved("one of its sizes has too long a formula");
   Size result = polynomial_of(atom.operands.front());
   for (const Size& operand : atom.operands | std::views::drop(1)) {
     const Size next = polynomial_of(operand);

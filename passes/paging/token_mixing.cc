@@ -1,63 +1,46 @@
 #include "passes/paging/token_mixing.h"
 
-#include "ir/ops/elementwise.h"
-#include "ir/ops/indexing.h"
-#include "ir/ops/matmul.h"
-#include "ir/ops/quantized.h"
-#include "ir/ops/reductions.h"
-#include "ir/ops/rotary.h"
-#include "ir/ops/views.h"
+#include <algorithm>
+#include <ranges>
 
 namespace tilefuse::passes {
 namespace {
 
+// The first axis whose size is not fixed, or else the rank.
+size_t token_axis(const ir::Shape& shape) {
+  return std::ranges::find_if(shape, [](const ir::Size& size) { return !size.constant(); }) - shape.begin();
+}
+
 // In row-major order, a value is [this many, tokens, the rest].
 ir::Size outside_tokens(const ir::Shape& shape) {
-  const auto tokens = std::ranges::find_if(shape, [](const ir::Size& size) { return !size.constant(); });
-  return ir::product(std::span(shape.begin(), tokens));
-}
-
-bool has_tokens_where_result_does(const ir::Node& node) {
-  return std::ranges::equal(node.input(0)->shape(), node.output()->shape(),
-                            [](const ir::Size& a, const ir::Size& b) { return b.constant() || a == b; });
-}
-
-// Whether the op may move or combine values along the tokens, although it may keep their number.
-bool works_along_tokens(const ir::Node& node) {
-  const ir::Op& op = node.op();
-  const ir::Shape& shape = node.input(0)->shape();
-  const auto has_tokens = [&](int64_t axis) { return !shape[axis].constant(); };
-  if (const auto* slice = op.as<ir::Slice>()) {
-    return has_tokens(slice->axis) ? slice->step != 1 || slice->count != shape[slice->axis]
-                                   : !slice->start.constant();
-  }
-  if (const auto* concat = op.as<ir::Concat>()) return !node.output()->shape()[concat->axis].constant();
-  if (const auto* gather = op.as<ir::Gather>()) return has_tokens(gather->axis);
-  // Along every other axis it goes by position, so the data must have the tokens where the indices do.
-  if (const auto* gather = op.as<ir::GatherElements>())
-    return has_tokens(gather->axis) ||
-           (!has_tokens_where_result_does(node) && node.output()->shape()[gather->axis].constant());
-  if (const auto* sum = op.as<ir::CumulativeSum>()) return has_tokens(sum->axis);
-  if (const auto* reshape = op.as<ir::Reshape>())
-    return outside_tokens(reshape->shape) != outside_tokens(shape);
-  if (op.as<ir::Softmax>() || op.as<ir::Normalize>() || op.as<ir::Rotary>())
-    return has_tokens(std::ssize(shape) - 1);
-  // Of these, one that combined tokens would change their number.
-  const bool is_harmless = op.is_view() || op.as<ir::Elementwise>() || op.as<ir::Map>() ||
-                           op.as<ir::MatMul>() || op.as<ir::Reduce>() || op.as<ir::Dequantize>();
-  return !is_harmless && !(ir::fixed(shape) && (op.as<ir::Lookup>() || op.as<ir::GatherNd>()));
+  return ir::product(std::span(shape).first(token_axis(shape)));
 }
 
 }  // namespace
 
 bool mixes_tokens(const ir::Node& node, const ir::Size& tokens) {
-  const ir::Type& result = node.output()->type();
-  const auto is_fixed = [](const ir::Value* input) { return ir::fixed(input->shape()).has_value(); };
-  if (std::ranges::all_of(node.inputs(), is_fixed) && !node.op().as<ir::Broadcast>())
-    return symbol_count(node.op().attributes()) > 0;
-  if (ir::fixed(result.shape) && std::ranges::all_of(node.inputs(), is_fixed)) return false;
-  const ir::Size share = floor_div(result.count(), tokens);
-  return !share.constant() || share * tokens != result.count() || works_along_tokens(node);
+  const auto is_fixed = [](const ir::Value* value) { return ir::fixed(value->shape()).has_value(); };
+  const auto counts_tokens = [](const ir::Op& op) { return symbol_count(op.attributes()) > 0; };
+  if (std::ranges::all_of(node.inputs(), is_fixed) && !counts_tokens(node.op())) return false;
+
+  const ir::Shape& result = node.output()->shape();
+  const ir::Size share = floor_div(ir::product(result), tokens);
+  const size_t axis = token_axis(result);
+  if (axis == result.size() || !share.constant() || share * tokens != ir::product(result)) return true;
+
+  const ir::Types inputs = ir::types_of(node.inputs());
+  const std::optional<ir::AxisMap> map = node.op().map_axis(inputs, result, axis);
+  ir::Shape one_token = result;
+  one_token[axis] = floor_div(result[axis], tokens);
+  if (!map || counts_tokens(node.op().for_part(axis, one_token))) return true;
+  if (map->is_in_order()) return outside_tokens(inputs[0].shape) != outside_tokens(result);
+  // Each input that has tokens must give the result's own, and no other input may go by their place in the
+  // step.
+  return !std::ranges::equal(
+      inputs, map->links(), [&](const ir::Type& input, const std::optional<ir::AxisMap::Link>& link) {
+        if (!link) return ir::fixed(input.shape).has_value();
+        return link->block == 1 && link->offset == 0 && input.shape[link->axis] == result[axis];
+      });
 }
 
 }  // namespace tilefuse::passes

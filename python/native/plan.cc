@@ -1,6 +1,5 @@
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
-#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -26,49 +25,12 @@ nb::list describe(const std::vector<TensorInfo>& tensors) {
   return described;
 }
 
-// Whether the option is the first of two words, if it is given.
-std::optional<bool> read_choice(const nb::kwargs& options, const char* name, const std::string& first,
-                                const std::string& second) {
-  const nb::object value = options[name];
-  if (value.is_none()) return std::nullopt;
-  std::string word;
-  if (!nb::try_cast(value, word) || (word != first && word != second))
-    refuse_option(name, value, ("'" + first + "' or '" + second + "'").c_str());
-  return word == first;
-}
+// Names and values, as text. They are bytes, since a path or a node's name need not be UTF-8.
+using TextOptions = std::vector<std::pair<std::string, nb::bytes>>;
 
-CompileOptions read_compile_options(const nb::kwargs& given) {
+Plan compile_model(const auto& model, const TextOptions& given) {
   CompileOptions options;
-  read_option(given, "dims", "a mapping of names to integers", options.model.dims);
-  std::vector<std::string> kept;
-  read_option(given, "keep_inputs", "a list of names", kept);
-  options.model.keep_inputs = {kept.begin(), kept.end()};
-  read_option(given, "data_folder", "a path", options.model.data_folder);
-  read_option(given, "fuse", "True or False", options.fuse);
-
-  read_option(given, "quantize", "the name of a format", options.quantize.format);
-  read_option(given, "block_size", kInt64, options.quantize.block_size);
-  read_option(given, "exclude", "a list of patterns", options.quantize.exclude);
-  if (const std::optional is_float = read_choice(given, "activations", "float", "int8"))
-    options.quantize.activations = *is_float ? Activations::kFloat : Activations::kInt8;
-
-  read_option(given, "paged_kv", "True or False", options.paged_kv);
-  if (const std::optional is_wide = read_choice(given, "kv_type", "float32", "float16"))
-    options.kv_type = *is_wide ? ElementType::kFloat32 : ElementType::kFloat16;
-
-  std::array<int64_t, 3> tile{};
-  read_option(given, "tile", "three integers", tile);
-  std::tie(options.tile_rows, options.tile_columns, options.tile_depth) = std::tuple_cat(tile);
-  read_option(given, "split_k", kInt64, options.split_k);
-  read_option(given, "tensor_parallel", kInt32, options.tensor_parallel);
-  read_option(given, "comm_turns", kInt64, options.comm_turns);
-  read_option(given, "target", "'cpu' or 'cuda'", options.target);
-  read_option(given, "tf32", "True or False", options.tf32);
-  return options;
-}
-
-Plan compile_model(const auto& model, const nb::kwargs& given) {
-  CompileOptions options = read_compile_options(given);
+  for (const auto& [name, value] : given) set_option(options, name, {value.c_str(), value.size()});
   WithoutGil without_gil;
   options.on_progress = [&, caller = std::this_thread::get_id()](std::string_view, double) {
     if (std::this_thread::get_id() == caller) without_gil.check_signals();
@@ -89,8 +51,8 @@ void bind_plan(nb::module_& module) {
       .def("outputs", [](const Plan& plan) { return describe(plan.outputs()); })
       .def("ranks", &Plan::ranks);
   module.def("compile_file",
-             [](const path& model, const nb::kwargs& given) { return compile_model(model, given); });
-  module.def("compile_bytes", [](const nb::bytes& model, const nb::kwargs& given) {
+             [](const path& model, const TextOptions& given) { return compile_model(model, given); });
+  module.def("compile_bytes", [](const nb::bytes& model, const TextOptions& given) {
     return compile_model(std::span(static_cast<const std::byte*>(model.data()), model.size()), given);
   });
   module.def("load_plugin", load_plugin, nb::call_guard<WithoutGil>());

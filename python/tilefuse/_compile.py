@@ -1,8 +1,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Protocol, Union, runtime_checkable
 
@@ -30,6 +29,25 @@ def _serialized(model: object) -> bytes:
     raise Error("invalid_argument", problem)
 
 
+# The options that hold several values, with the compiler's name for one of them.
+_LISTS = {"dims": "dim", "keep_inputs": "keep_input", "exclude": "exclude"}
+
+
+def _texts(name: str, value: object) -> list[str]:
+    """An option's values as the compiler's table of options reads them, which is also what checks them."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
+    if name in _LISTS and not (isinstance(value, Mapping) if name == "dims" else is_list):
+        form = "a mapping of names to integers" if name == "dims" else "a list"
+        raise Error("invalid_argument", f"{name} is {value!r}, but must be {form}")
+    if isinstance(value, Mapping):
+        return [f"{key}={size}" for key, size in value.items()]
+    if is_list and isinstance(value, Iterable):
+        return list(map(str, value)) if name in _LISTS else ["x".join(map(str, value))]
+    if isinstance(value, (bytes, os.PathLike)):
+        return [os.fsdecode(value)]
+    return [str(value).lower() if isinstance(value, bool) else str(value)]
+
+
 def compile(
     model: Model,
     *,
@@ -54,26 +72,12 @@ def compile(
 
     The other options are the flags of `tilefuse compile`.
     """
+    given = {name: value for name, value in locals().items() if name != "model" and value is not None}
+    options = [
+        (_LISTS.get(name, name), os.fsencode(text))
+        for name, value in given.items()
+        for text in _texts(name, value)
+    ]
     if isinstance(model, (str, os.PathLike)):
-        compile_with = partial(_native.compile_file, Path(model))
-    else:
-        compile_with = partial(_native.compile_bytes, _serialized(model))
-    compiled = compile_with(
-        data_folder=data_folder,
-        dims=dims,
-        keep_inputs=keep_inputs,
-        fuse=fuse,
-        quantize=quantize,
-        block_size=block_size,
-        activations=activations,
-        exclude=exclude,
-        paged_kv=paged_kv,
-        kv_type=kv_type,
-        tile=tile,
-        split_k=split_k,
-        tensor_parallel=tensor_parallel,
-        comm_turns=comm_turns,
-        target=target,
-        tf32=tf32,
-    )
-    return Plan(compiled)
+        return Plan(_native.compile_file(Path(model), options))
+    return Plan(_native.compile_bytes(_serialized(model), options))

@@ -14,12 +14,10 @@ SAVED = Path(__file__).parents[1] / "runtime" / "plans"
 
 
 def test_onnx_tests_end_as_on_the_cpu(command):
-    def outcomes(*flags):
-        return {test: verdict.outcome for test, verdict in onnx_suite.check(command, *flags).items()}
-
-    on_gpu = outcomes("--target=cuda")
-    assert list(on_gpu) == onnx_suite.all_tests()
-    assert on_gpu == outcomes()
+    """The command's tests hold the CPU to the same list."""
+    verdicts = onnx_suite.check(command, "--target=cuda")
+    assert list(verdicts) == onnx_suite.all_tests()
+    assert onnx_suite.list_of_refused(verdicts) == onnx_suite.REFUSED.read_text()
 
 
 @pytest.mark.parametrize("first", range(0, 100, 10))

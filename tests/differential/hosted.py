@@ -17,7 +17,7 @@ import numpy as np
 import onnxruntime
 import tilefuse
 
-from bench.worker import memory_bytes
+from bench.workers.timing import memory_bytes
 from tests.differential import variants
 from tests.differential.oracle import Oracle
 from tests.differential.patterns import generate

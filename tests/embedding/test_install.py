@@ -46,7 +46,8 @@ def test_the_headers_include_only_each_other_and_the_standards(prefix):
 
 
 def test_the_libraries_cannot_print_or_exit(prefix):
-    for library in prefix.glob("lib/libtilefuse_[rc]*.so"):
+    for name in ("runtime", "compiler"):
+        library = prefix / "lib" / f"libtilefuse_{name}.so"
         imported = subprocess.check_output(["readelf", "--dyn-syms", "--wide", library], text=True)
         assert "malloc" in imported or "_Znwm" in imported
         assert (

@@ -27,7 +27,7 @@ def model_seeds():
     models = [generate(seed).model for seed in range(300)]
     models += [onnx.load(file) for file in ROOT.glob("tests/runtime/plans/*/model.onnxtxt")]
     seeds = [model.SerializeToString() for model in models]
-    seeds += [file.read_bytes() for file in TEST_FILES.glob("*/model.onnx") if file.is_file()]
+    seeds += [file.read_bytes() for file in TEST_FILES.rglob("model.onnx") if file.is_file()]
     return {seed for seed in seeds if len(seed) <= LARGEST_SEED}
 
 

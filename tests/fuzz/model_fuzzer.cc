@@ -4,7 +4,7 @@
 #include "api/bridge.h"
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
-#include "passes/passes.h"
+#include "passes/stages.h"
 #include "runtime/plan_metadata.h"
 #include "tests/fuzz/harness.h"
 
@@ -16,7 +16,8 @@ passes::Options options_for(size_t length) {
   passes::Options options{
       .fuse = length % 8 != 0, .ranks = length % 8 == 1 ? 2 : 1, .pages_cache = length % 16 == 2};
   if (length % 8 == 3)
-    options.precision.weights = passes::weight_formats()[length / 8 % passes::weight_formats().size()];
+    options.precision.recipe =
+        passes::uniform_recipe(passes::weight_formats()[length / 8 % passes::weight_formats().size()]);
   return options;
 }
 
@@ -41,7 +42,8 @@ runtime::Shards reloaded(const runtime::Shards& shards) {
 void try_input(std::string_view bytes) {
   ir::Graph graph = frontend::import_model({"the model", {nullptr, std::as_bytes(std::span(bytes))}});
   ir::Remarks remarks;
-  passes::Optimized optimized = passes::optimize(std::move(graph), options_for(bytes.size()), remarks);
+  passes::PassManager manager(remarks, {}, passes::PassManager::Verify::kEachPass);
+  passes::Optimized optimized = passes::optimize(std::move(graph), options_for(bytes.size()), manager);
   const runtime::Shards shards =
       schedule::make_plans(std::move(optimized.shards), api::find_device("cpu"), {}, remarks);
   reloaded(shards);

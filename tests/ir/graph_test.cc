@@ -1,12 +1,12 @@
-#include "ir/graph.h"
+#include "ir/graph/graph.h"
 
-#include "ir/interpreter.h"
+#include "ir/graph/interpreter.h"
+#include "ir/graph/printer.h"
+#include "ir/graph/verifier.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/random.h"
 #include "ir/ops/views.h"
-#include "ir/printer.h"
-#include "ir/verifier.h"
 #include "tests/testing.h"
 
 namespace tilefuse::ir {
@@ -77,6 +77,27 @@ TEST_F(Graphs, ADeepChainNeedsNoDeepStack) {
   EXPECT_EQ(y.get({0, 1}).as_real(), 2);
   graph.replace(value, x);
   EXPECT_TRUE(x->uses().empty());
+}
+
+TEST_F(Graphs, ACloneChangesOnItsOwn) {
+  Value* inner = negate(x);
+  graph.add_output("y", negate(inner));
+  const std::string before = print(graph);
+  Graph copy = graph.clone();
+  EXPECT_EQ(print(copy), before);
+  copy.replace(copy.outputs()[0], copy.inputs()[0]);
+  EXPECT_TRUE(copy.sorted_nodes().empty());
+  EXPECT_EQ(print(graph), before);
+}
+
+TEST(Origins, KeepEachNameOnceHoweverLongTheChain) {
+  Origins origins{"first"};
+  for (int i = 0; i < 200'000; ++i) {
+    Origins next{i % 2 == 0 ? "even" : "odd"};
+    next.merge(origins);
+    origins.merge(next);
+  }
+  EXPECT_EQ(origins.names(), (test::Strings{"first", "even", "odd"}));
 }
 
 TEST(Ops, AreRebuiltFromTheirNameAndAttributes) {

@@ -9,7 +9,7 @@ import onnx
 import pytest
 import tilefuse
 
-from bench.worker import memory_bytes
+from bench.workers.timing import memory_bytes
 from tests.evaluator import evaluator_of
 from tests.fuzz.__main__ import FUZZERS, fuzz
 from tools.environment import ROOT

@@ -15,20 +15,20 @@ RELEASE = BUILD / "release"
 FAULTS = {
     "an outside consumer ignored": (
         "compiler",
-        "passes/rewriter.cc",
+        "passes/driver/rewriter.cc",
         "if (!std::ranges::contains(readers, use.node)) {",
         "if (readers.empty()) {",
     ),
     "a bias on the wrong axis": (
         "runtime",
-        "backend/cpu/kernels/matmul.cc",
+        "backend/cpu/matmul/kernel.cc",
         "for (int64_t index = 0; index < strips.count(); ++index) {",
         "for (Matrix& side : side_inputs) if (cell.rows.size == columns) side = side.transposed();\n"
         "for (int64_t index = 0; index < strips.count(); ++index) {",
     ),
     "a last block skipped": (
         "runtime",
-        "backend/cpu/kernels/matmul.cc",
+        "backend/cpu/matmul/kernel.cc",
         "const Partition blocks{depth.size, tiles_.depth};",
         "const Partition blocks{depth.size > 128 ? depth.size / 128 * 128 : depth.size, tiles_.depth};",
     ),

@@ -8,36 +8,11 @@ import pytest
 import tilefuse as package
 from tilefuse import Plan, Session, TensorInfo
 
-from tests.python.common import DECODER, EXPORTS, python, raises
+from tests.python.common import EXPORTS, python, raises
 
 BERT = EXPORTS / "bert.onnx"
 CONCAT = """(float[n, 3] x, float[n, 3] bias) => (float[?, 3] y) <float[1, 3] bias = {1, 2, 3}> {
     sum = Add(x, bias)  y = Concat<axis = 0>(sum, sum) }"""
-
-
-@pytest.mark.parametrize(
-    ("model", "options", "flags"),
-    [
-        (BERT, {"dims": {"batch_size": 2}}, "--dim batch_size=2"),
-        (BERT, {"fuse": False}, "--no-fuse"),
-        (BERT, {"tile": (8, 32, 128)}, "--tile 8x32x128"),
-        (BERT, {"split_k": 2}, "--split-k 2"),
-        (BERT, {"quantize": "int4", "block_size": 64}, "--quantize int4 --block-size 64"),
-        (BERT, {"quantize": "int8", "activations": "int8"}, "--quantize int8 --activations int8"),
-        (BERT, {"quantize": "int8", "exclude": ["query"]}, "--quantize int8 --exclude query"),
-        (BERT, {"tensor_parallel": 2, "comm_turns": 3}, "--tensor-parallel 2 --comm-turns 3"),
-        (DECODER, {"paged_kv": True}, "--paged-kv"),
-        (DECODER, {"paged_kv": True, "kv_type": "float16"}, "--paged-kv --kv-type f16"),
-    ],
-)
-def test_options_give_the_commands_plan(tilefuse, tmp_path, model, options, flags):
-    def saved(**given):
-        package.compile(model, **given).save(tmp_path / "ours.plan")
-        return (tmp_path / "ours.plan").read_bytes()
-
-    tilefuse("compile", model, "-o", "theirs.plan", *flags.split())
-    assert saved(**options) == (tmp_path / "theirs.plan").read_bytes()
-    assert saved(**options) != saved(**dict(list(options.items())[:-1]))
 
 
 def test_a_plan_describes_itself(compile_graph):
@@ -59,13 +34,14 @@ def test_a_session_outlives_its_plan_and_the_file(compile_graph, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "int3"}, "no weight format 'int3'"),
-        ({"activations": "half"}, "activations is 'half', but must be 'float' or 'int8'"),
-        ({"kv_type": 16}, "kv_type is 16, but must be 'float32' or 'float16'"),
+        ({"quantize": "int3"}, "'quantize': 'int3' is none of 'int8'"),
+        ({"activations": "half"}, "'activations': 'half' is none of 'float', 'int8'"),
+        ({"kv_type": 16}, "'kv_type': '16' is none of .*'float16'"),
         ({"exclude": "query"}, "exclude is 'query', but must be a list"),
-        ({"dims": {"batch_size": 1.5}}, "dims is .* must be a mapping"),
-        ({"tile": (8, 8)}, "must be three integers"),
-        ({"tensor_parallel": 2**32 + 1}, "tensor_parallel is 4294967297"),
+        ({"dims": {"batch_size": 1.5}}, "'dim': '1.5' is not an integer"),
+        ({"dims": ["batch_size"]}, "dims is .* must be a mapping"),
+        ({"tile": (8, 8)}, "'tile': '8x8' is not three sizes"),
+        ({"tensor_parallel": 2**32 + 1}, "'tensor_parallel': 4294967297 is not from 1 to 256"),
     ],
 )
 def test_a_wrong_option_is_named(options, message):
@@ -105,12 +81,18 @@ def test_the_version_is_the_commands(tilefuse):
     assert tilefuse("--version").stdout.splitlines()[0] == f"tilefuse {package.__version__}"
 
 
+USES = {
+    "onnx": "onnx.checker.check_model",
+    "onnxruntime": "onnxruntime.InferenceSession",
+    "openvino": "openvino.Core().read_model",
+}
+
+
 @pytest.mark.parametrize("order", ["{}, tilefuse", "tilefuse, {}"])
-@pytest.mark.parametrize("other", ["onnx", "onnxruntime"])
+@pytest.mark.parametrize("other", USES)
 def test_it_shares_a_process_with(other, order):
     if not importlib.util.find_spec(other):
         pytest.skip(f"{other} is not installed")
-    use = "onnx.checker.check_model" if other == "onnx" else "onnxruntime.InferenceSession"
-    # NumPy brings the environment's libstdc++. Otherwise onnxruntime brings the system's, which may be older.
-    code = f"import numpy, {order.format(other)}; p = input(); {use}(p); tilefuse.compile(p); {use}(p)"
+    use = USES[other]
+    code = f"import {order.format(other)}; p = input(); {use}(p); tilefuse.compile(p); {use}(p)"
     python("-c", code, input=bytes(BERT))

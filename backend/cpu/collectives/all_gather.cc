@@ -26,14 +26,14 @@ class AllGatherStep final : public LoadedStep {
 
   int64_t staging_bytes() const override { return ir::byte_count(output_.type, output_.shape); }
 
-  void prepare(Workers& /*workers*/, std::byte* staging) override {
+  void prepare(TileRunner& /*workers*/, std::byte* staging) override {
     for (size_t rank = 0; rank < parts_.size(); ++rank) {
       parts_[rank] = std::span(staging, ir::byte_count(output_.type, shape_of(rank)));
       staging += parts_[rank].size();
     }
   }
 
-  void run(Workers& /*workers*/, const runtime::Tracer& tracer) override {
+  void run(TileRunner& /*workers*/, const runtime::Tracer& tracer) override {
     ir::copy_elements(input_, staged(op_.rank));
     tracer.for_chunk(0).record(runtime::Trace::kCommunicationQueue,
                                [&] { peers_.all_gather(meeting_, parts_[op_.rank], parts_); });

@@ -59,7 +59,7 @@ class AllReduceStep final : public LoadedStep {
 
   int64_t staging_bytes() const override { return staging_bytes_; }
 
-  void prepare(Workers& workers, std::byte* staging) override {
+  void prepare(TileRunner& workers, std::byte* staging) override {
     if (staging != staging_) bind_kernels(staging);
     for (const TiledKernel* kernel : {product_.get(), epilogue_.get()}) {
       if (kernel) workers.reserve(kernel->work());
@@ -67,7 +67,7 @@ class AllReduceStep final : public LoadedStep {
     if (chunks_.count() > 1) peers_.queue();
   }
 
-  void run(Workers& workers, const Tracer& tracer) override {
+  void run(TileRunner& workers, const Tracer& tracer) override {
     tracer_ = tracer;
     if (chunks_.count() > 1) {
       overlap(workers);
@@ -93,7 +93,7 @@ class AllReduceStep final : public LoadedStep {
     }
   }
 
-  void overlap(Workers& workers) {
+  void overlap(TileRunner& workers) {
     runtime::Communicator& communicator = peers_.communicator();
     communicator.set_background(true);
     try {
@@ -112,7 +112,7 @@ class AllReduceStep final : public LoadedStep {
     peers_.queue().finish();
   }
 
-  void compute(Workers& workers, int64_t chunk) const {
+  void compute(TileRunner& workers, int64_t chunk) const {
     const Tracer tracer = tracer_.for_chunk(chunk);
     tracer.record(Trace::kComputeQueue, [&] {
       for (size_t phase = 0; phase < Work::kPhases; ++phase)

@@ -9,7 +9,7 @@
 #include <limits>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/panels.h"
+#include "backend/cpu/matmul/panels.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
 

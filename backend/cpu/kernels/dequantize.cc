@@ -1,6 +1,6 @@
 // Steps that give the values of quantized codes: all of them, or some columns of a table.
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/operand.h"
+#include "backend/cpu/matmul/operand.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/quantized.h"
 

@@ -4,9 +4,9 @@
 
 #include "backend/cuda/steps/steps.h"
 #include "backend/cuda/steps/views.h"
-#include "ir/ops/decoding.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/kv_cache.h"
 
 namespace tilefuse::cuda {
 namespace {

@@ -1,0 +1,209 @@
+// A tile sums its part of the product in scratch memory, block by block along K, and then runs the epilogue
+// on it while it is still in the cache. With split K, each part of K is a tile of its own, and a last phase
+// adds the parts in order and runs the epilogue.
+#include <fmt/format.h>
+
+#include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/matmul/arithmetic.h"
+#include "backend/cpu/matmul/product_views.h"
+#include "backend/cpu/matmul/register_epilogue.h"
+#include "backend/cpu/prefetch.h"
+#include "backend/cpu/vector_program.h"
+
+namespace tilefuse::cpu {
+namespace {
+
+bool has_int32_product(const ir::MatMul& op) { return op.a.has_scale && op.a.decoded == ElementType::kInt32; }
+
+template <class Arithmetic>
+class MatMulKernel final : public TiledKernel {
+ public:
+  MatMulKernel(const KernelContext& context, const ir::MatMul& op)
+      : TiledKernel(context),
+        op_(op),
+        a_(context, op.a, op.left<runtime::ValueId>(context.step.inputs)),
+        b_(context, op.b, op.right<runtime::ValueId>(context.step.inputs)),
+        arithmetic_(context, a_, b_),
+        epilogue_(op.epilogue, context.simd),
+        leading_(op.epilogue),
+        rest_of_epilogue_(leading_.rest(), context.simd),
+        splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
+        views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
+
+  void run(const Tile& tile) const override {
+    if (tile.phase == kPrepare) return arithmetic_.prepare(tile);
+    const int64_t cells = grid_.count();
+    const Grid::Cell cell = grid_[tile.index % cells];
+    float* sums = splits_ == 1 ? tile.scratch + sums_offset_
+                               : tile.workspace + parts_offset_ + tile.index * tile_floats();
+    if (tile.phase == kMultiply) return multiply(cell, part_of_depth(tile.index / cells), sums, tile);
+
+    const Loop add = simd().find_loop(ir::Function::kAdd, ElementType::kFloat32);
+    for (int64_t part = 1; part < splits_; ++part) {
+      add(Lanes::of(sums, tiles_.columns), Lanes::of(sums + part * cells * tile_floats(), tiles_.columns), {},
+          cell.rows.size, padded(cell.columns.size), sums, tiles_.columns);
+    }
+    const ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
+    epilogue_.run(inputs, cell.rows.size, cell.columns.size, output_at(cell), tile.scratch);
+  }
+
+  int64_t first_element(size_t phase, int64_t tile) const override {
+    if (phase == kPrepare) return 0;
+    const int64_t index = tile % grid_.count();
+    const int64_t matrix = index / (grid_.rows.count() * grid_.columns.count());
+    const Grid::Cell cell = grid_[index];
+    return (matrix * grid_.rows.extent + cell.rows.begin) * grid_.columns.extent + cell.columns.begin;
+  }
+
+  std::string describe_tile() const override {
+    return fmt::format("{}x{}x{}{}{}", tiles_.rows, tiles_.columns, tiles_.depth,
+                       splits_ > 1 ? fmt::format(", K in {}", splits_) : "",
+                       std::is_same_v<Arithmetic, IntegerArithmetic> ? ", int8" : "");
+  }
+
+ private:
+  enum Phase : size_t { kPrepare, kMultiply, kAddParts };
+
+  int64_t tile_floats() const { return tiles_.rows * tiles_.columns; }
+
+  // A single column is repeated if a side input is wider.
+  Matrix as_matrix(const float* sums) const {
+    Matrix matrix = Matrix::of_floats(sums, tiles_.columns);
+    matrix.column_stride = repeats_column_ ? 0 : 1;
+    return matrix;
+  }
+
+  Matrix output_at(const Grid::Cell& cell) const {
+    Matrix output = matrix_at(views_.output(), cell);
+    if (output.type == ElementType::kInt32)
+      output.type = ElementType::kFloat32;  // Its sums are moved as bits.
+    return output;
+  }
+
+  Range part_of_depth(int64_t part) const {
+    const int64_t unit = arithmetic_.depth_unit();
+    const Range units = Range{0, ceil_div(depth_, unit)}.share(part, splits_);
+    return {units.begin * unit, std::min(units.size * unit, depth_ - units.begin * unit)};
+  }
+
+  Work divide(const ir::Evaluation& tensors) override {
+    a_.bind(op_.left(tensors.inputs));
+    b_.bind(op_.right(tensors.inputs));
+    depth_ = tensors.inputs[0].shape.back();
+    repeats_column_ = tensors.inputs[1].shape.back() != tensors.output().shape.back();
+    views_.align(tensors);
+
+    const ir::Extents& extents = views_.output().shape;
+    const ProductShape shape{extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(),
+                             depth_};
+    const OperandCosts costs = arithmetic_.bind(shape);
+    const int64_t longest_part =
+        std::min(depth_, round_up(ceil_div(depth_, splits_), arithmetic_.depth_unit()));
+    tiles_ = choose_matmul_tiles({shape.batch.product() * splits_, shape.rows, shape.columns, longest_part},
+                                 costs, step().tuning, threads());
+    grid_ = {shape.batch, {shape.rows, tiles_.rows}, {shape.columns, tiles_.columns}};
+
+    ScratchLayout scratch;
+    scratch.take(std::max(epilogue_.scratch_floats(), rest_of_epilogue_.scratch_floats()));
+    sums_offset_ = scratch.take(tile_floats());
+    Work work = arithmetic_.plan(tiles_, scratch);
+    work.scratch_floats = scratch.size();
+    work.tiles[kMultiply] = grid_.count() * splits_;
+    if (splits_ > 1) {
+      work.tiles[kAddParts] = grid_.count();
+      parts_offset_ = work.workspace_floats;
+      work.workspace_floats += work.tiles[kMultiply] * tile_floats();
+    }
+    return work;
+  }
+
+  // Sums the cell over one range of K and, unless K is split, finishes it.
+  void multiply(const Grid::Cell& cell, Range depth, float* sums, const Tile& tile) const {
+    const Grid::Cell own{cell.batch, cell.rows, repeats_column_ ? Range{0, 1} : cell.columns};
+    const Partition blocks{depth.size, tiles_.depth};
+    const auto block_at = [&](int64_t index) {
+      return Range{depth.begin + blocks[index].begin, blocks[index].size};
+    };
+    const int64_t last = std::max<int64_t>(blocks.count() - 1, 0);  // An empty K still clears the sums.
+    // After this tile's last block, the thread will most likely take the tile to its right.
+    const int64_t right = cell.columns.begin + tiles_.columns;
+    const int64_t next_column = right < grid_.columns.extent && !repeats_column_ ? right : 0;
+
+    for (int64_t index = 0; index <= last; ++index) {
+      const bool is_last = index == last;
+      const auto loaded =
+          arithmetic_.load({own, block_at(index), index == 0, block_at(is_last ? 0 : index + 1),
+                            is_last ? next_column : own.columns.begin},
+                           tile);
+      if (is_last && splits_ == 1) return multiply_and_finish(loaded, cell, sums, index > 0, tile.scratch);
+      loaded.multiply({0, cell.rows.size}, 0, 1, sums);
+    }
+  }
+
+  // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
+  // tensors have been on their way while the sums were made.
+  void multiply_and_finish(const Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
+                           bool has_earlier_sums, float* scratch) const {
+    constexpr int64_t kStripFloats = int64_t{24} * 64;
+    const int64_t strip_rows = kStripFloats / std::max<int64_t>(tiles_.columns, 64);
+    const Partition strips = Partition::even(cell.rows.size, strip_rows, Arithmetic::kRegisterRows);
+    const int64_t columns = cell.columns.size;
+    ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
+    Matrix output = output_at(cell);
+    const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
+    const bool delivers = arithmetic_.delivers() && !repeats_column_ && leading_.suit(inputs, columns);
+    const bool is_final = delivers && leading_.finish(output);
+    for (int64_t index = 0; index < strips.count(); ++index) {
+      const int64_t rows = strips[index].size;
+      if (!is_final) prefetch<Intent::kWrite>(output, rows, columns);
+      for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, rows, columns);
+      inputs.matrices().front() = as_matrix(sums);
+      loaded.multiply(strips[index], index, strips.count(), sums,
+                      delivers ? leading_.delivery(inputs, is_final ? output : inputs[0]) : Delivery());
+      if (!is_final) (delivers ? rest_of_epilogue_ : epilogue_).run(inputs, rows, columns, output, scratch);
+
+      if (has_earlier_sums) sums += rows * tiles_.columns;  // Otherwise each strip reuses the first's.
+      output = output.at(rows, 0);
+      for (Matrix& side : side_inputs) side = side.at(rows, 0);
+    }
+  }
+
+  const ir::MatMul& op_;
+  Operand a_;
+  Operand b_;
+  Arithmetic arithmetic_;
+  VectorProgram epilogue_;
+  RegisterEpilogue leading_;
+  VectorProgram rest_of_epilogue_;
+  int64_t splits_;
+  ProductViews views_;
+  int64_t depth_ = 0;
+  bool repeats_column_ = false;
+  MatMulTiles tiles_{};
+  Grid grid_;
+  int64_t sums_offset_ = 0;
+  int64_t parts_offset_ = 0;
+};
+
+}  // namespace
+
+bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs) {
+  const auto* matmul = op.as<ir::MatMul>();
+  if (!matmul || !matmul->epilogue.fits_float_lanes()) return false;
+  if (!has_int32_product(*matmul)) return ir::is_float32_or_half(matmul->product_type(inputs[0].element));
+  // An int32 product is one exact sum of bytes.
+  return matmul->is_integer_product(inputs) && bits_of(inputs[0].element) == 8 &&
+         bits_of(inputs[1].element) == 8 && matmul->a.block_from_end(0) == ir::Encoding::kWhole &&
+         matmul->b.block_from_end(1) == ir::Encoding::kWhole;
+}
+
+KernelPointer make_matmul(const KernelContext& context) {
+  const ir::Types inputs = context.plan.types_of(context.step.inputs);
+  if (!is_tuned_matmul(context.step.op, inputs)) return nullptr;
+  const ir::MatMul& op = *context.step.op.as<ir::MatMul>();
+  if (op.is_integer_product(inputs) || op.rounding_block(inputs) > 0)
+    return std::make_unique<MatMulKernel<IntegerArithmetic>>(context, op);
+  return std::make_unique<MatMulKernel<FloatArithmetic>>(context, op);
+}
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+namespace tilefuse::cpu {
+
+// The cores that this process may use, or 1 if a fork has cost it TBB.
+int available_threads();
+
+// The caller's thread and some helpers, which are TBB tasks in an arena of their own. A decoder's steps last
+// about as long as starting a task does, so a helper stays from one job to the next, unless it is left idle.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  // Calls `body`, inside which jobs may be run. No helper outlasts it.
+  void enter(const std::function<void()>& body);
+  // Calls `job(0)`, and `job(member)` on each member below `members` that comes before that has returned.
+  // TBB may send a helper late or never, so member 0 must be able to do all of the work. Rethrows a failure.
+  void run(int64_t members, const std::function<void(int64_t)>& job);
+
+ private:
+  class Helpers;
+
+  std::unique_ptr<Helpers> helpers_;  // Null if the caller is alone.
+};
+
+}  // namespace tilefuse::cpu

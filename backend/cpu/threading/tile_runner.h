@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "backend/cpu/threading/thread_pool.h"
+#include "backend/cpu/tiled_kernel.h"
+#include "runtime/trace.h"
+
+namespace tilefuse::cpu {
+
+// Shares out the tiles of a phase among a crew.
+class TileRunner {
+ public:
+  explicit TileRunner(int threads) : shares_(threads), pool_(threads) {}
+
+  int count() const { return static_cast<int>(shares_.size()); }
+
+  // Makes room for this work, besides any that came before.
+  void reserve(const Work& work);
+
+  // Calls `body`, inside which kernels may be run.
+  void enter(const std::function<void()>& body) { pool_.enter(body); }
+  // All phases.
+  void run(const TiledKernel& kernel, const runtime::Tracer& tracer);
+  // Some of the tiles of one phase.
+  void run(const TiledKernel& kernel, size_t phase, std::span<const int64_t> tiles,
+           const runtime::Tracer& tracer);
+
+ private:
+  // One member's part of a phase. Its tiles are consecutive, so that what one leaves in the cache or
+  // prefetches serves the next.
+  struct alignas(kAlignment) Share {
+    std::atomic<int64_t> next;
+    int64_t end = 0;
+    GrowingBuffer scratch_memory;
+    float* scratch = nullptr;
+  };
+
+  void run_tiles(const TiledKernel& kernel, size_t phase, int64_t count, const auto& tile_at,
+                 const runtime::Tracer& tracer);
+
+  std::vector<Share> shares_;
+  GrowingBuffer workspace_memory_;
+  float* workspace_ = nullptr;
+  ThreadPool pool_;
+};
+
+}  // namespace tilefuse::cpu

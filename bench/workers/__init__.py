@@ -1,0 +1,1 @@
+"""The processes in which the peers are timed."""

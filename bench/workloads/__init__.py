@@ -1,0 +1,1 @@
+"""The models that are measured, with their inputs and the results to expect."""

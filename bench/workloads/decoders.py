@@ -1,0 +1,143 @@
+"""SmolLM2, in the form that each runtime is given. The peers' files hold the same int4 codes."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from bench.workers.timing import Array
+from models.checkpoint import EMBEDDING, Checkpoint
+from models.llama import MICROSOFT, Exporter, batched, export
+from models.smollm import SMOLLM
+
+BLOCK = 32
+ZERO_POINT = 8
+
+
+def float32_onnx(folder: Path) -> Path:
+    return export(SMOLLM, folder)
+
+
+def round_to_int4(matrix: Array) -> tuple[Array, Array]:
+    """Codes and float16 scales, block by block. As in Q4_0, a block's extreme value gets the code 0."""
+    blocks = matrix.reshape(len(matrix), -1, BLOCK)
+    extremes = np.take_along_axis(blocks, np.abs(blocks).argmax(axis=-1, keepdims=True), axis=-1)
+    scales = (extremes / -ZERO_POINT).astype(np.float16)
+    codes = np.rint(blocks / np.where(scales == 0, 1, scales)) + ZERO_POINT
+    return codes.clip(0, 15).astype(np.uint8), scales
+
+
+def paired(codes: Array) -> Array:
+    pairs: Array = codes[..., ::2] | codes[..., 1::2] << 4
+    return pairs
+
+
+class Int4Exporter(Exporter):
+    """What onnxruntime-genai's builder makes when it is asked for speed: int8 activations, one quantized
+    table for the embedding and the head, and logits for the last row only."""
+
+    def quantized(self, name: str, matrix: Array) -> list[str]:
+        codes, scales = round_to_int4(matrix)
+        return [
+            self.constant(f"{name}.codes", paired(codes)),
+            self.constant(f"{name}.scales", scales[..., 0].astype(np.float32)),
+        ]
+
+    def multiply(self, name: str, x: str, weight: list[str], columns: int, depth: int) -> str:
+        attributes: dict[str, Any] = {"K": depth, "N": columns, "bits": 4, "block_size": BLOCK}
+        return self.node("MatMulNBits", name, x, *weight, domain=MICROSOFT, accuracy_level=4, **attributes)
+
+    def product(self, name: str, x: str, matrix: Array) -> str:
+        return self.multiply(name, x, self.quantized(name, matrix), *matrix.shape)
+
+    def rows_of(self, codes: str) -> str:
+        return self.node("Reshape", "table", codes, self.constant("table.shape", np.array([0, -1])))
+
+    def embedding(self) -> str:
+        self.table = codes, scales = self.quantized(EMBEDDING, self.checkpoint[EMBEDDING])
+        inputs = self.rows_of(codes), "input_ids", scales
+        return self.node("GatherBlockQuantized", "lookup", *inputs, domain=MICROSOFT, block_size=BLOCK)
+
+    def head(self, x: str) -> None:
+        last = self.node("Gather", "last_row", x, self.constant("last", np.array([-1])), axis=1)
+        self.multiply("lm_head", last, list(self.table), self.checkpoint.vocabulary, self.checkpoint.width)
+
+    def logits_info(self) -> onnx.ValueInfoProto:
+        return batched("logits", TensorProto.FLOAT, 1, self.checkpoint.vocabulary)
+
+
+def int4_onnx(folder: Path) -> Path:
+    return Int4Exporter(Checkpoint(SMOLLM), folder).export()
+
+
+class OpenVinoExporter(Int4Exporter):
+    """OpenVINO's lookup takes only a constant, so here the embedding has a copy of the head's codes."""
+
+    def rows_of(self, codes: str) -> str:
+        pairs = paired(round_to_int4(self.checkpoint[EMBEDDING])[0])
+        return self.constant("table", pairs.reshape(len(pairs), -1))
+
+
+def int4_onnx_for_openvino(folder: Path) -> Path:
+    return OpenVinoExporter(Checkpoint(SMOLLM), folder).export()
+
+
+def ggml_blocks(codes: Array, scales: Array) -> Array:
+    """Rows as Q4_0 and MXFP4 store them: each block's scale, then its two halves as low and high nibbles."""
+    low, high = np.split(codes, 2, axis=-1)
+    scale_bytes = np.ascontiguousarray(scales).view(np.uint8).reshape(*codes.shape[:2], -1)
+    return np.concatenate([scale_bytes, low | high << 4], axis=-1).reshape(len(codes), -1)
+
+
+def q4_0_gguf(folder: Path) -> Path:
+    """Every matrix is Q4_0. llama.cpp's own quantizer would keep 8 bits for the head, which is slower."""
+    import gguf
+
+    checkpoint, path = Checkpoint(SMOLLM), folder / "model.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(checkpoint.layers)
+    writer.add_embedding_length(checkpoint.width)
+    writer.add_feed_forward_length(checkpoint.mlp_width)
+    writer.add_head_count(checkpoint.heads)
+    writer.add_head_count_kv(checkpoint.kv_heads)
+    writer.add_context_length(checkpoint.positions)
+    writer.add_layer_norm_rms_eps(checkpoint.epsilon)
+    writer.add_rope_freq_base(checkpoint.rope_base)
+    writer.add_vocab_size(checkpoint.vocabulary)
+    writer.add_tokenizer_model("none")
+
+    def add(name: str, weight: Array) -> None:
+        if weight.ndim == 1:
+            writer.add_tensor(f"{name}.weight", weight)
+            return
+        rows = ggml_blocks(*round_to_int4(weight))
+        writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+
+    def interleaved(matrix: Array) -> Array:
+        """llama.cpp rotates neighbours, where the checkpoint pairs the two halves of a head."""
+        halves = matrix.reshape(-1, 2, checkpoint.head_size // 2, checkpoint.width)
+        return halves.swapaxes(1, 2).reshape(matrix.shape)
+
+    add("token_embd", checkpoint[EMBEDDING])
+    add("output_norm", checkpoint["model.norm.weight"])
+    for layer in range(checkpoint.layers):
+        q, k, v = (checkpoint[f"model.layers.{layer}.self_attn.{part}_proj.weight"] for part in "qkv")
+        add(f"blk.{layer}.attn_qkv", np.concatenate([interleaved(q), interleaved(k), v]))
+        for name, source in (
+            ("attn_norm", "input_layernorm"),
+            ("attn_output", "self_attn.o_proj"),
+            ("ffn_norm", "post_attention_layernorm"),
+            ("ffn_gate", "mlp.gate_proj"),
+            ("ffn_up", "mlp.up_proj"),
+            ("ffn_down", "mlp.down_proj"),
+        ):
+            add(f"blk.{layer}.{name}", checkpoint[f"model.layers.{layer}.{source}.weight"])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

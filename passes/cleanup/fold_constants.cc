@@ -1,0 +1,40 @@
+#include <algorithm>
+#include <set>
+
+#include "ir/graph/folding.h"
+#include "ir/ops/elementwise.h"
+#include "passes/passes.h"
+#include "support/error.h"
+
+namespace tilefuse::passes {
+namespace {
+
+// Folding may rework a weight, but not make a large one out of little: a mask or a table of zeros is
+// cheaper to compute in each run than to store.
+int64_t byte_limit(const ir::Node& node) {
+  constexpr int64_t kAlwaysAffordable = 16 << 20;
+  const auto* elementwise = node.op().as<ir::Elementwise>();
+  if (elementwise && elementwise->function == ir::Function::kCast) return ir::kMaxTensorBytes;
+  int64_t input_bytes = 0;
+  for (const ir::Value* input : std::set(node.inputs().begin(), node.inputs().end())) {
+    if (input->constant()) input_bytes += input->type().bytes().constant_term();
+  }
+  return std::max(input_bytes, kAlwaysAffordable);
+}
+
+}  // namespace
+
+bool fold_constants(PassContext& context) {
+  bool changed = false;
+  for (const ir::Node* node : context.worklist) {
+    if (node->is_erased()) continue;
+    ir::Value* folded = with_context([&] { return ir::describe(node->origins); },
+                                     [&] { return ir::fold(context.graph, *node, byte_limit(*node)); });
+    if (!folded) continue;
+    context.graph.replace(node->output(), folded);
+    changed = true;
+  }
+  return changed;
+}
+
+}  // namespace tilefuse::passes

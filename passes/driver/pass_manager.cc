@@ -1,0 +1,73 @@
+#include "passes/driver/pass_manager.h"
+
+#include <algorithm>
+#include <chrono>
+#include <ranges>
+
+#include "ir/graph/verifier.h"
+
+namespace tilefuse::passes {
+namespace {
+
+// No rule looks further up from its root than this many nodes.
+constexpr uint8_t kReach = 16;
+
+// The nodes that have changed since a revision, and those whose rules can reach one.
+std::vector<ir::Node*> worklist_since(ir::Graph& graph, uint64_t revision) {
+  std::vector<ir::Node*> worklist;
+  std::vector<uint8_t> reach(graph.value_count());
+  for (ir::Node* node : graph.sorted_nodes()) {
+    int left = node->revision() > revision ? kReach + 1 : 0;
+    for (const ir::Value* input : node->inputs()) left = std::max(left, reach[input->number()] - 1);
+    for (const ir::Value* output : node->outputs()) reach[output->number()] = left;
+    if (left > 0) worklist.push_back(node);
+  }
+  return worklist;
+}
+
+}  // namespace
+
+void PassManager::stage(std::string_view name, ir::Graph& graph,
+                        const std::function<void(ir::Graph&)>& body) {
+  for (ir::Node* control : graph.controls()) {
+    for (ir::Graph& nested : control->bodies) stage(name, nested, body);
+  }
+  stage_ = name;
+  body(graph);
+  timed(name, graph, [&] { ir::verify(graph); });
+}
+
+void PassManager::run(ir::Graph& graph, std::initializer_list<Pass> passes) {
+  std::vector<uint64_t> seen(passes.size());  // The revision at which each pass last started.
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (const auto [pass, revision] : std::views::zip(passes, seen)) {
+      if (revision == graph.revision()) continue;
+      timed(pass.name, graph, [&] {
+        PassContext context{graph, remarks_, worklist_since(graph, revision)};
+        revision = graph.revision();
+        changed |= pass.run(context);
+      });
+      if (verify_ == Verify::kEachPass) ir::verify(graph);
+    }
+  }
+}
+
+void PassManager::step(std::string_view name, ir::Graph& graph, const std::function<void()>& work) {
+  timed(name, graph, work);
+  if (verify_ == Verify::kEachPass) ir::verify(graph);
+}
+
+void PassManager::whole_stage(std::string_view name, const ir::Graph& graph,
+                              const std::function<void()>& work) {
+  stage_ = name;
+  timed(name, graph, work);
+}
+
+void PassManager::timed(std::string_view name, const ir::Graph& graph, const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  if (observer_) observer_({stage_, name, elapsed.count(), graph});
+}
+
+}  // namespace tilefuse::passes

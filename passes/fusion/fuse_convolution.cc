@@ -1,0 +1,143 @@
+// What a convolution takes in besides its epilogue: scales after it, and an activation before it.
+#include <algorithm>
+#include <cmath>
+
+#include "ir/ops/convolution.h"
+#include "ir/ops/elementwise.h"
+#include "ir/ops/views.h"
+#include "passes/driver/rewriter.h"
+#include "passes/passes.h"
+
+namespace tilefuse::passes {
+namespace {
+
+using ir::Function;
+using ir::Value;
+
+// A weight in half precision would be rounded a second time, so its scale is left to the epilogue.
+bool has_adjustable_weight(const ir::Conv& op, const ir::Node& node) {
+  const Value* w = node.input(1);
+  return op.epilogue.empty() && w->constant() && is_float(w->element()) && bits_of(w->element()) >= 32;
+}
+
+// Whether a constant varies along the channels of `whole` at most.
+bool is_by_channel(const Value& constant, const Value& whole) {
+  const ir::Size count = constant.type().count();
+  return constant.rank() <= whole.rank() &&
+         (count == 1 || (constant.rank() + 1 >= whole.rank() && count == whole.shape()[1] &&
+                         count == constant.shape()[constant.rank() + 1 - whole.rank()]));
+}
+
+// Scaling the terms by infinity could give NaN where scaling their sum does not.
+bool is_finite_scaling(Function function, const ir::Tensor& scale) {
+  bool is_finite = true;
+  ir::for_each_index(scale.shape, [&](const ir::Extents& index) {
+    const double value = scale.get(index).as_real();
+    is_finite &= std::isfinite(function == Function::kDiv ? 1 / value : value);
+  });
+  return is_finite;
+}
+
+Function function_of(const Match& match) { return match.root()->producer_as<ir::Elementwise>()->function; }
+
+// Tiles overlap, so a prologue runs more than once on some elements. That is worth it only for what costs no
+// more than moving them.
+bool is_cheap(const ir::Instruction& instruction) {
+  using enum Function;
+  constexpr std::array kCheap{kCast, kAdd, kSub, kMul, kMin, kMax, kNeg, kAbs, kLeakyRelu};
+  return instruction.kind != ir::Instruction::Kind::kApply ||
+         std::ranges::contains(kCheap, instruction.function);
+}
+
+struct Prologue {
+  Value* input = nullptr;
+  ir::Program program;
+};
+
+// The node as a cheap function of one tensor, if it is one.
+std::optional<Prologue> as_prologue(const ir::Node& node) {
+  constexpr size_t kMostInstructions = 8;
+  const std::optional<ir::Program> program = ir::program_of(node.op(), ir::types_of(node.inputs()));
+  if (!program || !ir::is_float32_or_half(node.output()->element())) return std::nullopt;
+  Prologue prologue;
+  std::vector<ir::Register> arguments;
+  for (Value* input : node.inputs()) {
+    if (const std::optional<double> number = input->scalar()) {
+      arguments.push_back(prologue.program.literal(*number, input->element()));
+    } else if (input->shape() == node.output()->shape() && (!prologue.input || prologue.input == input)) {
+      prologue.input = input;
+      arguments.push_back(prologue.program.input(0, input->element()));
+    } else {
+      return std::nullopt;
+    }
+  }
+  prologue.program.splice(*program, arguments);
+  const std::span<const ir::Instruction> instructions = prologue.program.instructions();
+  const bool suits = prologue.input && prologue.program.fits_float_lanes() &&
+                     instructions.size() <= kMostInstructions && std::ranges::all_of(instructions, is_cheap);
+  return suits ? std::optional(prologue) : std::nullopt;
+}
+
+// If anything else needs the value, it is in memory anyway.
+bool is_only_convolved(const Value& value) {
+  return !value.is_graph_output() && std::ranges::all_of(value.uses(), [](const ir::Use& use) {
+    const auto* reader = use.node->op().as<ir::Conv>();
+    return reader && use.operand == 0 && reader->prologue.empty();
+  });
+}
+
+}  // namespace
+
+bool fold_into_convolutions(PassContext& context) {
+  const auto any_constant = [] {
+    return such_that(any(), [](const Value& value) { return value.constant() != nullptr; });
+  };
+  const Pattern x = any();
+  const Pattern w = any();
+  const Pattern bias = any_constant();
+  const Pattern change = any_constant();
+  const Pattern conv = op<ir::Conv>({x, w}, has_adjustable_weight);
+  const Pattern biased = one_of({conv, conv + bias});
+
+  const auto scale = [=](Match& m) {
+    const Function function = function_of(m);
+    if (!is_by_channel(*m[change], *m[conv])) return m.decline("the scale is not one for each channel");
+    if (!is_finite_scaling(function, *m[change]->constant())) return m.decline("the scale is not finite");
+    Value* by_column = m.add(ir::Reshape{{m[change]->type().count()}}, {m[change]});
+    Value* scaled = m.add(m[conv]->producer()->op(), {m[x], m.apply(function, {m[w], by_column})});
+    return m[bias] ? m.apply(Function::kAdd, {scaled, m.apply(function, {m[bias], m[change]})}) : scaled;
+  };
+  const auto shift = [=](Match& m) {
+    if (!is_by_channel(*m[change], *m[conv])) return m.decline("the shift is not one for each channel");
+    if (!m[bias]) return m.apply(Function::kAdd, {m[conv], m.apply(Function::kNeg, {m[change]})});
+    return m.apply(Function::kAdd, {m[conv], m.apply(function_of(m), {m[bias], m[change]})});
+  };
+  const std::array<Rule, 2> rules{{
+      {one_of({biased * change, biased / change}), scale, "scale in a Conv's weight"},
+      {one_of({conv + bias + change, biased - change}), shift, "shift in a Conv's bias"},
+  }};
+  return apply_rules(context, rules);
+}
+
+bool fuse_prologues(PassContext& context) {
+  bool changed = false;
+  for (const ir::Node* node : context.worklist) {
+    const std::optional<Prologue> prologue = node->is_erased() ? std::nullopt : as_prologue(*node);
+    if (!prologue || !is_only_convolved(*node->output())) continue;
+    while (!node->is_erased()) {  // Which it is once its last reader has been replaced.
+      const ir::Node* reader = node->output()->uses().front().node;
+      ir::Conv fused = *reader->op().as<ir::Conv>();
+      fused.prologue = prologue->program;
+      ir::Values inputs = reader->inputs();
+      inputs[0] = prologue->input;
+      ir::Origins origins = node->origins;
+      origins.merge(reader->origins);
+      context.remarks.record("Conv prologue", origins);
+      context.graph.replace(reader->output(), context.graph.add(fused, inputs, origins));
+    }
+    changed = true;
+  }
+  return changed;
+}
+
+}  // namespace tilefuse::passes

@@ -1,0 +1,107 @@
+#include "passes/stages.h"
+
+#include "passes/passes.h"
+#include "support/error.h"
+
+#define PASS(function) (Pass{#function, function})
+
+namespace tilefuse::passes {
+namespace {
+
+constexpr Pass kFold = PASS(fold_constants);
+constexpr Pass kSimplify = PASS(simplify);
+constexpr Pass kMerge = PASS(merge_common_nodes);
+
+void fuse_within_shard(ir::Graph& graph, const Options& options, PassManager& passes) {
+  if (options.ranks > 1) passes.run(graph, {kFold, kSimplify, kMerge});
+  bool has_widened = false;
+  passes.step("widen_statistics", graph, [&] { has_widened = widen_statistics(graph); });
+  if (has_widened) passes.run(graph, {kFold, kSimplify});
+  if (!options.fuse) return;
+  // Ranks cannot share out the query heads of a group, so grouping them has to wait until now.
+  passes.run(graph, {PASS(group_heads), kSimplify, kMerge});
+  // Ranks must add their terms of an integer product while those are exact, so scaling them has to wait too.
+  if (options.sums_scaled_codes_exactly)
+    passes.run(graph, {PASS(scale_integer_products), kFold, kSimplify, kMerge});
+  passes.run(graph, {PASS(hoist_all_reduce)});
+  passes.run(graph, {PASS(merge_projections)});
+  passes.run(graph, {PASS(fuse_elementwise), kFold, kSimplify});
+  passes.run(graph, {PASS(fuse_prologues)});
+  passes.run(graph, {PASS(fuse_all_reduce)});
+}
+
+}  // namespace
+
+void canonicalize(ir::Graph& model, PassManager& passes) {
+  passes.stage("canonicalize", model, [&](ir::Graph& graph) {
+    // Codes must be recognised before folding can turn them into values.
+    passes.run(graph, {PASS(sink_dequantize), kFold, kSimplify, kMerge});
+  });
+}
+
+void quantize(ir::Graph& model, const Options& options, PassManager& passes) {
+  const Precision& precision = options.precision;
+  // Activations are rounded only inside a matmul that holds the codes.
+  const Pass take_codes = options.fuse || precision.int8_activations == true
+                              ? PASS(fuse_dequantize)
+                              : PASS(rejoin_quantized_operators);
+  passes.stage("quantize", model, [&](ir::Graph& graph) {
+    passes.step("choose_activations", graph, [&] { choose_activations(graph, precision); });
+    passes.step("quantize_weights", graph, [&] { quantize_weights(graph, precision); });
+    passes.run(graph, {take_codes, kFold, kSimplify, kMerge});
+    passes.step("settle_activations", graph, [&] { settle_activations(graph, passes.remarks()); });
+    passes.run(graph, {PASS(tie_embeddings)});
+    passes.run(graph, {PASS(decode_convolution_weights), kFold});
+  });
+}
+
+void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
+  passes.stage("fuse", model, [&](ir::Graph& graph) {
+    // From the most specific to the most general: a Map would hide the patterns from the others.
+    if (options.fuse) {
+      passes.run(graph, {PASS(convolve_codes_as_floats), PASS(fold_into_convolutions), kFold});
+      passes.run(graph, {PASS(fuse_activations), PASS(fuse_normalization), PASS(fuse_rotary)});
+    }
+    if (options.fuse || options.pages_cache) passes.run(graph, {PASS(fuse_attention)});
+    if (!options.pages_cache) return;
+    passes.run(graph, {PASS(group_heads), kSimplify, kMerge});
+    passes.step("page_cache", graph, [&] { graph = page_cache(graph, options.cache_type); });
+    passes.run(graph, {kFold, kSimplify, kMerge});
+  });
+}
+
+Optimized shard(ir::Graph model, const Options& options, PassManager& passes) {
+  Optimized result;
+  result.shards.resize(options.ranks);
+  if (options.ranks == 1) {
+    result.shards[0] = std::move(model);
+  } else {
+    Sharding sharding;
+    passes.stage("shard", model, [&](ir::Graph& graph) {
+      passes.step("choose_sharding", graph,
+                  [&] { sharding = choose_sharding(graph, options.ranks, passes.remarks()); });
+      for (int rank = 0; ir::Graph& own : result.shards)
+        passes.step("make_shard", own, [&] { own = make_shard(graph, sharding, rank++); });
+    });
+    result.replicas = std::move(sharding.replicas);
+    model = {};  // Lets each weight go once the shards have packed or merged it.
+  }
+  for (ir::Graph& own : result.shards)
+    passes.stage("shard", own, [&](ir::Graph& graph) { fuse_within_shard(graph, options, passes); });
+  return result;
+}
+
+Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes) {
+  if (!graph.controls().empty() && (options.ranks > 1 || options.pages_cache)) {
+    fail(ErrorKind::kUnsupported, "{}, since {} loops, branches, or has a size that only a run can tell",
+         options.pages_cache ? "its cache cannot be paged" : "it cannot be made tensor-parallel",
+         ir::describe(graph.controls().front()->origins));
+  }
+  check_exclusions(graph, options.precision);
+  canonicalize(graph, passes);
+  quantize(graph, options, passes);
+  fuse(graph, options, passes);
+  return shard(std::move(graph), options, passes);
+}
+
+}  // namespace tilefuse::passes

@@ -1,0 +1,38 @@
+// The stages from an imported graph to one for each rank, ready to be scheduled. Between two stages a caller
+// may look at the graph, or clone it and run the copy.
+#pragma once
+
+#include "passes/driver/pass_manager.h"
+#include "passes/quantization/quantize_weights.h"
+#include "passes/sharding/sharding.h"
+
+namespace tilefuse::passes {
+
+struct Options {
+  bool fuse = true;
+  Precision precision;
+  int ranks = 1;  // To shard the model over.
+  bool pages_cache = false;
+  std::optional<ElementType> cache_type = std::nullopt;
+  bool sums_scaled_codes_exactly = true;  // Of the target. If not, an int32 product must stay one.
+};
+
+struct Optimized {
+  std::vector<ir::Graph> shards;  // One for each rank.
+  std::vector<Replica> replicas;
+};
+
+// Folds constants, removes what does nothing, and moves each dequantization down to its reader.
+void canonicalize(ir::Graph& graph, PassManager& passes);
+// Rounds weights as the recipe says, and hands all codes to the matmuls and gathers that read them.
+void quantize(ir::Graph& graph, const Options& options, PassManager& passes);
+// Recognises activations, norms and attention as single ops, and pages the cache if that is asked for.
+void fuse(ir::Graph& graph, const Options& options, PassManager& passes);
+// Makes a graph for each rank, and in each the fusions that would have hidden the model's structure from
+// sharding.
+Optimized shard(ir::Graph graph, const Options& options, PassManager& passes);
+
+// All four, in that order.
+Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes);
+
+}  // namespace tilefuse::passes
