@@ -14,13 +14,6 @@ from bench.workers.timing import Array
 
 
 @dataclass
-class Share:
-    """A goal that is set against the limit, not the peers."""
-
-    least: float
-
-
-@dataclass
 class Comparison:
     name: str
     ours: Contender
@@ -28,7 +21,7 @@ class Comparison:
     beside: Sequence[Contender] = ()  # Timed in the same rounds, for columns of their own.
     figure: str = "median_seconds"  # The field of the reports that is compared.
     limit: Limit | None = None
-    goal: float | Share = 1  # The ratio that tilefuse aims for.
+    work_growth: float = 1  # If the peer is tilefuse on a larger size: how many times the work that is.
 
     def contenders(self) -> list[Contender]:
         return [*self.peers.values(), self.ours, *self.beside, *filter(None, [self.limit])]

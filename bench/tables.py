@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from bench.comparison import Comparison, Result, Share
+from bench.comparison import Comparison, Result
 from bench.compiling import Compiling
 from bench.contenders import Contender, LlamaCpp, OnnxRuntime, OpenVino, Tilefuse, Tolerance
 from bench.embedding import CppCall, InOnnxRuntime, PythonCall, least_work
@@ -24,7 +24,7 @@ from bench.generators import (
 from bench.growth import self_attention
 from bench.limits import Limit, MultiplyLimit, ReadLimit, multiply_adds, operand_bytes
 from bench.ranks import AllReduceProbe, Launcher, OneHost, OneRank, TwoHosts, TwoRanks, rate_to_match
-from bench.report import columns
+from bench.report import chart, columns
 from bench.workloads import media as media_workloads
 from bench.workloads.collectives import all_reduce, mlp, product
 from bench.workloads.floats import Recipe, dense_layer, minilm, optimized_offline
@@ -83,26 +83,27 @@ class Table:
     extra_columns: Columns = field(default_factory=dict)
     seconds: float = 0.3  # Of timing, for each contender in each round.
     together: bool = False  # Whether rows share their rounds and files even if their peers differ.
+    # Whose figures are shown beside the ratio. Those that another table gives are left out.
+    figures: Literal["both", "ours", "neither"] = "both"
 
     def all_columns(self) -> Columns:
         return {
             "Work": lambda result: result.comparison.name,
-            "tilefuse": columns.ours,
-            self.peer: columns.peer,
-            "Ratio": columns.ratio,
+            **({} if self.figures == "neither" else {"tilefuse": columns.ours}),
+            **({self.peer: columns.peer} if self.figures == "both" else {}),
+            "Ratio" if self.figures == "both" else f"Against {self.peer}": columns.ratio,
             "Middle half": columns.middle_half,
             **self.extra_columns,
         }
 
 
 def against_all(title: str, rows: list[Comparison], extra: Columns | None = None, **options: Any) -> Table:
-    """The rows that have goals, and so are in the chart."""
+    """A table against every peer. The chart shows the rows of such tables."""
     shared: Columns = {
-        "Goal": columns.goal,
         "Share of the limit": columns.share_of_limit,
         "The other peers": columns.other_peers,
     }
-    return Table(title, "The fastest peer", rows, {**shared, **(extra or {})}, **options)
+    return Table(title, chart.PEER_COLUMN, rows, {**shared, **(extra or {})}, **options)
 
 
 def onnx_peers(recipe: Recipe, tolerance: Tolerance) -> dict[str, Contender]:
@@ -124,32 +125,30 @@ def float32() -> Table:
         recipe = partial(dense_layer, m, k, n)
         peers = {**onnx_peers(recipe, FLOAT32), "llama.cpp": LlamaCpp(recipe, FLOAT32)}
         name = f"matmul + bias + LeakyRelu, {m}x{k}x{n}"
-        rows.append(Comparison(name, Tilefuse(recipe, FLOAT32), peers, limit=peak_for(recipe), goal=1.05))
-    for batch, tokens, goal in ((1, 16, 1.15), (1, 128, 1.15), (8, 128, 1.15), (1, 512, 1.5)):
+        rows.append(Comparison(name, Tilefuse(recipe, FLOAT32), peers, limit=peak_for(recipe)))
+    for batch, tokens in ((1, 16), (1, 128), (8, 128), (1, 512)):
         recipe = partial(minilm, batch, tokens)
         ours, peers = Tilefuse(recipe, FLOAT32), bert_peers(recipe, FLOAT32)
-        rows.append(
-            Comparison(f"MiniLM, {batch}x{tokens} tokens", ours, peers, limit=peak_for(recipe), goal=goal)
-        )
+        rows.append(Comparison(f"MiniLM, {batch}x{tokens} tokens", ours, peers, limit=peak_for(recipe)))
     return against_all("float32", rows)
 
 
 def media() -> Table:
     close = Tolerance(relative=1e-3)
 
-    def row(name: str, recipe: Recipe, goal: float = 1.1) -> Comparison:
+    def row(name: str, recipe: Recipe) -> Comparison:
         peers = onnx_peers(recipe, close)
-        return Comparison(name, Tilefuse(recipe, close), peers, limit=peak_for(recipe), goal=goal)
+        return Comparison(name, Tilefuse(recipe, close), peers, limit=peak_for(recipe))
 
     def decoder_step(name: str, has_past: bool) -> Comparison:
         recipe = partial(media_workloads.whisper_decoder, has_past=has_past)
         branch = partial(media_workloads.branch_taken, recipe)
         peers = {"ONNX Runtime": OnnxRuntime(recipe, close), "OpenVINO": OpenVino(branch, close)}
         limit = ReadLimit(partial(operand_bytes, branch)) if has_past else peak_for(branch)
-        return Comparison(name, Tilefuse(recipe, close), peers, limit=limit, goal=1.1)
+        return Comparison(name, Tilefuse(recipe, close), peers, limit=limit)
 
     rows = [
-        row("ResNet-50, one image", partial(media_workloads.classifier, "resnet"), goal=1),
+        row("ResNet-50, one image", partial(media_workloads.classifier, "resnet")),
         row("ViT-base, one image", partial(media_workloads.classifier, "vit")),
         row("piper, 50 phonemes", media_workloads.piper),
         row("whisper-tiny, encoder", media_workloads.whisper_encoder),
@@ -174,9 +173,13 @@ def growth() -> Table:
         small, large = (Tilefuse(recipe_of(one), FLOAT32) for one in (size, 10 * size))
         return [
             Comparison(
-                f"{name} from {size} to {10 * size}, {what}", small, {"": large}, figure=figure, goal=most
+                f"{name} from {size} to {10 * size}, {what}",
+                small,
+                {"": large},
+                figure=figure,
+                work_growth=times,
             )
-            for what, figure, most in (("time", "median_seconds", work), ("memory", "peak_memory_bytes", 10))
+            for what, figure, times in (("time", "median_seconds", work), ("memory", "peak_memory_bytes", 10))
         ]
 
     def minilm_work(tokens: int) -> int:
@@ -189,7 +192,7 @@ def growth() -> Table:
         *pair("attention's tokens", lambda tokens: partial(self_attention, tokens), 800, 100),
         *pair("a weight's columns", lambda columns: partial(dense_layer, 128, 2048, columns), 2048, 10),
     ]
-    return Table("Growth", "At ten times the size", rows, {"The work's growth": columns.allowed_growth})
+    return Table("Growth", "At ten times the size", rows, {"The work's growth": columns.work_growth})
 
 
 def embedding() -> list[Table]:
@@ -208,7 +211,7 @@ def embedding() -> list[Table]:
     extra: Columns = {"Against ONNX Runtime at its best": columns.against_beside}
     return [
         Table("The cost of a call", "ONNX Runtime", calls),
-        Table("Inside ONNX Runtime", "tilefuse alone", [hosted], extra, seconds=0.6),
+        Table("Inside ONNX Runtime", "tilefuse alone", [hosted], extra, seconds=0.6, figures="ours"),
     ]
 
 
@@ -236,12 +239,8 @@ def int8_activations() -> Table:
                 Tilefuse(recipe, tolerance, flags),
                 {**in_int4, "llama.cpp": LlamaCpp(recipe, tolerance)},
             )
-            row = Comparison(
-                f"{name}, int8 activations, {size}", ours, peers, limit=peak_for(int4, "int8"), goal=2
-            )
-            rows.append(
-                row if height > 1 else replace(row, limit=ReadLimit(ours.weight_bytes), goal=Share(0.85))
-            )
+            row = Comparison(f"{name}, int8 activations, {size}", ours, peers, limit=peak_for(int4, "int8"))
+            rows.append(row if height > 1 else replace(row, limit=ReadLimit(ours.weight_bytes)))
     return against_all("4-bit weights, int8 activations", rows, together=True)
 
 
@@ -269,7 +268,7 @@ def formats() -> Table:
         )
         for name, error in FORMAT_ERRORS.items()
     ]
-    return Table("Float activations, many rows", "tilefuse in float32", rows)
+    return Table("Float activations, many rows", "float32", rows, figures="ours")
 
 
 def examples() -> Table:
@@ -297,8 +296,7 @@ def quantized_minilm() -> list[Table]:
 
     settings = [(name, "float") for name in FORMAT_ERRORS]
     settings += [(name, "int8") for name in INTEGER_FORMATS]
-    own_rows = [Comparison("MiniLM unquantized", exact, {"": exact})]
-    own_rows += [
+    own_rows = [
         Comparison(f"MiniLM {name}, {activations} activations", quantized(name, activations), {"": exact})
         for name, activations in settings
     ]
@@ -309,8 +307,8 @@ def quantized_minilm() -> list[Table]:
     limit = peak_for(recipe, "int8")
     in_long_blocks = quantized("int8", "int8", "--block-size 128")
     peer_rows = [
-        Comparison("MiniLM int8, 1x128 tokens", quantized("int8", "int8"), peers, limit=limit, goal=1.5),
-        Comparison("MiniLM int8, in blocks of 128", in_long_blocks, peers, limit=limit, goal=1.5),
+        Comparison("MiniLM int8, 1x128 tokens", quantized("int8", "int8"), peers, limit=limit),
+        Comparison("MiniLM int8, in blocks of 128", in_long_blocks, peers, limit=limit),
         Comparison("MiniLM dynamic int8, the peers' file", Tilefuse(published, coarse), peers, limit=limit),
     ]
 
@@ -319,7 +317,11 @@ def quantized_minilm() -> list[Table]:
     return [
         against_all("MiniLM in int8", peer_rows, with_peer),
         Table(
-            "MiniLM in each format", "tilefuse in float32", own_rows, {"Plan": columns.plan_size, **cosine}
+            "MiniLM in each format",
+            "float32",
+            own_rows,
+            {"Plan": columns.plan_size, **cosine},
+            figures="neither",
         ),
     ]
 
@@ -336,13 +338,13 @@ def generation() -> list[Table]:
     def decode(name: str, job: Job) -> Comparison:
         ours, figure = TilefuseGenerator(job), "decode_seconds_per_token"
         limit = ReadLimit(ours.bytes_for_each_token)
-        return Comparison(f"SmolLM2, {name}", ours, peers_for(job), figure=figure, limit=limit, goal=1.5)
+        return Comparison(f"SmolLM2, {name}", ours, peers_for(job), figure=figure, limit=limit)
 
-    def first_token(peer: str, goal: float) -> Comparison:
+    def first_token(peer: str) -> Comparison:
         job = Job(partial(questions, 1), FREE_TEXT, new_tokens=1, repeat=1)
         peers = {name: one for name, one in peers_for(job).items() if name.startswith(peer)}
         name = f"SmolLM2, process start to first token, against {peer}"
-        return Comparison(name, TilefuseGenerator(job), peers, figure="whole_seconds", goal=goal)
+        return Comparison(name, TilefuseGenerator(job), peers, figure="whole_seconds")
 
     one, eight = (Job(partial(questions, count), FREE_TEXT, new_tokens=64, repeat=2) for count in (1, 8))
     prompt_only = Job(partial(prose, 128), REPEATED_TEXT, new_tokens=1, repeat=3)
@@ -353,13 +355,12 @@ def generation() -> list[Table]:
             peers_for(prompt_only),
             figure="prefill_seconds_per_token",
             limit=MultiplyLimit(multiply_adds_for_each_token, "int8"),
-            goal=1.8,
         ),
         decode("decode at short context", one),
         # So long a prompt is warm-up enough.
         decode("decode after 2048 tokens", Job(partial(prose, 2048), REPEATED_TEXT, new_tokens=64, repeat=1)),
-        first_token("ONNX Runtime", 5),
-        first_token("llama.cpp", 1),
+        first_token("ONNX Runtime"),
+        first_token("llama.cpp"),
     ]
     batch = Comparison(
         "SmolLM2, decode of 8 sequences",
@@ -367,12 +368,10 @@ def generation() -> list[Table]:
         {"": TilefuseGenerator(one)},
         figure="decode_seconds_per_token",
     )
-    memory: Columns = {
-        f"Peak memory, of plan + cache + {columns.SPARE_MEGABYTES} MB": columns.memory_against_allowance
-    }
+    memory: Columns = {"Peak memory": columns.peak_memory}
     return [
         against_all("Generation in int4, with int8 activations", rows, memory, together=True),
-        Table("Generation in a batch", "With one sequence", [batch], memory),
+        Table("Generation in a batch", "one sequence", [batch], memory, figures="ours"),
     ]
 
 
@@ -388,7 +387,7 @@ def tensor_parallel() -> Table:
             OneRank(recipe, FLOAT32, threads=threads),
         )
         rows.append(Comparison(f"MLP 2048-8192-2048, {name}", ours, {"": peer}))
-    extra: Columns = {"Weights that each rank touches": columns.weights_touched}
+    extra: Columns = {"Share that each rank reads": columns.share_read}
     return Table("Tensor parallelism, on MPI ranks of one thread", "One rank", rows, extra, seconds=0.6)
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass
 from html import escape
 
 LABEL_WIDTH, PLOT_WIDTH, NOTE_WIDTH = 380, 330, 230
 ROW_HEIGHT, TOP, BOTTOM = 22, 52, 44
 LOWEST, HIGHEST = 0.5, 8
-MET, SHORT, INK, FAINT = "#1b7f5c", "#c9701a", "#1f2328", "#d0d7de"
+FASTER, SLOWER, INK, FAINT = "#1b7f5c", "#c9701a", "#1f2328", "#d0d7de"
+PEER_COLUMN = "The fastest peer"
 
 
 @dataclass
@@ -19,19 +19,18 @@ class Bar:
     peer: str
     ratio: float
     spread: tuple[float, float]
-    is_met: bool
 
     @staticmethod
     def of(cells: list[str]) -> Bar:
-        name, _, peer, ratio, middle_half, goal = cells[:6]
+        name, _, peer, ratio, middle_half = cells[:5]
         low, high = map(float, middle_half.split("-"))
-        return Bar(name, peer.partition(", ")[2], float(ratio.strip("*x")), (low, high), goal.endswith("met"))
+        return Bar(name, peer.partition(", ")[2], float(ratio.strip("*x")), (low, high))
 
 
 def bars_in(page: str) -> list[Bar]:
-    """One for each row that has a goal."""
-    rows = [line.strip("| ").split(" | ") for line in page.splitlines() if line.startswith("| ")]
-    return [Bar.of(cells) for cells in rows if cells[5:] and re.search(r", (met|missed)$", cells[5])]
+    """One for each row of the tables that compare tilefuse with the fastest peer."""
+    tables = [block.splitlines() for block in page.split("\n\n") if f"| {PEER_COLUMN} |" in block]
+    return [Bar.of(row.strip("| ").split(" | ")) for table in tables for row in table[2:]]
 
 
 def x_of(ratio: float) -> float:
@@ -50,7 +49,7 @@ def line(x1: float, y1: float, x2: float, y2: float, color: str) -> str:
 
 def draw_bar(bar: Bar, y: float) -> list[str]:
     left, right = sorted((x_of(1), x_of(bar.ratio)))
-    color = MET if bar.is_met else SHORT
+    color = FASTER if bar.ratio >= 1 else SLOWER
     return [
         text(LABEL_WIDTH - 8, y + 4, bar.name, "end"),
         f'<rect x="{left}" y="{y - 7}" width="{right - left:.1f}" height="14" fill="{color}"/>',
@@ -65,9 +64,7 @@ def draw(page: str, setting: str) -> str:
     parts = [
         '<rect width="100%" height="100%" fill="white"/>',
         text(width / 2, 20, "Speed of tilefuse, as a multiple of the fastest peer's", "middle", 15),
-        text(
-            width / 2, 38, "Green meets its goal and orange does not. Lines span the middle half.", "middle"
-        ),
+        text(width / 2, 38, "Lines span the middle half of the rounds.", "middle"),
         text(width / 2, end + 34, setting, "middle", 11),
     ]
     for tick in (0.5, 1, 2, 4, 8):

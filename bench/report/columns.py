@@ -6,17 +6,13 @@ from statistics import median
 
 import numpy as np
 
-from bench.comparison import Result, Share
+from bench.bytes_read import bytes_read_by_ranks
+from bench.comparison import Result
 from bench.contenders import Contender, Rate, Runtime, Stage, Tilefuse
-from bench.generators import TilefuseGenerator
 from bench.ranks import TwoRanks
-from bench.residence import resident_plan_bytes
 from bench.workers.timing import Array
 from bench.workloads.floats import save_inputs
 from models import sentences
-
-# What a generator may take beyond its plan and the cache blocks in use.
-SPARE_MEGABYTES = 60
 
 
 def typical_figure(result: Result, contender: Contender) -> str:
@@ -71,22 +67,8 @@ def share_of_limit(result: Result) -> str:
     return f"{median(result.ratios(limit)):.0%} of {rate}"
 
 
-def goal(result: Result) -> str:
-    wanted, limit = result.comparison.goal, result.comparison.limit
-    if isinstance(wanted, Share):
-        assert limit
-        label, is_met = f"{wanted.least:.0%} of the limit", median(result.ratios(limit)) >= wanted.least
-    else:
-        label, is_met = f"{wanted:g}x", median(result.ratios(result.best_peer())) >= wanted
-    return f"{label}, {'met' if is_met else 'missed'}"
-
-
-def allowed_growth(result: Result) -> str:
-    """The peer is the larger work, and the goal a ceiling. Three rounds in four above it are no noise."""
-    ceiling = result.comparison.goal
-    assert not isinstance(ceiling, Share)
-    is_within = np.percentile(result.ratios(result.best_peer()), 25) <= ceiling
-    return f"{ceiling:.3g}x, {'within' if is_within else 'exceeded'}"
+def work_growth(result: Result) -> str:
+    return f"{result.comparison.work_growth:.3g}x"
 
 
 def peer_weight_types(result: Result) -> str:
@@ -98,21 +80,18 @@ def plan_size(result: Result) -> str:
     return f"{result.comparison.ours.plan(result.stage).stat().st_size / 1e6:.1f} MB"
 
 
-def memory_against_allowance(result: Result) -> str:
+def peak_memory(result: Result) -> str:
     """The highest peak of any round."""
-    generator = result.comparison.ours
-    assert isinstance(generator, TilefuseGenerator)
-    worst = max(result.reports[generator], key=lambda report: report["peak_memory_bytes"])
-    allowance = generator.plan(result.stage).stat().st_size + worst["cache_bytes"] + SPARE_MEGABYTES * 1e6
-    return f"{worst['peak_memory_bytes'] / 1e6:.0f} MB of {allowance / 1e6:.0f} MB"
+    peak = max(report["peak_memory_bytes"] for report in result.reports[result.comparison.ours])
+    return f"{peak / 1e6:.0f} MB"
 
 
-def weights_touched(result: Result) -> str:
-    """By each rank, as a share of the weights of the plan that is not sharded."""
+def share_read(result: Result) -> str:
+    """The bytes that each rank reads from files, over the weights of the plan that is not sharded."""
     sharded, whole = result.comparison.ours, result.best_peer()
     assert isinstance(sharded, TwoRanks) and isinstance(whole, Tilefuse)
     weight_bytes = whole.weight_bytes(result.stage)
-    return ", ".join(f"{size / weight_bytes:.0%}" for size in resident_plan_bytes(sharded, result.stage))
+    return ", ".join(f"{size / weight_bytes:.0%}" for size in bytes_read_by_ranks(sharded, result.stage))
 
 
 def link_rate(rate: Rate, result: Result) -> str:

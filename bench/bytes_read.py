@@ -11,7 +11,7 @@ from bench.contenders import Stage
 from bench.ranks import TwoRanks
 
 
-def resident_plan_bytes(contender: TwoRanks, stage: Stage) -> list[int]:
+def bytes_read_by_ranks(contender: TwoRanks, stage: Stage) -> list[int]:
     """All that each rank reads from files, which is little more than its weights."""
     peaks: dict[int, int] = {}
     command = [*contender.set_up(stage), "--seconds", "1"]
