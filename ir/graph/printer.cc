@@ -36,7 +36,8 @@ std::string print(const Graph& graph) {
   for (const Node* node : graph.sorted_nodes()) {
     text += fmt::format("{} = {}", list(node->outputs(), define), node->op());
     if (!node->inputs().empty()) text += " " + list(node->inputs(), mention);
-    if (!node->origins.empty()) text += "  # " + quote_list(node->origins.names(), SIZE_MAX);
+    const std::vector<std::string> names = node->origins.names();
+    if (!names.empty()) text += "  # " + quote_list(names, names.size());
     text += '\n';
     for (const Graph& body : node->bodies) {
       const std::string nested = print(body);

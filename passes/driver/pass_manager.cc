@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
-#include <ranges>
+#include <utility>
 
 #include "ir/graph/verifier.h"
 
@@ -33,14 +33,16 @@ void PassManager::stage(std::string_view name, ir::Graph& graph,
     for (ir::Graph& nested : control->bodies) stage(name, nested, body);
   }
   stage_ = name;
+  graph_ = nullptr;
   body(graph);
   timed(name, graph, [&] { ir::verify(graph); });
 }
 
 void PassManager::run(ir::Graph& graph, std::initializer_list<Pass> passes) {
-  std::vector<uint64_t> seen(passes.size());  // The revision at which each pass last started.
+  if (std::exchange(graph_, &graph) != &graph) revisions_seen_.clear();
   for (bool changed = true; std::exchange(changed, false);) {
-    for (const auto [pass, revision] : std::views::zip(passes, seen)) {
+    for (const Pass& pass : passes) {
+      uint64_t& revision = revisions_seen_[pass.name];
       if (revision == graph.revision()) continue;
       timed(pass.name, graph, [&] {
         PassContext context{graph, remarks_, worklist_since(graph, revision)};
@@ -53,6 +55,7 @@ void PassManager::run(ir::Graph& graph, std::initializer_list<Pass> passes) {
 }
 
 void PassManager::step(std::string_view name, ir::Graph& graph, const std::function<void()>& work) {
+  graph_ = nullptr;
   timed(name, graph, work);
   if (verify_ == Verify::kEachPass) ir::verify(graph);
 }

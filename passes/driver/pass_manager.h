@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <initializer_list>
+#include <map>
 
 #include "passes/driver/pass.h"
 
@@ -44,6 +45,9 @@ class PassManager {
   Observer observer_;
   Verify verify_;
   std::string_view stage_;
+  // The revision at which each pass last started on the graph that is being worked on.
+  std::map<std::string_view, uint64_t> revisions_seen_;
+  const ir::Graph* graph_ = nullptr;
 };
 
 }  // namespace tilefuse::passes

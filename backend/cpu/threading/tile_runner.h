@@ -12,7 +12,7 @@
 
 namespace tilefuse::cpu {
 
-// Shares out the tiles of a phase among a crew.
+// Shares out the tiles of a phase among the threads of a pool.
 class TileRunner {
  public:
   explicit TileRunner(int threads) : shares_(threads), pool_(threads) {}
