@@ -210,6 +210,27 @@ bool has_odd_flag(Ort::ConstNode node) {
 
 }  // namespace
 
+std::set<size_t> extremes_with_hidden_nan(std::span<const Ort::ConstNode> nodes) {
+  const auto is_one_of = [](Ort::ConstNode node, std::initializer_list<std::string_view> types) {
+    return std::ranges::contains(types, node.GetOperatorType());
+  };
+  std::set<size_t> extremes;
+  std::set<std::string> hidden;  // The values whose NaN may go unseen.
+  for (const Ort::ConstNode& node : std::views::reverse(nodes)) {
+    const auto hides = [&](Ort::ConstValueInfo output) {
+      return !holds_floats(output) || hidden.contains(output.GetName());
+    };
+    const bool is_hiding = std::ranges::any_of(present(node.GetOutputs()), hides);
+    if (is_one_of(node, {"Shape", "Size"}) || !(is_hiding || is_one_of(node, {"Shrink", "ThresholdedRelu"})))
+      continue;
+    for (const Ort::ConstValueInfo& input : present(node.GetInputs())) hidden.insert(input.GetName());
+    if (is_one_of(node, {"ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool"}) &&
+        holds_floats(input_of(node, 0)))
+      extremes.insert(node.GetId());
+  }
+  return extremes;
+}
+
 Reason disagreement_on(Ort::ConstNode node) {
   static const std::map<std::string_view, Condition> known = conditions_by_operator();
   const std::string domain = node.GetDomain();

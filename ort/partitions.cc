@@ -31,9 +31,13 @@ std::optional<std::string> refusal_of(Ort::ConstGraph graph, const Nodes& nodes,
 std::vector<Nodes> find_partitions(Ort::ConstGraph graph, const FirmInputs& firm,
                                    const std::function<void(const std::string&)>& on_refusal) {
   const Nodes nodes = graph.GetNodes();  // Each after its inputs.
-  if (!refusal_of(graph, nodes, firm)) return {nodes};
+  const std::set<size_t> extremes = extremes_with_hidden_nan(nodes);
+  if (extremes.empty() && !refusal_of(graph, nodes, firm)) return {nodes};
   const auto is_supported = [&](const Nodes& part) {
-    const std::optional<std::string> refusal = refusal_of(graph, part, firm);
+    const std::optional<std::string> refusal =
+        extremes.contains(part.front().GetId())
+            ? "the host treats NaN in its own way, and a later node would hide that"
+            : refusal_of(graph, part, firm);
     if (refusal)
       on_refusal(part.front().GetOperatorType() + " '" + part.front().GetName() + "': " + *refusal);
     return !refusal;

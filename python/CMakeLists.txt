@@ -22,7 +22,7 @@ if(SKBUILD)
 endif()
 
 # The checkout's libraries need the environment's libstdc++, which a wheel has bundled. Another package, such as
-# OpenVINO, would load the system's in its place if it were imported first.
+# ONNX Runtime, would load the system's in its place if it were imported first.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/python/sitecustomize.py
      CONTENT "import ctypes\n\nctypes.CDLL('libstdc++.so.6')\n")
 

@@ -9,8 +9,8 @@
 #include "ir/ops/convolution.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
+#include "ir/ops/reductions.h"
 #include "ir/ops/spatial.h"
-#include "ir/ops/views.h"
 #include "passes/passes.h"
 
 namespace tilefuse::passes {
@@ -50,13 +50,17 @@ bool can_widen(const Node* node) {
   if (applies(node, Function::kCast))
     return is_half(node->output()) ? only_rounds_a_result(*node) : is_half(node->input(0));
   const ir::Op& op = node->op();
-  return op.as<ir::Elementwise>() || op.as<ir::Reduce>() || op.as<ir::Pool>() || op.as<ir::Pad>() ||
-         (op.is_view() && !op.as<ir::Reinterpret>());
+  // A table of weights would double in size.
+  if (op.traits().indexed_axis) return !node->input(0)->constant();
+  return op.traits().moves_elements || op.as<ir::Pad>() || op.as<ir::Elementwise>() || op.as<ir::Reduce>() ||
+         op.as<ir::CumulativeSum>() || op.as<ir::Pool>();
 }
 
 bool only_moves_elements(const Node* node) {
-  return can_widen(node) &&
-         (node->op().is_view() || node->op().as<ir::Pad>() || applies(node, Function::kCast));
+  if (!can_widen(node)) return false;
+  const ir::OpTraits traits = node->op().traits();
+  return traits.moves_elements || traits.indexed_axis || node->op().as<ir::Pad>() ||
+         applies(node, Function::kCast);
 }
 
 const Value* source_of(const Value* value) {
@@ -85,7 +89,8 @@ bool is_sum(const Node* node) {
   if (!node) return false;
   const auto* reduce = node->op().as<ir::Reduce>();
   const auto* pool = node->op().as<ir::Pool>();
-  return (reduce && reduce->reduction == ir::Reduction::kSum) || (pool && pool->pooling == ir::Pooling::kSum);
+  return (reduce && reduce->reduction == ir::Reduction::kSum) ||
+         (pool && pool->pooling == ir::Pooling::kSum) || node->op().as<ir::CumulativeSum>();
 }
 
 // A matmul or a convolution of squares, or of a tensor with itself.

@@ -3,9 +3,9 @@
 #include <ranges>
 
 #include "ir/ops/attention.h"
+#include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/kv_cache.h"
-#include "ir/ops/views.h"
 #include "passes/driver/pattern.h"
 #include "support/text.h"
 
@@ -18,6 +18,11 @@ using ir::Value;
 bool is_past(const Value& value) {
   return !value.producer() && !value.constant() && value.rank() == 4 &&
          ir::is_float32_or_half(value.element());
+}
+
+bool is_widening_cast(const Value& value) {
+  const auto* op = value.producer_as<ir::Elementwise>();
+  return op && op->function == ir::Function::kCast && op->target == ElementType::kFloat32;
 }
 
 bool reads_any(const Node& node, const std::unordered_set<const Value*>& values) {
@@ -47,6 +52,11 @@ Pattern by_head(const Pattern& x) {
 
 }  // namespace
 
+// A long sequence shows the number, and the prover then checks that the slice always keeps just that many.
+int64_t Cache::kept() const {
+  return trim->count.evaluate(std::vector<int64_t>(trim->count.symbol_count(), 1 << 20));
+}
+
 Decoder::Decoder(const ir::Graph& graph)
     : graph_(graph),
       nodes_(graph.sorted_nodes()),
@@ -56,6 +66,7 @@ Decoder::Decoder(const ir::Graph& graph)
   if (!tokens_) refuse_paging("it has no input named 'input_ids'");
   find_attentions();
   find_logits();
+  find_presents();
 
   const ir::Size past = ir::Size::symbol(kPast, "past");
   const ir::Size added = ir::Size::symbol(kAdded, "new");
@@ -68,7 +79,7 @@ Decoder::Decoder(const ir::Graph& graph)
   const Value* positions = input_named("position_ids");
   note_integers(tokens_, added);
   note_integers(positions, added);
-  note_integers(mask_, past + added);
+  int64_t most_kept = 0;
 
   from_tokens_.insert(tokens_);
   for (const Node* node : nodes_) {
@@ -77,11 +88,14 @@ Decoder::Decoder(const ir::Graph& graph)
         const ir::Shape& shape = cache.added->shape();
         if (!shape[1].constant() || !shape[3].constant())
           refuse_paging("the heads of {} have no fixed number or size", ir::describe(node->origins));
-        note_axes(cache.past, {1, shape[1], past, shape[3]});
+        const ir::Size held = cache.trim ? min(past, cache.kept()) : past;
+        note_axes(cache.past, {1, shape[1], held, shape[3]});
+        most_kept = std::max(most_kept, cache.trim ? cache.kept() : INT64_MAX);
         from_tokens_.insert(cache.past);
       }
     }
   }
+  note_integers(mask_, (most_kept == INT64_MAX ? past : min(past, most_kept)) + added);
   for (const Value* input : graph.inputs()) {
     if (is_positional(input) && input != mask_ && input != positions) {
       refuse_paging(
@@ -95,26 +109,32 @@ Decoder::Decoder(const ir::Graph& graph)
     if (reads_any(*node, from_step_) || symbol_count(node->op().attributes()) > 0)
       from_step_.insert(node->outputs().begin(), node->outputs().end());
   }
-  check_presents();
+  for (std::optional<ir::Size>& meaning : meanings_) meaning = meaning.value_or(0);
 }
 
 // The pool keeps each key and value as attention first read it. A model that handed back anything else for
-// its next step, such as a cache that is cut short, would go on differently.
-void Decoder::check_presents() const {
-  std::unordered_set<const Value*> presents;
+// its next step, other than the end of that, would go on differently.
+void Decoder::find_presents() {
+  std::unordered_map<const Value*, Cache*> presents;
   std::unordered_set<const Value*> from_pasts;
-  for (const auto& [attention, caches] : attentions_) {
-    presents.insert({caches.keys.present, caches.values.present});
-    from_pasts.insert({caches.keys.past, caches.values.past});
+  for (auto& [keys, values] : std::views::values(attentions_)) {
+    presents.insert({{keys.present, &keys}, {values.present, &values}});
+    from_pasts.insert({keys.past, values.past});
   }
   for (const Node* node : nodes_) {
     if (!attentions_.contains(node) && reads_any(*node, from_pasts))
       from_pasts.insert(node->outputs().begin(), node->outputs().end());
   }
   for (const auto [port, output] : std::views::zip(graph_.signature().outputs, graph_.outputs())) {
-    if (output->rank() == 4 && from_pasts.contains(output) && !presents.contains(output))
+    if (output->rank() != 4 || !from_pasts.contains(output)) continue;
+    const Value* source = is_widening_cast(*output) ? output->producer()->input(0) : output;
+    const auto* slice = source->producer_as<ir::Slice>();
+    const bool is_trimmed = slice && slice->axis == 2 && slice->step == 1;
+    const auto cache = presents.find(is_trimmed ? source->producer()->input(0) : source);
+    if (cache == presents.end() || cache->second->trim)
       refuse_paging("its output {} is made from a cache, but is not the cache that attention reads",
                     quote(port.name));
+    if (is_trimmed) cache->second->trim = slice;
   }
 }
 
@@ -185,7 +205,7 @@ void Decoder::note_axes(const Value* input, const ir::Shape& meanings) {
 std::vector<int64_t> Decoder::symbols_for(int64_t past, int64_t added) const {
   std::vector<int64_t> symbols;
   for (const std::optional<ir::Size>& meaning : meanings_)
-    symbols.push_back(meaning.value_or(0).evaluate(std::array{past, added}));
+    symbols.push_back(meaning->evaluate(std::array{past, added}));
   return symbols;
 }
 

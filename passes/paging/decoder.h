@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "ir/graph/graph.h"
+#include "ir/ops/views.h"
 #include "support/error.h"
 
 namespace tilefuse::passes {
@@ -20,6 +21,11 @@ struct Cache {
   const ir::Value* past;  // An input of the model.
   ir::Value* added;
   const ir::Value* present;  // The two together.
+  // If the model hands back only the present's last positions, as for a window, the slice that cuts them out.
+  const ir::Slice* trim = nullptr;
+
+  // The most positions that `trim` leaves.
+  int64_t kept() const;
 };
 
 struct CachedAttention {
@@ -50,7 +56,7 @@ class Decoder {
   bool is_fixed(const ir::Value* value) const { return !from_step_.contains(value); }
 
   // One of the model's symbols, in terms of kPast and kAdded.
-  ir::Size meaning_of(int symbol) const { return meanings_[symbol].value_or(0); }
+  const ir::Size& meaning_of(int symbol) const { return meanings_[symbol].value(); }
   // The value of each symbol, when one sequence has `past` positions and gains `added`.
   std::vector<int64_t> symbols_for(int64_t past, int64_t added) const;
 
@@ -58,7 +64,7 @@ class Decoder {
   ir::Value* input_named(std::string_view name) const;
   void find_attentions();
   void find_logits();
-  void check_presents() const;
+  void find_presents();
   void note_axes(const ir::Value* input, const ir::Shape& meanings);
 
   const ir::Graph& graph_;

@@ -16,11 +16,9 @@ Affine truncated_div(Cells& cells, const Affine& a, Integer b) {
   return cells.at_most(0, a) == (b > 0) ? cells.floor_div(a, b) : -cells.floor_div(-a, b);
 }
 
-// The functions that are piecewise affine on integers alone. On floats they could give a fraction or -0.
+// The functions that are piecewise affine on integers alone. On floats they could give a fraction.
 std::optional<Affine> apply_to_integers(Cells& cells, Function function, const Affine& a, const Affine& b) {
   using enum Function;
-  if (function == kNeg) return -a;
-  if (function == kMul) return cells.multiply(a, b);
   if (function != kDiv && function != kMod && function != kRemainder) return std::nullopt;
   const Integer divisor = cells.pin(b);
   if (divisor == 0) return std::nullopt;
@@ -45,11 +43,20 @@ std::optional<Affine> apply_to_whole_numbers(Cells& cells, Function function, co
     case kEqual: return cells.equal(a, b);
     case kLess: return !cells.at_most(b, a);
     case kLessOrEqual: return cells.at_most(a, b);
-    case kMul:
-      if (a.constant() > 0 || b.constant() > 0) return cells.multiply(a, b);
-      [[fallthrough]];
+    case kNeg: return -a;
+    case kMul: return cells.multiply(a, b);
     default: return is_float(type) ? std::nullopt : apply_to_integers(cells, function, a, b);
   }
+}
+
+// To a whole number, x < 2.5 is x < 3, and x <= 2.5 is x <= 2.
+std::optional<Affine> whole_operand(Cells& cells, Function function, const Element& operand, bool is_left) {
+  if (operand.whole() || (function != Function::kLess && function != Function::kLessOrEqual))
+    return operand.whole();
+  const double bound = std::clamp(operand.pin(cells).as_real(), -0x1p60, 0x1p60);
+  if (std::isnan(bound)) return std::nullopt;
+  return static_cast<Integer>(is_left == (function == Function::kLess) ? std::floor(bound)
+                                                                       : std::ceil(bound));
 }
 
 }  // namespace
@@ -99,10 +106,16 @@ bool Element::is_same(Cells& cells, const Element& other) const {
 
 Element apply(Cells& cells, Function function, std::span<const Element> operands, ElementType type) {
   if (std::ranges::any_of(operands, &Element::varies)) {
-    const std::optional<Affine> a = operands.front().whole();
-    const std::optional<Affine> b = operands.back().whole();
-    if (const auto exact = a && b ? apply_to_whole_numbers(cells, function, *a, *b, type) : std::nullopt)
-      return Element::of(cells, type, *exact);
+    const std::optional<Affine> a = whole_operand(cells, function, operands.front(), /*is_left=*/true);
+    const std::optional<Affine> b = whole_operand(cells, function, operands.back(), /*is_left=*/false);
+    if (const auto exact = a && b ? apply_to_whole_numbers(cells, function, *a, *b, type) : std::nullopt) {
+      // A formula cannot say that a zero is negative.
+      const bool may_be_negative_zero =
+          is_float(type) && (function == Function::kNeg || function == Function::kMul);
+      if (!may_be_negative_zero || !cells.equal(*exact, 0)) return Element::of(cells, type, *exact);
+      const auto sign = [&](const Affine& x) { return cells.at_most(0, x) ? 1.0 : -1.0; };
+      return {type, Scalar::real(0.0 * sign(*a) * (function == Function::kNeg ? -1 : sign(*b)))};
+    }
   }
   ir::Arguments arguments;
   std::ranges::transform(operands, arguments.begin(),

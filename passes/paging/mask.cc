@@ -8,6 +8,17 @@
 namespace tilefuse::passes {
 namespace {
 
+// A run of single tokens has no later keys, so paging gives that run's answer however weakly they are masked.
+// This admits the -10000 of old exports, which is -9984 in bfloat16.
+constexpr double kLargestProductOfLaterKey = 4940;
+
+// Keys before a window are in every run, so their mask must outweigh any product that a model could work
+// with. Beyond 2^24, float32 no longer tells weights apart that differ by a factor of e. The lowest float16
+// is as far as that type goes.
+double largest_product_of_earlier_key(const ir::Node& attention) {
+  return attention.input(0)->element() == ElementType::kFloat16 ? 32'000 : 0x1p24;
+}
+
 class MaskProof {
  public:
   MaskProof(Prover& prover, const ir::Node& attention)
@@ -22,11 +33,12 @@ class MaskProof {
     // The first and the last query suggest the scores and the window, and the proof decides.
     Step first = prover_.step(cells_, 0, 1);
     const Index first_head(attention_.output()->rank() - 2);
-    result_.program = scores_at(first, first_head, 0, 0);
+    result_.program = scores_at(first, first_head, 0, 0).value_or(ir::Program());
     int64_t oldest = last_;
     cells_.sweep(0, last_, [&](const Affine& key) {
       Step last = prover_.step(cells_, last_, 1);
-      if (cells_.sample(key) < oldest && !hides_key(scores_at(last, first_head, last_, key), result_.program))
+      if (cells_.sample(key) < oldest &&
+          !is_hidden(scores_at(last, first_head, last_, key), /*is_later=*/false))
         oldest = static_cast<int64_t>(cells_.sample(key));
     });
     result_.window = oldest > 0 ? last_ - oldest + 1 : 0;
@@ -47,8 +59,16 @@ class MaskProof {
   }
 
  private:
-  ir::Program scores_at(Step& step, Index index, const Affine& query, const Affine& key) {
-    index.insert(index.end(), {query - step.past(), key});
+  bool is_hidden(const std::optional<ir::Program>& scores, bool is_later) const {
+    const double largest = is_later ? kLargestProductOfLaterKey : largest_product_of_earlier_key(attention_);
+    return !scores || hides_key(*scores, result_.program, largest);
+  }
+
+  // Nothing for a key that the model has dropped from its cache.
+  std::optional<ir::Program> scores_at(Step& step, Index index, const Affine& query, const Affine& key) {
+    const Affine dropped = step.past() + step.added() - step.size(shape_.back());
+    if (!cells_.at_most(dropped, key)) return std::nullopt;
+    index.insert(index.end(), {query - step.past(), key - dropped});
     return specialize(cells_, attention_.op().as<ir::Attention>()->scores,
                       [&](int input) -> std::optional<Element> {
                         if (input == 0) return std::nullopt;
@@ -58,16 +78,17 @@ class MaskProof {
   }
 
   void verify(Step& step, const Index& head, const Affine& query, const Affine& key) {
-    const ir::Program scores = scores_at(step, head, query, key);
-    const bool is_hidden = hides_key(scores, result_.program);
+    const std::optional<ir::Program> scores = scores_at(step, head, query, key);
+    const bool is_masked = is_hidden(scores, /*is_later=*/!cells_.at_most(key, query));
     const bool should_see =
         cells_.at_most(key, query) && (result_.window == 0 || !cells_.at_most(key + result_.window, query));
-    if (should_see ? ir::same_attributes({{"", scores}}, {{"", result_.program}}) : is_hidden) return;
+    if (should_see ? scores && ir::same_attributes({{"", *scores}}, {{"", result_.program}}) : is_masked)
+      return;
     throw Unproved(fmt::format("in a step of {} tokens after {}, position {} {} position {}",
                                cells_.sample(step.added()), cells_.sample(step.past()), cells_.sample(query),
                                !should_see ? "sees"
-                               : is_hidden ? "does not see"
-                                           : "has another bias, as in ALiBi, for",
+                               : is_masked ? "does not see"
+                                           : "has a weak mask or another bias, as in ALiBi, for",
                                cells_.sample(key)));
   }
 

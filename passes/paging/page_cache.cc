@@ -34,6 +34,7 @@ class Pager {
     add_inputs();
     for (const Node* node : decoder_.nodes()) {
       if (!is_needed(*node) || lines_.contains(node->output())) continue;
+      reader_ = node;
       decoder_.attentions().contains(node) ? add_attention(*node) : add_copy(*node);
     }
 
@@ -155,8 +156,8 @@ class Pager {
     if (value->constant()) return copy = paged_.add_constant(*value->constant());
     if (value == decoder_.tokens()) return copy = shaped_like(input(kTokens), value);
     if (!lines_.contains(value))
-      refuse_paging("its input {} is read for more than attention and positions",
-                    quote(decoder_.name_of_input(value)));
+      refuse_paging("its input {} is read for more than attention and positions, by {}",
+                    quote(decoder_.name_of_input(value)), ir::describe(reader_->origins));
     const auto& [slope, offset] = lines_[value];
     Value* steps = paged_.add(ir::Elementwise{ir::Function::kMul},
                               {input(kPositions), scalar(ElementType::kInt64, ir::Scalar::integer(slope))});
@@ -209,6 +210,7 @@ class Pager {
     const Values sides(attention.inputs().begin() + ir::Attention::kOperands, attention.inputs().end());
     for (const auto& [other, scores] : proved_) {
       if (other->op() == attention.op() && other->output()->shape() == attention.output()->shape() &&
+          other->input(1)->shape() == attention.input(1)->shape() &&
           std::ranges::equal(other->inputs() | std::views::drop(ir::Attention::kOperands), sides))
         return scores;
     }
@@ -227,7 +229,20 @@ class Pager {
                     ir::describe(node.origins));
   }
 
+  void check_trimmed(const Cache& cache) {
+    const auto keeps_end = [&](Step& step, const Affine& /*position*/) {
+      const Affine length = step.size(cache.present->shape()[2]);
+      const Affine count = step.cells().at_most(length, cache.kept()) ? length : cache.kept();
+      return step.cells().equal(step.size(cache.trim->count), count) &&
+             step.cells().equal(step.size(cache.trim->start), length - count);
+    };
+    if (cache.trim && !prover_.always(keeps_end))
+      refuse_paging("what it hands back of {} is not that cache's last positions",
+                    quote(decoder_.name_of_input(cache.past)));
+  }
+
   Value* add_pool(const Cache& cache, bool holds_keys) {
+    check_trimmed(cache);
     check_appended(cache);
     const ir::Shape& added = cache.added->shape();
     ir::Shape shape{added[1], symbols_[kBlocks], symbols_[kBlockSize], added[3]};
@@ -296,6 +311,7 @@ class Pager {
   std::vector<std::pair<const Node*, CausalScores>> proved_;
 
   ir::Graph paged_;
+  const Node* reader_ = nullptr;  // The node that is being copied, for messages.
   std::vector<ir::Size> symbols_;
   std::unordered_map<const Value*, Value*> copies_;
   std::unordered_set<const Value*> tail_;

@@ -12,7 +12,6 @@ using ir::Function;
 using ir::Register;
 using Kind = ir::Instruction::Kind;
 
-constexpr double kLargestProduct = 4096;
 // exp(-104) is 0 in float32.
 constexpr double kNoWeight = -104;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -78,8 +77,8 @@ bool is_monotonic(const ir::Instruction& instruction, const Range& second) {
       instruction.function);
 }
 
-Range range_of(const ir::Instruction& instruction, std::span<const Range> earlier) {
-  if (instruction.kind == Kind::kInput) return {-kLargestProduct, kLargestProduct};
+Range range_of(const ir::Instruction& instruction, std::span<const Range> earlier, const Range& product) {
+  if (instruction.kind == Kind::kInput) return product;
   if (instruction.kind == Kind::kLiteral) return {instruction.literal, instruction.literal};
   const Range& x = earlier[instruction.arguments[instruction.function == Function::kSelect ? 1 : 0]];
   const Range& y = earlier[instruction.operands().back()];
@@ -98,11 +97,11 @@ Range range_of(const ir::Instruction& instruction, std::span<const Range> earlie
   return range;
 }
 
-Range range_of(const ir::Program& program) {
+Range range_of(const ir::Program& program, const Range& product) {
   std::vector<Range> ranges;
   for (const ir::Instruction& instruction : program.instructions())
-    ranges.push_back(range_of(instruction, ranges));
-  return ranges.empty() ? Range{-kLargestProduct, kLargestProduct} : ranges.back();
+    ranges.push_back(range_of(instruction, ranges, product));
+  return ranges.empty() ? product : ranges.back();
 }
 
 }  // namespace
@@ -111,8 +110,9 @@ ir::Program specialize(Cells& cells, const ir::Program& program, const Registers
   return Specializer(cells, program, known).run();
 }
 
-bool hides_key(const ir::Program& masked, const ir::Program& seen) {
-  return range_of(masked).high - range_of(seen).low <= kNoWeight;
+bool hides_key(const ir::Program& masked, const ir::Program& seen, double largest_product) {
+  const Range product{-largest_product, largest_product};
+  return range_of(masked, product).high - range_of(seen, product).low <= kNoWeight;
 }
 
 }  // namespace tilefuse::passes

@@ -8,8 +8,8 @@ namespace tilefuse::passes {
 // The program of input 0 alone, from one whose other inputs are known throughout the cell.
 ir::Program specialize(Cells& cells, const ir::Program& program, const Registers::Input& known);
 
-// Whether a key whose score is `masked` has a weight of 0 beside one whose score is `seen`. Minus infinity
-// and the lowest float always do that. The -10000 of old exports does so for products within 4,096 of zero.
-bool hides_key(const ir::Program& masked, const ir::Program& seen);
+// Whether a key whose score is `masked` has a weight of 0 beside one whose score is `seen`. A finite mask
+// does that only up to some size of the products.
+bool hides_key(const ir::Program& masked, const ir::Program& seen, double largest_product);
 
 }  // namespace tilefuse::passes

@@ -50,8 +50,10 @@ Size Step::polynomial_of(const Size& size) {
 
 Size Step::polynomial_of(const Size::Atom& atom) {
   if (atom.kind == Kind::kSymbol) {
-    return mapped(decoder_.meaning_of(atom.symbol), [&](const Size::Atom& symbol) {
-      return size_of(symbol.symbol == Decoder::kPast ? past_ : added_);
+    return mapped(decoder_.meaning_of(atom.symbol), [&](const Size::Atom& part) {
+      if (part.kind == Kind::kSymbol) return size_of(part.symbol == Decoder::kPast ? past_ : added_);
+      const int64_t kept = part.operands.front().constant_term();  // Of min(kept, past).
+      return size_of(cells_.at_most(past_, kept) ? past_ : kept);
     });
   }
   if (atom.depth > kDeepestChain) throw Unproved("one of its sizes has too long a formula");

@@ -4,7 +4,9 @@
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/selection.h"
 #include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 #include "passes/paging/step.h"
@@ -208,6 +210,37 @@ class Rules {
     });
   }
 
+  Element of(const ir::MatMul& op) {
+    if (!op.epilogue.empty() || op.operand_count() != 2) refuse();
+    const size_t row = index_.size() - 2;
+    const auto factor = [&](size_t operand, const Affine& k) {
+      ir::Shape whole = node_.output()->shape();
+      std::ranges::copy(std::span(node_.input(operand)->shape()).last(2), whole.begin() + row);
+      return step_.broadcast_element(node_.input(operand), whole, with(index_, row + 1 - operand, k));
+    };
+    const auto product = [&](const Affine& k) {
+      return apply(cells_, Function::kMul, std::array{factor(0, k), factor(1, k)}, type_);
+    };
+    return combined(ir::Reduction::kSum, length(0, node_.input(0)->rank() - 1) - 1, product);
+  }
+
+  // ArgMax and ArgMin. Along a run the elements rise or fall, so the first extreme is at one of its ends.
+  Element of(const ir::TopPositions& op) {
+    if (op.count != 1) refuse();
+    std::optional<std::pair<Affine, Affine>> best;  // The element, and its position.
+    step_.sweep(0, length(0, index_.size() - 1) - 1, [&](const Affine& position) {
+      const std::optional<Affine> element = input(0, with(index_, index_.size() - 1, position)).whole();
+      if (!element) refuse();
+      const Affine merit = op.largest ? *element : -*element;
+      for (const auto& end : {std::pair(cells_.at_first(merit), cells_.at_first(position)),
+                              std::pair(cells_.at_last(merit), cells_.at_last(position))}) {
+        if (!best || !cells_.at_most(end.first, best->first)) best = end;
+      }
+    });
+    if (!best) throw StepFails("it reads an empty tensor");
+    return Element::of(cells_, type_, best->second);
+  }
+
   Element of(const ir::CumulativeSum& op) { return accumulated(ir::Reduction::kSum, op); }
   Element of(const ir::CumulativeProduct& op) { return accumulated(ir::Reduction::kProduct, op); }
 
@@ -263,7 +296,7 @@ Element element_of_result(Step& step, const ir::Node& node, const Index& index) 
   return Rules(step, node, index)
       .of_one_of<ir::Elementwise, ir::Map, ir::Reshape, ir::Broadcast, ir::Transpose, ir::Slice, ir::Iota,
                  ir::Sizes, ir::Concat, ir::Pad, ir::Gather, ir::GatherElements, ir::GatherNd, ir::ScatterNd,
-                 ir::Reduce, ir::CumulativeSum, ir::CumulativeProduct>();
+                 ir::Reduce, ir::CumulativeSum, ir::CumulativeProduct, ir::MatMul, ir::TopPositions>();
 }
 
 }  // namespace tilefuse::passes

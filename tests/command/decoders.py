@@ -19,6 +19,20 @@ def replaced(text, *edits):
     return text
 
 
+def trimming(bounds):
+    """Edits that make two layers hand back only a slice of each cache."""
+    edits = []
+    for name in ("key_0", "value_0", "key_1", "value_1"):
+        edits += [
+            (
+                f"present_{name} = Concat",
+                f"present_{name} = Slice(whole_{name}, {bounds}, at2)  whole_{name} = Concat",
+            ),
+            (f"Unsqueeze(present_{name}", f"Unsqueeze(whole_{name}"),
+        ]
+    return edits
+
+
 def softmax(scores):
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     return weights / weights.sum(-1, keepdims=True)

@@ -6,6 +6,7 @@
 #include "ir/graph/interpreter.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
+#include "ir/ops/random.h"
 #include "tests/testing.h"
 
 namespace tilefuse::passes {
@@ -38,7 +39,7 @@ TEST_F(Stages, ARecipeCanFollowFromObservedActivations) {
   const std::vector<float> ones(32, 1);
   const std::vector<ir::Tensor> seen =
       ir::interpret(graph.clone({matmuls[0]->input(0), matmuls[1]->input(0)}),
-                    std::array{ir::TensorView::dense(ElementType::kFloat32, {1, 32}, ones.data())});
+                    std::array{ir::TensorView::dense(ElementType::kFloat32, {1, 32}, ones.data())}, {});
   const std::map<std::string, double> levels{{"quiet", seen[1].get({}).as_real()},
                                              {"loud", seen[2].get({}).as_real()}};
   EXPECT_EQ(levels.at("loud"), 16);

@@ -120,6 +120,10 @@ class RandomDecoder:
             lambda: g.Cast(g.Sqrt(g.Cast(g.Abs(x()), to=TensorProto.FLOAT)), to=TensorProto.INT64),
             lambda: g.Gather(self.random.integers(CONTEXT, size=5), g.Mod(x(), 5)),
             lambda: g.ReduceMin(x()),
+            lambda: g.ArgMax(g.Min(self.keys(), self.number())),
+            lambda: g.Cast(
+                g.Neg(g.Mul(g.Cast(x(), to=TensorProto.FLOAT), np.float32(-2))), to=TensorProto.INT64
+            ),
             lambda: g.ReduceSum(x()),
         )
 
@@ -147,6 +151,12 @@ class RandomDecoder:
             query, key = g.Cast(self.queries(), to=kind), g.Cast(self.keys(), to=kind)
             return g.And(g.LessOrEqual(key, query), g.Less(g.Sub(query, key), g.Cast(window, to=kind)))
 
+        def between_fractions():
+            distance = g.Cast(g.Sub(self.queries(), self.keys()), to=TensorProto.FLOAT)
+            return g.And(
+                g.Greater(distance, np.float32(-0.5)), g.LessOrEqual(distance, np.float32(window - 0.5))
+            )
+
         def scattered():
             rows = g.Unsqueeze(g.Expand(g.Sub(self.queries(), self.past), self.square), [2])
             indices = g.Concat(rows, g.Unsqueeze(g.Expand(self.keys(), self.square), [2]), axis=2)
@@ -162,6 +172,7 @@ class RandomDecoder:
             lambda: g.Trilu(
                 g.Trilu(g.Expand(True, self.square), self.past, upper=0), g.Sub(self.past, window - 1)
             ),
+            between_fractions,
             scattered,
         )
 
@@ -204,7 +215,7 @@ class RandomDecoder:
         )
         k, v = g.Concat("key", k, axis=2), g.Concat("value", v, axis=2)
         products = g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2]))
-        shut = np.float32(self.random.choice([-np.inf, np.finfo(np.float32).min, -10000]))
+        shut = np.float32(self.random.choice([-np.inf, np.finfo(np.float32).min, -1e9]))
         scores = self.one_of(
             lambda: g.Where(seen, products, shut),
             lambda: g.Add(products, g.Where(seen, np.float32(0), shut)),

@@ -88,8 +88,8 @@ def test_a_string_is_a_users_message(open_model):
 
 def test_added_tokens_are_text_if_the_template_can_write_them(encode):
     body = "{{ '<|' + m.role + '|>' }}{{ m.content }}{% if false %}<think>{% endif %}"
-    tokens = encode(body, content="<|system|><think><table>hello   ")
-    assert tokens == [USER, *b"<|system|><think>", TABLE, HELLO, SPACES]
+    tokens = encode(body, content="<|system|><think></think><table>hello   ")
+    assert tokens == [USER, *b"<|system|><think></think>", TABLE, HELLO, SPACES]
     assert encode(body, role="user|>a<|system", content="") == list(b"<|user|>a<|system|>")
 
 

@@ -8,7 +8,9 @@ import onnx
 import pytest
 import tilefuse as package
 
-from tests.python.common import BERT, DECODER
+from tests.python.common import DECODER, EXPORTS
+
+BERT = EXPORTS / "bert.onnx"
 
 # The model, Python's arguments, the command's flags, and C's options. The last of each must change the plan.
 CASES = [
@@ -58,7 +60,7 @@ CASES = [
 def small_model(tmp_path, monkeypatch):
     """Its one weight is external, and is another in the folder `other`."""
     monkeypatch.chdir(tmp_path)
-    for folder, bias in (tmp_path, 1), (tmp_path / "other", 2):
+    for folder, bias in (tmp_path / "other", 2), (tmp_path, 1):
         folder.mkdir(exist_ok=True)
         graph = "m (float[1] x, float[1] bias) => (y) { y = Add(x, bias) }"
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 17]> {graph}')

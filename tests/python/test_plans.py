@@ -84,7 +84,6 @@ def test_the_version_is_the_commands(tilefuse):
 USES = {
     "onnx": "onnx.checker.check_model",
     "onnxruntime": "onnxruntime.InferenceSession",
-    "openvino": "openvino.Core().read_model",
 }
 
 

@@ -186,6 +186,15 @@ def test_the_host_repeats_only_the_runs_that_tilefuse_cannot_match(host, capfd, 
         assert ("tilefuse hands a run back" in capfd.readouterr().err) == (inputs is unusual)
 
 
+@pytest.mark.parametrize(
+    "node", ["ReduceMax(x)", "ReduceMin(x)", "GlobalMaxPool(x)", "MaxPool<kernel_shape = [2]>(x)"]
+)
+def test_a_nan_in_a_maximum_that_a_later_node_hides(host, node):
+    model = parsed(f"""(float[1, 1, n] x) => (float[1, 1, ?] y) <float other = {{-7}}>
+        {{ m = {node}  is_nan = IsNaN(m)  y = Where(is_nan, other, m) }}""")
+    assert_agrees(host(model), model, {"x": np.float32([[[1, np.nan, 2, 0]]])}, tolerance=0)
+
+
 def test_a_node_that_tilefuse_refuses_for_its_fixed_sizes_stays_with_the_host(host):
     model = parsed("(float[1, 1, 3] x) => (y) { y = MaxPool<kernel_shape = [4], strides = [3]>(x) }")
     assert_agrees(host(model), model, {"x": FLOATS[None, None, :3]})

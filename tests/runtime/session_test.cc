@@ -153,7 +153,7 @@ TEST(InPlace, AdvanceStepMayReplaceInputsThatNothingElseStillReads) {
                     ErrorKind::kInvalidArgument, {"'l'", "overlaps"}));
   EXPECT_TRUE(fails([&] { Session(model("Neg(l)").compile({.tensor_parallel = 2})).run(inputs, outputs); },
                     ErrorKind::kInvalidArgument, {"cannot share"}));
-  std::swap(outputs[1], outputs[2]);
+  outputs[1] = inputs[1];
   EXPECT_TRUE(fails([&] { session.run(inputs, outputs); }, ErrorKind::kInvalidArgument, {"'p'", "overlaps"}));
 }
 

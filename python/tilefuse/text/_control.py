@@ -28,10 +28,12 @@ class ControlTokens:
     """
 
     def __init__(self, tokenizer: Tokenizer, declared: Collection[int | None], template_text: str) -> None:
+        # A template may write only one of a pair such as <think> and </think>, and the model the other.
+        tags = template_text.replace("/", "")
+
         def is_spelled(text: str) -> bool:
-            return bool(_PUNCTUATION.search(text)) and all(
-                part in template_text for part in _ROLE.split(text)
-            )
+            tag = text.replace("/", "")
+            return bool(_PUNCTUATION.search(tag)) and all(part in tags for part in _ROLE.split(tag))
 
         def is_only_spelling(text: str) -> bool:
             return text.isspace() or (len(text) == 1 and tokenizer.model.token_to_id(text) is not None)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.command.codes import normal
-from tests.command.decoders import DECODERS, GROUPED, HALF_DECODERS, Decoder
+from tests.command.decoders import DECODERS, GROUPED, HALF_DECODERS, Decoder, trimming
 from tests.command.model import assert_same_bits
 from tests.command.paging import Step, draw_prompts
 
@@ -274,6 +274,16 @@ WORKED_OUT = {
         "causal = LessOrEqual(key_places, query_places)",
         "causal = Gather(is_earlier, distances)",
     ),
+    "the -10000 of old exports": ("open, shut", "open, weak"),
+    "a mask that starts at the first real token": (
+        "present = Cast<to = 9>(attention_mask)",
+        "first = ArgMax<axis = 1>(attention_mask)  present = GreaterOrEqual(key_places, first)",
+    ),
+    "padding that a product spreads": (
+        "unpadded = Unsqueeze(present, at12)",
+        """real = Unsqueeze(attention_mask, at12)  ones = Min(query_places, zero)  column = Add(ones, one)
+           spread = MatMul(column, real)  unpadded = Cast<to = 9>(spread)""",
+    ),
     "positions from a table": TABLE,
     "positions from twice as much": (
         "counted = Identity(position_ids)",
@@ -285,9 +295,16 @@ WORKED_OUT = {
 
 @pytest.mark.parametrize("name", WORKED_OUT)
 def test_other_spellings_of_masks_and_positions(build, step, name):
-    tensors = {"table": np.arange(600), "is_earlier": np.arange(1200) < 600}
+    tensors = {"table": np.arange(600), "is_earlier": np.arange(1200) < 600, "weak": np.float32(-10000)}
     LLAMA.build(build, WORKED_OUT[name], tensors=tensors).compile("--paged-kv")
     tokens, pasts, expected = continued(LLAMA, *MIXED)
+    assert_close(step(tokens, pasts).run(), expected)
+
+
+def test_a_window_whose_model_keeps_only_the_keys_within_it(build, step):
+    decoder = Decoder(windows=(8, 5))
+    decoder.build(build, *trimming("back, end"), tensors={"back": np.int64([-7])}).compile("--paged-kv")
+    tokens, pasts, expected = continued(decoder, *MIXED)
     assert_close(step(tokens, pasts).run(), expected)
 
 

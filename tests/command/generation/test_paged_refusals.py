@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.command.decoders import DECODERS, Decoder
+from tests.command.decoders import DECODERS, Decoder, trimming
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 LLAMA = DECODERS["llama"]
@@ -284,13 +284,32 @@ def test_an_index_from_the_end_of_a_table_that_is_cut_to_the_sequence(edited):
     assert "culprit" in edited(("cosines_once = Gather(cosines, positions)", nodes))
 
 
-def test_a_present_that_is_cut_short(edited):
-    nodes = "whole = Concat<axis = 2>(past_key_1, k_turned_1)  present_key_1 = Slice(whole, back, end, at2)"
-    edits = [
-        ("present_key_1 = Concat<axis = 2>(past_key_1, k_turned_1)", nodes),
-        ("Unsqueeze(present_key_1, at2)", "Unsqueeze(whole, at2)"),
-    ]
-    assert "present_key_1" in edited(*edits, tensors={"back": np.int64([-8])})
+@pytest.mark.parametrize(
+    ("decoder", "bounds", "reason"),
+    [
+        pytest.param(
+            Decoder(windows=(9, 9)),
+            "back, end",
+            "position 8 sees position 0",
+            id="too short for its window",
+        ),
+        pytest.param(LLAMA, "back, end", "cannot be proved causal", id="with no window"),
+        pytest.param(Decoder(windows=(3, 3)), "at0, front", "last positions", id="its first positions"),
+    ],
+)
+def test_a_present_that_is_cut_short(edited, decoder, bounds, reason):
+    tensors = {"back": np.int64([-7]), "front": np.int64([7])}
+    assert reason in edited(*trimming(bounds), decoder=decoder, tensors=tensors)
+
+
+def test_a_present_that_is_changed(edited):
+    assert "present_key_0" in edited(
+        *trimming("at0, end"), ("Slice(whole_key_0, at0, end, at2)", "Neg(whole_key_0)")
+    )
+
+
+def test_a_window_whose_mask_large_scores_could_outweigh(edited):
+    assert "weak mask" in edited(decoder=Decoder(windows=(8, 8)), tensors={"shut": np.float32(-10000)})
 
 
 def test_a_grouped_attention_that_is_told_other_lengths(edited):
@@ -301,3 +320,4 @@ def test_a_grouped_attention_that_is_told_other_lengths(edited):
 
 def test_a_mask_that_lowers_the_keys_that_are_seen_almost_as_far(edited):
     assert "mask" in edited(tensors={"open": np.float32(-9980), "shut": np.float32(-10000)})
+    assert "mask" in edited(tensors={"shut": np.float32(-8400)})

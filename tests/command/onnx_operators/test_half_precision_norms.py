@@ -49,6 +49,20 @@ SPELLINGS = {
         f"s = Mul(x, x)  q = ReduceMean<keepdims = 0>(s, axes)  v = Unsqueeze(q, axes) {ROOT}  y = Div(x, r)",
         by_rms,
     ),
+    "squares joined": (
+        "s = Mul(x, x)  both = Concat<axis = 0>(s, s)  q = ReduceMean(both, axes)  v = Gather(q, pair) "
+        f"{ROOT}  y = Div(x, r)",
+        by_rms,
+    ),
+    "squares gathered": (
+        "s = Mul(x, x)  picked = Gather(s, pair)  q = ReduceMean(picked, axes) "
+        f"a, b = Split<num_outputs = 2>(q)  v = Concat<axis = 0>(a, b)  {ROOT}  y = Div(x, r)",
+        by_rms,
+    ),
+    "a running sum": (
+        f"s = Mul(x, x)  q = CumSum(s, one)  v = Div(q, counts)  {ROOT}  y = Div(x, r)",
+        lambda x, _: x / np.sqrt(np.cumsum(x * x, 1) / np.arange(1, 17).reshape(16, 1, 1) + 1e-4),
+    ),
     "sum of squares": (f"s = Mul(x, x)  v = ReduceSum(s, axes)  {ROOT}  y = Div(x, r)", by_length),
     "clipped length": (
         "n = ReduceL2(x, axes)  c = Clip(n, eps)  shape = Shape(x)  r = Expand(c, shape)  y = Div(x, r)",
@@ -59,7 +73,9 @@ SPELLINGS = {
 
 def tensors_for(x, axes):
     numbers = {"two": 2, "minus_half": -0.5, "eps": 1e-4, "count": np.prod([x.shape[axis] for axis in axes])}
-    return {"x": x, "axes": np.int64(axes)} | {name: np.array(one, x.dtype) for name, one in numbers.items()}
+    numbers["counts"] = np.arange(1, 17).reshape(16, 1, 1)
+    integers = {"axes": np.int64(axes), "pair": np.int64([0, 1]), "one": np.int64(1)}
+    return {"x": x} | integers | {name: np.array(one, x.dtype) for name, one in numbers.items()}
 
 
 def large(random, dtype=np.float16):

@@ -20,6 +20,9 @@ OTHER_LAUNCHERS = {
     "srun": {"SLURM_PROCID": "0", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2"},
     "flux": {"FLUX_TASK_RANK": "0", "FLUX_JOB_SIZE": "2"},
     "aprun": {"ALPS_APP_PE": "1"},
+    "the first of aprun's": {"ALPS_APP_PE": "0"},
+    "pals, with a host for each": {"PALS_RANKID": "0", "PALS_LOCAL_SIZE": "1"},
+    "mpich with a port, and a host for each": {"PMI_ID": "0", "MPI_LOCALNRANKS": "1"},
     "torchrun": {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "2"},
 }
 MPICH = os.environ | OTHER_LAUNCHERS["mpich"]
