@@ -7,7 +7,7 @@
 namespace tilefuse {
 
 template <class T>
-struct DagNode {
+struct DagNode {  // NOLINT(bugprone-crtp-constructor-accessibility): the nodes must stay aggregates.
   mutable const T* next_to_free = nullptr;
 };
 

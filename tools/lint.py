@@ -82,5 +82,5 @@ def lint(fix: bool) -> None:
     run("ruff", "format", "--check")
     run("ruff", "check")
     run("mypy")
-    if complaints := tidy(names):
-        raise LintError(complaints)
+    if failures := tidy(names):
+        raise LintError(f"clang-tidy complains of {failures} files")

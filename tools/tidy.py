@@ -39,19 +39,20 @@ def fingerprint(source: Path, command: str) -> str:
     return hashlib.sha256(repr([command, packages, contents]).encode()).hexdigest()
 
 
-def complaints_about(source: Path, mark: Path) -> str:
+def passes(source: Path, mark: Path) -> bool:
     # The environment's GCC searches this folder by itself, so CMake does not list it.
     libraries = f"-extra-arg=-isystem{PREFIX / 'include'}"
     words = [str(PREFIX / "bin" / "clang-tidy"), "-quiet", libraries, "-p", str(RELEASE), str(source)]
     result = subprocess.run(words, env=variables(), capture_output=True, text=True, check=False)
-    if result.returncode != 0:
-        return f"{source}:\n{result.stdout}{result.stderr}"
-    mark.touch()
-    return ""
+    if result.returncode == 0:
+        mark.touch()
+    else:
+        print(result.stdout, result.stderr, sep="", flush=True)
+    return result.returncode == 0
 
 
-def tidy(names: list[str]) -> str:
-    """Gives the complaints about those of the files that the release build compiles."""
+def tidy(names: list[str]) -> int:
+    """Checks those of the files that the release build compiles, and gives the number that fail."""
     PASSED.mkdir(parents=True, exist_ok=True)
     entries = json.loads((RELEASE / "compile_commands.json").read_text())
     commands = {Path(entry["file"]): entry["command"] for entry in entries}
@@ -60,4 +61,4 @@ def tidy(names: list[str]) -> str:
     stale = {source: mark for source, mark in marks.items() if not mark.exists()}
     announce(f"clang-tidy, on the {len(stale)} of {len(sources)} files that have changed")
     with ThreadPoolExecutor(CORES) as pool:
-        return "".join(pool.map(complaints_about, stale, stale.values()))
+        return list(pool.map(passes, stale, stale.values())).count(False)
