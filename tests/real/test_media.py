@@ -13,7 +13,8 @@ class Pair:
 
     def __init__(self, model, folder):
         tilefuse.compile(model).save(folder / "model.plan")
-        self.session = tilefuse.Session(tilefuse.Plan.load(folder / "model.plan"))
+        self.plan = tilefuse.Plan.load(folder / "model.plan")
+        self.session = tilefuse.Session(self.plan)
         self.peer = open_peer(model)
 
     def agreed(self, inputs, tolerance=1e-4):
@@ -45,9 +46,14 @@ def test_a_piper_voice_without_noise(voice, count):
     assert voice.agreed(speech.phonemes(count), 1e-3)["output"].size > 256 * count
 
 
-def test_a_piper_voice_with_noise_is_as_loud_and_the_same_in_every_run(voice):
-    quiet, noisy, again = (voice.session.run(speech.phonemes(40, noise))["output"] for noise in (0, 0.6, 0.6))
-    np.testing.assert_array_equal(noisy, again)
+def test_a_piper_voice_with_noise_is_as_loud_and_repeats_only_from_its_seed(voice):
+    def speak(*noises):
+        session = tilefuse.Session(voice.plan, seed=1)
+        return [session.run(speech.phonemes(40, noise))["output"] for noise in noises]
+
+    noisy, again, quiet = speak(0.6, 0.6, 0)
+    assert not np.array_equal(noisy, again)
+    np.testing.assert_array_equal(speak(0.6)[0], noisy)
     assert not np.array_equal(noisy, quiet)
     assert 0.5 < noisy.std() / quiet.std() < 2
 
