@@ -35,10 +35,10 @@ class Rules {
   Rules(Step& step, const ir::Node& node, const Index& index)
       : step_(step), cells_(step.cells()), node_(node), index_(index), type_(node.output()->element()) {}
 
-  template <class... Ops>
+  template <class Op, class... Others>
   Element of_one_of() {
-    std::optional<Element> result;
-    if (((node_.op().as<Ops>() && (result = of(*node_.op().as<Ops>()))) || ...)) return *result;
+    if (const Op* op = node_.op().as<Op>()) return of(*op);
+    if constexpr (sizeof...(Others) > 0) return of_one_of<Others...>();
     refuse();
   }
 
@@ -95,13 +95,13 @@ class Rules {
     size_t from_end = from.size();
     size_t to_end = to.size();
     while (from_begin < from_end && to_begin < to_end) {
-      if (from[from_begin] == to[to_begin]) {
-        source[from_begin++] = index_[to_begin++];
-      } else if (from[from_end - 1] == to[to_end - 1]) {
+      // Sizes that are equal as formulas are tried first, since asking the cell may split it.
+      const bool starts_alike = from[from_begin] == to[to_begin];
+      if (!starts_alike && from[from_end - 1] == to[to_end - 1]) {
         source[--from_end] = index_[--to_end];
-      } else if (cells_.equal(from[from_begin], 1)) {
+      } else if (!starts_alike && cells_.equal(from[from_begin], 1)) {
         ++from_begin;
-      } else if (cells_.equal(to[to_begin], 1)) {
+      } else if (!starts_alike && cells_.equal(to[to_begin], 1)) {
         ++to_begin;
       } else if (cells_.equal(from[from_begin], to[to_begin])) {
         source[from_begin++] = index_[to_begin++];
