@@ -23,15 +23,16 @@ passes::Options options_for(size_t length) {
 
 runtime::Shards reloaded(const runtime::Shards& shards) {
   const auto weights = std::make_shared<std::string>();
-  const std::string metadata = runtime::encode_metadata(shards, [&](const runtime::Weight& weight) {
+  const auto append = [&](const runtime::Weight& weight) {
     const size_t offset = round_up(std::ssize(*weights), kAlignment);
     weights->resize(offset);
     weights->append(weight.data.text());
     return offset;
-  });
+  };
+  const std::string metadata = runtime::encode_metadata(shards, append, /*block_checksums=*/{});
   try {
-    return runtime::decode_metadata(metadata, {weights, std::as_bytes(std::span(*weights))},
-                                    api::find_device);
+    return runtime::decode_metadata(metadata, {weights, std::as_bytes(std::span(*weights))}, api::find_device)
+        .shards;
   } catch (const Error& error) {
     throw Error(ErrorKind::kInternal, fmt::format("it compiles, but does not load: {}", error.what()));
   }
