@@ -226,8 +226,8 @@ Value* source_of(const Value& value) {
     return function == kCast || function == kSub || function == kDiv ? node->input(0) : nullptr;
   }
   // A gather from a matrix becomes a Lookup instead.
-  const bool moves = op.traits().moves_elements && !(op.traits().indexed_axis && node->input(0)->rank() == 2);
-  return moves ? node->input(0) : nullptr;
+  if (op.traits().indexed_axis && node->input(0)->rank() == 2) return nullptr;
+  return op.traits().moves_elements ? node->input(0) : nullptr;
 }
 
 std::optional<QuantizedOperand> move_past(ir::Graph& graph, const ir::Node& node) {
