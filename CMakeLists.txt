@@ -31,6 +31,12 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 # Results must not depend on which products and sums the compiler chooses to contract.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
+# Only for the pragma that has a loop vectorized: no OpenMP runtime is used.
+add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fopenmp-simd>)
+# Prefetching for a write. x86-64 processors that lack the instruction treat it as a no-op.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-mprfchw>)
+endif()
 add_link_options(LINKER:--as-needed)
 
 # Protocol Buffers' headers add a field under ThreadSanitizer, which its prebuilt library does not have.
@@ -56,6 +62,7 @@ if(TILEFUSE_WITH_CUDA)
   enable_language(CUDA)
 endif()
 
+include(cmake/precompiled.cmake)
 add_subdirectory(support)
 add_subdirectory(ir)
 add_subdirectory(frontend)

@@ -15,6 +15,7 @@ function(add_public_library name)
   foreach(function guard_acquire guard_release guard_abort atexit)  # See static_guards.cc.
     target_link_options(${target} PRIVATE LINKER:--wrap=__cxa_${function})
   endforeach()
+  precompile_headers(${target} ir)
   install(TARGETS ${target} EXPORT tilefuse INCLUDES DESTINATION include)
 endfunction()
 
@@ -27,6 +28,6 @@ add_public_library(runtime
 
 add_public_library(compiler
   SOURCES compile.cc compile_options.cc reference.cc c/compile.cc
-  OBJECTS tilefuse_frontend tilefuse_passes tilefuse_schedule
+  OBJECTS tilefuse_frontend tilefuse_operators tilefuse_passes tilefuse_schedule
 )
 target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime)

@@ -87,7 +87,7 @@ class Reporter {
   }
 
   StepReport report(const runtime::Step& step) const {
-    const runtime::Device& device = device_.side(step.is_on_device);
+    const runtime::Device& device = device_.executor(step.is_on_device);
     const runtime::KernelSummary summary = ir::is_control(step.op) ? runtime::KernelSummary{.is_tuned = true}
                                                                    : device.summarize(plan_, step, symbols_);
     StepReport result{.op = std::string(step.op.name()),

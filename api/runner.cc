@@ -39,10 +39,10 @@ bool has_random_steps(const runtime::Plan& plan) {
 }  // namespace
 
 Runner::State::State(const Launch& launch)
-    : team(launch.shards, find_device(launch.shards->front().target), launch.queue) {}
+    : ranks(launch.shards, find_device(launch.shards->front().target), launch.queue) {}
 
 void Runner::State::bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors) {
-  team.guard([&] { team.bind(view_all(input_tensors, inputs), view_all(output_tensors, outputs)); });
+  ranks.guard([&] { ranks.bind(view_all(input_tensors, inputs), view_all(output_tensors, outputs)); });
 }
 
 Runner::Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series)
@@ -59,7 +59,7 @@ Runner::~Runner() {
 
 std::unique_lock<ForkSafeMutex> Runner::take_turn() {
   std::unique_lock lock(mutex_);
-  state_->team.check_process();
+  state_->ranks.check_process();
   if (mutex_.is_abandoned()) {
     auto rebuilt = std::make_unique<State>(launch_);
     if (captured_) rebuilt->bind(captured_->inputs, captured_->outputs);
@@ -70,8 +70,8 @@ std::unique_lock<ForkSafeMutex> Runner::take_turn() {
 }
 
 void Runner::advance_draws() {
-  runtime::Team& team = state_->team;
-  if (has_random_steps_) team.guard([&] { team.set_random_state(draws_.next()); });
+  runtime::LocalRanks& ranks = state_->ranks;
+  if (has_random_steps_) ranks.guard([&] { ranks.set_random_state(draws_.next()); });
 }
 
 size_t Runner::step_count() const { return count_steps(runtime::shard_of(*launch_.shards, first_rank())); }
@@ -84,34 +84,34 @@ std::vector<Tensor> Runner::run(std::span<const Tensor> inputs) {
 
 void Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
   const auto turn = take_turn();
-  auto& [team, input_views, output_views] = *state_;
+  auto& [ranks, input_views, output_views] = *state_;
   const runtime::Plan& plan = launch_.shards->front();
   if (!plan.has_foreseeable_outputs()) {
-    return team.guard([&] {
-      team.check_inputs(view_all(inputs, input_views));
+    return ranks.guard([&] {
+      ranks.check_inputs(view_all(inputs, input_views));
       advance_draws();
-      team.run(input_views, allocate);
+      ranks.run(input_views, allocate);
     });
   }
-  team.guard([&] {
+  ranks.guard([&] {
     output_views.clear();
-    for (const ir::Extents& shape : team.output_shapes(view_all(inputs, input_views))) {
+    for (const ir::Extents& shape : ranks.output_shapes(view_all(inputs, input_views))) {
       const ElementType type = plan.signature.outputs[output_views.size()].type.element;
       ir::byte_count(type, shape);
       output_views.push_back(ir::TensorView::dense(type, shape, nullptr));
     }
     allocate(output_views);
-    team.bind(input_views, output_views);
+    ranks.bind(input_views, output_views);
   });
   advance_draws();
-  team.execute();
+  ranks.execute();
 }
 
 void Runner::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
   const auto turn = take_turn();
   state_->bind(inputs, outputs);
   advance_draws();
-  state_->team.execute();
+  state_->ranks.execute();
 }
 
 std::vector<runtime::Trace> Runner::run_traced(std::span<const Tensor> inputs,
@@ -119,24 +119,24 @@ std::vector<runtime::Trace> Runner::run_traced(std::span<const Tensor> inputs,
   const auto turn = take_turn();
   state_->bind(inputs, outputs);
   advance_draws();
-  std::vector<runtime::Trace> traces(state_->team.size());
-  state_->team.execute(traces);
+  std::vector<runtime::Trace> traces(state_->ranks.size());
+  state_->ranks.execute(traces);
   return traces;
 }
 
 std::vector<Tensor> Runner::allocate_outputs(std::span<const Tensor> inputs) {
   const auto turn = take_turn();
-  runtime::Team& team = state_->team;
+  runtime::LocalRanks& ranks = state_->ranks;
   const runtime::Plan& plan = launch_.shards->front();
   std::vector<Tensor> outputs;
-  team.guard([&] {
+  ranks.guard([&] {
     const std::span<const ir::TensorView> views = view_all(inputs, state_->inputs);
     if (!plan.has_foreseeable_outputs()) {
       // The shapes may depend on the draws, so these must be the next run's.
-      if (has_random_steps_) team.set_random_state(draws_.peek());
-      return team.run(views, allocate_into(outputs));
+      if (has_random_steps_) ranks.set_random_state(draws_.peek());
+      return ranks.run(views, allocate_into(outputs));
     }
-    for (const ir::Extents& shape : team.output_shapes(views)) {
+    for (const ir::Extents& shape : ranks.output_shapes(views)) {
       outputs.emplace_back(plan.signature.outputs[outputs.size()].type.element,
                            std::vector(shape.begin(), shape.end()));
     }
@@ -152,12 +152,12 @@ void Runner::capture(std::span<const Tensor> inputs, std::span<const Tensor> out
 void Runner::replay() {
   const auto turn = take_turn();
   advance_draws();
-  state_->team.execute();
+  state_->ranks.execute();
 }
 
 void Runner::call_off(std::string_view cause) {
   const std::scoped_lock lock(mutex_);
-  state_->team.call_off(cause);
+  state_->ranks.call_off(cause);
 }
 
 }  // namespace tilefuse::api

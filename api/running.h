@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "api/bridge.h"
+#include "runtime/local_ranks.h"
 #include "runtime/seeds.h"
-#include "runtime/team.h"
 #include "support/forks.h"
 #include "tilefuse/session.h"
 
@@ -63,7 +63,7 @@ class Runner {
     explicit State(const Launch& launch);
     void bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors);
 
-    runtime::Team team;
+    runtime::LocalRanks ranks;
     // Reused, so that a warm run does not allocate.
     std::vector<ir::TensorView> inputs;
     std::vector<ir::TensorView> outputs;

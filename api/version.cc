@@ -10,7 +10,7 @@ namespace tilefuse {
 
 std::string_view version() { return TILEFUSE_VERSION; }
 int plan_format_version() { return runtime::kPlanFormatVersion; }
-std::string_view instruction_set() { return cpu::default_primitives().name; }
+std::string_view instruction_set() { return cpu::default_instruction_set().name; }
 
 std::vector<std::string> modules() {
   std::vector<std::string> found;

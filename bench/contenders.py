@@ -19,6 +19,7 @@ import numpy as np
 
 from bench.workers.timing import Array
 from bench.workloads.floats import Recipe, Workload
+from tools.environment import PEERS
 from tools.hosts import Hosts
 
 Command = list[str | Path]
@@ -30,6 +31,12 @@ T = TypeVar("T")
 
 def capture(*command: str | Path) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def openvino_program(worker: str) -> Command:
+    """OpenVINO is timed on the TBB that it ships with, not on the one that the checkout's Python loads."""
+    tbb = PEERS / "openvino" / "libs" / "libtbb.so.12"
+    return ["env", f"LD_PRELOAD={tbb}", sys.executable, "-m", f"bench.workers.{worker}"]
 
 
 def input_flags(inputs: list[str]) -> list[str]:
@@ -158,13 +165,7 @@ class OpenVino(Runtime):
 
     def run_command(self, stage: Stage) -> Command:
         flags = ["--int8-activations"] if self.int8_activations else []
-        return [
-            sys.executable,
-            "-m",
-            "bench.workers.openvino_worker",
-            stage.workload(self.recipe).model,
-            *flags,
-        ]
+        return [*openvino_program("openvino_worker"), stage.workload(self.recipe).model, *flags]
 
 
 class LlamaCpp(Runtime):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.contenders import Command, Contender, Report, Stage, capture
+from bench.contenders import Command, Contender, Report, Stage, capture, openvino_program
 from bench.judge import Judge, Prompt
 from bench.workloads.decoders import float32_onnx, int4_onnx, int4_onnx_for_openvino, q4_0_gguf
 from models.checkpoint import Checkpoint
@@ -112,7 +112,7 @@ class OnnxRuntimeGenerator(Generator):
 
 class OpenVinoGenerator(Generator):
     def program(self, stage: Stage) -> Command:
-        return [sys.executable, "-m", "bench.workers.openvino_generator", stage.file(int4_onnx_for_openvino)]
+        return [*openvino_program("openvino_generator"), stage.file(int4_onnx_for_openvino)]
 
 
 @dataclass(frozen=True)

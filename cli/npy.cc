@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -54,10 +53,10 @@ std::vector<int64_t> parse_shape(std::string_view text) {
   std::vector<int64_t> shape;
   // Python 2 wrote an L after each size.
   for (size_t start = 0; (start = text.find_first_not_of(", L")) != text.npos;) {
-    const auto [end, error] =
-        std::from_chars(text.data() + start, text.data() + text.size(), shape.emplace_back());
-    if (error != std::errc() || shape.back() < 0) refuse("its header's shape is malformed");
-    text.remove_prefix(end - text.data());
+    const std::string_view digits = text.substr(start, text.find_first_of(", L", start) - start);
+    if (shape.emplace_back(to_number<int64_t>(digits).value_or(-1)) < 0)
+      refuse("its header's shape is malformed");
+    text.remove_prefix(start + digits.size());
   }
   return shape;
 }

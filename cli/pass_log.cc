@@ -16,7 +16,8 @@ void PassLog::add(const PassReport& report) {
   ++total->runs;
   total->seconds += report.seconds;
   if (std::ranges::contains(printed_, report.pass))
-    fmt::println("# After {}, in {}\n{}", report.pass, report.stage, report.graph());
+    fmt::println("# After {}{}\n{}", report.pass,
+                 report.pass == report.stage ? "" : fmt::format(", in {}", report.stage), report.graph());
 }
 
 void PassLog::check_names() const {

@@ -8,7 +8,7 @@ namespace tilefuse::generation {
 namespace {
 
 // A plan of one AdvanceStep, with the op's own inputs and outputs.
-runtime::Team team_for(const runtime::Device& device, int64_t block_size, bool has_drafts) {
+runtime::LocalRanks ranks_for(const runtime::Device& device, int64_t block_size, bool has_drafts) {
   ir::Signature signature;
   const ir::Size rows = signature.add_symbol("rows");
   const ir::Size sequences = signature.add_symbol("sequences");
@@ -34,7 +34,7 @@ runtime::Team team_for(const runtime::Device& device, int64_t block_size, bool h
 }  // namespace
 
 Advancer::Advancer(const runtime::Device& device, int64_t block_size)
-    : plain_(team_for(device, block_size, false)), speculative_(team_for(device, block_size, true)) {}
+    : plain_(ranks_for(device, block_size, false)), speculative_(ranks_for(device, block_size, true)) {}
 
 void Advancer::advance(Batch batch, std::span<const ir::TensorView> inputs) {
   const int64_t width = std::ssize(batch.front().tokens);
@@ -62,9 +62,9 @@ void Advancer::advance(Batch batch, std::span<const ir::TensorView> inputs) {
                             inputs[ir::paged::kTables],
                             view(drafts_, {sequences, width - 1}),
                             view(accepted_, {sequences})};
-  runtime::Team& team = width > 1 ? speculative_ : plain_;
-  team.bind(std::span(operands).first(width > 1 ? operands.size() : ir::AdvanceStep::kDrafts), advanced);
-  team.execute();
+  runtime::LocalRanks& ranks = width > 1 ? speculative_ : plain_;
+  ranks.bind(std::span(operands).first(width > 1 ? operands.size() : ir::AdvanceStep::kDrafts), advanced);
+  ranks.execute();
 }
 
 }  // namespace tilefuse::generation

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "generation/batch.h"
-#include "runtime/team.h"
+#include "runtime/local_ranks.h"
 
 namespace tilefuse::generation {
 
@@ -14,8 +14,8 @@ class Advancer {
   void advance(Batch batch, std::span<const ir::TensorView> inputs);
 
  private:
-  runtime::Team plain_;
-  runtime::Team speculative_;
+  runtime::LocalRanks plain_;
+  runtime::LocalRanks speculative_;
   std::vector<int64_t> sampled_;
   std::vector<int64_t> drafts_;
   std::vector<int64_t> accepted_;

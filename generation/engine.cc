@@ -94,7 +94,7 @@ void Engine::cancel(int64_t sequence) {
 // Ranks that picked different tokens would mix them in every later step. So they compare their requests, and
 // all take the first rank's fresh seed.
 void Engine::agree_on_start(Sequence& sequence) {
-  runtime::Communicator* ranks = model_.team().outside_ranks();
+  runtime::Communicator* ranks = model_.ranks().outside_ranks();
   runtime::aborting_on_failure(ranks, [&] {
     const bool needs_seed = sequence.sampler.needs_seed();
     uint64_t seed = needs_seed ? runtime::fresh_seed() : 0;
@@ -206,7 +206,7 @@ std::vector<Progress> Engine::run_batch() {
 }
 
 std::vector<Progress> Engine::step() {
-  model_.team().check_process();
+  model_.ranks().check_process();
   const auto start = std::chrono::steady_clock::now();
   std::vector<Progress> news;
   for (const int64_t number : std::exchange(empty_requests_, {})) {

@@ -47,21 +47,21 @@ ModelLimits ModelLimits::of(const runtime::Plan& plan) {
 PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,
                        const runtime::QueueOptions& options, int64_t blocks, int64_t block_size)
     : block_size_(block_size),
-      team_(shards, device, options),
+      ranks_(shards, device, options),
       advancer_(device.host(), block_size),
-      inputs_(team_.size(), std::vector<ir::TensorView>(kFirstPool)) {
+      inputs_(ranks_.size(), std::vector<ir::TensorView>(kFirstPool)) {
   const ir::Signature& signature = shards->front().signature;
   std::array<int64_t, ir::paged::kSymbolCount> symbols{};
   symbols[ir::paged::kBlocks] = blocks;
   symbols[ir::paged::kBlockSize] = block_size;
   // Each rank has room for all the heads, but touches only its own.
-  team_.guard([&] {
+  ranks_.guard([&] {
     for (auto [member, inputs] : std::views::enumerate(inputs_)) {
       for (const ir::Port& pool : signature.inputs | std::views::drop(kFirstPool)) {
         const ir::Extents shape = ir::evaluate(pool.type.shape, symbols);
         pool_memory_.push_back(with_context(
             [&] { return fmt::format("a cache of {} blocks of {} positions", blocks, block_size); },
-            [&] { return team_.allocate(member, ir::byte_count(pool.type.element, shape)); }));
+            [&] { return ranks_.allocate(member, ir::byte_count(pool.type.element, shape)); }));
         inputs.push_back(ir::TensorView::dense(pool.type.element, shape, pool_memory_.back().get()));
       }
     }
@@ -109,14 +109,14 @@ void PagedModel::stage(Batch batch) {
   const ir::Extents shape{std::ssize(indices_[kLogitRows]), logits_.shape[1]};
   logits_ = ir::TensorView::dense(ElementType::kFloat32, shape,
                                   logit_memory_.reserve(ir::byte_count(ElementType::kFloat32, shape)));
-  team_.bind_each(inputs_, {&logits_, 1});
+  ranks_.bind_each(inputs_, {&logits_, 1});
 }
 
 std::expected<ir::TensorView, Error> PagedModel::run(Batch batch) {
   const bool advances = goes_on_as_before(batch);
   steady_sequences_.clear();
   const auto bind = [&] { advances ? advancer_.advance(batch, inputs_.front()) : stage(batch); };
-  if (const std::optional<Error> error = team_.try_run(std::cref(bind))) return std::unexpected(*error);
+  if (const std::optional<Error> error = ranks_.try_run(std::cref(bind))) return std::unexpected(*error);
 
   advanced_steps_ += advances ? 1 : 0;
   steady_width_ = std::ssize(batch.front().tokens);

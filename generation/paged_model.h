@@ -47,7 +47,7 @@ class PagedModel {
   // batch has caused. Any of its shares may then be run again. Throws what is not the batch's fault.
   std::expected<ir::TensorView, Error> run(Batch batch);
 
-  const runtime::Team& team() const { return team_; }
+  const runtime::LocalRanks& ranks() const { return ranks_; }
 
   // Those of the first rank here.
   std::span<const ir::TensorView> pools() const {
@@ -61,7 +61,7 @@ class PagedModel {
   void stage(Batch batch);
 
   int64_t block_size_;
-  runtime::Team team_;
+  runtime::LocalRanks ranks_;
   Advancer advancer_;
   std::vector<std::shared_ptr<std::byte>> pool_memory_;
   std::array<std::vector<int64_t>, ir::paged::kFirstPool> indices_;

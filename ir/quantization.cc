@@ -35,7 +35,7 @@ void rotate_blocks(float* values, int64_t count, int64_t stride, float factor) {
   }
 }
 
-Type Encoding::infer(Inference& inference, const Parts<Type>& all) const {
+Type Encoding::infer(Inference& inference, const QuantizedTensor<Type>& all) const {
   const auto& [codes, scale, zero_point, outer_scale] = all;
   if (!has_scale) return codes;
   const auto is_extent = [](int64_t extent) { return extent >= 0 && extent <= kMaxTensorBytes; };
@@ -66,7 +66,7 @@ Type Encoding::infer(Inference& inference, const Parts<Type>& all) const {
   return {decoded, codes.shape};
 }
 
-void Encoding::decode(const Parts<TensorView>& all, const TensorView& values) const {
+void Encoding::decode(const QuantizedTensor<TensorView>& all, const TensorView& values) const {
   const double outer = has_outer_scale ? all.outer_scale.get({}).as_real() : 1;
   Extents at = Extents::zeros(block.size());
   for_each_index(values.shape, [&](const Extents& index) {
@@ -78,7 +78,27 @@ void Encoding::decode(const Parts<TensorView>& all, const TensorView& values) co
   });
 }
 
-Tensor Encoding::values(const Parts<TensorView>& all) const {
+Program Encoding::as_program(const QuantizedTensor<Type>& all) const {
+  using enum ElementType;
+  Program program;
+  const auto cast = [&](Register x, ElementType to) {
+    return program.instructions()[x].type == to ? x : program.apply(Function::kCast, std::array{x}, to);
+  };
+  const auto apply = [&](Function function, Register x, Register y) {
+    return program.apply(function, std::array{x, y}, kFloat32);
+  };
+  std::vector<Register> registers;
+  for (const Type& input : inputs(all))
+    registers.push_back(cast(program.input(static_cast<int>(registers.size()), input.element), kFloat32));
+  auto [value, scale, zero_point, outer_scale] =
+      parts(registers[0], std::span<const Register>(registers).subspan(1));
+  if (has_zero_point) value = apply(Function::kSub, value, zero_point);
+  if (has_outer_scale) scale = apply(Function::kMul, scale, outer_scale);
+  cast(cast(apply(Function::kMul, value, scale), rounded), decoded);
+  return program;
+}
+
+Tensor Encoding::values(const QuantizedTensor<TensorView>& all) const {
   if (!has_scale) return {all.codes};
   Tensor result = Tensor::allocate(decoded, all.codes.shape);
   decode(all, result);

@@ -2,7 +2,8 @@
 //
 //   value = (code - zero_point) * (scale * outer_scale)
 //
-// with one scale for each block of codes. Dequantize, MatMul and Lookup all read their operands this way.
+// with one scale for each block of codes. Dequantize, Lookup, MatMul and Conv all read their operands this
+// way.
 #pragma once
 
 #include <span>
@@ -16,13 +17,13 @@ namespace tilefuse::ir {
 
 // An operand's inputs. T is a value, a type or a view; whatever the Encoding lacks is left empty.
 template <class T>
-struct Parts {
+struct QuantizedTensor {
   T codes;
   T scale{};        // Of the codes' rank, with one entry for each block.
   T zero_point{};   // Of the scale's shape, or a scalar.
   T outer_scale{};  // A scalar, by which NVFP4's 8-bit scales are multiplied.
 
-  friend bool operator==(const Parts&, const Parts&) = default;
+  friend bool operator==(const QuantizedTensor&, const QuantizedTensor&) = default;
 };
 
 struct Encoding {
@@ -56,14 +57,14 @@ struct Encoding {
   }
 
   template <class T>
-  Parts<T> parts(const T& codes, std::span<const T> parameters) const {
+  QuantizedTensor<T> parts(const T& codes, std::span<const T> parameters) const {
     if (!has_scale) return {codes};
     return {codes, parameters[0], has_zero_point ? parameters[1] : T(),
             has_outer_scale ? parameters[parameter_count() - 1] : T()};
   }
   // The codes, and then the parameters.
   template <class T>
-  std::vector<T> inputs(const Parts<T>& all) const {
+  std::vector<T> inputs(const QuantizedTensor<T>& all) const {
     std::vector<T> present{all.codes};
     if (has_scale) present.push_back(all.scale);
     if (has_scale && has_zero_point) present.push_back(all.zero_point);
@@ -72,12 +73,40 @@ struct Encoding {
   }
 
   // Checks the parts against each other, and gives the type of the values.
-  Type infer(Inference& inference, const Parts<Type>& all) const;
-  void decode(const Parts<TensorView>& all, const TensorView& values) const;
+  Type infer(Inference& inference, const QuantizedTensor<Type>& all) const;
+  void decode(const QuantizedTensor<TensorView>& all, const TensorView& values) const;
+  // The same for one element, from the elements of `inputs(all)` that apply to it. It needs a scale.
+  Program as_program(const QuantizedTensor<Type>& all) const;
   // A plain operand is its own values.
-  Tensor values(const Parts<TensorView>& all) const;
+  Tensor values(const QuantizedTensor<TensorView>& all) const;
 
   friend bool operator==(const Encoding&, const Encoding&) = default;
+};
+
+// The two operands of a product, either of which may be quantized. The op's inputs are a, b, the parameters
+// of a's encoding, those of b's, and then the side inputs of its epilogue.
+struct EncodedOperands {
+  Encoding a;
+  Encoding b;
+
+  void encoding_fields(this auto& self, const auto& visit) {
+    self.a.fields(visit, "a_");
+    self.b.fields(visit, "b_");
+  }
+
+  size_t operand_count() const { return 2 + a.parameter_count() + b.parameter_count(); }
+  template <class T>
+  std::span<const T> parameters(std::span<const T> inputs) const {
+    return inputs.subspan(2, operand_count() - 2);
+  }
+  template <class T>
+  QuantizedTensor<T> left(std::span<const T> inputs) const {
+    return a.parts(inputs[0], parameters(inputs));
+  }
+  template <class T>
+  QuantizedTensor<T> right(std::span<const T> inputs) const {
+    return b.parts(inputs[1], parameters(inputs).subspan(a.parameter_count()));
+  }
 };
 
 // Multiplies each whole block of kRotationBlock values by `factor` and by Hadamard's matrix H, whose entries

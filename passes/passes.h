@@ -7,19 +7,17 @@ namespace tilefuse::passes {
 
 // Computes what depends only on weights and shapes.
 bool fold_constants(PassContext& context);
-// Moves each dequantization past the views and casts between it and a matmul or a gather.
+// Moves each dequantization past the views and casts between it and a product or a gather.
 bool sink_dequantize(PassContext& context);
 // Removes ops that do nothing, and brings the rest into the forms that the fusions look for.
 bool simplify(PassContext& context);
 // Keeps one of each set of equal small constants, and of nodes that do the same to the same inputs.
 bool merge_common_nodes(PassContext& context);
 
-// Gives the codes of a dequantized operand to the matmul or the gather that reads it.
+// Gives the codes of a dequantized operand to the matmul, convolution or gather that reads it.
 bool fuse_dequantize(PassContext& context);
 // The same, but only where both were one ONNX operator.
 bool rejoin_quantized_operators(PassContext& context);
-// Turns the codes of a convolution's constant weight into values, once.
-bool decode_convolution_weights(PassContext& context);
 // Sums in float32 where only a cast reads an integer convolution, and spells out the dequantizing of images.
 bool convolve_codes_as_floats(PassContext& context);
 // Moves a constant scale and shift for each channel, such as a batch norm, into a convolution's weight and

@@ -51,7 +51,6 @@ void quantize(ir::Graph& model, const Options& options, PassManager& passes) {
     passes.run(graph, {take_codes, kFold, kSimplify, kMerge});
     passes.step("settle_activations", graph, [&] { settle_activations(graph, passes.remarks()); });
     passes.run(graph, {PASS(tie_embeddings)});
-    passes.run(graph, {PASS(decode_convolution_weights), kFold});
   });
 }
 

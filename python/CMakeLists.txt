@@ -21,10 +21,10 @@ if(SKBUILD)
   install(TARGETS tilefuse_python DESTINATION .)
 endif()
 
-# The checkout's libraries need the environment's libstdc++, which a wheel has bundled. Another package, such as
-# ONNX Runtime, would load the system's in its place if it were imported first.
+# The checkout's libraries need the environment's libstdc++ and TBB, which a wheel has bundled. ONNX Runtime or
+# OpenVINO would load older ones in their place if it were imported first.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/python/sitecustomize.py
-     CONTENT "import ctypes\n\nctypes.CDLL('libstdc++.so.6')\n")
+     CONTENT "import ctypes\n\nctypes.CDLL('libstdc++.so.6')\nctypes.CDLL('libtbb.so.12')\n")
 
 # Links, so that an edit needs no build.
 file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse CONFIGURE_DEPENDS

@@ -70,7 +70,8 @@ class Device {
                             std::span<const ir::Type> /*outputs*/) const {
     return Affinity::kNone;
   }
-  const Device& side(bool is_on_device) const { return is_on_device ? *this : host(); }
+  // The one of the two that runs a step.
+  const Device& executor(bool is_on_device) const { return is_on_device ? *this : host(); }
 
   virtual std::string_view name() const = 0;
   // Whether a product of two operands' codes is summed exactly even if they have scales.
@@ -80,10 +81,18 @@ class Device {
   virtual KernelSummary summarize(const Plan& plan, const Step& step,
                                   std::optional<ir::Bindings> symbols) const = 0;
 
-  // The layout in which an op would like a constant operand. It must accept kRowMajor as well.
-  virtual std::string_view preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
-                                            size_t operand) const = 0;
-  // These take any layout that preferred_layout gives, but kRowMajor.
+  // Whether an op can read a constant operand in a layout besides kRowMajor, which all can. Saved plans rely
+  // on this, so a later release may accept more, but never less.
+  virtual bool accepts_layout(const ir::Op& /*op*/, std::span<const ir::Type> /*inputs*/, size_t /*operand*/,
+                              std::string_view /*layout*/) const {
+    return false;
+  }
+  // The accepted layout that new plans get. It may change at any time.
+  virtual std::string_view preferred_layout(const ir::Op& /*op*/, std::span<const ir::Type> /*inputs*/,
+                                            size_t /*operand*/) const {
+    return kRowMajor;
+  }
+  // These take any accepted layout but kRowMajor.
   virtual SharedBytes pack(std::string_view layout, const ir::TensorView& weight) const = 0;
   virtual int64_t packed_bytes(std::string_view layout, ElementType type, const ir::Extents& shape) const = 0;
 };

@@ -77,7 +77,7 @@ void PlanBuilder::check_operands(const Step& step) const {
   for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
     const std::string_view layout = plan_.layout_of(step.inputs[operand]);
     expect(layout == kRowMajor ||
-               layout == device_.side(step.is_on_device).preferred_layout(step.op, types, operand),
+               device_.executor(step.is_on_device).accepts_layout(step.op, types, operand, layout),
            "a weight is packed in a layout that its reader does not take");
     expect(!step.op.writes_to(operand) || value(step.inputs[operand]).buffer.kind == Buffer::Kind::kInput,
            "a cache does not lie in an input");
@@ -95,14 +95,14 @@ void PlanBuilder::check_operands(const Step& step) const {
          "a tile size, or a number of splits or turns, is out of range");
 }
 
-void PlanBuilder::check_sides(const Step& step, const ir::Types& results) const {
+void PlanBuilder::check_placement(const Step& step, const ir::Types& results) const {
   const Affinity affinity = device_.affinity(step.op, plan_.types_of(step.inputs), results);
   // What the device takes of these, it must: only it can reach its pools and its other ranks.
   const bool is_bound_to_device =
       ir::is_transfer(step.op) ||
       (affinity != Affinity::kNone && (ir::is_collective(step.op) || step.op.as<ir::PagedAttention>()));
   expect(step.is_on_device ? affinity != Affinity::kNone : !is_bound_to_device,
-         "a step is on a side that cannot run it");
+         "a step is placed on a device that cannot run it");
   const bool reads_device = step.is_on_device && !step.op.as<ir::Upload>();
   for (size_t operand = 0; operand < step.inputs.size(); ++operand) {
     const Value& input = value(step.inputs[operand]);
@@ -167,7 +167,7 @@ std::vector<ValueId> PlanBuilder::add_step(Step step) {
     step.outputs = {add_view(step, types.front())};
   } else {
     expect(step.destinations.size() == types.size(), "a step has more or fewer destinations than results");
-    check_sides(step, types);
+    check_placement(step, types);
     const bool writes_device = step.is_on_device && !step.op.as<ir::Download>();
     for (size_t i = 0; i < types.size(); ++i)
       step.outputs.push_back(add_result(step.destinations[i], types[i], writes_device));

@@ -28,7 +28,7 @@ class PlanBuilder {
   const Value& value(ValueId id) const;
   void check_intact(ValueId id) const;
   void check_operands(const Step& step) const;
-  void check_sides(const Step& step, const ir::Types& results) const;
+  void check_placement(const Step& step, const ir::Types& results) const;
   void open_stage(const Step& step, const ir::Types& results);
   ValueId add_view(const Step& step, ir::Type type);
   ValueId add_result(const Destination& destination, ir::Type type, bool is_on_device);

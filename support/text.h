@@ -1,7 +1,9 @@
 #pragma once
 
+#include <charconv>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -16,6 +18,14 @@ std::string quote(std::string_view name);
 
 // 'a', 'b', 'c' and 4 more.
 std::string quote_list(std::span<const std::string> names, size_t limit = 8);
+
+// Nothing, unless all of `text` is one number in the type's range.
+template <class Number>
+std::optional<Number> to_number(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
 
 // [2, 3, 4]
 std::string format_list(std::span<const int64_t> numbers);

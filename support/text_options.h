@@ -1,7 +1,6 @@
 // Options whose values are text, as the command, C and ONNX Runtime pass them.
 #pragma once
 
-#include <charconv>
 #include <functional>
 #include <map>
 #include <ranges>
@@ -23,13 +22,12 @@ std::string quote_keys(const auto& map) {
 
 template <class Number>
 Number parse_number(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) {
+  const std::optional<Number> number = to_number<Number>(text);
+  if (!number) {
     fail(ErrorKind::kInvalidArgument, "{} is not {} in range", quote(text),
          std::is_integral_v<Number> ? "an integer" : "a number");
   }
-  return number;
+  return *number;
 }
 
 inline int64_t parse_integer(std::string_view text, int64_t least, int64_t most) {

@@ -5,7 +5,8 @@ add_library(tilefuse_testing OBJECT allocations.cc testing.cc)
 target_link_libraries(tilefuse_testing PUBLIC tilefuse::compiler tilefuse_support GTest::gtest_main ${XXHASH_LIBRARY})
 target_compile_definitions(tilefuse_testing PUBLIC TILEFUSE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # The code under test is optimized; optimizing the tests too would only slow the build.
-target_compile_options(tilefuse_testing PUBLIC -Og)
+add_header_set(test HEADERS <ir/graph/graph.h> <support/error.h> <gtest/gtest.h> <random> LIBRARIES GTest::gtest OPTIONS -Og)
+precompile_headers(tilefuse_testing test)
 
 add_executable(tilefuse_tests
   api/c_test.cc
@@ -16,6 +17,7 @@ add_executable(tilefuse_tests
   backend/attention_test.cc
   backend/chunks_test.cc
   backend/kernels_test.cc
+  backend/layouts_test.cc
   backend/matmul_test.cc
   backend/packed_simd_test.cc
   backend/paged_attention_test.cc
@@ -50,6 +52,7 @@ add_executable(tilefuse_rank_tests
 
 foreach(tests tilefuse_tests tilefuse_rank_tests)
   target_link_libraries(${tests} PRIVATE tilefuse_testing)
+  precompile_headers(${tests} test)
   add_test(NAME ${tests} COMMAND ${tests})
 endforeach()
 

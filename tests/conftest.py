@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -28,19 +29,13 @@ def command(request):
 
 @pytest.fixture(scope="session")
 def instruction_sets(command):
-    """Those that this processor has."""
-
-    def has(name):
-        environment = os.environ | {"TILEFUSE_ISA": name}
-        return (
-            subprocess.run(
-                [command, "--version"], env=environment, capture_output=True, check=False
-            ).returncode
-            == 0
-        )
-
-    names = list(filter(has, ["avx512vnni", "avx512", "avx2", "sse2", "neondot", "neon"]))
-    assert names
+    """Those that this processor has, as the command lists them."""
+    environment = os.environ | {"TILEFUSE_ISA": "none"}
+    result = subprocess.run(
+        [command, "--version"], env=environment, capture_output=True, text=True, check=False
+    )
+    names = re.findall(r"'(\w+)'", result.stderr.partition("this CPU has")[2])
+    assert names, result.stderr
     return names
 
 

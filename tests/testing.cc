@@ -14,6 +14,7 @@
 #include "frontend/importer.h"
 #include "passes/stages.h"
 #include "runtime/communicator.h"
+#include "runtime/plan_file.h"
 #include "runtime/session.h"
 #include "runtime/transports.h"
 #include "support/files.h"
@@ -174,15 +175,15 @@ testing::AssertionResult Model::agrees(const Tensors& inputs, double tolerance) 
 }
 
 struct Compiled::Impl {
-  Impl(const Model& model, const cpu::Primitives& simd, const Options& options)
-      : device(simd),
-        plan(std::make_shared<runtime::Plan>(make_plan(model, options))),
+  Impl(const Model& model, const cpu::Device& target, const Options& options)
+      : device(target),
+        plan(std::make_shared<runtime::Plan>(make_plan(model, target, options))),
         session(plan, device,
                 {options.threads,
                  std::make_shared<runtime::Communicator>(std::move(runtime::connect_threads(1).front()),
                                                          runtime::Communicator::Seconds())}) {}
 
-  runtime::Plan make_plan(const Model& model, const Options& options) const {
+  static runtime::Plan make_plan(const Model& model, const cpu::Device& device, const Options& options) {
     ir::Remarks remarks;
     passes::PassManager manager(remarks, {}, passes::PassManager::Verify::kEachPass);
     passes::Optimized optimized =
@@ -199,10 +200,12 @@ struct Compiled::Impl {
   runtime::Session session;
 };
 
-Compiled::Compiled(const Model& model, const cpu::Primitives& simd, const Options& options)
-    : impl_(std::make_unique<Impl>(model, simd, options)) {}
+Compiled::Compiled(const Model& model, const cpu::Device& device, const Options& options)
+    : impl_(std::make_unique<Impl>(model, device, options)) {}
 
 Compiled::~Compiled() = default;
+
+void Compiled::save(const std::filesystem::path& path) const { runtime::save_plan({*impl_->plan}, path); }
 
 Tensor Compiled::run(const Tensors& inputs) {
   std::vector<ir::TensorView> views;

@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/device.h"
 #include "tilefuse/compile.h"
 #include "tilefuse/error.h"
 #include "tilefuse/session.h"
@@ -93,27 +93,30 @@ class Compiled {
     bool int8_activations = false;
   };
 
-  Compiled(const Model& model, const cpu::Primitives& simd, const Options& options);
-  Compiled(const Model& model, const cpu::Primitives& simd) : Compiled(model, simd, {}) {}
+  Compiled(const Model& model, const cpu::Device& device, const Options& options);
+  Compiled(const Model& model, const cpu::InstructionSet& simd, const Options& options)
+      : Compiled(model, cpu::Device(simd), options) {}
+  Compiled(const Model& model, const cpu::InstructionSet& simd) : Compiled(model, simd, {}) {}
   ~Compiled();
 
   // Gives the first output.
   Tensor run(const Tensors& inputs);
+  void save(const std::filesystem::path& path) const;
 
  private:
   struct Impl;
   std::unique_ptr<Impl> impl_;
 };
 
-class OnEachInstructionSet : public testing::TestWithParam<const cpu::Primitives*> {
+class OnEachInstructionSet : public testing::TestWithParam<const cpu::InstructionSet*> {
  protected:
-  static const cpu::Primitives& simd() { return *GetParam(); }
+  static const cpu::InstructionSet& simd() { return *GetParam(); }
 };
 
-#define TILEFUSE_ON_EACH_INSTRUCTION_SET(suite)                                                  \
-  INSTANTIATE_TEST_SUITE_P(                                                                      \
-      EachInstructionSet, suite,                                                                 \
-      testing::ValuesIn(cpu::supported_primitives().begin(), cpu::supported_primitives().end()), \
-      [](const auto& test) { return std::string(test.param->name); })
+#define TILEFUSE_ON_EACH_INSTRUCTION_SET(suite)                                                      \
+  INSTANTIATE_TEST_SUITE_P(EachInstructionSet, suite,                                                \
+                           testing::Range(cpu::supported_instruction_sets().data(),                  \
+                                          std::to_address(cpu::supported_instruction_sets().end())), \
+                           [](const auto& test) { return std::string(test.param->name); })
 
 }  // namespace tilefuse::test

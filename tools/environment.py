@@ -49,6 +49,8 @@ def variables() -> dict[str, str]:
         # Together these let checkouts in different folders share compiled objects.
         "CCACHE_BASEDIR": str(ROOT),
         "CCACHE_COMPILERCHECK": "content",
+        # Without this, ccache passes over any file that uses a precompiled header.
+        "CCACHE_SLOPPINESS": "pch_defines,time_macros",
     }
 
 

@@ -1,24 +1,51 @@
 #include "backend/cpu/device.h"
 
 #include <cstdlib>
+#include <utility>
 
 #include "backend/cpu/collectives/steps.h"
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/matmul/operand.h"
+#include "backend/cpu/microkernels/panels.h"
 #include "backend/cpu/queue.h"
 #include "ir/ops/collective.h"
-#include "ir/ops/quantized.h"
 #include "support/error.h"
 #include "support/text.h"
 
 namespace tilefuse::cpu {
+namespace {
 
-const Primitives& default_primitives() {
+bool holds_codes(const PackableWeight& weight, size_t operand) {
+  return std::cmp_equal(operand, weight.positions.codes);
+}
+
+// Scales and zero points can lie in panels where each column has its own.
+bool holds_column_parameters(const PackableWeight& weight, std::span<const ir::Type> inputs, size_t operand) {
+  return weight.encoding.block_from_end(0) == 1 && inputs[operand].rank() > 0 &&
+         std::ranges::contains(weight.encoding.inputs(weight.positions), static_cast<int64_t>(operand));
+}
+
+// The weight of which this operand is a part that can be packed, if there is one.
+std::optional<PackableWeight> weight_holding(const ir::Op& op, std::span<const ir::Type> inputs,
+                                             size_t operand) {
+  if (const auto* fused = op.as<ir::MatMulAllReduce>())
+    return weight_holding(fused->matmul, inputs.first(fused->matmul_inputs), operand);
+  for (const auto weight_of : {matmul_weight, conv_weight, lookup_weight}) {
+    std::optional<PackableWeight> weight = weight_of(op, inputs);
+    if (weight && operand < inputs.size() &&
+        (holds_codes(*weight, operand) || holds_column_parameters(*weight, inputs, operand)))
+      return weight;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+const InstructionSet& default_instruction_set() {
   const char* wanted = std::getenv("TILEFUSE_ISA");
   std::vector<std::string> names;
-  for (const Primitives* simd : supported_primitives()) {
-    if (!wanted || *wanted == '\0' || simd->name == wanted) return *simd;
-    names.emplace_back(simd->name);
+  for (const InstructionSet& simd : supported_instruction_sets()) {
+    if (!wanted || *wanted == '\0' || simd.name == wanted) return simd;
+    names.emplace_back(simd.name);
   }
   fail(ErrorKind::kInvalidArgument, "TILEFUSE_ISA is {}, but this CPU has {}", quote(wanted ? wanted : ""),
        quote_list(names));
@@ -50,28 +77,20 @@ runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtim
   return {true, std::ranges::max(kernel->work().tiles) > 0 ? kernel->describe_tile() : ""};
 }
 
+bool Device::accepts_layout(const ir::Op& op, std::span<const ir::Type> inputs, size_t operand,
+                            std::string_view layout) const {
+  const std::optional<PackableWeight> weight = weight_holding(op, inputs, operand);
+  if (!weight) return false;
+  return layout == kPanelLayout ||
+         (layout == kQuadLayout && weight->reads_quads && holds_codes(*weight, operand) &&
+          ir::has_integer_products(inputs[operand].element));
+}
+
 std::string_view Device::preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
                                           size_t operand) const {
-  if (const auto* fused = op.as<ir::MatMulAllReduce>())
-    return preferred_layout(fused->matmul, inputs.first(fused->matmul_inputs), operand);
-  const auto layout_in = [&](const ir::Encoding& encoding, const auto& parts_of) {
-    const ir::Axes positions = ir::all_axes(inputs.size());
-    const ir::Axes own = encoding.inputs(parts_of(std::span(positions)));
-    const auto found = std::ranges::find(own, static_cast<int64_t>(operand));
-    return found == own.end()
-               ? runtime::kRowMajor
-               : encoding.inputs(weight_layouts(encoding, parts_of(inputs)))[found - own.begin()];
-  };
-  if (is_tuned_matmul(op, inputs)) {
-    const ir::MatMul& matmul = *op.as<ir::MatMul>();
-    return layout_in(matmul.b, [&](auto all) { return matmul.right(all); });
-  }
-  if (operand == 1 && is_conv_in_panels(op, inputs)) return kPanelLayout;
-  if (is_tuned_lookup(op)) {
-    const ir::Lookup& lookup = *op.as<ir::Lookup>();
-    return layout_in(lookup.encoding, [&](auto all) { return lookup.table(all); });
-  }
-  return runtime::kRowMajor;
+  const std::optional<PackableWeight> weight = weight_holding(op, inputs, operand);
+  if (!weight) return runtime::kRowMajor;
+  return holds_codes(*weight, operand) ? weight->preferred_layout(inputs[operand].element) : kPanelLayout;
 }
 
 SharedBytes Device::pack(std::string_view layout, const ir::TensorView& weight) const {

@@ -1,7 +1,7 @@
 // The hardware does not foresee short rows that lie pages apart, so kernels ask for them ahead of time.
 #pragma once
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/simd/instruction_set.h"
 #include "support/memory.h"
 
 namespace tilefuse::cpu {

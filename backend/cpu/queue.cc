@@ -25,16 +25,16 @@ LoadedStep& as_step(const std::unique_ptr<runtime::Kernel>& kernel) {
 
 class Queue final : public runtime::Queue {
  public:
-  Queue(const Primitives& simd, const runtime::QueueOptions& options)
+  Queue(const InstructionSet& simd, const runtime::QueueOptions& options)
       : simd_(simd),
-        peers_(options.communicator, options.plan_checksum, simd),
+        group_(options.communicator, options.plan_checksum, simd),
         workers_(options.threads > 0 ? options.threads
-                                     : std::max(1, available_threads() / peers_.world().core_sharers)) {}
+                                     : std::max(1, available_threads() / group_.world().core_sharers)) {}
 
   std::unique_ptr<runtime::Kernel> load(const runtime::Plan& plan, const runtime::Step& step) override {
     const KernelContext context{plan, step, simd_, workers_.count()};
     if (!ir::is_collective(step.op)) return std::make_unique<LocalStep>(context);
-    return (step.op.as<ir::AllGather>() ? make_all_gather : make_all_reduce)(context, peers_);
+    return (step.op.as<ir::AllGather>() ? make_all_gather : make_all_reduce)(context, group_);
   }
 
   void prepare(Kernels kernels) override {
@@ -55,15 +55,15 @@ class Queue final : public runtime::Queue {
   }
 
  private:
-  const Primitives& simd_;
-  Peers peers_;
+  const InstructionSet& simd_;
+  ProcessGroup group_;
   TileRunner workers_;
   GrowingBuffer staging_;
 };
 
 }  // namespace
 
-std::unique_ptr<runtime::Queue> make_queue(const Primitives& simd, const runtime::QueueOptions& options) {
+std::unique_ptr<runtime::Queue> make_queue(const InstructionSet& simd, const runtime::QueueOptions& options) {
   return std::make_unique<Queue>(simd, options);
 }
 

@@ -17,6 +17,6 @@ class LoadedStep : public runtime::Kernel {
   virtual void run(TileRunner& workers, const runtime::Tracer& tracer) = 0;
 };
 
-std::unique_ptr<runtime::Queue> make_queue(const Primitives& simd, const runtime::QueueOptions& options);
+std::unique_ptr<runtime::Queue> make_queue(const InstructionSet& simd, const runtime::QueueOptions& options);
 
 }  // namespace tilefuse::cpu

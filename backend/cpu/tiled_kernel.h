@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <new>
 #include <string>
+#include <type_traits>
 #include <utility>
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/simd/instruction_set.h"
 #include "runtime/device.h"
 
 namespace tilefuse::cpu {
@@ -15,7 +17,7 @@ namespace tilefuse::cpu {
 struct KernelContext {
   const runtime::Plan& plan;
   const runtime::Step& step;
-  const Primitives& simd;
+  const InstructionSet& simd;
   int threads;
 };
 
@@ -58,12 +60,12 @@ class TiledKernel : public runtime::Kernel {
   // Called only if there is something to compute: the outputs are not all empty.
   virtual Work divide(const ir::Evaluation& tensors) = 0;
 
-  const Primitives& simd() const { return simd_; }
+  const InstructionSet& simd() const { return simd_; }
   int threads() const { return threads_; }
 
  private:
   const runtime::Step& step_;
-  const Primitives& simd_;
+  const InstructionSet& simd_;
   int threads_;
   Work work_;
 };
@@ -74,10 +76,27 @@ inline void TiledKernel::bind(const ir::Evaluation& tensors) {
   work_ = is_idle ? Work() : divide(tensors);
 }
 
+// An object in each thread's scratch memory.
+template <class T>
+struct ScratchObject {
+  static_assert(std::is_trivially_destructible_v<T>);
+
+  int64_t offset = 0;
+
+  T& make(const Tile& tile) const { return *new (tile.scratch + offset) T; }
+  const T& in(const Tile& tile) const {
+    return *std::launder(reinterpret_cast<const T*>(tile.scratch + offset));
+  }
+};
+
 // Hands out the parts of a thread's scratch memory as offsets, each on a cache line of its own.
 class ScratchLayout {
  public:
   int64_t take(int64_t floats) { return std::exchange(size_, size_ + padded(floats)); }
+  template <class T>
+  ScratchObject<T> take() {
+    return {take(ceil_div(int64_t{sizeof(T)}, kFloatBytes))};
+  }
   int64_t size() const { return size_; }
 
  private:

@@ -8,12 +8,22 @@ namespace tilefuse::cpu {
 namespace {
 
 // Arm systems often do not say; `typical` then stands in.
-int64_t cache_floats(int level, int64_t typical_bytes) {
+int64_t cache_bytes(int level, int64_t typical_bytes) {
   const int64_t bytes = sysconf(level);
-  return (bytes > 0 ? bytes : typical_bytes) / static_cast<int64_t>(sizeof(float));
+  return bytes > 0 ? bytes : typical_bytes;
 }
 
 }  // namespace
+
+int64_t l1_cache_bytes() {
+  static const int64_t bytes = cache_bytes(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
+  return bytes;
+}
+
+int64_t l2_cache_bytes() {
+  static const int64_t bytes = cache_bytes(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
+  return bytes;
+}
 
 Partition Partition::even(int64_t extent, int64_t largest, int64_t unit) {
   const int64_t whole = std::max<int64_t>(extent, 1);
@@ -62,51 +72,43 @@ Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {
   return first.moved(view.offset_of(batch));
 }
 
-MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& costs,
+MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const MicrokernelTraits& traits,
                                 const runtime::Tuning& overrides, int threads) {
-  static const int64_t l1_floats = cache_floats(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
-  static const int64_t l2_floats = cache_floats(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
-
-  // Six rows of float32 stay in a third of L1 while the panels of b stream past them from L2. Integers read
-  // so little that 64 columns of bytes in a quarter of L2 will do. A stream is best left unbroken.
-  constexpr int64_t kStreamDepth = 8192;
-  const bool has_integers = costs.integer_group > 0;
-  const int64_t depth_unit = has_integers ? costs.integer_group : kSumLength;
-  const int64_t per_float = has_integers ? 4 : 1;
-  const int64_t deepest = costs.streams_b ? kStreamDepth
-                          : has_integers  ? l2_floats / 64
-                                          : l1_floats / 3 / 6 / kSumLength * kSumLength;
-  const int64_t depth = Partition::even(shape.depth, deepest, depth_unit).piece;
+  const int64_t l2_elements = l2_cache_bytes() / traits.element_bytes;
+  constexpr int64_t kStreamDepth = 8192;  // A stream is best left unbroken.
+  const int64_t deepest = traits.streams_b ? kStreamDepth : traits.cached_depth;
+  const int64_t depth = Partition::even(shape.depth, deepest, traits.depth_unit).piece;
   // A stream passes 64 columns too quickly to repay setting up a tile, and its shares are equal anyway.
   constexpr int64_t kStreamWeights = 1 << 17;
   const int64_t stream_columns = std::clamp<int64_t>(kStreamWeights / depth, 64, 256);
   // Results are written fastest in long runs, and that matters the more, the shallower the product is.
-  const bool has_room = !has_integers && shape.columns >= 1024 && 128 * shape.depth <= l2_floats / 4;
-  const int64_t widest = costs.converts_a || shape.depth <= kSumLength ? 256 : has_room ? 128 : 64;
+  const bool has_room =
+      traits.element_bytes == kFloatBytes && shape.columns >= 1024 && 128 * shape.depth <= l2_elements / 4;
+  const int64_t widest = traits.converts_a || shape.depth <= kSumLength ? 256 : has_room ? 128 : 64;
   int64_t columns = Partition::even(shape.columns, widest, 64).piece;
-  if (costs.streams_b && stream_columns > 64) {
+  if (traits.streams_b && stream_columns > 64) {
     const int64_t pieces = round_up(ceil_div(shape.columns, stream_columns), threads);
     columns = std::max<int64_t>(padded(ceil_div(shape.columns, std::max<int64_t>(pieces, 1))), 64);
   }
   // If each thread can have rows of its own, they stay in its cache from one step to the next.
   constexpr int64_t kFewestOwnRows = 48;  // Fewer would not repay reading all of b on every thread.
-  const int64_t own_rows = shape.rows / threads >= kFewestOwnRows && !costs.converts_b
+  const int64_t own_rows = shape.rows / threads >= kFewestOwnRows && !traits.converts_b
                                ? ceil_div(shape.rows, threads)
                                : shape.rows;
-  int64_t rows = Partition::even(own_rows, std::clamp<int64_t>(l2_floats * per_float / 2 / depth, 24,
-                                                               costs.converts_b ? 288 : 144))
+  int64_t rows = Partition::even(own_rows, std::clamp<int64_t>(l2_elements / 2 / depth, 24,
+                                                               traits.converts_b ? 288 : 144))
                      .piece;
 
   // Then smaller, until each thread has several tiles and the last to finish leaves the others idle only
   // briefly.
   constexpr int64_t kLeastWork = 1 << 18;  // Multiply-adds; less would not repay waking a thread.
-  const int64_t wanted = threads == 1 ? 1 : (costs.streams_b ? 2 : 4) * threads;
+  const int64_t wanted = threads == 1 ? 1 : (traits.streams_b ? 2 : 4) * threads;
   const auto tiles = [&] {
     return shape.batch * ceil_div(shape.rows, rows) * ceil_div(shape.columns, columns);
   };
   // Where both operands are converted, any cut repeats that work, so equal shares are enough.
   const auto has_enough_tiles = [&] {
-    return tiles() >= wanted || (costs.converts_a && costs.converts_b && tiles() % threads == 0);
+    return tiles() >= wanted || (traits.converts_a && traits.converts_b && tiles() % threads == 0);
   };
   while (!has_enough_tiles() && rows * std::min(columns, shape.columns) * shape.depth >= 2 * kLeastWork) {
     if (columns > 64 || (rows < 48 && columns > kPanel)) {
@@ -123,7 +125,7 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& co
   };
   return {pick(overrides.tile_rows, rows, shape.rows),
           padded(pick(overrides.tile_columns, columns, shape.columns)),
-          pick(round_up(overrides.tile_depth, depth_unit), depth, shape.depth)};
+          pick(round_up(overrides.tile_depth, traits.depth_unit), depth, shape.depth)};
 }
 
 }  // namespace tilefuse::cpu

@@ -4,23 +4,14 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/simd/instruction_set.h"
 #include "ir/tensor.h"
 #include "runtime/plan.h"
+#include "support/range.h"
 
 namespace tilefuse::cpu {
-
-struct Range {
-  int64_t begin;
-  int64_t size;
-
-  // One of `parts` nearly equal pieces.
-  Range share(int64_t part, int64_t parts) const {
-    const int64_t start = size * part / parts;
-    return {begin + start, size * (part + 1) / parts - start};
-  }
-};
 
 // An axis cut into pieces of one size, of which the last may be short.
 struct Partition {
@@ -70,16 +61,24 @@ struct MatMulShape {
   int64_t depth;
 };
 
-// What reading the operands costs a tile.
-struct OperandCosts {
+// What a microkernel, once bound, asks of the tiles and blocks that it is given.
+struct MicrokernelTraits {
+  int64_t row_unit;       // Strips of rows are best a multiple of this.
+  int64_t split_unit;     // K may be split among tiles at multiples of this,
+  int64_t depth_unit;     // and a tile's part of it into blocks at multiples of this.
+  int64_t cached_depth;   // The deepest block that its caches hold.
+  int64_t element_bytes;  // Of the rows of a, as its inner loop reads them.
   // Operands that are not in the form that the inner loop reads are converted again by each tile.
   bool converts_a = false;
   bool converts_b = false;
   // A few rows read b just once, straight from memory.
   bool streams_b = false;
-  // For integer arithmetic, the depth that cannot be divided.
-  int64_t integer_group = 0;
+  bool takes_post_ops = true;
+  std::string_view label;  // For `inspect`.
 };
+
+int64_t l1_cache_bytes();
+int64_t l2_cache_bytes();
 
 struct MatMulTiles {
   int64_t rows;
@@ -87,7 +86,7 @@ struct MatMulTiles {
   int64_t depth;
 };
 
-MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const OperandCosts& costs,
+MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const MicrokernelTraits& traits,
                                 const runtime::Tuning& overrides, int threads);
 
 }  // namespace tilefuse::cpu

@@ -33,7 +33,7 @@ bool ends_in_narrowing(std::span<const ir::Instruction> all) {
 
 }  // namespace
 
-VectorProgram::VectorProgram(const ir::Program& program, const Primitives& simd) : simd_(simd) {
+VectorProgram::VectorProgram(const ir::Program& program, const InstructionSet& simd) : simd_(simd) {
   for (const ir::Instruction& instruction : program.instructions()) operations_.push_back({instruction});
   if (program.empty()) operations_.push_back({{.kind = Kind::kInput, .type = ElementType::kFloat32}});
   if (ends_in_narrowing(program.instructions())) operations_.pop_back();

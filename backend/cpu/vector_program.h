@@ -36,7 +36,7 @@ class ProgramInputs {
 // functions needs a kernel of its own.
 class VectorProgram {
  public:
-  VectorProgram(const ir::Program& program, const Primitives& simd);
+  VectorProgram(const ir::Program& program, const InstructionSet& simd);
 
   int64_t scratch_floats() const { return buffer_count_ * kBlock; }
 
@@ -58,7 +58,7 @@ class VectorProgram {
                  float* scratch) const;
   Lanes fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const;
 
-  const Primitives& simd_;
+  const InstructionSet& simd_;
   std::vector<Operation> operations_;
   int64_t buffer_count_ = 0;
 };

@@ -4,7 +4,7 @@ add_library(tilefuse_cuda_steps OBJECT EXCLUDE_FROM_ALL
   device.cc
   encoder.cc
   faults.cc
-  peers.cc
+  process_group.cc
   queue.cc
   segment.cc
   step.cc
@@ -23,10 +23,11 @@ add_library(tilefuse_cuda_steps OBJECT EXCLUDE_FROM_ALL
 )
 target_include_directories(tilefuse_cuda_steps PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(tilefuse_cuda_steps PUBLIC tilefuse::runtime fmt::fmt)
+precompile_headers(tilefuse_cuda_steps ir)
 # Its copy of CUDA's runtime must not stand in for that of the program that loads it.
 target_link_options(tilefuse_cuda_steps INTERFACE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-set(kernels items.cu product_bfloat16.cu product_float16.cu rows.cu)
+set(kernels items.cu products/product_bfloat16.cu products/product_float16.cu rows.cu)
 list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/kernels/ OUTPUT_VARIABLE TILEFUSE_CUDA_KERNELS)
 set(TILEFUSE_CUDA_KERNELS ${TILEFUSE_CUDA_KERNELS} PARENT_SCOPE)
 

@@ -4,13 +4,13 @@
 
 #include "backend/cuda/driver/blas.h"
 #include "backend/cuda/faults.h"
-#include "backend/cuda/peers.h"
+#include "backend/cuda/process_group.h"
 
 namespace tilefuse::cuda {
 
 // What the steps of one queue share.
 struct Context {
-  Context(const Gpu& own, const runtime::QueueOptions& options) : gpu(own), peers(gpu, options) {}
+  Context(const Gpu& own, const runtime::QueueOptions& options) : gpu(own), group(gpu, options) {}
 
   const Blas& blas() { return loaded_blas ? *loaded_blas : loaded_blas.emplace(gpu); }
 
@@ -18,7 +18,7 @@ struct Context {
   const Stream compute{gpu};
   const Stream communication{gpu, /*is_urgent=*/true};
   Faults faults{gpu, compute};
-  Peers peers;
+  ProcessGroup group;
   std::optional<Blas> loaded_blas;
 
   // For what a step needs only while it runs.

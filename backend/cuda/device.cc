@@ -33,10 +33,6 @@ class Device final : public runtime::Device {
   }
 
   // The GPU packs its own weights, so any packed ones are those of the host's steps.
-  std::string_view preferred_layout(const ir::Op& /*op*/, std::span<const ir::Type> /*inputs*/,
-                                    size_t /*operand*/) const override {
-    return runtime::kRowMajor;
-  }
   SharedBytes pack(std::string_view layout, const ir::TensorView& weight) const override {
     return host_.pack(layout, weight);
   }

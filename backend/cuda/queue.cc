@@ -39,9 +39,9 @@ class Queue final : public runtime::Queue {
     const Gpu::Scope scope(context_.gpu);
     Stage& stage = stage_of(kernels);
     try {
-      if (!stage.collectives.empty() && context_.peers.meet(stage.collectives, stage.place)) {
+      if (!stage.collectives.empty() && context_.group.meet(stage.collectives, stage.place)) {
         forget_graphs();
-        context_.peers.connect();
+        context_.group.connect();
       }
       for (Part& part : stage.parts) {
         part.segment ? part.segment->run(trace, first_step) : host_->run(part.kernels, trace, first_step);
@@ -121,7 +121,7 @@ class Queue final : public runtime::Queue {
   void recover() noexcept {
     try {
       forget_graphs();
-      context_.peers.disconnect();
+      context_.group.disconnect();
       context_.communication.finish();
       context_.compute.finish();
       context_.faults.clear();

@@ -33,14 +33,14 @@ void Segment::forget_graph() {
 bool Segment::can_be_captured() const {
   return std::ranges::all_of(steps_, [&](const Step* step) {
     const Commands& commands = step->commands();
-    return commands.can_be_captured && (commands.collective.empty() || context_.peers.can_be_captured());
+    return commands.can_be_captured && (commands.collective.empty() || context_.group.can_be_captured());
   });
 }
 
 // A launch blocks, with no timeout, once too many wait behind a collective that is stuck.
 void Segment::launch(const Step* step) const {
   enqueue(step);
-  if (!step->commands().collective.empty()) context_.peers.finish(context_.compute);
+  if (!step->commands().collective.empty()) context_.group.finish(context_.compute);
 }
 
 void Segment::run(runtime::Trace* trace, size_t first_step) {
@@ -56,7 +56,7 @@ void Segment::run(runtime::Trace* trace, size_t first_step) {
     } else {
       for (const Step* step : steps_) launch(step);
     }
-    context_.peers.finish(stream);
+    context_.group.finish(stream);
   }
   has_run_ = true;
   context_.faults.throw_if_any();
@@ -72,7 +72,7 @@ void Segment::run_timed(runtime::Trace& trace, size_t first_step) const {
     launch(steps_[i]);
     context_.compute.record(bounds[i + 1]);
   }
-  context_.peers.finish(context_.compute);
+  context_.group.finish(context_.compute);
 
   const Clock::time_point end = Clock::now();
   const auto time_of = [&](const Event& event) {

@@ -46,7 +46,7 @@ bool Offload::is_worth_offloading(const ir::Node& node, Affinity affinity) const
                               [](const ir::Value* input) { return viewed_by(input)->producer(); });
 }
 
-// A buffer crosses once, however it is viewed, and the views are made again on the other side.
+// A buffer crosses once, however it is viewed, and the views are made again where it arrives.
 ir::Value* Offload::transferred(ir::Graph& graph, ir::Value* value) {
   if (const auto known = on_other_side_.find(value); known != on_other_side_.end()) return known->second;
   const ir::Node* view = view_producing(value);

@@ -11,8 +11,8 @@ namespace tilefuse::schedule {
 // Which nodes of a graph run on a device with memory of its own. The others run on its host.
 class Offload {
  public:
-  // Adds a transfer wherever a value is needed on the other side. Inputs and outputs are the host's, and
-  // weights are on both sides.
+  // Adds a transfer wherever a value is needed on the other of host and device. Inputs and outputs are the
+  // host's, and weights are on both.
   Offload(ir::Graph& graph, const runtime::Device& device);
 
   bool runs_on_device(const ir::Node& node) const;

@@ -30,7 +30,7 @@ WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> n
       ir::Value* input = node->input(operand);
       if (!input->constant()) continue;
       const std::string_view layout =
-          device_.side(offload.runs_on_device(*node))
+          device_.executor(offload.runs_on_device(*node))
               .preferred_layout(node->op(), ir::types_of(node->inputs()), operand);
       const runtime::Weight*& weight = packed[{input, layout}];
       if (!weight) weight = &intern(*input->constant(), layout);

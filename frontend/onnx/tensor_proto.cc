@@ -3,7 +3,6 @@
 #include <onnx/onnx_pb.h>
 
 #include <algorithm>
-#include <charconv>
 #include <limits>
 
 #include "support/atomic_file.h"
@@ -17,13 +16,10 @@ namespace {
 constexpr size_t kMaxMessageBytes = std::numeric_limits<int>::max();
 
 uint64_t parse_count(const onnx::StringStringEntryProto& entry) {
-  const std::string& text = entry.value();
-  uint64_t count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size()) {
-    fail(ErrorKind::kInvalidModel, "its data's {} is {}, not a number", entry.key(), quote(text));
-  }
-  return count;
+  const std::optional<uint64_t> count = to_number<uint64_t>(entry.value());
+  if (!count)
+    fail(ErrorKind::kInvalidModel, "its data's {} is {}, not a number", entry.key(), quote(entry.value()));
+  return *count;
 }
 
 SharedBytes read_external(const onnx::TensorProto& proto, uint64_t expected_bytes, ExternalData& external) {

@@ -29,7 +29,8 @@ bool AxisMap::link_broadcasts(size_t first) {
                              [&](size_t input) { return link_broadcast(input, from_end_); });
 }
 
-bool AxisMap::link_encoded(const Encoding& encoding, const Parts<int64_t>& inputs, size_t from_end) {
+bool AxisMap::link_encoded(const Encoding& encoding, const QuantizedTensor<int64_t>& inputs,
+                           size_t from_end) {
   if (!link_broadcast(inputs.codes, from_end)) return false;
   const int64_t block = encoding.has_scale ? encoding.block_from_end(from_end) : Encoding::kWhole;
   if (!links_[inputs.codes] || block == Encoding::kWhole) return true;

@@ -40,7 +40,7 @@ class AxisMap {
   // The same for this axis of each input from `first` on.
   bool link_broadcasts(size_t first = 0);
   // Codes, and the parameters of their blocks.
-  bool link_encoded(const Encoding& encoding, const Parts<int64_t>& inputs, size_t from_end);
+  bool link_encoded(const Encoding& encoding, const QuantizedTensor<int64_t>& inputs, size_t from_end);
   // The result has the one input's elements in row-major order, so the shapes alone say where the axis lies
   // there.
   bool link_in_order() { return is_in_order_ = true; }

@@ -50,9 +50,10 @@ struct OpTraits {
 //   fields     calls `visit(name, field)` for each attribute
 //   view       if it merely rearranges its input: the same elements without a copy
 //   traits     its OpTraits
-//   map_axis   links an axis of its result to its inputs; see AxisMap. Without it, it is never sharded or
-//   paged for_part   if its attributes state the result's shape: the op for a part, of another length along a
-//   mapped axis
+//   map_axis   links an axis of its result to its inputs, which lets it be sharded and paged: see AxisMap
+//   for_part   if its attributes state the result's shape: the op for a part of that, along a mapped axis
+//
+// It must be listed in op_registry.cc, or its users will not link.
 template <class T>
 concept OpDefinition = requires(const T op, Inference inference, Evaluation evaluation) {
   { T::kName } -> std::convertible_to<std::string_view>;
@@ -69,8 +70,7 @@ inline constexpr OpKind kKindOf = hash_text(T::kName);
 class Op {
  public:
   template <OpDefinition T>
-  Op(T definition)  // NOLINT(google-explicit-constructor)
-      : kind_(kKindOf<T>), held_(std::make_shared<const Holder<T>>(std::move(definition))) {}
+  Op(T definition);  // NOLINT(google-explicit-constructor)
 
   OpKind kind() const { return kind_; }
   std::string_view name() const { return held_->name(); }
@@ -95,7 +95,7 @@ class Op {
   // The definition, or null if this is another op.
   template <OpDefinition T>
   const T* as() const {
-    return kind_ == kKindOf<T> ? &static_cast<const Holder<T>&>(*held_).definition : nullptr;
+    return kind_ == kKindOf<T> ? static_cast<const T*>(held_->address) : nullptr;
   }
 
   friend bool operator==(const Op& a, const Op& b) {
@@ -104,6 +104,8 @@ class Op {
 
  private:
   struct Interface {
+    const void* address = nullptr;  // Of the definition.
+
     virtual ~Interface() = default;
     virtual std::string_view name() const = 0;
     virtual Attributes attributes() const = 0;
@@ -121,54 +123,6 @@ class Op {
 
   OpKind kind_;
   std::shared_ptr<const Interface> held_;
-};
-
-template <class T, class Visit>
-void for_each_field(T& definition, const Visit& visit) {
-  if constexpr (requires { definition.fields(visit); }) definition.fields(visit);
-}
-
-template <class T>
-struct Op::Holder final : Interface {
-  static constexpr bool kIsView = requires { &T::view; };
-
-  explicit Holder(T held) : definition(std::move(held)) {}
-
-  std::string_view name() const override { return T::kName; }
-  Types infer(Inference& inference) const override { return definition.infer(inference); }
-  void evaluate(const Evaluation& evaluation) const override { definition.evaluate(evaluation); }
-  bool is_view() const override { return kIsView; }
-
-  Attributes attributes() const override {
-    Attributes all;
-    for_each_field(definition, [&](std::string_view field_name, const auto& field) {
-      all.push_back({std::string(field_name), to_attribute(field)});
-    });
-    return all;
-  }
-
-  std::optional<Layout> view([[maybe_unused]] const Type& input,
-                             [[maybe_unused]] const Layout& layout) const override {
-    if constexpr (kIsView) return definition.view(input, layout);
-    return std::nullopt;
-  }
-
-  OpTraits traits() const override {
-    if constexpr (requires { &T::traits; }) return definition.traits();
-    return {};
-  }
-
-  bool map_axis([[maybe_unused]] AxisMap& map) const override {
-    if constexpr (requires { &T::map_axis; }) return definition.map_axis(map);
-    return false;
-  }
-
-  Op for_part([[maybe_unused]] size_t axis, [[maybe_unused]] const Shape& part) const override {
-    if constexpr (requires { &T::for_part; }) return definition.for_part(axis, part);
-    return definition;
-  }
-
-  T definition;
 };
 
 // The inverse of name() and attributes(). An attribute that is left out keeps its default, so ops can

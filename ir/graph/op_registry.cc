@@ -22,7 +22,73 @@
 #include "support/error.h"
 #include "support/text.h"
 
+// clang-format off
+#define TILEFUSE_FOR_EACH_OP(X) \
+  X(AdvanceStep) X(AllGather) X(AllReduce) X(Append) X(Attention) X(Broadcast) X(Concat) X(Conv) X(Copy) \
+  X(CumulativeProduct) X(CumulativeSum) X(Custom) X(Dequantize) X(Download) X(Elementwise) X(Gather) \
+  X(GatherElements) X(GatherNd) X(If) X(Iota) X(Lookup) X(Loop) X(Map) X(MatMul) X(MatMulAllReduce) \
+  X(Measure) X(Normalize) X(Pad) X(PagedAttention) X(Pool) X(Random) X(Reduce) X(Reinterpret) X(Reshape) \
+  X(Resize) X(RoiAlign) X(Rotary) X(RowOrder) X(ScatterNd) X(Sizes) X(Slice) X(Softmax) X(SuppressBoxes) \
+  X(TopPositions) X(Transpose) X(TruePositions) X(Upload)
+// clang-format on
+
 namespace tilefuse::ir {
+
+template <class T, class Visit>
+void for_each_field(T& definition, const Visit& visit) {
+  if constexpr (requires { definition.fields(visit); }) definition.fields(visit);
+}
+
+template <class T>
+struct Op::Holder final : Interface {
+  static constexpr bool kIsView = requires { &T::view; };
+
+  explicit Holder(T held) : definition(std::move(held)) { address = &definition; }
+
+  std::string_view name() const override { return T::kName; }
+  Types infer(Inference& inference) const override { return definition.infer(inference); }
+  void evaluate(const Evaluation& evaluation) const override { definition.evaluate(evaluation); }
+  bool is_view() const override { return kIsView; }
+
+  Attributes attributes() const override {
+    Attributes all;
+    for_each_field(definition, [&](std::string_view field_name, const auto& field) {
+      all.push_back({std::string(field_name), to_attribute(field)});
+    });
+    return all;
+  }
+
+  std::optional<Layout> view([[maybe_unused]] const Type& input,
+                             [[maybe_unused]] const Layout& layout) const override {
+    if constexpr (kIsView) return definition.view(input, layout);
+    return std::nullopt;
+  }
+
+  OpTraits traits() const override {
+    if constexpr (requires { &T::traits; }) return definition.traits();
+    return {};
+  }
+
+  bool map_axis([[maybe_unused]] AxisMap& map) const override {
+    if constexpr (requires { &T::map_axis; }) return definition.map_axis(map);
+    return false;
+  }
+
+  Op for_part([[maybe_unused]] size_t axis, [[maybe_unused]] const Shape& part) const override {
+    if constexpr (requires { &T::for_part; }) return definition.for_part(axis, part);
+    return definition;
+  }
+
+  T definition;
+};
+
+// Defined here, so that each op's Holder is compiled once, and not in every file that makes the op.
+template <OpDefinition T>
+Op::Op(T definition) : kind_(kKindOf<T>), held_(std::make_shared<const Holder<T>>(std::move(definition))) {}
+
+#define TILEFUSE_INSTANTIATE(T) template Op::Op(T);
+TILEFUSE_FOR_EACH_OP(TILEFUSE_INSTANTIATE)
+
 namespace {
 
 template <class T>
@@ -46,16 +112,8 @@ struct Entry {
   Op (*build)(const Attributes&);
 };
 
-template <class... Ops>
-constexpr std::array kEntriesOf{Entry{Ops::kName, kKindOf<Ops>, build<Ops>}...};
-
-constexpr auto kEntries =
-    kEntriesOf<AdvanceStep, AllGather, AllReduce, Append, Attention, Broadcast, Concat, Conv, Copy,
-               CumulativeProduct, CumulativeSum, Custom, Dequantize, Download, Elementwise, Gather,
-               GatherElements, GatherNd, If, Iota, Lookup, Loop, Map, MatMul, MatMulAllReduce, Measure,
-               Normalize, Pad, PagedAttention, Pool, Random, Reduce, Reinterpret, Reshape, Resize, RoiAlign,
-               Rotary, RowOrder, ScatterNd, Sizes, Slice, Softmax, SuppressBoxes, TopPositions, Transpose,
-               TruePositions, Upload>;
+#define TILEFUSE_ENTRY(T) Entry{T::kName, kKindOf<T>, build<T>},  // NOLINT(bugprone-macro-parentheses)
+constexpr std::array kEntries{TILEFUSE_FOR_EACH_OP(TILEFUSE_ENTRY)};
 static_assert(std::ranges::all_of(kEntries, [](const Entry& entry) {
   return std::ranges::count(kEntries, entry.kind, &Entry::kind) == 1;
 }));

@@ -77,6 +77,13 @@ Axes channels_last(size_t rank) {
   return order;
 }
 
+bool Conv::takes_input_in(const Encoding& encoding) {
+  for (size_t axis = 0; axis < encoding.block.size(); ++axis) {
+    if (encoding.block[axis] != Encoding::kWhole && (axis != 1 || encoding.block[axis] != 1)) return false;
+  }
+  return true;
+}
+
 void Conv::check_window(size_t axes) const {
   check_each(window, "window", axes, kMaxExtent);
   check_each(strides, "strides", axes, kMaxStride);
@@ -86,8 +93,10 @@ void Conv::check_window(size_t axes) const {
 
 Types Conv::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
-  const Type x{prologue.infer(std::array{inputs[0].element}), inputs[0].shape};
-  const Type& w = inputs[1];
+  if (!takes_input_in(a))
+    fail(ErrorKind::kInvalidModel, "its input cannot have blocks of {}", format_list(a.block));
+  const Type x{prologue.infer(std::array{a.infer(inference, left(inputs)).element}), inputs[0].shape};
+  const Type w = b.infer(inference, right(inputs));
   if (x.element != w.element || x.element == ElementType::kBool || x.rank() < 3 || w.rank() != 2)
     fail(ErrorKind::kInvalidModel, "{} cannot be convolved with {}", x, w);
   const size_t axes = x.rank() - 2;
@@ -114,9 +123,10 @@ Types Conv::infer(Inference& inference) const {
 
 void Conv::evaluate(const Evaluation& evaluation) const {
   if (evaluation.output().count() == 0) return;
-  const TensorView& w = evaluation.inputs[1];
+  const Tensor w = b.values(right(evaluation.inputs));
   const Tensor x = Tensor::allocate(w.type, evaluation.inputs[0].shape);
-  prologue.evaluate(evaluation.inputs.first(1), x);
+  const Tensor input = a.values(left(evaluation.inputs));
+  prologue.evaluate(std::array<TensorView, 1>{input}, x);
 
   Extents shape{x.shape[0], w.shape[1]};
   for (const Size& length : lengths) shape.push_back(length.evaluate(evaluation.symbols));

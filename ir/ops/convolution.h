@@ -1,20 +1,21 @@
 #pragma once
 
 #include "ir/graph/op.h"
+#include "ir/quantization.h"
 
 namespace tilefuse::ir {
 
 // The order [batch, spatial..., channels], which is how a convolution reads and writes best.
 Axes channels_last(size_t rank);
 
-// epilogue(prologue(x) convolved with w, sides...). x is [batch, channels, spatial...], and so is the result.
-// w is a matrix. It has a row for each tap of the window, in row-major order, and within that for each input
-// channel of a group; and a column for each output channel.
+// epilogue(prologue(decode(a)) convolved with decode(b), sides...). The input a is [batch, channels,
+// spatial...], and so is the result. The weight b is a matrix. It has a row for each tap of the window, in
+// row-major order, and within that for each input channel of a group; and a column for each output channel.
 //
 // Along a spatial axis, tap t joins output o to input o * stride + t * dilation - pad. If the op is
-// transposed, it joins input i to output i * stride + t * dilation - pad. Beyond its ends, prologue(x) counts
-// as zero.
-struct Conv {
+// transposed, it joins input i to output i * stride + t * dilation - pad. Beyond its ends, the prologue's
+// result counts as zero.
+struct Conv : EncodedOperands {
   static constexpr std::string_view kName = "Conv";
   // These keep every position far from overflow.
   static constexpr int64_t kMaxStride = 1 << 15;
@@ -27,7 +28,7 @@ struct Conv {
   Shape lengths;  // Of the result's spatial axes.
   int64_t groups = 1;
   bool transposed = false;
-  Program prologue;  // Of x alone.
+  Program prologue;  // Of the input alone.
   Program epilogue;
 
   void fields(this auto& self, const auto& visit) {
@@ -40,9 +41,13 @@ struct Conv {
     visit_optional(visit, "transposed", self.transposed);
     visit("prologue", self.prologue);
     visit("epilogue", self.epilogue);
+    self.encoding_fields(visit);
   }
 
-  static size_t operand_count() { return 2; }
+  // Whether the input may have this encoding: one scale in all, or one for each channel.
+  static bool takes_input_in(const Encoding& encoding);
+  // The type of the sums, before the epilogue.
+  ElementType product_type(ElementType weight) const { return b.has_scale ? b.decoded : weight; }
   // Throws unless the window, the strides, the dilations and the groups suit so many spatial axes.
   void check_window(size_t axes) const;
 

@@ -12,7 +12,8 @@
 namespace tilefuse::ir {
 namespace {
 
-bool suits_integer_products(const Encoding& encoding, const Parts<Type>& operand, int64_t depth_block) {
+bool suits_integer_products(const Encoding& encoding, const QuantizedTensor<Type>& operand,
+                            int64_t depth_block) {
   const ElementType codes = operand.codes.element;
   const bool has_whole_zero =
       !encoding.has_zero_point || (is_integer(codes) && operand.zero_point.element == codes);
@@ -78,18 +79,22 @@ Type infer_product(Inference& inference, const Type& a, const Type& b) {
   return {a.element, shape};
 }
 
+Extents product_extents(const Extents& a, const Extents& b) {
+  Extents shape = broadcast_extents(a.first(a.size() - 2), b.first(b.size() - 2));
+  shape.push_back(a[a.size() - 2]);
+  shape.push_back(b.back());
+  return shape;
+}
+
 Tensor evaluate_product(const TensorView& a, const TensorView& b) {
-  const Extents batch = broadcast_extents(a.shape.first(a.rank() - 2), b.shape.first(b.rank() - 2));
-  Extents shape = batch;
-  shape.push_back(a.shape[a.rank() - 2]);
-  shape.push_back(b.shape.back());
+  const Extents shape = product_extents(a.shape, b.shape);
   Tensor product = Tensor::allocate(a.type, shape);
   if (product.count() == 0) return product;
 
   const TensorView left = broadcast_batch(a, shape);
   const TensorView right = broadcast_batch(b, shape);
   const auto multiply = is_float(a.type) ? multiply_matrices<double> : multiply_matrices<uint64_t>;
-  for_each_index(batch,
+  for_each_index(shape.first(shape.size() - 2),
                  [&](const Extents& index) { multiply(left.at(index), right.at(index), product.at(index)); });
   return product;
 }

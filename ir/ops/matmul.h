@@ -6,9 +6,9 @@
 namespace tilefuse::ir {
 
 // epilogue(decode(a) · decode(b), sides...), where a is [..., M, K], b is [..., K, N] and the leading axes
-// broadcast. The inputs are a, b, the parameters of a's encoding, those of b's, and the sides.
-// This is the only matmul. It has no flags for transposition, since every operand may be a strided view.
-struct MatMul {
+// broadcast. This is the only matmul. It has no flags for transposition, since every operand may be a strided
+// view.
+struct MatMul : EncodedOperands {
   static constexpr std::string_view kName = "MatMul";
   // Rounded activations share a scale for at most this many values of k. Rotated ones have no lone outliers,
   // and follow the weight's blocks further.
@@ -18,8 +18,6 @@ struct MatMul {
   static constexpr int64_t kIntegerStep = 8;
 
   Program epilogue;
-  Encoding a;
-  Encoding b;
   // Lets a be rounded to int8, where b's codes allow integer products: see rounding_block.
   bool int8_activations = false;
   // Says that b was stored after rotate_blocks along K. Then a is rotated to match before it is rounded.
@@ -27,21 +25,11 @@ struct MatMul {
 
   void fields(this auto& self, const auto& visit) {
     visit("epilogue", self.epilogue);
-    self.a.fields(visit, "a_");
-    self.b.fields(visit, "b_");
+    self.encoding_fields(visit);
     visit_optional(visit, "int8_activations", self.int8_activations);
     visit_optional(visit, "rotated", self.rotated);
   }
 
-  size_t operand_count() const { return 2 + a.parameter_count() + b.parameter_count(); }
-  template <class T>
-  Parts<T> left(std::span<const T> inputs) const {
-    return a.parts(inputs[0], inputs.subspan(2));
-  }
-  template <class T>
-  Parts<T> right(std::span<const T> inputs) const {
-    return b.parts(inputs[1], inputs.subspan(2 + a.parameter_count()));
-  }
   // The type of the product, before the epilogue.
   ElementType product_type(ElementType first_input) const { return a.has_scale ? a.decoded : first_input; }
 
@@ -58,8 +46,9 @@ struct MatMul {
   bool map_depth(AxisMap& map) const;
 };
 
-// The type and the value of a bare a · b, for ops that are defined in terms of it.
+// The type, the shape and the value of a bare a · b, for ops that are defined in terms of it.
 Type infer_product(Inference& inference, const Type& a, const Type& b);
+Extents product_extents(const Extents& a, const Extents& b);
 Tensor evaluate_product(const TensorView& a, const TensorView& b);
 
 // `operand` with its leading axes broadcast to those of `result`, and its last two left alone.

@@ -18,7 +18,7 @@ struct Dequantize {
 
   void fields(this auto& self, const auto& visit) { self.encoding.fields(visit); }
   template <class T>
-  Parts<T> operand(std::span<const T> inputs) const {
+  QuantizedTensor<T> operand(std::span<const T> inputs) const {
     return encoding.parts(inputs[0], inputs.subspan(1));
   }
   Types infer(Inference& inference) const;
@@ -36,7 +36,7 @@ struct Lookup {
 
   void fields(this auto& self, const auto& visit) { self.encoding.fields(visit); }
   template <class T>
-  Parts<T> table(std::span<const T> inputs) const {
+  QuantizedTensor<T> table(std::span<const T> inputs) const {
     return encoding.parts(inputs[0], inputs.subspan(2));
   }
   Types infer(Inference& inference) const;

@@ -7,6 +7,7 @@
 #include "ir/ops/views.h"
 #include "passes/driver/rewriter.h"
 #include "passes/passes.h"
+#include "passes/quantization/quantized_operand.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -16,8 +17,26 @@ using ir::Value;
 
 // A weight in half precision would be rounded a second time, so its scale is left to the epilogue.
 bool has_adjustable_weight(const ir::Conv& op, const ir::Node& node) {
-  const Value* w = node.input(1);
-  return op.epilogue.empty() && w->constant() && is_float(w->element()) && bits_of(w->element()) >= 32;
+  const ir::QuantizedTensor<Value*> w = op.right<Value*>(node.inputs());
+  const ElementType type = op.product_type(w.codes->element());
+  return op.epilogue.empty() && (op.b.has_scale ? w.scale : w.codes)->constant() && is_float(type) &&
+         bits_of(type) >= 32 && op.b.rounded == ElementType::kFloat32 && op.b.block_from_end(0) <= 1;
+}
+
+// The convolution with each column of its weight multiplied or divided. Codes stay as they are, and their
+// scales change.
+Value* with_scaled_weight(Match& m, const ir::Node& node, Function function, Value* by_column) {
+  ConvNode conv = ConvNode::of(node);
+  auto& [encoding, parts] = conv.b;
+  if (encoding.has_scale) {
+    encoding.block[1] = 1;
+    const ir::Shape blocks = ir::blocks_of(parts.codes->shape(), encoding.block);
+    for (Value** part : conv.b.block_parameters()) *part = m.add(ir::Broadcast{blocks}, {*part});
+    parts.scale = m.add(ir::Elementwise{Function::kCast, ElementType::kFloat32}, {parts.scale});
+  }
+  Value*& scaled = encoding.has_scale ? parts.scale : parts.codes;
+  scaled = m.apply(function, {scaled, by_column});
+  return m.add(conv.encoded_op(), conv.inputs());
 }
 
 // Whether a constant varies along the channels of `whole` at most.
@@ -82,7 +101,7 @@ std::optional<Prologue> as_prologue(const ir::Node& node) {
 bool is_only_convolved(const Value& value) {
   return !value.is_graph_output() && std::ranges::all_of(value.uses(), [](const ir::Use& use) {
     const auto* reader = use.node->op().as<ir::Conv>();
-    return reader && use.operand == 0 && reader->prologue.empty();
+    return reader && use.operand == 0 && reader->prologue.empty() && !reader->a.has_scale;
   });
 }
 
@@ -92,11 +111,9 @@ bool fold_into_convolutions(PassContext& context) {
   const auto any_constant = [] {
     return such_that(any(), [](const Value& value) { return value.constant() != nullptr; });
   };
-  const Pattern x = any();
-  const Pattern w = any();
   const Pattern bias = any_constant();
   const Pattern change = any_constant();
-  const Pattern conv = op<ir::Conv>({x, w}, has_adjustable_weight);
+  const Pattern conv = op<ir::Conv>({}, has_adjustable_weight);
   const Pattern biased = one_of({conv, conv + bias});
 
   const auto scale = [=](Match& m) {
@@ -104,7 +121,7 @@ bool fold_into_convolutions(PassContext& context) {
     if (!is_by_channel(*m[change], *m[conv])) return m.decline("the scale is not one for each channel");
     if (!is_finite_scaling(function, *m[change]->constant())) return m.decline("the scale is not finite");
     Value* by_column = m.add(ir::Reshape{{m[change]->type().count()}}, {m[change]});
-    Value* scaled = m.add(m[conv]->producer()->op(), {m[x], m.apply(function, {m[w], by_column})});
+    Value* scaled = with_scaled_weight(m, *m[conv]->producer(), function, by_column);
     return m[bias] ? m.apply(Function::kAdd, {scaled, m.apply(function, {m[bias], m[change]})}) : scaled;
   };
   const auto shift = [=](Match& m) {

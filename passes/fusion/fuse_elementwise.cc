@@ -51,7 +51,7 @@ std::optional<Fusible> as_host(const Node& node) {
   const auto first_side = node.inputs().begin() + op->operand_count();
   ElementType own_type = node.input(0)->element();
   if constexpr (std::is_same_v<T, ir::MatMul>) own_type = op->product_type(own_type);
-  if constexpr (std::is_same_v<T, ir::Conv>) own_type = node.input(1)->element();
+  if constexpr (std::is_same_v<T, ir::Conv>) own_type = op->product_type(node.input(1)->element());
   return Fusible{{node.inputs().begin(), first_side},
                  own_type,
                  {first_side, node.inputs().end()},

@@ -19,7 +19,7 @@ constexpr std::string_view kFusion = "merged projections";
 
 // (x · weight + bias) * scale, where all but x are constants, and the last two may be absent.
 struct Projection {
-  MatMulParts matmul;
+  MatMulNode matmul;
   Value* bias = nullptr;
   Value* scale = nullptr;
   Value* result;
@@ -57,7 +57,7 @@ std::optional<Projection> as_projection(const ir::Use& use) {
   const auto* op = node.op().as<ir::MatMul>();
   if (!op || !op->epilogue.empty() || use.operand != 0 || !ir::is_float32_or_half(node.output()->element()))
     return std::nullopt;
-  Projection projection{.matmul = MatMulParts::of(node), .result = node.output(), .origins = node.origins};
+  Projection projection{.matmul = MatMulNode::of(node), .result = node.output(), .origins = node.origins};
   if (!has_own_columns(projection.matmul.b)) return std::nullopt;
   projection.bias = extend(projection, Function::kAdd);
   projection.scale = extend(projection, Function::kMul);
@@ -66,7 +66,7 @@ std::optional<Projection> as_projection(const ir::Use& use) {
 
 // Whether two products differ only in their columns. Weights of different depths cannot both suit x, but
 // only a run may show that.
-bool are_alike(const MatMulParts& first, const MatMulParts& second) {
+bool are_alike(const MatMulNode& first, const MatMulNode& second) {
   const auto can_be_joined = [](const Value* one, const Value* other) {
     return one == other || (one->rank() == 2 && other->rank() == 2 && one->element() == other->element() &&
                             one->shape()[0] == other->shape()[0]);
@@ -101,8 +101,8 @@ Value* join(ir::Graph& graph, std::span<const ir::TensorView> parts) {
 
 QuantizedOperand join_weights(ir::Graph& graph, std::span<const Projection> projections) {
   QuantizedOperand joined = projections.front().matmul.b;
-  using Parts = ir::Parts<Value*>;
-  for (Value* Parts::* part : {&Parts::codes, &Parts::scale, &Parts::zero_point}) {
+  using Operand = ir::QuantizedTensor<Value*>;
+  for (Value* Operand::* part : {&Operand::codes, &Operand::scale, &Operand::zero_point}) {
     if (!(joined.parts.*part) || (joined.parts.*part)->rank() == 0) continue;
     std::vector<ir::TensorView> tensors;
     for (const Projection& projection : projections)
@@ -127,7 +127,7 @@ Value* join_vectors(ir::Graph& graph, std::span<const Projection> projections, V
 }
 
 void merge(ir::Graph& graph, std::span<const Projection> projections, const ir::Origins& origins) {
-  MatMulParts matmul = projections.front().matmul;
+  MatMulNode matmul = projections.front().matmul;
   matmul.b = join_weights(graph, projections);
   Value* merged = matmul.add_to(graph, origins);
   const auto apply = [&](Function function, Value* Projection::* part, double neutral) {

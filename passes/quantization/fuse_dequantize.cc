@@ -1,5 +1,5 @@
-// A matmul takes the codes of a dequantized operand, and a gather from a dequantized table becomes a
-// Lookup. The Dequantize may have other readers: decoding twice costs less than storing the values.
+// A matmul or a convolution takes the codes of a dequantized operand, and a gather from a dequantized table
+// becomes a Lookup. The Dequantize may have other readers: decoding twice costs less than storing the values.
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/quantized.h"
@@ -64,31 +64,37 @@ std::optional<QuantizedOperand> absorb(ir::Graph& graph, const Value* value, ir:
 }
 
 // Each matrix of a batch must find its scales by its own index.
-bool is_blocked_across_batch(const ir::Encoding& encoding) {
-  return std::any_of(encoding.block.begin(), encoding.block.end() - 2,
-                     [](int64_t extent) { return extent > 1; });
+std::string_view obstacle(const ir::MatMul& /*op*/, size_t /*operand*/, const ir::Encoding& encoding) {
+  const bool spans_batch = std::any_of(encoding.block.begin(), encoding.block.end() - 2,
+                                       [](int64_t extent) { return extent > 1; });
+  return spans_batch ? "its blocks span several matrices of the batch" : "";
 }
 
-bool fuse_into_matmul(ir::Graph& graph, const Node& node, ir::Remarks& remarks) {
-  constexpr std::string_view kFusion = "dequantize + matmul";
-  MatMulParts matmul = MatMulParts::of(node);
+std::string_view obstacle(const ir::Conv& /*op*/, size_t operand, const ir::Encoding& encoding) {
+  return operand == 0 && !ir::Conv::takes_input_in(encoding) ? "it has no one scale for each channel" : "";
+}
+
+template <class Op>
+bool fuse_into_product(PassContext& context, const Node& node, std::string_view fusion) {
+  ProductNode<Op> product = ProductNode<Op>::of(node);
   ir::Origins origins;
   bool changed = false;
-  for (QuantizedOperand* operand : {&matmul.a, &matmul.b}) {
-    const Value* value = operand->parts.codes;
+  for (const size_t position : {0, 1}) {
+    QuantizedOperand& operand = position == 0 ? product.a : product.b;
+    const Value* value = operand.parts.codes;
     const auto* dequantize = value->producer_as<ir::Dequantize>();
-    if (!dequantize || operand->encoding.has_scale) continue;
-    if (is_blocked_across_batch(dequantize->encoding)) {
-      remarks.record(kFusion, value->producer()->origins, "its blocks span several matrices of the batch");
+    if (!dequantize || operand.encoding.has_scale) continue;
+    if (const std::string_view why = obstacle(product.op, position, dequantize->encoding); !why.empty()) {
+      context.remarks.record(fusion, value->producer()->origins, std::string(why));
       continue;
     }
-    *operand = absorb(graph, value, origins).value();
+    operand = absorb(context.graph, value, origins).value();
     changed = true;
   }
   if (!changed) return false;
   origins.merge(node.origins);
-  remarks.record(kFusion, origins);
-  graph.replace(node.output(), matmul.add_to(graph, origins));
+  context.remarks.record(fusion, origins);
+  context.graph.replace(node.output(), product.add_to(context.graph, origins));
   return true;
 }
 
@@ -127,7 +133,10 @@ bool fuse(PassContext& context, bool only_within_operators) {
   bool changed = false;
   for (const Node* node : worklist) {
     if (node->is_erased() || (only_within_operators && !owns_its_operands(*node))) continue;
-    if (node->op().as<ir::MatMul>()) changed |= fuse_into_matmul(graph, *node, remarks);
+    if (node->op().as<ir::MatMul>())
+      changed |= fuse_into_product<ir::MatMul>(context, *node, "dequantize + matmul");
+    if (node->op().as<ir::Conv>())
+      changed |= fuse_into_product<ir::Conv>(context, *node, "dequantize + conv");
     if (node->op().as<ir::Gather>()) changed |= fuse_into_gather(graph, *node, remarks);
   }
   return changed;

@@ -26,7 +26,7 @@ bool is_excluded(const Node& node, const Precision& precision) {
 }
 
 void set_activations(ir::Graph& graph, const Node& node, bool int8) {
-  MatMulParts matmul = MatMulParts::of(node);
+  MatMulNode matmul = MatMulNode::of(node);
   matmul.op.int8_activations = int8;
   graph.replace(node.output(), matmul.add_to(graph, node.origins));
 }
@@ -127,7 +127,7 @@ class WeightQuantizer {
 
   // A rotated weight means nothing without its matmul, so it is never a value of its own.
   void fuse_rotated(const Node& reader, const QuantizedOperand& weight) {
-    MatMulParts matmul = MatMulParts::of(reader);
+    MatMulNode matmul = MatMulNode::of(reader);
     matmul.b = weight;
     matmul.op.rotated = true;
     graph_.replace(reader.output(), matmul.add_to(graph_, reader.origins));

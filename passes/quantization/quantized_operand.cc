@@ -41,23 +41,26 @@ Value* QuantizedOperand::dequantize(ir::Graph& graph, const ir::Origins& origins
   return graph.add(ir::Dequantize{encoding}, encoding.inputs(parts), origins);
 }
 
-MatMulParts MatMulParts::of(const ir::Node& node) {
-  const ir::MatMul& op = *node.op().as<ir::MatMul>();
+template <class Op>
+ProductNode<Op> ProductNode<Op>::of(const ir::Node& node) {
+  const Op& op = *node.op().as<Op>();
   const ir::Values& inputs = node.inputs();
   return {op,
-          {op.a, op.left<Value*>(inputs)},
-          {op.b, op.right<Value*>(inputs)},
+          {op.a, op.template left<Value*>(inputs)},
+          {op.b, op.template right<Value*>(inputs)},
           {inputs.begin() + op.operand_count(), inputs.end()}};
 }
 
-ir::MatMul MatMulParts::encoded_op() const {
-  ir::MatMul whole = op;
+template <class Op>
+Op ProductNode<Op>::encoded_op() const {
+  Op whole = op;
   whole.a = a.encoding;
   whole.b = b.encoding;
   return whole;
 }
 
-ir::Values MatMulParts::inputs() const {
+template <class Op>
+ir::Values ProductNode<Op>::inputs() const {
   ir::Values all{a.parts.codes, b.parts.codes};
   for (const QuantizedOperand* operand : {&a, &b}) {
     const ir::Values own = operand->encoding.inputs(operand->parts);
@@ -67,8 +70,12 @@ ir::Values MatMulParts::inputs() const {
   return all;
 }
 
-Value* MatMulParts::add_to(ir::Graph& graph, const ir::Origins& origins) const {
+template <class Op>
+Value* ProductNode<Op>::add_to(ir::Graph& graph, const ir::Origins& origins) const {
   return graph.add(encoded_op(), inputs(), origins);
 }
+
+template struct ProductNode<ir::Conv>;
+template struct ProductNode<ir::MatMul>;
 
 }  // namespace tilefuse::passes

@@ -4,13 +4,14 @@
 #include <optional>
 
 #include "ir/graph/graph.h"
+#include "ir/ops/convolution.h"
 #include "ir/ops/matmul.h"
 
 namespace tilefuse::passes {
 
 struct QuantizedOperand {
   ir::Encoding encoding;
-  ir::Parts<ir::Value*> parts;
+  ir::QuantizedTensor<ir::Value*> parts;
 
   // What `value` is made from, if a Dequantize makes it.
   static std::optional<QuantizedOperand> of(const ir::Value* value);
@@ -27,16 +28,21 @@ struct QuantizedOperand {
   friend bool operator==(const QuantizedOperand&, const QuantizedOperand&) = default;
 };
 
-struct MatMulParts {
-  ir::MatMul op;  // Its encodings give way to those of the operands.
+// For a MatMul or a Conv.
+template <class Op>
+struct ProductNode {
+  Op op;  // Its encodings give way to those of the operands.
   QuantizedOperand a;
   QuantizedOperand b;
   ir::Values sides;
 
-  static MatMulParts of(const ir::Node& node);
-  ir::MatMul encoded_op() const;
+  static ProductNode of(const ir::Node& node);
+  Op encoded_op() const;
   ir::Values inputs() const;
   ir::Value* add_to(ir::Graph& graph, const ir::Origins& origins) const;
 };
+
+using ConvNode = ProductNode<ir::Conv>;
+using MatMulNode = ProductNode<ir::MatMul>;
 
 }  // namespace tilefuse::passes

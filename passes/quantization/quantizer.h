@@ -23,7 +23,7 @@ std::span<const WeightFormat> weight_formats();
 
 struct QuantizedWeight {
   ir::Encoding encoding;
-  ir::Parts<ir::Tensor> parts;
+  ir::QuantizedTensor<ir::Tensor> parts;
   double relative_error;  // The norm of the difference, over that of the weight.
 };
 

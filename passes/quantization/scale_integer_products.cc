@@ -58,7 +58,7 @@ Rule scaled_product() {
   const auto rewrite = [=](Match& match) -> Value* {
     const std::optional<Factors> factors = split_factor(match[factor], match[sums]->shape().back());
     if (!factors) return match.decline("its factor is not one number, times a constant for each column");
-    MatMulParts matmul = MatMulParts::of(*match[sums]->producer());
+    MatMulNode matmul = MatMulNode::of(*match[sums]->producer());
     if (factors->by_column) matmul.b.encoding.block.back() = 1;
     apply_factor(match, matmul.a, factors->whole);
     apply_factor(match, matmul.b, factors->by_column);

@@ -1,8 +1,9 @@
-// Moves each dequantization down to the matmul or gather that needs it, so that whatever lay between
-// rearranges the codes instead of their values. It also recognises one that is spelled out as a cast and
-// arithmetic, which folding would turn into a weight at full precision.
+// Moves each dequantization down to the matmul, convolution or gather that needs it, so that whatever lay
+// between rearranges the codes instead of their values. It also recognises one that is spelled out as a cast
+// and arithmetic, which folding would turn into a weight at full precision.
 #include <algorithm>
 
+#include "ir/ops/convolution.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
@@ -17,9 +18,9 @@ using ir::Node;
 using ir::Value;
 using enum ElementType;
 
-bool is_view_of_constant(const Value* value) {
+const Value* viewed_by(const Value* value) {
   while (value->producer() && value->producer()->op().is_view()) value = value->producer()->input(0);
-  return value->constant() != nullptr;
+  return value;
 }
 
 // The operand of a cast that only widens codes, or half-precision weights; otherwise null.
@@ -29,7 +30,7 @@ Value* widened_by(const Value& value) {
   Value* codes = value.producer()->input(0);
   const ElementType from = codes->element();
   const ElementType to = value.element();
-  const bool is_half_weight = is_float(from) && bits_of(from) == 16 && is_view_of_constant(codes);
+  const bool is_half_weight = is_float(from) && bits_of(from) == 16 && viewed_by(codes)->constant();
   if (is_half_weight || from == kFloat8E8m0) return to == kFloat32 ? codes : nullptr;
   const bool is_exact = ir::is_float32_or_half(to) || (to == kInt32 && is_integer(from));
   return bits_of(from) <= 8 && from != kBool && is_exact ? codes : nullptr;
@@ -95,6 +96,9 @@ bool sink_dequantize(PassContext& context) {
     if (node->op().as<ir::MatMul>()) {
       sinker.sink_into(node->input(0));
       sinker.sink_into(node->input(1));
+    } else if (node->op().as<ir::Conv>()) {
+      // Its kernel gains nothing from a weight that is only widened, which is better folded.
+      if (viewed_by(node->input(1))->producer_as<ir::Dequantize>()) sinker.sink_into(node->input(1));
     } else if (node->op().as<ir::Gather>()) {
       sinker.sink_into(node->input(0)->rank() == 2 ? node->input(0) : node->output());
     } else if (node->op().as<ir::Dequantize>()) {

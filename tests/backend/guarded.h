@@ -1,10 +1,9 @@
 #pragma once
 
-#include <sys/mman.h>
-
 #include <span>
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/simd/instruction_set.h"
+#include "tests/guarded_memory.h"
 
 namespace tilefuse::cpu {
 
@@ -12,16 +11,11 @@ namespace tilefuse::cpu {
 template <class T>
 class Guarded {
  public:
-  explicit Guarded(int64_t count, T fill = {}) : bytes_((count * sizeof(T) / kPage + 2) * kPage) {
-    mapping_ = static_cast<std::byte*>(
-        mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(mapping_ + bytes_ - kPage, kPage, PROT_NONE);
-    elements = {reinterpret_cast<T*>(mapping_ + bytes_ - kPage) - count, static_cast<size_t>(count)};
+  explicit Guarded(int64_t count, T fill = {})
+      : memory_(test::allocate_guarded(count * sizeof(T), alignof(T))) {
+    elements = {reinterpret_cast<T*>(memory_.get()), static_cast<size_t>(count)};
     for (T& element : elements) element = fill;
   }
-  Guarded(const Guarded&) = delete;
-  Guarded& operator=(const Guarded&) = delete;
-  ~Guarded() { munmap(mapping_, bytes_); }
 
   T* data() const { return elements.data(); }
   T& operator[](int64_t i) const { return elements[i]; }
@@ -32,10 +26,7 @@ class Guarded {
   std::span<T> elements;
 
  private:
-  static constexpr size_t kPage = 1 << 16;
-
-  size_t bytes_;
-  std::byte* mapping_;
+  std::shared_ptr<std::byte> memory_;
 };
 
 }  // namespace tilefuse::cpu

@@ -19,9 +19,9 @@ using Codes = std::vector<int>;
 
 int64_t whole_steps(int64_t depth) { return (depth + kStep - 1) / kStep * kStep; }
 
-class PackedSimd : public testing::TestWithParam<const Primitives*> {
+class PackedSimd : public testing::TestWithParam<const InstructionSet*> {
  protected:
-  static const Primitives& simd() { return *GetParam(); }
+  static const InstructionSet& simd() { return *GetParam(); }
 
   int below(int limit) { return static_cast<int>(random_() % limit); }
 
@@ -52,7 +52,7 @@ class PackedSimd : public testing::TestWithParam<const Primitives*> {
         if (ir::has_integer_products(codes.type)) {
           std::vector<float> numbers(own.begin(), own.end());
           numbers.resize(whole_steps(depth) * kPanel);
-          simd().pack_quads(numbers.data(), depth, codes.type, reinterpret_cast<uint32_t*>(to));
+          simd().decoding.pack_quads(numbers.data(), depth, codes.type, reinterpret_cast<uint32_t*>(to));
         } else {
           for (const int code : own) *to++ = static_cast<std::byte>(code);
         }
@@ -128,7 +128,7 @@ TEST_P(PackedSimd, FewRowsGetTheBitsOfDecodingFirst) {
       }
       Product product{rows,           panels,          kDepth,          a.data(), kDepth,
                       weights.data(), kDepth * kPanel, expected.data(), columns,  false};
-      simd().multiply(product);
+      simd().floats.multiply(product);
 
       product.c = actual.data();
       const Scales parameters{{scales.data(), kBlocks * kPanel},
@@ -137,8 +137,8 @@ TEST_P(PackedSimd, FewRowsGetTheBitsOfDecodingFirst) {
                               kPanel,
                               kBlock,
                               kFirstBlock};
-      simd().find_packed_multiply(codes.type, has_zeros)(product, Packed(all, codes, panels, kDepth).view,
-                                                         parameters);
+      simd().decoding.find_packed_multiply(codes.type, has_zeros)(
+          product, Packed(all, codes, panels, kDepth).view, parameters);
       ASSERT_EQ(actual, expected) << "type " << static_cast<int>(codes.type) << ", " << rows << " x "
                                   << columns;
     }
@@ -155,11 +155,11 @@ TEST_P(PackedSimd, OneRowOfMxfp4IsExactUnderEveryScaleThatItAccepts) {
   for (int code = 0; code < 256; ++code) {
     std::vector<float> drops(kPanel), c(kColumns);
     const std::vector<std::byte> scales(kPanel, static_cast<std::byte>(code));
-    const bool is_accepted = simd().load_exponent_drops(scales.data(), kPanel, drops.data());
+    const bool is_accepted = simd().decoding.load_exponent_drops(scales.data(), kPanel, drops.data());
     ASSERT_EQ(is_accepted, code >= 2 && code <= 252) << code;
     if (!is_accepted) continue;
-    simd().multiply_mxfp4_row({1, kPanels, kStep, ones.data(), 0, nullptr, 0, c.data(), 0, false},
-                              packed.view, {{drops.data(), 0}, {}, 0, kPanel, 32, 32});
+    simd().decoding.multiply_mxfp4_row({1, kPanels, kStep, ones.data(), 0, nullptr, 0, c.data(), 0, false},
+                                       packed.view, {{drops.data(), 0}, {}, 0, kPanel, 32, 32});
     for (int column = 0; column < kColumns; ++column)
       ASSERT_EQ(c[column], std::ldexp(value_of_code(kFloat4E2m1, column % 16), code - 127)) << code;
   }
@@ -183,11 +183,11 @@ TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
       const int zero =
           codes.type == kFloat4E2m1 ? 0 : static_cast<int>(value_of_code(codes.type, below(codes.count())));
 
-      const int64_t row_bytes = groups * simd().group_bytes(group, codes.type);
+      const int64_t row_bytes = groups * simd().integers.group_bytes(group, codes.type);
       const Guarded<std::byte> encoded(rows * row_bytes);
       for (int64_t row = 0; row < rows; ++row)
-        simd().encode_row(&a[row * depth], depth, {group, codes.type, zero, false},
-                          &encoded[row * row_bytes]);
+        simd().integers.encode_row(&a[row * depth], depth, {group, codes.type, zero, false},
+                                   &encoded[row * row_bytes]);
       const Packed packed(all, codes, panels, depth);
       const std::vector<float> scale(kPanel, 0.25);
       const Guarded<float> c(rows * columns, 3);
@@ -204,13 +204,13 @@ TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
       const Guarded<std::byte> widened(columns * product.depth);
       if (codes.bits < 8 && turn % 3 == 0) {
         for (int64_t panel = 0; panel < panels; ++panel) {
-          simd().widen_nibbles({packed.view.data + panel * packed.panel_bytes, codes.type}, product.depth,
-                               &widened[panel * kPanel * product.depth]);
+          simd().integers.widen_nibbles({packed.view.data + panel * packed.panel_bytes, codes.type},
+                                        product.depth, &widened[panel * kPanel * product.depth]);
         }
         product.b = {widened.data(), codes.type, kPanel * product.depth};
         product.is_b_widened = true;
       }
-      simd().multiply_integers(product);
+      simd().integers.multiply(product);
 
       for (int64_t i = 0; i < rows * columns; ++i) {
         const int64_t column = i % columns;
@@ -241,8 +241,8 @@ TEST_P(PackedSimd, OneRowStreamsScalesOfEveryType) {
       const int zero = codes.type == kFloat4E2m1 ? 0 : 1;
       std::vector<float> a(kDepth);
       for (float& value : a) value = static_cast<float>(below(256) - 128);
-      const Guarded<std::byte> encoded(kGroups * simd().group_bytes(kUsualGroup, codes.type));
-      simd().encode_row(a.data(), kDepth, {kUsualGroup, codes.type, zero, false}, encoded.data());
+      const Guarded<std::byte> encoded(kGroups * simd().integers.group_bytes(kUsualGroup, codes.type));
+      simd().integers.encode_row(a.data(), kDepth, {kUsualGroup, codes.type, zero, false}, encoded.data());
 
       // Powers of two keep every sum exact.
       std::vector<int> exponents(kGroups * kColumns);
@@ -265,7 +265,7 @@ TEST_P(PackedSimd, OneRowStreamsScalesOfEveryType) {
                                    .scales = {},
                                    .c = c.data(),
                                    .c_stride = 0};
-      simd().find_row_stream(codes.type, scale.type)(
+      simd().integers.find_row_stream(codes.type, scale.type)(
           product, {scales.data(), scale.type, kGroups * kPanel * scale.bytes});
 
       for (int64_t column = 0; column < kColumns; ++column) {
@@ -296,9 +296,9 @@ TEST_P(PackedSimd, EachGroupOfARowIsRoundedByItsOwnLargestValue) {
         row[k] = static_cast<float>(code) * units[k / group];
         sums[k / group] += code;
       }
-      const int64_t stride = simd().group_bytes(group, ElementType::kInt8);
+      const int64_t stride = simd().integers.group_bytes(group, ElementType::kInt8);
       const Guarded<std::byte> encoded(groups * stride);
-      simd().encode_row(row.data(), depth, {group, ElementType::kInt8, 0, true}, encoded.data());
+      simd().integers.encode_row(row.data(), depth, {group, ElementType::kInt8, 0, true}, encoded.data());
       for (int64_t i = 0; i < groups; ++i) {
         const auto& header = *reinterpret_cast<const GroupHeader*>(&encoded[i * stride]);
         ASSERT_EQ(header.scale, units[i]) << "group " << i << " of " << groups << ", each of " << group;
@@ -312,7 +312,7 @@ TEST_P(PackedSimd, RotatesWholeBlocksByHadamardsMatrix) {
   constexpr int64_t kDepth = 75;
   const Guarded<float> row(kDepth), rotated(kDepth);
   for (float& value : row.elements) value = static_cast<float>(below(2001) - 1000);
-  simd().rotate_row(row.data(), kDepth, rotated.data());
+  simd().integers.rotate_row(row.data(), kDepth, rotated.data());
   for (unsigned i = 0; i < kDepth; ++i) {
     float sum = 0;
     for (unsigned j = 0; j < 32 && i < 64; ++j)
@@ -322,7 +322,8 @@ TEST_P(PackedSimd, RotatesWholeBlocksByHadamardsMatrix) {
 }
 
 INSTANTIATE_TEST_SUITE_P(EachInstructionSet, PackedSimd,
-                         testing::ValuesIn(supported_primitives().begin(), supported_primitives().end()),
+                         testing::Range(supported_instruction_sets().data(),
+                                        std::to_address(supported_instruction_sets().end())),
                          [](const auto& test) { return std::string(test.param->name); });
 
 }  // namespace

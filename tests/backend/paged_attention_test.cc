@@ -6,7 +6,7 @@
 #include "api/bridge.h"
 #include "backend/cpu/device.h"
 #include "backend/schedule/scheduler.h"
-#include "runtime/team.h"
+#include "runtime/local_ranks.h"
 #include "tests/testing.h"
 
 namespace tilefuse::test {
@@ -135,11 +135,11 @@ class PagedAttention : public OnEachInstructionSet {
     graphs.push_back(std::move(graph));
     const cpu::Device device(simd());
     ir::Remarks remarks;
-    runtime::Team team(
+    runtime::LocalRanks ranks(
         std::make_shared<runtime::Shards>(schedule::make_plans(std::move(graphs), device, {}, remarks)),
         device, {.threads = steps.threads});
-    team.bind(views, outputs);
-    team.execute();
+    ranks.bind(views, outputs);
+    ranks.execute();
     return y;
   }
 

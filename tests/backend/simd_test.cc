@@ -1,5 +1,5 @@
-// The inner loops on each instruction set, against scalar C++. This file needs only the table of
-// primitives and GoogleTest, so that it can also be built for another architecture.
+// The inner loops on each instruction set, against scalar C++. This file needs only the inner loops
+// and GoogleTest, so that it can also be built for another architecture.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -34,9 +34,9 @@ float from_float16(int bits) {
 
 float from_bfloat16(int bits) { return std::bit_cast<float>(static_cast<uint32_t>(bits) << 16); }
 
-class Simd : public testing::TestWithParam<const Primitives*> {
+class Simd : public testing::TestWithParam<const InstructionSet*> {
  protected:
-  static const Primitives& simd() { return *GetParam(); }
+  static const InstructionSet& simd() { return *GetParam(); }
 
   // Small whole numbers, whose products and sums are exact in any order.
   void fill_with_integers(std::span<float> values) {
@@ -75,8 +75,8 @@ TEST_P(Simd, MultipliesByACachedBlockInAnyPieces) {
            {b.matrix(ElementType::kFloat32, columns, 1), halves.matrix(ElementType::kFloat16, columns, 1)}) {
         const Guarded<float> c(rows * columns, kNan);
         for (const auto& [first, depth] : {std::pair<int64_t, int64_t>{0, 3}, {3, kDepth - 3}}) {
-          simd().multiply_cached({rows, columns / kPanel, depth, a.data() + first, kDepth, block.at(first, 0),
-                                  c.data(), columns, first > 0, block.data});
+          simd().floats.multiply_cached({rows, columns / kPanel, depth, a.data() + first, kDepth,
+                                         block.at(first, 0), c.data(), columns, first > 0, block.data});
         }
         for (int64_t i = 0; i < rows * columns; ++i) {
           float sum = 0;
@@ -98,7 +98,7 @@ TEST_P(Simd, MultipliesEveryPartialTile) {
         const Guarded<float> a(rows * depth), b(columns * depth), c(rows * columns, accumulate ? 3 : kNan);
         fill_with_integers(a.elements);
         fill_with_integers(b.elements);
-        simd().multiply(
+        simd().floats.multiply(
             {rows, panels, depth, a.data(), depth, b.data(), depth * kPanel, c.data(), columns, accumulate});
         for (int64_t i = 0; i < rows * columns; ++i) {
           const int64_t column = i % columns;
@@ -119,7 +119,7 @@ TEST_P(Simd, ALongSumLosesLittleToRounding) {
   constexpr int64_t kDepth = 4096;
   const std::vector<float> a(kDepth, 1), b(kDepth * kPanel, 0.1F);
   std::vector<float> c(kPanel);
-  simd().multiply({1, 1, kDepth, a.data(), kDepth, b.data(), 0, c.data(), kPanel, false});
+  simd().floats.multiply({1, 1, kDepth, a.data(), kDepth, b.data(), 0, c.data(), kPanel, false});
   EXPECT_NEAR(c[0], 409.6, 0.001);
 }
 
@@ -332,7 +332,8 @@ TEST_P(Simd, NormalizesEveryLengthWithoutCancellation) {
 }
 
 INSTANTIATE_TEST_SUITE_P(EachInstructionSet, Simd,
-                         testing::ValuesIn(supported_primitives().begin(), supported_primitives().end()),
+                         testing::Range(supported_instruction_sets().data(),
+                                        std::to_address(supported_instruction_sets().end())),
                          [](const auto& test) { return std::string(test.param->name); });
 
 }  // namespace

@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from tests.command.model import assert_within
+
 FLOAT_CODES = ["float4_e2m1fn", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"]
 INTEGER_CODES = ["int2", "uint2", "int4", "uint4", "int8", "uint8"]
 
@@ -92,9 +94,5 @@ def assert_same(actual, expected):
 
 def assert_close(actual, expected, dtype="float32"):
     """Allows for a sum in float32, or two roundings to half precision, at the largest element's size."""
-    assert (actual.dtype, actual.shape) == (np.dtype(dtype), expected.shape)
-    tolerance = 2e-6 if dtype == "float32" else float(ml_dtypes.finfo(dtype).eps)
-    expected = expected.astype(np.float64)
-    np.testing.assert_allclose(
-        actual.astype(np.float64), expected, rtol=0, atol=tolerance * np.abs(expected).max()
-    )
+    assert actual.dtype == dtype
+    assert_within(actual, expected, 2e-6 if dtype == "float32" else float(ml_dtypes.finfo(dtype).eps))

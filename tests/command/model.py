@@ -24,6 +24,13 @@ def assert_same_bits(actual, expected):
         np.testing.assert_array_equal(one.view(bits), other.view(bits), f"output {position}")
 
 
+def assert_within(actual, expected, share=2e-6):
+    """No element may be further off than this share of the largest."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=share * np.abs(expected).max(initial=0))
+
+
 def collectives(report):
     """The ops of a plan's steps that involve other ranks, in order."""
     return [step["op"] for step in report["steps"] if step["op"].endswith(("AllReduce", "AllGather"))]

@@ -20,4 +20,5 @@ add_executable(tilefuse_gpu_tests
   ../ranks/ranks.cc
 )
 target_link_libraries(tilefuse_gpu_tests PRIVATE tilefuse_testing)
+precompile_headers(tilefuse_gpu_tests test)
 add_test(NAME tilefuse_gpu_tests COMMAND tilefuse_gpu_tests)

@@ -40,7 +40,9 @@ def test_the_command_finds_its_module(examples, prefix):
 
 
 def test_the_headers_include_only_each_other_and_the_standards(prefix):
-    for header in (prefix / "include" / "tilefuse").iterdir():
+    headers = list((prefix / "include" / "tilefuse").iterdir())
+    assert {one.name for one in headers} == {one.name for one in (ROOT / "include" / "tilefuse").iterdir()}
+    for header in headers:
         for name in re.findall(r"#include (\S+)", header.read_text()):
             assert re.fullmatch(r'<[a-z_]+>|<std\w+\.h>|"tilefuse/\w+\.h"', name), header.name
 

@@ -7,11 +7,18 @@ import pytest
 
 from tests.documented import PACKAGES, PAGES, ROOT, examples_of, imitate_checkout, run_examples
 
+# What each page's examples must print. A page that gains its first example needs a row.
 EXPECTED = {
-    "README.md": "Paris",
-    "docs/python.md": "The capital of France is Paris",
-    "docs/library.md": "y[0, 0] = 256",
-    "docs/onnxruntime.md": "TilefuseExecutionProvider",
+    "README.md": r"Paris",
+    "docs/custom-operators.md": r"(?s)gate\.plan: 1 step.* a run ",
+    "docs/generation.md": r"(?s)Wrote build/int4\.plan.*^(\d+[, ]+){3}",
+    "docs/library.md": r"y\[0, 0\] = 256",
+    "docs/onnxruntime.md": r"TilefuseExecutionProvider",
+    "docs/python.md": r"The capital of France is Paris",
+    "docs/quantization.md": r"Wrote build/int8\.plan: \d+ steps, 2\d\d\.\d MB",
+    "docs/ranks.md": r"(?s)4 ranks.* a run .*4 ranks",
+    "docs/reliability.md": r"^0 of 20 failed",
+    "models/README.md": r"(?s)float32\[128, 256\].* a run .*Conv",
 }
 
 
@@ -28,7 +35,7 @@ def folder(tmp_path_factory):
 )
 def test_a_page(folder, name):
     printed = run_examples(ROOT / name, folder)
-    assert printed and EXPECTED.get(name, "") in printed
+    assert re.search(EXPECTED[name], printed, re.MULTILINE), printed
 
 
 def test_no_example_hides_in_an_indented_block():

@@ -10,9 +10,9 @@ namespace {
 
 class AllGatherStep final : public LoadedStep {
  public:
-  AllGatherStep(const KernelContext& context, Peers& peers)
-      : op_(*context.step.op.as<ir::AllGather>()), peers_(peers), parts_(op_.widths.size()) {
-    if (op_.rank != peers.world().rank || std::ssize(parts_) != peers.world().size)
+  AllGatherStep(const KernelContext& context, ProcessGroup& group)
+      : op_(*context.step.op.as<ir::AllGather>()), group_(group), parts_(op_.widths.size()) {
+    if (op_.rank != group.world().rank || std::ssize(parts_) != group.world().size)
       fail(ErrorKind::kInvalidPlan, "a step is for rank {} of {}, not for this one", op_.rank, parts_.size());
     meeting_.place = ir::describe(context.step.nodes);
   }
@@ -20,7 +20,7 @@ class AllGatherStep final : public LoadedStep {
   void bind(const ir::Evaluation& tensors) override {
     input_ = tensors.inputs[0];
     output_ = tensors.output();
-    meeting_.agenda = runtime::Agenda::of(peers_.plan_checksum(), "at collective {}, the gathering of {}[{}]",
+    meeting_.agenda = runtime::Agenda::of(group_.plan_checksum(), "at collective {}, the gathering of {}[{}]",
                                           op_.sequence, output_.type, fmt::join(output_.shape, ", "));
   }
 
@@ -36,7 +36,7 @@ class AllGatherStep final : public LoadedStep {
   void run(TileRunner& /*workers*/, const runtime::Tracer& tracer) override {
     ir::copy_elements(input_, staged(op_.rank));
     tracer.for_chunk(0).record(runtime::Trace::kCommunicationQueue,
-                               [&] { peers_.all_gather(meeting_, parts_[op_.rank], parts_); });
+                               [&] { group_.all_gather(meeting_, parts_[op_.rank], parts_); });
     int64_t column = 0;
     for (size_t rank = 0; rank < parts_.size(); column += op_.widths[rank++])
       ir::copy_elements(staged(rank), output_.narrowed(output_.rank() - 1, column, op_.widths[rank]));
@@ -53,7 +53,7 @@ class AllGatherStep final : public LoadedStep {
   }
 
   const ir::AllGather& op_;
-  Peers& peers_;
+  ProcessGroup& group_;
   Meeting meeting_;
   ir::TensorView input_;
   ir::TensorView output_;
@@ -62,8 +62,8 @@ class AllGatherStep final : public LoadedStep {
 
 }  // namespace
 
-std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers) {
-  return std::make_unique<AllGatherStep>(context, peers);
+std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, ProcessGroup& group) {
+  return std::make_unique<AllGatherStep>(context, group);
 }
 
 }  // namespace tilefuse::cpu

@@ -23,8 +23,8 @@ int64_t choose_turns(int64_t bytes, const runtime::World& world) {
 
 class AllReduceStep final : public LoadedStep {
  public:
-  AllReduceStep(const KernelContext& context, Peers& peers)
-      : peers_(peers),
+  AllReduceStep(const KernelContext& context, ProcessGroup& group)
+      : group_(group),
         sequence_(ir::sequence_of(context.step.op).value()),
         product_step_(product_of(context.step)) {
     const runtime::Step& step = context.step;
@@ -46,15 +46,15 @@ class AllReduceStep final : public LoadedStep {
     const ElementType type = partial_type_.element;
     shape_ = ir::evaluate(partial_type_.shape, tensors.symbols);
     const int64_t bytes = ir::byte_count(type, shape_);
-    const int64_t turns = !product_ || peers_.world().size == 1 ? 1 : product_step_->tuning.turns;
-    chunks_ = {shape_, turns > 0 ? turns : choose_turns(bytes, peers_.world())};
+    const int64_t turns = !product_ || group_.world().size == 1 ? 1 : product_step_->tuning.turns;
+    chunks_ = {shape_, turns > 0 ? turns : choose_turns(bytes, group_.world())};
     meeting_.agenda = runtime::Agenda::of(
-        peers_.plan_checksum(), "at collective {}, the {} of {}[{}] in {} chunk{}", sequence_, reduction_,
+        group_.plan_checksum(), "at collective {}, the {} of {}[{}] in {} chunk{}", sequence_, reduction_,
         type, fmt::join(shape_, ", "), chunks_.count(), chunks_.count() == 1 ? "" : "s");
 
     packed_offset_ = product_ || epilogue_ ? round_up(bytes, kAlignment) : 0;
     inbox_offset_ = packed_offset_ + round_up(ir::bytes_of(type, chunks_.largest()), kAlignment);
-    staging_bytes_ = inbox_offset_ + peers_.inbox_bytes(type, chunks_.largest());
+    staging_bytes_ = inbox_offset_ + group_.inbox_bytes(type, chunks_.largest());
   }
 
   int64_t staging_bytes() const override { return staging_bytes_; }
@@ -64,7 +64,7 @@ class AllReduceStep final : public LoadedStep {
     for (const TiledKernel* kernel : {product_.get(), epilogue_.get()}) {
       if (kernel) workers.reserve(kernel->work());
     }
-    if (chunks_.count() > 1) peers_.queue();
+    if (chunks_.count() > 1) group_.queue();
   }
 
   void run(TileRunner& workers, const Tracer& tracer) override {
@@ -94,22 +94,22 @@ class AllReduceStep final : public LoadedStep {
   }
 
   void overlap(TileRunner& workers) {
-    runtime::Communicator& communicator = peers_.communicator();
+    runtime::Communicator& communicator = group_.communicator();
     communicator.set_background(true);
     try {
       for (int64_t chunk = 0; chunk < chunks_.count(); ++chunk) {
         compute(workers, chunk);
-        peers_.queue().enqueue([this, chunk] { reduce(chunk); });
+        group_.queue().enqueue([this, chunk] { reduce(chunk); });
       }
     } catch (const std::exception& error) {
       // The queue must be done with this step's memory, and will be at once.
       communicator.set_background(false);
       communicator.abort(error.what());
-      peers_.queue().drain();
+      group_.queue().drain();
       throw;
     }
     communicator.set_background(false);
-    peers_.queue().finish();
+    group_.queue().finish();
   }
 
   void compute(TileRunner& workers, int64_t chunk) const {
@@ -126,13 +126,13 @@ class AllReduceStep final : public LoadedStep {
       const ir::TensorView to = chunks_.of(epilogue_ ? partial_ : tensors_.output(), chunk);
       const ir::TensorView packed = ir::TensorView::dense(from.type, from.shape, staging_ + packed_offset_);
       if (!from.is_dense()) ir::copy_elements(from, packed);
-      peers_.all_reduce(meeting_, reduction_, from.is_dense() ? from : packed,
+      group_.all_reduce(meeting_, reduction_, from.is_dense() ? from : packed,
                         to.is_dense() ? to.data : packed.data, staging_ + inbox_offset_);
       if (!to.is_dense()) ir::copy_elements(packed, to);
     });
   }
 
-  Peers& peers_;
+  ProcessGroup& group_;
   int64_t sequence_;
   ir::Reduction reduction_;
   ir::Type partial_type_;
@@ -167,8 +167,8 @@ std::optional<runtime::Step> product_of(const runtime::Step& step) {
   return product;
 }
 
-std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers) {
-  return std::make_unique<AllReduceStep>(context, peers);
+std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, ProcessGroup& group) {
+  return std::make_unique<AllReduceStep>(context, group);
 }
 
 }  // namespace tilefuse::cpu

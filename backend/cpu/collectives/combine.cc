@@ -43,7 +43,7 @@ void apply(ir::Reduction reduction, const T* left, const T* right, int64_t count
 
 template <class T>
 void combine_as(ir::Reduction reduction, ElementType type, std::span<const std::byte* const> parts,
-                int64_t count, std::byte* result, const Primitives& simd) {
+                int64_t count, std::byte* result, const InstructionSet& simd) {
   const int64_t element_bytes = ir::bytes_of(type);
   const bool is_half = element_bytes != sizeof(T);
   const auto row_at = [&](const std::byte* data) {
@@ -72,7 +72,7 @@ void combine_as(ir::Reduction reduction, ElementType type, std::span<const std::
 }  // namespace
 
 void combine(ir::Reduction reduction, ElementType type, std::span<const std::byte* const> parts,
-             int64_t count, std::byte* result, const Primitives& simd) {
+             int64_t count, std::byte* result, const InstructionSet& simd) {
   const auto typed = type == ElementType::kInt8    ? combine_as<int8_t>
                      : type == ElementType::kInt32 ? combine_as<int32_t>
                      : type == ElementType::kInt64 ? combine_as<int64_t>

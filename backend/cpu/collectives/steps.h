@@ -1,14 +1,14 @@
 // The steps that need the other ranks.
 #pragma once
 
-#include "backend/cpu/collectives/peers.h"
+#include "backend/cpu/collectives/process_group.h"
 #include "backend/cpu/queue.h"
 
 namespace tilefuse::cpu {
 
 // For AllReduce and MatMulAllReduce.
-std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, Peers& peers);
-std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, Peers& peers);
+std::unique_ptr<LoadedStep> make_all_reduce(const KernelContext& context, ProcessGroup& group);
+std::unique_ptr<LoadedStep> make_all_gather(const KernelContext& context, ProcessGroup& group);
 
 // The matmul of a MatMulAllReduce, as if it were a step of its own. Its result is no value of the plan, so
 // `outputs` does not tell its type.

@@ -9,7 +9,7 @@
 #include <limits>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/matmul/panels.h"
+#include "backend/cpu/microkernels/panels.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
 
@@ -165,9 +165,10 @@ class AttentionKernel final : public TiledKernel {
   void score(const Grid::Cell& cell, Range group, Range keys, bool runs_program,
              const Scratch& scratch) const {
     const int64_t stride = padded(keys.size);
-    simd().multiply({group.size, stride / kPanel, depth_, scratch.queries + group.begin * padded(depth_),
-                     padded(depth_), scratch.keys, depth_ * kPanel, scratch.scores, stride,
-                     /*accumulate=*/false});
+    simd().floats.multiply({group.size, stride / kPanel, depth_,
+                            scratch.queries + group.begin * padded(depth_), padded(depth_), scratch.keys,
+                            depth_ * kPanel, scratch.scores, stride,
+                            /*accumulate=*/false});
     if (!runs_program) return;
     const Matrix block = Matrix::of_floats(scratch.scores, stride);
     const ProgramInputs inputs(block, sides_,
@@ -195,9 +196,10 @@ class AttentionKernel final : public TiledKernel {
       scratch.total[query] += totals[i];
     }
 
-    simd().multiply({group.size, sums_stride / kPanel, keys.size, scratch.scores, stride, scratch.values,
-                     keys.size * kPanel, scratch.sums + group.begin * sums_stride, sums_stride,
-                     /*accumulate=*/keys.begin > 0});
+    simd().floats.multiply({group.size, sums_stride / kPanel, keys.size, scratch.scores, stride,
+                            scratch.values, keys.size * kPanel, scratch.sums + group.begin * sums_stride,
+                            sums_stride,
+                            /*accumulate=*/keys.begin > 0});
   }
 
   void finish(const Grid::Cell& cell, const Scratch& scratch) const {

@@ -1,6 +1,6 @@
 // Steps that give the values of quantized codes: all of them, or some columns of a table.
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/matmul/operand.h"
+#include "backend/cpu/microkernels/microkernel.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/quantized.h"
 
@@ -33,7 +33,7 @@ class DequantizeKernel final : public TiledKernel {
 
  private:
   Work divide(const ir::Evaluation& tensors) override {
-    ir::Parts<ir::TensorView> parts = op_.operand(tensors.inputs);
+    ir::QuantizedTensor<ir::TensorView> parts = op_.operand(tensors.inputs);
     parts.codes = as_matrices(parts.codes);
     parts.scale = as_matrices(parts.scale);
     operand_.bind(parts);
@@ -101,6 +101,11 @@ class LookupKernel final : public TiledKernel {
   Partition lookups_;
 };
 
+const ir::Lookup* as_tuned_lookup(const ir::Op& op) {
+  const auto* lookup = op.as<ir::Lookup>();
+  return lookup && is_float(lookup->encoding.decoded) ? lookup : nullptr;
+}
+
 }  // namespace
 
 KernelPointer make_dequantize(const KernelContext& context) {
@@ -108,14 +113,20 @@ KernelPointer make_dequantize(const KernelContext& context) {
   return op && is_float(op->encoding.decoded) ? std::make_unique<DequantizeKernel>(context, *op) : nullptr;
 }
 
-bool is_tuned_lookup(const ir::Op& op) {
-  return op.as<ir::Lookup>() && is_float(op.as<ir::Lookup>()->encoding.decoded);
+// A table is packed as a matmul's weight is, so that an embedding and the head that it is tied to are stored
+// once.
+std::optional<PackableWeight> lookup_weight(const ir::Op& op, std::span<const ir::Type> inputs) {
+  const ir::Lookup* lookup = as_tuned_lookup(op);
+  if (!lookup) return std::nullopt;
+  return PackableWeight{.encoding = lookup->encoding,
+                        .positions = lookup->table<int64_t>(ir::all_axes(inputs.size())),
+                        .preferred_layout = kDenseMicrokernel.preferred_layout,
+                        .reads_quads = true};
 }
 
 KernelPointer make_lookup(const KernelContext& context) {
-  return is_tuned_lookup(context.step.op)
-             ? std::make_unique<LookupKernel>(context, *context.step.op.as<ir::Lookup>())
-             : nullptr;
+  const ir::Lookup* op = as_tuned_lookup(context.step.op);
+  return op ? std::make_unique<LookupKernel>(context, *op) : nullptr;
 }
 
 }  // namespace tilefuse::cpu

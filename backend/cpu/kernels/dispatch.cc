@@ -27,10 +27,7 @@ KernelPointer make_tuned_kernel(const KernelContext& context) {
   if (KernelPointer kernel = make_custom(context)) return kernel;
   // Tiles could meet in the middle of a byte.
   if (ir::is_sub_byte(context.plan.values[context.step.outputs.front()].type.element)) return nullptr;
-  for (const auto make :
-       {make_matmul, make_conv, make_attention, make_paged_attention, make_rotary, make_normalize,
-        make_softmax, make_reduce, make_pool, make_resize, make_pad, make_map, make_dequantize, make_lookup,
-        make_gather, make_copy, make_random, make_top_positions}) {
+  for (const auto make : kKernelMakers) {
     if (KernelPointer kernel = make(context)) return kernel;
   }
   return nullptr;

@@ -1,10 +1,13 @@
 // The tuned kernels. Each maker gives null for a step that it cannot run.
 #pragma once
 
+#include <array>
 #include <memory>
-#include <string>
+#include <optional>
+#include <string_view>
 
 #include "backend/cpu/tiled_kernel.h"
+#include "ir/quantization.h"
 
 namespace tilefuse::cpu {
 
@@ -30,7 +33,12 @@ KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
 
-// The first of the above that takes the step, or null.
+inline constexpr std::array kKernelMakers{
+    make_attention, make_conv,   make_copy,      make_dequantize, make_gather,          make_lookup,
+    make_map,       make_matmul, make_normalize, make_pad,        make_paged_attention, make_pool,
+    make_random,    make_reduce, make_resize,    make_rotary,     make_softmax,         make_top_positions};
+
+// The user's kernel for a Custom, or that of the maker which takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);
 // That, or else the op's own `evaluate` as a single tile.
 KernelPointer make_kernel(const KernelContext& context);
@@ -38,10 +46,17 @@ KernelPointer make_kernel(const KernelContext& context);
 KernelPointer make_program_kernel(const KernelContext& context, const ir::Program& program,
                                   size_t input_count);
 
-// Whether make_matmul or make_lookup takes this op, and so can read its weight in panels.
-bool is_tuned_lookup(const ir::Op& op);
-bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs);
-// Whether make_conv takes this op, and can read its weight in panels.
-bool is_conv_in_panels(const ir::Op& op, std::span<const ir::Type> inputs);
+// The operand of a step that its kernel can read packed.
+struct PackableWeight {
+  ir::Encoding encoding;
+  ir::QuantizedTensor<int64_t> positions;  // Among the step's inputs.
+  std::string_view (*preferred_layout)(ElementType codes);
+  bool reads_quads;  // All read panels.
+};
+
+// These give nothing for an op that their kernel does not take.
+std::optional<PackableWeight> conv_weight(const ir::Op& op, std::span<const ir::Type> inputs);
+std::optional<PackableWeight> lookup_weight(const ir::Op& op, std::span<const ir::Type> inputs);
+std::optional<PackableWeight> matmul_weight(const ir::Op& op, std::span<const ir::Type> inputs);
 
 }  // namespace tilefuse::cpu

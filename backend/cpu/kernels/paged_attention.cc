@@ -210,9 +210,9 @@ class PagedAttentionKernel final : public TiledKernel {
     for_each_block(table, run, keys, [&](ir::PageTable::Slot slot, Range piece) {
       const Matrix block = readable(pooled(kKeyPool, run.head, slot), depth_, piece.size,
                                     table.block_size() - slot.offset, scratch);
-      simd().multiply_cached({queries, padded(piece.size) / kPanel, depth_, scratch + queries_offset_,
-                              padded(depth_), block, scores + (piece.begin - first), kScoreStride,
-                              /*continues=*/false, pooled(kValuePool, run.head, slot).data});
+      simd().floats.multiply_cached({queries, padded(piece.size) / kPanel, depth_, scratch + queries_offset_,
+                                     padded(depth_), block, scores + (piece.begin - first), kScoreStride,
+                                     /*continues=*/false, pooled(kValuePool, run.head, slot).data});
     });
     if (!op_.scores.empty()) {
       const Matrix block = Matrix::of_floats(scores + (keys.begin - first), kScoreStride);
@@ -230,9 +230,10 @@ class PagedAttentionKernel final : public TiledKernel {
         const std::byte* next = later < run.seen.end
                                     ? pooled(kKeyPool, run.head, table.slot_of(run.sequence, later)).data
                                     : block.data;
-        simd().multiply_cached({tokens.size * members_, partials.width / kPanel, piece.size,
-                                scores + query * kScoreStride + (piece.begin - first), kScoreStride, block,
-                                partials.sums(query), partials.stride(), /*continues=*/true, next});
+        simd().floats.multiply_cached({tokens.size * members_, partials.width / kPanel, piece.size,
+                                       scores + query * kScoreStride + (piece.begin - first), kScoreStride,
+                                       block, partials.sums(query), partials.stride(), /*continues=*/true,
+                                       next});
       });
     });
     return partials;

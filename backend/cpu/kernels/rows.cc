@@ -73,13 +73,13 @@ KernelPointer make_row_kernel(const KernelContext& context, const ir::Program& e
 KernelPointer make_softmax(const KernelContext& context) {
   if (!context.step.op.as<ir::Softmax>()) return nullptr;
   return make_row_kernel(context, {},
-                         [](const Primitives& simd, const RowBlock& block) { simd.softmax(block); });
+                         [](const InstructionSet& simd, const RowBlock& block) { simd.softmax(block); });
 }
 
 KernelPointer make_normalize(const KernelContext& context) {
   const auto* op = context.step.op.as<ir::Normalize>();
   if (!op) return nullptr;
-  return make_row_kernel(context, op->epilogue, [op](const Primitives& simd, const RowBlock& block) {
+  return make_row_kernel(context, op->epilogue, [op](const InstructionSet& simd, const RowBlock& block) {
     simd.normalize(block, static_cast<float>(op->epsilon), op->centered);
   });
 }

@@ -4,26 +4,26 @@
 #include <fmt/format.h>
 
 #include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/matmul/arithmetic.h"
 #include "backend/cpu/matmul/product_views.h"
-#include "backend/cpu/matmul/register_epilogue.h"
+#include "backend/cpu/microkernels/microkernel.h"
+#include "backend/cpu/microkernels/register_epilogue.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
+#include "ir/ops/matmul.h"
 
 namespace tilefuse::cpu {
 namespace {
 
 bool has_int32_product(const ir::MatMul& op) { return op.a.has_scale && op.a.decoded == ElementType::kInt32; }
 
-template <class Arithmetic>
 class MatMulKernel final : public TiledKernel {
  public:
-  MatMulKernel(const KernelContext& context, const ir::MatMul& op)
+  MatMulKernel(const KernelContext& context, const ir::MatMul& op, const ProductKind& product)
       : TiledKernel(context),
         op_(op),
         a_(context, op.a, op.left<runtime::ValueId>(context.step.inputs)),
         b_(context, op.b, op.right<runtime::ValueId>(context.step.inputs)),
-        arithmetic_(context, a_, b_),
+        microkernel_(choose_microkernel(product).make({context.simd, product, &a_, b_})),
         epilogue_(op.epilogue, context.simd),
         leading_(op.epilogue),
         rest_of_epilogue_(leading_.rest(), context.simd),
@@ -31,7 +31,7 @@ class MatMulKernel final : public TiledKernel {
         views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
 
   void run(const Tile& tile) const override {
-    if (tile.phase == kPrepare) return arithmetic_.prepare(tile);
+    if (tile.phase == kPrepare) return microkernel_->prepare(tile);
     const int64_t cells = grid_.count();
     const Grid::Cell cell = grid_[tile.index % cells];
     float* sums = splits_ == 1 ? tile.scratch + sums_offset_
@@ -57,8 +57,7 @@ class MatMulKernel final : public TiledKernel {
 
   std::string describe_tile() const override {
     return fmt::format("{}x{}x{}{}{}", tiles_.rows, tiles_.columns, tiles_.depth,
-                       splits_ > 1 ? fmt::format(", K in {}", splits_) : "",
-                       std::is_same_v<Arithmetic, IntegerArithmetic> ? ", int8" : "");
+                       splits_ > 1 ? fmt::format(", K in {}", splits_) : "", traits_.label);
   }
 
  private:
@@ -81,7 +80,7 @@ class MatMulKernel final : public TiledKernel {
   }
 
   Range part_of_depth(int64_t part) const {
-    const int64_t unit = arithmetic_.depth_unit();
+    const int64_t unit = traits_.split_unit;
     const Range units = Range{0, ceil_div(depth_, unit)}.share(part, splits_);
     return {units.begin * unit, std::min(units.size * unit, depth_ - units.begin * unit)};
   }
@@ -96,17 +95,16 @@ class MatMulKernel final : public TiledKernel {
     const ir::Extents& extents = views_.output().shape;
     const ProductShape shape{extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(),
                              depth_};
-    const OperandCosts costs = arithmetic_.bind(shape);
-    const int64_t longest_part =
-        std::min(depth_, round_up(ceil_div(depth_, splits_), arithmetic_.depth_unit()));
+    traits_ = microkernel_->bind(shape);
+    const int64_t longest_part = std::min(depth_, round_up(ceil_div(depth_, splits_), traits_.split_unit));
     tiles_ = choose_matmul_tiles({shape.batch.product() * splits_, shape.rows, shape.columns, longest_part},
-                                 costs, step().tuning, threads());
+                                 traits_, step().tuning, threads());
     grid_ = {shape.batch, {shape.rows, tiles_.rows}, {shape.columns, tiles_.columns}};
 
     ScratchLayout scratch;
     scratch.take(std::max(epilogue_.scratch_floats(), rest_of_epilogue_.scratch_floats()));
     sums_offset_ = scratch.take(tile_floats());
-    Work work = arithmetic_.plan(tiles_, scratch);
+    Work work = microkernel_->plan(tiles_, scratch);
     work.scratch_floats = scratch.size();
     work.tiles[kMultiply] = grid_.count() * splits_;
     if (splits_ > 1) {
@@ -131,36 +129,41 @@ class MatMulKernel final : public TiledKernel {
 
     for (int64_t index = 0; index <= last; ++index) {
       const bool is_last = index == last;
-      const auto loaded =
-          arithmetic_.load({own, block_at(index), index == 0, block_at(is_last ? 0 : index + 1),
-                            is_last ? next_column : own.columns.begin},
-                           tile);
-      if (is_last && splits_ == 1) return multiply_and_finish(loaded, cell, sums, index > 0, tile.scratch);
-      loaded.multiply({0, cell.rows.size}, 0, 1, sums);
+      microkernel_->pack({.cell = own,
+                          .depth = block_at(index),
+                          .is_first = index == 0,
+                          .sums_stride = tiles_.columns,
+                          .next_depth = block_at(is_last ? 0 : index + 1),
+                          .next_column = is_last ? next_column : own.columns.begin},
+                         tile);
+      if (is_last && splits_ == 1) return multiply_and_finish(cell, sums, index > 0, tile);
+      microkernel_->multiply({{0, cell.rows.size}, sums}, tile);
     }
   }
 
   // The last block goes a few rows at a time, so that the epilogue finds the sums in L1, and its other
   // tensors have been on their way while the sums were made.
-  void multiply_and_finish(const Arithmetic::Loaded& loaded, const Grid::Cell& cell, float* sums,
-                           bool has_earlier_sums, float* scratch) const {
+  void multiply_and_finish(const Grid::Cell& cell, float* sums, bool has_earlier_sums,
+                           const Tile& tile) const {
     constexpr int64_t kStripFloats = int64_t{24} * 64;
     const int64_t strip_rows = kStripFloats / std::max<int64_t>(tiles_.columns, 64);
-    const Partition strips = Partition::even(cell.rows.size, strip_rows, Arithmetic::kRegisterRows);
+    const Partition strips = Partition::even(cell.rows.size, strip_rows, traits_.row_unit);
     const int64_t columns = cell.columns.size;
     ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
     Matrix output = output_at(cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
-    const bool delivers = arithmetic_.delivers() && !repeats_column_ && leading_.suit(inputs, columns);
-    const bool is_final = delivers && leading_.finish(output);
+    const bool has_post_ops = traits_.takes_post_ops && !repeats_column_ && leading_.suit(inputs, columns);
+    const bool is_final = has_post_ops && leading_.finish(output);
     for (int64_t index = 0; index < strips.count(); ++index) {
       const int64_t rows = strips[index].size;
       if (!is_final) prefetch<Intent::kWrite>(output, rows, columns);
       for (const Matrix& side : side_inputs) prefetch<Intent::kRead>(side, rows, columns);
       inputs.matrices().front() = as_matrix(sums);
-      loaded.multiply(strips[index], index, strips.count(), sums,
-                      delivers ? leading_.delivery(inputs, is_final ? output : inputs[0]) : Delivery());
-      if (!is_final) (delivers ? rest_of_epilogue_ : epilogue_).run(inputs, rows, columns, output, scratch);
+      const PostOps post_ops =
+          has_post_ops ? leading_.post_ops(inputs, is_final ? output : inputs[0]) : PostOps();
+      microkernel_->multiply({strips[index], sums, post_ops, index, strips.count()}, tile);
+      if (!is_final)
+        (has_post_ops ? rest_of_epilogue_ : epilogue_).run(inputs, rows, columns, output, tile.scratch);
 
       if (has_earlier_sums) sums += rows * tiles_.columns;  // Otherwise each strip reuses the first's.
       output = output.at(rows, 0);
@@ -171,7 +174,7 @@ class MatMulKernel final : public TiledKernel {
   const ir::MatMul& op_;
   Operand a_;
   Operand b_;
-  Arithmetic arithmetic_;
+  std::unique_ptr<Microkernel> microkernel_;
   VectorProgram epilogue_;
   RegisterEpilogue leading_;
   VectorProgram rest_of_epilogue_;
@@ -179,15 +182,14 @@ class MatMulKernel final : public TiledKernel {
   ProductViews views_;
   int64_t depth_ = 0;
   bool repeats_column_ = false;
+  MicrokernelTraits traits_{};
   MatMulTiles tiles_{};
   Grid grid_;
   int64_t sums_offset_ = 0;
   int64_t parts_offset_ = 0;
 };
 
-}  // namespace
-
-bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs) {
+bool is_tuned(const ir::Op& op, std::span<const ir::Type> inputs) {
   const auto* matmul = op.as<ir::MatMul>();
   if (!matmul || !matmul->epilogue.fits_float_lanes()) return false;
   if (!has_int32_product(*matmul)) return ir::is_float32_or_half(matmul->product_type(inputs[0].element));
@@ -197,13 +199,29 @@ bool is_tuned_matmul(const ir::Op& op, std::span<const ir::Type> inputs) {
          matmul->b.block_from_end(1) == ir::Encoding::kWhole;
 }
 
+ProductKind product_kind(const ir::MatMul& op, std::span<const ir::Type> inputs) {
+  return {.has_integer_codes = op.is_integer_product(inputs),
+          .rounding_block = op.rounding_block(inputs),
+          .is_rotated = op.rotated,
+          .gives_int32 = op.epilogue.empty() && op.product_type(inputs[0].element) == ElementType::kInt32};
+}
+
+}  // namespace
+
+std::optional<PackableWeight> matmul_weight(const ir::Op& op, std::span<const ir::Type> inputs) {
+  if (!is_tuned(op, inputs)) return std::nullopt;
+  const ir::MatMul& matmul = *op.as<ir::MatMul>();
+  return PackableWeight{.encoding = matmul.b,
+                        .positions = matmul.right<int64_t>(ir::all_axes(inputs.size())),
+                        .preferred_layout = choose_microkernel(product_kind(matmul, inputs)).preferred_layout,
+                        .reads_quads = true};
+}
+
 KernelPointer make_matmul(const KernelContext& context) {
   const ir::Types inputs = context.plan.types_of(context.step.inputs);
-  if (!is_tuned_matmul(context.step.op, inputs)) return nullptr;
+  if (!is_tuned(context.step.op, inputs)) return nullptr;
   const ir::MatMul& op = *context.step.op.as<ir::MatMul>();
-  if (op.is_integer_product(inputs) || op.rounding_block(inputs) > 0)
-    return std::make_unique<MatMulKernel<IntegerArithmetic>>(context, op);
-  return std::make_unique<MatMulKernel<FloatArithmetic>>(context, op);
+  return std::make_unique<MatMulKernel>(context, op, product_kind(op, inputs));
 }
 
 }  // namespace tilefuse::cpu

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/cpu/matmul/operand.h"
+#include "backend/cpu/microkernels/operand.h"
 
 namespace tilefuse::cpu {
 

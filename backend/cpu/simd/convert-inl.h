@@ -118,7 +118,7 @@ inline void copy_panels(const Matrix& from, int64_t rows, int64_t columns, float
   }
 }
 
-inline auto loader_of(ElementType type) -> decltype(Primitives::load) {
+inline auto loader_of(ElementType type) -> decltype(VectorLoops::load) {
   switch (type) {
     using enum ElementType;
     case kFloat64: return load_as<Native<double>>;

@@ -10,7 +10,7 @@
 
 #include <algorithm>
 
-#include "backend/cpu/simd/primitives.h"
+#include "backend/cpu/simd/vector_loops.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {

@@ -93,12 +93,12 @@ class ThreadPool::Helpers {
   }
 
   void run(int64_t members, const Job& job) {
-    board_.open(members, job);
+    mailbox_.open(members, job);
     attempt([&] {
       for (int64_t member = 1; member < std::min(members, std::ssize(is_summoned_)); ++member) summon(member);
       job(0);
     });
-    board_.close();
+    mailbox_.close();
     rethrow();
   }
 
@@ -113,12 +113,12 @@ class ThreadPool::Helpers {
     for (uint64_t last = 0;;) {
       bool has_joined = false;
       spin_until([&] {
-        has_joined = board_.try_join(last);
+        has_joined = mailbox_.try_join(last);
         return has_joined || is_dismissed_.load(std::memory_order_relaxed);
       });
       if (!has_joined) break;
-      attempt([&] { board_.work(member); });
-      board_.leave();
+      attempt([&] { mailbox_.work(member); });
+      mailbox_.leave();
     }
     is_summoned_[member] = false;
   }
@@ -136,7 +136,7 @@ class ThreadPool::Helpers {
     if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
-  Mailbox board_;
+  Mailbox mailbox_;
   tbb::task_arena arena_;
   // The caller may itself be in a task of the host's, whose cancellation is not ours.
   tbb::task_group_context context_{tbb::task_group_context::isolated};

@@ -15,9 +15,9 @@ namespace tilefuse::cpu {
 // Shares out the tiles of a phase among the threads of a pool.
 class TileRunner {
  public:
-  explicit TileRunner(int threads) : shares_(threads), pool_(threads) {}
+  explicit TileRunner(int threads) : queues_(threads), pool_(threads) {}
 
-  int count() const { return static_cast<int>(shares_.size()); }
+  int count() const { return static_cast<int>(queues_.size()); }
 
   // Makes room for this work, besides any that came before.
   void reserve(const Work& work);
@@ -31,9 +31,9 @@ class TileRunner {
            const runtime::Tracer& tracer);
 
  private:
-  // One member's part of a phase. Its tiles are consecutive, so that what one leaves in the cache or
+  // One thread's part of a phase. Its tiles are consecutive, so that what one leaves in the cache or
   // prefetches serves the next.
-  struct alignas(kAlignment) Share {
+  struct alignas(kAlignment) TileQueue {
     std::atomic<int64_t> next;
     int64_t end = 0;
     GrowingBuffer scratch_memory;
@@ -43,7 +43,7 @@ class TileRunner {
   void run_tiles(const TiledKernel& kernel, size_t phase, int64_t count, const auto& tile_at,
                  const runtime::Tracer& tracer);
 
-  std::vector<Share> shares_;
+  std::vector<TileQueue> queues_;
   GrowingBuffer workspace_memory_;
   float* workspace_ = nullptr;
   ThreadPool pool_;

@@ -2,7 +2,7 @@
 #include "backend/cuda/kernels/elementwise.h"
 #include "backend/cuda/kernels/instantiate.h"
 #include "backend/cuda/kernels/movement.h"
-#include "backend/cuda/kernels/packed.h"
+#include "backend/cuda/kernels/products/packed.h"
 
 namespace tilefuse::cuda {
 

@@ -1,6 +1,6 @@
 #include "backend/cuda/kernels/attention.h"
-#include "backend/cuda/kernels/dots.h"
 #include "backend/cuda/kernels/instantiate.h"
+#include "backend/cuda/kernels/products/dots.h"
 #include "backend/cuda/kernels/rows.h"
 
 namespace tilefuse::cuda {

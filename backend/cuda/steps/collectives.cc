@@ -21,24 +21,19 @@ std::span<std::byte> bytes_in(const ir::TensorView& dense) {
 }
 
 // One of `parts` nearly equal runs of `count` things.
-Rows share(int64_t count, int64_t part, int64_t parts) {
-  const int64_t first = count * part / parts;
-  return {first, count * (part + 1) / parts - first};
-}
-
 void exchange(Encoder& encoder, Transfers transfers) {
-  encoder.add([transfers = std::move(transfers), &peers = encoder.context().peers,
-               &stream = encoder.stream()] { peers.exchange(transfers, stream); });
+  encoder.add([transfers = std::move(transfers), &group = encoder.context().group,
+               &stream = encoder.stream()] { group.exchange(transfers, stream); });
 }
 
 // Reduces a vector in place. Either each rank sends all of it to every other, which takes one round. Or each
 // combines only its share, and a second round passes the results on.
 void all_reduce(Encoder& encoder, ir::Reduction reduction, const ir::TensorView& vector) {
   constexpr int64_t kMostForOneRound = 1 << 20;
-  const runtime::World& world = encoder.context().peers.world();
+  const runtime::World& world = encoder.context().group.world();
   const bool is_whole = world.size == 2 || std::ssize(bytes_in(vector)) * world.size <= kMostForOneRound;
   const auto share_of = [&](int rank) {
-    const auto [first, count] = share(vector.count(), rank, world.size);
+    const auto [first, count] = Range{0, vector.count()}.share(rank, world.size);
     return is_whole ? vector : vector.narrowed(0, first, count);
   };
   const ir::TensorView own = share_of(world.rank);
@@ -77,7 +72,7 @@ void encode_all_reduce(Encoder& encoder) {
   const ir::TensorView partial =
       is_in_place ? output
                   : encoder.scratch(type.element, ir::evaluate(type.shape, encoder.tensors().symbols));
-  const bool is_alone = context.peers.world().size == 1;
+  const bool is_alone = context.group.world().size == 1;
   const int64_t turns = fused && !is_alone ? choose_turns(partial, step.tuning.turns) : 1;
   if (!is_alone) {
     encoder.commands().collective =
@@ -87,16 +82,16 @@ void encode_all_reduce(Encoder& encoder) {
   if (partial.count() == 0) return;
 
   const RowEncoder compute = fused ? prepare_matmul(encoder, fused->matmul, fused->matmul_inputs, partial)
-                                   : [&](Rows) { copy(encoder, encoder.input(0), partial); };
+                                   : [&](Range) { copy(encoder, encoder.input(0), partial); };
   const int64_t columns = fused ? partial.shape.back() : 1;
   const ir::TensorView all = ir::TensorView::dense(partial.type, {partial.count()}, partial.data);
   for (int64_t turn = 0; turn < turns; ++turn) {
-    const Rows rows = share(partial.count() / columns, turn, turns);
+    const Range rows = Range{0, partial.count() / columns}.share(turn, turns);
     encoder.return_to(context.compute);
     compute(rows);
     if (turns > 1) encoder.continue_on(context.communication);
     if (!is_alone)
-      all_reduce(encoder, op.reduction, all.narrowed(0, rows.first * columns, rows.count * columns));
+      all_reduce(encoder, op.reduction, all.narrowed(0, rows.begin * columns, rows.size * columns));
   }
   encoder.continue_on(context.compute);
   if (is_in_place) return;
@@ -107,7 +102,7 @@ void encode_all_reduce(Encoder& encoder) {
 
 void encode_all_gather(Encoder& encoder) {
   const auto& op = *encoder.step().op.as<ir::AllGather>();
-  const runtime::World& world = encoder.context().peers.world();
+  const runtime::World& world = encoder.context().group.world();
   const ir::TensorView& output = encoder.output();
   if (op.rank != world.rank || std::ssize(op.widths) != world.size)
     fail(ErrorKind::kInvalidPlan, "a step is for rank {} of {}, not for this one", op.rank, op.widths.size());

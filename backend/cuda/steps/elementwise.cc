@@ -67,8 +67,8 @@ void encode_map(Encoder& encoder) {
       encoder.output());
 }
 
-void dequantize(Encoder& encoder, const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts,
-                const ir::TensorView& output) {
+void dequantize(Encoder& encoder, const ir::Encoding& encoding,
+                const ir::QuantizedTensor<ir::TensorView>& parts, const ir::TensorView& output) {
   Views views{output.rank() == 0 ? with_axis(output, 0) : output};
   merge_rows(views);
   encoder.launch(Decode<Coded>{output.count(), views[0].shape.back(), coded_of(encoding, parts),

@@ -10,8 +10,8 @@
 
 #include <algorithm>
 
-#include "backend/cuda/kernels/dots.h"
 #include "backend/cuda/kernels/elementwise.h"
+#include "backend/cuda/kernels/products/dots.h"
 #include "backend/cuda/steps/gemm.h"
 #include "backend/cuda/steps/lowering.h"
 #include "backend/cuda/steps/packing.h"
@@ -33,7 +33,7 @@ class MatMulEncoder {
         b_(encoder, op.b, op.right<int64_t>(positions_)),
         sides_(encoder.inputs(op.operand_count(), input_count)),
         type_(op.product_type(a_.codes.type)),
-        shape_(product_shape(a_.codes, encoder.tensors().inputs[1])) {
+        shape_(ir::product_extents(a_.codes.shape, encoder.tensors().inputs[1].shape)) {
     // Sides may stretch the product, and then no thread of it has one element to finish.
     if (shape_.product() == output.count() && shape_.back() == output.shape.back())
       code_ = lower(op.epilogue);
@@ -53,13 +53,6 @@ class MatMulEncoder {
   }
 
  private:
-  static ir::Extents product_shape(const ir::TensorView& a, const ir::TensorView& b) {
-    ir::Extents shape = ir::broadcast_extents(a.shape.first(a.rank() - 2), b.shape.first(b.rank() - 2));
-    shape.push_back(a.shape[a.rank() - 2]);
-    shape.push_back(b.shape.back());
-    return shape;
-  }
-
   bool has_given_tile() const { return encoder_.step().tuning.tile_rows > 0; }
 
   // A warp goes down a whole column, so those must be many for their length.
@@ -109,10 +102,10 @@ class MatMulEncoder {
                        .b = b,
                        .words = static_cast<int>(b_.depth() / 4),
                        .epilogue = epilogue};
-      return [&encoder = encoder_, whole](Rows rows) {
+      return [&encoder = encoder_, whole](Range rows) {
         Dots part = whole;
-        part.first_row = rows.first;
-        part.rows = static_cast<int>(rows.count);
+        part.first_row = rows.begin;
+        part.rows = static_cast<int>(rows.size);
         encoder.launch(part, {Strip::per_row(part.epilogue.columns), kMostThreads, Dots::kSharedBytes});
       };
     });
@@ -125,10 +118,10 @@ class MatMulEncoder {
                                  .b_is_constant = b_.is_constant(),
                                  .depth = b_.depth(),
                                  .epilogue = epilogue};
-      return [&encoder = encoder_, whole, is_exact = activations == ElementType::kInt32](Rows rows) {
+      return [&encoder = encoder_, whole, is_exact = activations == ElementType::kInt32](Range rows) {
         ProductProblem part = whole;
-        part.first_row = rows.first;
-        part.rows = rows.count;
+        part.first_row = rows.begin;
+        part.rows = rows.size;
         const ProductLaunch launch = choose_tiling(part, encoder.context().gpu, encoder.step().tuning);
         part.tiling = launch.tiling;
         const auto entry_for = part.b.is_bfloat ? product_entry<Bfloat16> : product_entry<Float16>;
@@ -145,8 +138,8 @@ class MatMulEncoder {
     gemm.result = result.data;
     const auto rest =
         is_in_place ? take_additions(gemm, *code_, sides_, output_) : std::span<const Operation>();
-    const auto multiply = [&encoder = encoder_, gemm](Rows rows) {
-      if (const std::optional<Gemm> part = part_of(gemm, rows.first, rows.count))
+    const auto multiply = [&encoder = encoder_, gemm](Range rows) {
+      if (const std::optional<Gemm> part = part_of(gemm, rows.begin, rows.size))
         encoder.add(encoder.context().blas().prepare(*part, encoder.stream()));
     };
     if (!is_in_place) return then_epilogue(multiply, result);
@@ -157,7 +150,7 @@ class MatMulEncoder {
     std::ranges::copy(rest, code.operations);
     const Formula formula = epilogue_of(code, output_, sides_);
     encoder_.launch(MapLanes{row_count(output_) * Strip::per_row(formula.columns), formula});
-    return [](Rows) {};
+    return [](Range) {};
   }
 
   RowEncoder plainly(const ir::TensorView& a, const ir::TensorView& b) {
@@ -170,7 +163,7 @@ class MatMulEncoder {
     const PlainProduct kernel{result.count(),        shape_.back(),         b_.depth(),
                               right.strides[k_axis], row_axes_of(views[0]), access_of(views[0]),
                               access_of(views[1]),   elements_of(result)};
-    return then_epilogue([&encoder = encoder_, kernel](Rows) { encoder.launch(kernel); }, result);
+    return then_epilogue([&encoder = encoder_, kernel](Range) { encoder.launch(kernel); }, result);
   }
 
   // Does all the rows at once.
@@ -179,10 +172,10 @@ class MatMulEncoder {
     Views inputs{result};
     inputs.insert(inputs.end(), sides_.begin(), sides_.end());
     map(encoder_, op_.epilogue, inputs, output_);
-    return [](Rows) {};
+    return [](Range) {};
   }
 
-  ir::TensorView values_of(const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts) {
+  ir::TensorView values_of(const ir::Encoding& encoding, const ir::QuantizedTensor<ir::TensorView>& parts) {
     if (!encoding.has_scale) return parts.codes;
     const ir::TensorView values = encoder_.scratch(encoding.decoded, parts.codes.shape);
     dequantize(encoder_, encoding, parts, values);
@@ -209,7 +202,7 @@ class MatMulEncoder {
   const ir::MatMul& op_;
   const ir::TensorView& output_;
   ir::Axes positions_;
-  ir::Parts<ir::TensorView> a_;
+  ir::QuantizedTensor<ir::TensorView> a_;
   Weights b_;
   Views sides_;
   ElementType type_;

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "backend/cuda/constants.h"
-#include "backend/cuda/kernels/unpack.h"
+#include "backend/cuda/kernels/products/unpack.h"
 #include "backend/cuda/steps/views.h"
 
 namespace tilefuse::cuda {
@@ -37,7 +37,8 @@ ElementType stored_scale_type(ElementType given) {
 
 }  // namespace
 
-Weights::Weights(Encoder& encoder, const ir::Encoding& encoding, const ir::Parts<int64_t>& positions)
+Weights::Weights(Encoder& encoder, const ir::Encoding& encoding,
+                 const ir::QuantizedTensor<int64_t>& positions)
     : encoder_(encoder),
       encoding_(encoding),
       positions_(positions),
@@ -48,7 +49,7 @@ bool Weights::is_constant() const {
                              [&](int64_t position) { return encoder_.constant(position); });
 }
 
-ir::Parts<ir::TensorView> Weights::parts(std::vector<Memory>& holders) const {
+ir::QuantizedTensor<ir::TensorView> Weights::parts(std::vector<Memory>& holders) const {
   Views views;
   for (const int64_t position : encoding_.inputs(positions_))
     views.push_back(encoder_.input(position, holders));
@@ -56,7 +57,7 @@ ir::Parts<ir::TensorView> Weights::parts(std::vector<Memory>& holders) const {
 }
 
 Coded Weights::transposed(std::vector<Memory>& holders) const {
-  ir::Parts<ir::TensorView> all = parts(holders);
+  ir::QuantizedTensor<ir::TensorView> all = parts(holders);
   for (ir::TensorView* view : {&all.codes, &all.scale, &all.zero_point}) {
     if (view->rank() >= 2) *view = last_two_swapped(*view);
   }
@@ -161,8 +162,8 @@ bool has_aligned_rows(const Coded& operand) {
 }
 
 Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
-                         const ir::Parts<ir::TensorView>& parts, bool rotates, ElementType activations,
-                         const Packed& weights) {
+                         const ir::QuantizedTensor<ir::TensorView>& parts, bool rotates,
+                         ElementType activations, const Packed& weights) {
   const Coded source = coded_of(encoding, parts);
   const int64_t rows = row_count(parts.codes);
   const int64_t depth = parts.codes.shape.back();

@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/cuda/encoder.h"
-#include "backend/cuda/kernels/packed.h"
+#include "backend/cuda/kernels/products/packed.h"
 #include "ir/quantization.h"
 
 namespace tilefuse::cuda {
@@ -12,7 +12,7 @@ namespace tilefuse::cuda {
 class Weights {
  public:
   // `positions` are those of its parts among the step's inputs.
-  Weights(Encoder& encoder, const ir::Encoding& encoding, const ir::Parts<int64_t>& positions);
+  Weights(Encoder& encoder, const ir::Encoding& encoding, const ir::QuantizedTensor<int64_t>& positions);
 
   int64_t depth() const { return codes_.shape[codes_.rank() - 2]; }
   int64_t columns() const { return codes_.shape.back(); }
@@ -24,16 +24,16 @@ class Weights {
   std::optional<Packed> pack(ElementType activations) const;
   // As [..., N, K].
   Coded transposed() const { return transposed(encoder_.commands().memory); }
-  ir::Parts<ir::TensorView> parts() const { return parts(encoder_.commands().memory); }
+  ir::QuantizedTensor<ir::TensorView> parts() const { return parts(encoder_.commands().memory); }
 
  private:
   std::optional<Packed> layout_for(ElementType activations) const;
-  ir::Parts<ir::TensorView> parts(std::vector<Memory>& holders) const;
+  ir::QuantizedTensor<ir::TensorView> parts(std::vector<Memory>& holders) const;
   Coded transposed(std::vector<Memory>& holders) const;
 
   Encoder& encoder_;
   const ir::Encoding& encoding_;
-  ir::Parts<int64_t> positions_;
+  ir::QuantizedTensor<int64_t> positions_;
   const ir::TensorView& codes_;
 };
 
@@ -45,7 +45,7 @@ bool has_aligned_rows(const Coded& operand);
 
 // The [..., M, K] operand for products with those weights. `rotates` is ir::MatMul's.
 Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
-                         const ir::Parts<ir::TensorView>& parts, bool rotates, ElementType activations,
-                         const Packed& weights);
+                         const ir::QuantizedTensor<ir::TensorView>& parts, bool rotates,
+                         ElementType activations, const Packed& weights);
 
 }  // namespace tilefuse::cuda

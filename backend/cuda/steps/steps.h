@@ -52,7 +52,7 @@ void copy(Encoder& encoder, const ir::TensorView& from, const ir::TensorView& to
 // Any program. The inputs broadcast.
 void map(Encoder& encoder, const ir::Program& program, std::span<const ir::TensorView> inputs,
          const ir::TensorView& output);
-void dequantize(Encoder& encoder, const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts,
-                const ir::TensorView& output);
+void dequantize(Encoder& encoder, const ir::Encoding& encoding,
+                const ir::QuantizedTensor<ir::TensorView>& parts, const ir::TensorView& output);
 
 }  // namespace tilefuse::cuda

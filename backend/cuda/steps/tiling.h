@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cuda/driver/gpu.h"
-#include "backend/cuda/kernels/product.h"
+#include "backend/cuda/kernels/products/product.h"
 #include "runtime/plan.h"
 
 namespace tilefuse::cuda {

@@ -45,7 +45,7 @@ IndexTable table_of(const ir::TensorView& view) {
   return {elements_of(view), matrix.shape[0], matrix.shape[1], matrix.strides[0], matrix.strides[1]};
 }
 
-Coded coded_of(const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts) {
+Coded coded_of(const ir::Encoding& encoding, const ir::QuantizedTensor<ir::TensorView>& parts) {
   Views codes{with_two_axes(parts.codes)};
   if (!encoding.has_scale) merge_rows(codes);
   Coded coded{.axes = row_axes_of(codes[0]),

@@ -19,7 +19,7 @@ RowAxes row_axes_of(const ir::TensorView& view);
 Access access_of(const ir::TensorView& view);
 // This takes a rank of 1 or 2.
 IndexTable table_of(const ir::TensorView& view);
-Coded coded_of(const ir::Encoding& encoding, const ir::Parts<ir::TensorView>& parts);
+Coded coded_of(const ir::Encoding& encoding, const ir::QuantizedTensor<ir::TensorView>& parts);
 
 // The product of all the sizes but the last.
 int64_t row_count(const ir::TensorView& view);

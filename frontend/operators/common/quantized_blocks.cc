@@ -37,7 +37,7 @@ Value* first_along(NodeView& node, Value* x, int64_t axis, const ir::Size& count
 
 }  // namespace
 
-Value* dequantize(NodeView& node, ir::Parts<Value*> parts, ir::Axes block, ElementType to) {
+Value* dequantize(NodeView& node, ir::QuantizedTensor<Value*> parts, ir::Axes block, ElementType to) {
   std::vector<std::pair<std::string_view, Value**>> parameters{{"its scale", &parts.scale}};
   if (parts.zero_point && parts.zero_point->rank() > 0)
     parameters.emplace_back("its zero point", &parts.zero_point);
@@ -74,7 +74,7 @@ Value* dequantize(NodeView& node, ir::Parts<Value*> parts, ir::Axes block, Eleme
   return node.add(ir::Dequantize{encoding}, encoding.inputs(parts));
 }
 
-ir::Axes align_to_axis(NodeView& node, ir::Parts<Value*>& parts, int64_t axis, int64_t block_size) {
+ir::Axes align_to_axis(NodeView& node, ir::QuantizedTensor<Value*>& parts, int64_t axis, int64_t block_size) {
   const ir::Shape& x = parts.codes->shape();
   ir::Axes block(x.size(), block_size > 0 ? 1 : ir::Encoding::kWhole);
   ir::Shape aligned;

@@ -11,11 +11,12 @@ inline constexpr int64_t kBroadcast = INT64_MIN;
 
 // (codes - zero_point) * scale, where the zero point may be null. `block` has an entry for each axis of the
 // codes.
-ir::Value* dequantize(NodeView& node, ir::Parts<ir::Value*> parts, ir::Axes block, ElementType to);
+ir::Value* dequantize(NodeView& node, ir::QuantizedTensor<ir::Value*> parts, ir::Axes block, ElementType to);
 
 // An ONNX operator's scale and zero point, as `dequantize` takes them: for the whole of x, for each
 // position along `axis`, or for blocks along it. Gives the block.
-ir::Axes align_to_axis(NodeView& node, ir::Parts<ir::Value*>& parts, int64_t axis, int64_t block_size);
+ir::Axes align_to_axis(NodeView& node, ir::QuantizedTensor<ir::Value*>& parts, int64_t axis,
+                       int64_t block_size);
 
 // x + zero_point in the type of the codes, rounded and saturated. The zero point may be null.
 ir::Value* round_to_codes(NodeView& node, ir::Value* x, ir::Value* zero_point, ElementType codes);

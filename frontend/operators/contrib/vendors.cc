@@ -67,8 +67,9 @@ Results matmul_n_bits(NodeView& node) {
   require_type(node.input(1), "weight", {kUint8});
   require_type(node.input(2), "scale", {kFloat32, kFloat16, kBfloat16});
   Value* bytes = as_matrix(node, node.input(1), "weight", columns, bytes_for(blocks * block_size, codes));
-  ir::Parts<Value*> parts{unpack(node, bytes, codes, depth),
-                          as_matrix(node, node.input(2), "scale", columns, blocks), middle_code(node, codes)};
+  ir::QuantizedTensor<Value*> parts{unpack(node, bytes, codes, depth),
+                                    as_matrix(node, node.input(2), "scale", columns, blocks),
+                                    middle_code(node, codes)};
   if (Value* given = node.optional_input(3); given && given->element() == kUint8) {
     parts.zero_point =
         unpack(node, as_matrix(node, given, "zero point", columns, bytes_for(blocks, codes)), codes, blocks);
@@ -85,7 +86,7 @@ Results matmul_n_bits(NodeView& node) {
 }
 
 Results gather_block_quantized(NodeView& node) {
-  ir::Parts<Value*> parts{node.input(0), node.input(2), node.optional_input(3)};
+  ir::QuantizedTensor<Value*> parts{node.input(0), node.input(2), node.optional_input(3)};
   auto& [codes, scale, zero_point, unused] = parts;
   require_type(scale, "scale", {kFloat32, kFloat16, kBfloat16});
   if (zero_point) require_type(zero_point, "zero point", {codes->element()});
@@ -133,7 +134,8 @@ Results npu_weight_quant_matmul(NodeView& node) {
     require_type(offset, "antiquant_offset", {kFloat16, kBfloat16, kFloat32});
     require_shape(node, offset, "antiquant_offset", node.input(2)->shape());
   }
-  const ir::Parts<Value*> parts{weight, node.input(2), offset ? node.apply(kNeg, {offset}) : nullptr};
+  const ir::QuantizedTensor<Value*> parts{weight, node.input(2),
+                                          offset ? node.apply(kNeg, {offset}) : nullptr};
   const int64_t group = extent_attribute(node, "antiquant_group_size", ir::Encoding::kWhole);
   const ir::Axes block{group, group == ir::Encoding::kWhole ? kBroadcast : 1};
   Value* y = multiply(node, x, dequantize(node, parts, block, x->element()));
@@ -163,7 +165,7 @@ Results npu_weight_quant_matmul(NodeView& node) {
 Results trt_mxfp8_dequantize(NodeView& node) {
   require_type(node.input(0), "input", {kFloat8E4m3fn});
   require_type(node.input(1), "scale", {kUint8});
-  ir::Parts<Value*> parts{node.input(0), node.add(ir::Reinterpret{kFloat8E8m0}, {node.input(1)})};
+  ir::QuantizedTensor<Value*> parts{node.input(0), node.add(ir::Reinterpret{kFloat8E8m0}, {node.input(1)})};
   const ir::Axes block =
       align_to_axis(node, parts, node.integer("axis", -1), extent_attribute(node, "block_size", 32));
   const ElementType to = type_attribute(node, "output_dtype").value_or(kFloat32);

@@ -146,9 +146,9 @@ Value* by_output_channel(NodeView& node, Value* parameter, std::string_view role
 Value* convolve_codes(NodeView& node, Value* x, Value* x_zero, Value* w, Value* w_zero) {
   const auto centred = [&](Value* codes, Value* zero_point) {
     require_type(codes, "operand", {kInt8, kUint8});
-    if (!zero_point) return node.cast(codes, kInt32);
-    require_type(zero_point, "zero point", {codes->element()});
-    return node.apply(kSub, {node.cast(codes, kInt32), node.cast(zero_point, kInt32)});
+    if (zero_point) require_type(zero_point, "zero point", {codes->element()});
+    Value* one = node.constant(ir::Tensor::scalar(kInt32, ir::Scalar::integer(1)));
+    return dequantize(node, {codes, one, zero_point}, ir::Axes(codes->rank(), kBroadcast), kInt32);
   };
   if (w->rank() == 0) fail(ErrorKind::kInvalidModel, "its weight is a scalar");
   Value* input = centred(x, x_zero ? as_scalar(node, x_zero, "input's zero point") : nullptr);

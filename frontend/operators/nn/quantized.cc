@@ -11,9 +11,11 @@ using ir::Value;
 using enum ElementType;
 using enum ir::Function;
 
-ir::Parts<Value*> parts_of(NodeView& node) { return {node.input(0), node.input(1), node.optional_input(2)}; }
+ir::QuantizedTensor<Value*> parts_of(NodeView& node) {
+  return {node.input(0), node.input(1), node.optional_input(2)};
+}
 
-ir::Axes align(NodeView& node, ir::Parts<Value*>& parts) {
+ir::Axes align(NodeView& node, ir::QuantizedTensor<Value*>& parts) {
   if (!is_float(parts.scale->element()))
     fail(ErrorKind::kUnsupported, "its scale is {}, not a float", parts.scale->element());
   return align_to_axis(node, parts, node.integer("axis", 1), extent_attribute(node, "block_size", 0));
@@ -27,7 +29,7 @@ void require_zero_point_type(const Value* zero_point, ElementType codes) {
 }
 
 Results dequantize_linear(NodeView& node) {
-  ir::Parts<Value*> parts = parts_of(node);
+  ir::QuantizedTensor<Value*> parts = parts_of(node);
   const ir::Axes block = align(node, parts);
   const ElementType codes = parts.codes->element();
   if (is_float(codes) && bits_of(codes) > 8) fail(ErrorKind::kInvalidModel, "it cannot dequantize {}", codes);
@@ -41,7 +43,7 @@ Results dequantize_linear(NodeView& node) {
 }
 
 Results quantize_linear(NodeView& node) {
-  ir::Parts<Value*> parts = parts_of(node);
+  ir::QuantizedTensor<Value*> parts = parts_of(node);
   const ir::Axes block = align(node, parts);
   auto& [x, scale, zero_point, unused] = parts;
   const ElementType codes =

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
+from ml_dtypes import bfloat16, float8_e4m3fn, int4
 
-from tests.command.model import assert_same_bits
+from tests.command.model import assert_same_bits, assert_within
 from tests.command.operators import in_opset
 from tests.evaluator import evaluator_of
 
@@ -43,12 +43,6 @@ def spelled(transposed=False, **attributes):
 
 def normal(random, **shapes):
     return {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
-
-
-def assert_close(actual, expected, tolerance=2e-6):
-    assert actual.shape == expected.shape
-    scale = np.abs(expected).max(initial=0)
-    np.testing.assert_allclose(actual.astype(float), expected, rtol=0, atol=tolerance * scale)
 
 
 def ops(model, *flags):
@@ -99,8 +93,8 @@ def test_every_layout_and_number_of_threads_gives_the_same_bits(build, random, c
 
     model = build(f"c = {conv}(x, w) y = Add(c, side)", tensors, inputs="x w side")
     first = model.run("--threads", 1)
-    assert_close(first, expected)
-    assert_close(model.run("--reference"), expected)
+    assert_within(first, expected)
+    assert_within(model.run("--reference"), expected)
     channels_last = f"""
         t = Transpose<perm = {[0, axes[-1], 1, *axes[:-1]]}>(last)
         c = {conv}(t, w) s = Add(c, side) y = Transpose<perm = {[0, *axes, 1]}>(s)"""
@@ -115,7 +109,7 @@ def test_every_instruction_set_agrees(build, instruction_sets, monkeypatch, rand
     expected = convolved(convolved(tensors["x"], tensors["w"], pads=[1] * 4), tensors["d"], group=83)
     for name in instruction_sets:
         monkeypatch.setenv("TILEFUSE_ISA", name)
-        assert_close(model.run(), expected)
+        assert_within(model.run(), expected)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 2e-3), (bfloat16, 2e-2), (np.float64, 1e-14)])
@@ -127,7 +121,7 @@ def test_other_floats(build, random, dtype, tolerance):
     )
     y = model.run()
     assert y.dtype == dtype
-    assert_close(
+    assert_within(
         y, convolved(leaky(x.astype(float)), w, 2, pads=[1, 1]) + b.astype(float)[:, None], tolerance
     )
 
@@ -143,7 +137,7 @@ def test_same_padding_of_any_length(build, random, side, transposed):
         x = normal(random, x=(batch, 3, length))["x"]
         total = 3 if transposed else 5 - (length - 1) % 3
         pads = sorted([total // 2, total - total // 2], reverse=side == "LOWER")
-        assert_close(
+        assert_within(
             model.run_plan(x=x), convolved(x, tensors["w"], strides=[3], pads=pads, transposed=transposed)
         )
     assert model.run_plan(x=np.zeros((2, 3, 0), np.float32)).shape == (2, 3, 0)
@@ -158,7 +152,7 @@ def test_an_epilogue_may_broadcast_the_result(build, random, transposed):
         f"c = {spelled(**attributes)}(x, w) y = Add(c, side)", tensors, inputs="x side", shapes=shapes
     )
     assert ops(model) == ["Conv"]
-    assert_close(model.run_plan(), convolved(tensors["x"], tensors["w"], **attributes) + tensors["side"])
+    assert_within(model.run_plan(), convolved(tensors["x"], tensors["w"], **attributes) + tensors["side"])
 
 
 def test_a_vocoder_is_only_convolutions(build, random):
@@ -173,9 +167,9 @@ def test_a_vocoder_is_only_convolutions(build, random):
     model = build(nodes, tensors, shapes={"x": [1, 8, "frames"]})
     assert ops(model) == ["Conv"] * 4
     expected = evaluator_of(model.proto).run(None, model.inputs)[0]
-    assert_close(model.run_plan(), expected)
+    assert_within(model.run_plan(), expected)
     assert_same_bits(model.run("--quantize", "int4"), model.run_plan())
-    assert_close(model.run("--tensor-parallel", 2), expected)
+    assert_within(model.run("--tensor-parallel", 2), expected)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +181,7 @@ def test_a_prologue_leaves_the_padding_zero(build, random, before, outputs, step
     model = build(f"a = {before} y = Conv<pads = [2, 2]>(a, w)", tensors, outputs=outputs)
     assert len(ops(model)) == steps
     y = model.run_plan()
-    assert_close(y if outputs == "y" else y[0], evaluator_of(model.proto).run(None, model.inputs)[0])
+    assert_within(y if outputs == "y" else y[0], evaluator_of(model.proto).run(None, model.inputs)[0])
 
 
 @pytest.mark.parametrize("conv", ["Conv(x, w, b)", "Conv(x, w)", "ConvTranspose<strides = [2, 1]>(x, w, b)"])
@@ -200,7 +194,7 @@ def test_a_batch_norm_folds_away(build, random, conv):
     report = model.inspect()
     assert [step["op"] for step in report["steps"]] == ["Conv"]
     assert [one["place"] for one in report["steps"][0]["inputs"]] == ["input", "weight", "weight"]
-    assert_close(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
+    assert_within(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
 
 
 @pytest.mark.parametrize(("outputs", "expected"), [('y, "", "", "", ""', [1, 3]), ('y, "", spread', [-1, 1])])
@@ -227,7 +221,7 @@ def test_channels_stay_last_without_a_copy(build, random):
     model = build(nodes, tensors, outputs="y z")
     assert "Copy" not in ops(model)
     for actual, expected in zip(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)):
-        assert_close(actual, expected)
+        assert_within(actual, expected)
 
 
 def test_integers_are_exact(build, random):
@@ -289,3 +283,59 @@ def test_a_quantized_convolution_is_one_tuned_step(build, random, form):
     model = build(QUANTIZED[form], tensors)
     assert [(step["op"], step["tuned"]) for step in model.inspect()["steps"]] == [("Conv", True)]
     assert_same_bits(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
+    assert model.inspect()["steps"][0]["attributes"].count("_scaled=1") == 2
+
+
+def test_an_integer_convolution_takes_one_byte_a_weight(build, random):
+    tensors = {"x": random.integers(0, 256, (1, 64, 4, 4), np.uint8), "zero": np.array(9, np.uint8)}
+    model = build(
+        QUANTIZED["ConvInteger"], tensors | {"w": random.integers(-128, 128, (64, 64, 3, 3), np.int8)}
+    )
+    model.compile()
+    assert len(model.plan_bytes()) < 1.1 * 64 * 64 * 9
+
+
+def quantized(random, name, shape, dtype, axis):
+    """The tensors of a DequantizeLinear along an axis, its node, and its values."""
+    codes = random.integers(-8, 8, shape).astype(dtype)
+    scales = random.uniform(0.5, 2, shape[axis]).astype(np.float32)
+    zeros = (random.integers(-8, 8, shape[axis]) * (dtype != float8_e4m3fn)).astype(dtype)
+    along = [-1 if one == axis else 1 for one in range(len(shape))]
+    values = (codes.astype(np.float32) - zeros.astype(np.float32).reshape(along)) * scales.reshape(along)
+    tensors = {f"{name}_codes": codes, f"{name}_scales": scales, f"{name}_zeros": zeros}
+    return tensors, f"{name} = DequantizeLinear<axis = {axis}>({', '.join(tensors)})", values
+
+
+@pytest.mark.parametrize(("case", "dtype"), list(zip(CASES, itertools.cycle([np.int8, int4, float8_e4m3fn]))))
+def test_codes_give_the_bits_of_their_values(build, instruction_sets, monkeypatch, random, case, dtype):
+    x_shape, w_shape, attributes = CASES[case]
+    of_x, x_node, x = quantized(random, "x", x_shape, np.int8, 1)
+    of_w, w_node, w = quantized(random, "w", w_shape, dtype, int(attributes.get("transposed", False)))
+    conv = f"y = {spelled(**attributes)}(x, w)"
+    for name in instruction_sets:
+        monkeypatch.setenv("TILEFUSE_ISA", name)
+        expected = build(conv, {"x": x, "w": w}).run()
+        model = build(f"{x_node} {w_node} {conv}", of_x | of_w, inputs="x_codes")
+        assert ops(model) == ["Conv"]
+        assert_same_bits(model.run_plan(), expected)
+    assert_within(expected, convolved(x, w, **attributes))
+    assert_within(model.run("--reference"), expected)
+    given = build(f"{x_node} {w_node} {conv}", of_x | of_w, inputs=" ".join(of_x | of_w))
+    assert_same_bits(given.run("--threads", 3), expected)
+
+
+def test_a_scale_after_a_quantized_weight_joins_its_scales(build, random):
+    of_w, w_node, w = quantized(random, "w", (20, 6, 3), np.int8, 0)
+    tensors = normal(random, x=(2, 6, 9), factor=(20, 1)) | of_w
+    model = build(f"{w_node} c = Conv(x, w) y = Div(c, factor)", tensors)
+    [step] = model.inspect()["steps"]
+    assert "epilogue=$0," in step["attributes"] and "b_scaled=1" in step["attributes"]
+    assert_within(model.run_plan(), convolved(tensors["x"], w) / tensors["factor"])
+
+
+def test_an_input_with_scales_along_its_pixels_is_dequantized_first(build, random):
+    of_x, x_node, x = quantized(random, "x", (2, 6, 9), np.int8, 2)
+    tensors = normal(random, w=(20, 6, 3)) | of_x
+    model = build(f"{x_node} y = Conv(x, w)", tensors, inputs="x_codes")
+    assert ops(model) == ["Dequantize", "Conv"]
+    assert_within(model.run_plan(), convolved(x, tensors["w"]))

@@ -8,6 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from tools import onnx_suite
+from tools.environment import ROOT
 
 UPDATE = "run `./dev exec python -m tools.onnx_suite`"
 # Their expected values are wrong, as a test below shows.
@@ -57,8 +58,10 @@ def test_aligned_corners_are_the_inputs_where_the_expected_ones_are_not(tilefuse
     assert np.load(tmp_path / "Y.npy")[0, 0, 0, -1] == x[0, 0, 0, -1] != expected[0, 0, 0, -1]
 
 
-def test_enough_pass(verdicts):
-    assert sum(test.startswith("node/") and one.outcome == "PASS" for test, one in verdicts.items()) >= 1400
+def test_the_readme_counts_those_that_pass(verdicts):
+    outcomes = [one.outcome for test, one in verdicts.items() if test.startswith("node/")]
+    claim = f"{outcomes.count('PASS'):,} of ONNX's {len(outcomes):,} node tests pass"
+    assert claim in " ".join((ROOT / "README.md").read_text().split())
 
 
 def test_fusion_changes_no_verdict(absolute, verdicts):

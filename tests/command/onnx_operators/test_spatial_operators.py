@@ -10,6 +10,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tests.command.model import assert_same_bits
+from tests.command.operators import assert_close
 from tests.evaluator import evaluator_of
 
 SYMBOLIC = {"x": ["n", "c", "h", "w"]}
@@ -30,11 +31,6 @@ def in_both_orders(build, node, x, constants=None, inputs="x"):
 def reference(build, node, tensors):
     model = build(f"y = {node}", tensors)
     return evaluator_of(model.proto).run(None, model.inputs)[0]
-
-
-def assert_close(actual, expected):
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
 def windows(x, kernel, strides, dilations, pads, fill):

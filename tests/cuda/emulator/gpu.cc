@@ -43,14 +43,14 @@ Gpu Gpu::for_rank(int rank) {
 Memory Gpu::allocate(int64_t bytes) const {
   if (bytes > kMemoryBytes)
     fail(ErrorKind::kOutOfMemory, "cannot allocate {} bytes on GPU {}, the {}", bytes, ordinal, name);
-  Memory memory = emulator::allocate_guarded(bytes, 256);
+  Memory memory = emulator::allocate_poisoned(bytes, 256);
   const std::scoped_lock lock(mutex);
   std::erase_if(allocations, [](const auto& entry) { return entry.second.second.expired(); });
   allocations[memory.get()] = {bytes, memory};
   return memory;
 }
 
-Memory Gpu::allocate_pinned(int64_t bytes) const { return emulator::allocate_guarded(bytes, 16); }
+Memory Gpu::allocate_pinned(int64_t bytes) const { return emulator::allocate_poisoned(bytes, 16); }
 
 bool Gpu::holds(const std::byte* address) const {
   const std::scoped_lock lock(mutex);

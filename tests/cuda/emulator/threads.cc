@@ -124,7 +124,7 @@ float element(const uint32_t pair, int k) {
 
 void run_grid(const Entry& entry, const Grid& grid, const void* arguments) {
   const auto function = reinterpret_cast<Function>(const_cast<void*>(entry.function));
-  const Memory shared = entry.has_items ? nullptr : allocate_guarded(grid.shared_bytes, sizeof(Words));
+  const Memory shared = entry.has_items ? nullptr : allocate_poisoned(grid.shared_bytes, sizeof(Words));
   for (int64_t number = 0; number < grid.blocks; ++number) {
     if (entry.has_items) {
       for (int index = 0; index < grid.threads; ++index)

@@ -1,0 +1,46 @@
+// A convolution's K, which runs over the taps and within each over the channels, cut into blocks that are
+// summed in registers. The op alone decides where blocks end, so tiles never change the bits.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/cpu/conv/patch.h"
+
+namespace tilefuse::cpu {
+
+class DepthBlocks {
+ public:
+  struct Block {
+    Range segments;
+    Range rows;     // Of the weight, from the first that it reads to the last.
+    int64_t depth;  // The number that it reads.
+  };
+  // The blocks of the outputs that have one residue along each axis: see WindowAxis.
+  struct Residue {
+    ir::Extents by_axis;
+    Range blocks;
+  };
+
+  // For a patch that is laid out, and taps that each have `tap_depth` terms.
+  void list(const ByAxis<WindowAxis>& axes, const Patch& patch, int64_t tap_depth);
+
+  std::span<const Residue> residues() const { return residues_; }
+  std::span<const Block> blocks_of(const Residue& residue) const {
+    return std::span(blocks_).subspan(residue.blocks.begin, residue.blocks.size);
+  }
+  std::span<const Segment> segments_of(const Block& block) const {
+    return std::span(segments_).subspan(block.segments.begin, block.segments.size);
+  }
+  int64_t most_rows() const;
+
+ private:
+  void start_block();
+  void append(int64_t patch_offset, Range rows, int64_t block_depth);
+
+  std::vector<Residue> residues_;
+  std::vector<Block> blocks_;
+  std::vector<Segment> segments_;
+};
+
+}  // namespace tilefuse::cpu

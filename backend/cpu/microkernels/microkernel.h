@@ -1,0 +1,113 @@
+// What MatMul and Conv multiply with. A kernel cuts its result into tiles, walks K in blocks and runs the
+// epilogue. Its microkernel owns the rest: the register tile, the packing of each block, and the inner loop.
+//
+//   microkernel->pack(block, tile);
+//   for (each strip of the block's rows) microkernel->multiply(strip, tile);
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "backend/cpu/microkernels/operand.h"
+
+namespace tilefuse::cpu {
+
+// What a step multiplies, as far as its op and its types tell.
+struct ProductKind {
+  enum class Rows {
+    kDense,      // Those of the operand a.
+    kWindows,    // A convolution's, which lie in a patch of its input.
+    kDepthwise,  // The same, where each column reads a channel of its own.
+  };
+
+  Rows rows = Rows::kDense;
+  bool has_integer_codes = false;  // Both operands' codes can be multiplied as they are.
+  int64_t rounding_block = 0;      // This and the next are as in ir::MatMul.
+  bool is_rotated = false;
+  bool gives_int32 = false;  // The exact sums, in place of floats.
+};
+
+// A product's sizes, once the batch has been merged into the rows as far as it can be.
+struct ProductShape {
+  ir::Extents batch;
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+};
+
+// The rows of a convolution's block: see GatheredProduct.
+struct Windows {
+  const float* patch = nullptr;
+  std::span<const int64_t> offsets;
+  std::span<const Segment> segments;  // Their offsets into b count from the start of the block.
+};
+
+// A tile's part of the product, for one range of K.
+struct ProductBlock {
+  const Grid::Cell& cell;
+  Range depth;
+  bool is_first;  // If not, it adds to the sums.
+  int64_t sums_stride;
+  // Where the thread will most likely be next, so that those weights can be prefetched.
+  Range next_depth;
+  int64_t next_column;
+  Windows windows{};
+};
+
+// Some of a block's rows.
+struct Strip {
+  Range rows;
+  float* sums;
+  PostOps post_ops{};
+  // It is strip `index` of `count`, and prefetches that share of the next block.
+  int64_t index = 0;
+  int64_t count = 1;
+
+  Range share_of(int64_t size) const { return Range{0, size}.share(index, count); }
+};
+
+class Microkernel {
+ public:
+  virtual ~Microkernel() = default;
+
+  // The operands must be bound first.
+  virtual MicrokernelTraits bind(const ProductShape& shape) = 0;
+  // Takes scratch memory for blocks of up to this size, and gives the work that `prepare` has to do.
+  virtual Work plan(const MatMulTiles& tiles, ScratchLayout& scratch) = 0;
+
+  // A kernel's first phase, which packs what many tiles share.
+  virtual void prepare(const Tile& /*tile*/) const {}
+  // Brings a block into the form that the inner loop reads. It stays in the tile's scratch memory.
+  virtual void pack(const ProductBlock& block, const Tile& tile) const = 0;
+  virtual void multiply(const Strip& strip, const Tile& tile) const = 0;
+};
+
+// What a microkernel is made from. The operands must outlive it.
+struct MicrokernelContext {
+  const InstructionSet& simd;  // Its inner loops, and with them its register tile, come from here.
+  ProductKind product;
+  const Operand* a;  // Only for dense rows.
+  const Operand& b;
+};
+
+struct MicrokernelKind {
+  bool (*takes)(const ProductKind& product);
+  // The layout of b's codes that it reads fastest. It must read the others too, which saved plans may hold.
+  std::string_view (*preferred_layout)(ElementType codes);
+  std::unique_ptr<Microkernel> (*make)(const MicrokernelContext& context);
+};
+
+template <class T>
+std::unique_ptr<Microkernel> make_as(const MicrokernelContext& context) {
+  return std::make_unique<T>(context);
+}
+
+extern const MicrokernelKind kDenseMicrokernel;
+extern const MicrokernelKind kDepthwiseMicrokernel;
+extern const MicrokernelKind kIntegerMicrokernel;
+extern const MicrokernelKind kWindowMicrokernel;
+
+const MicrokernelKind& choose_microkernel(const ProductKind& product);
+
+}  // namespace tilefuse::cpu

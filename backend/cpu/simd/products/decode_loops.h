@@ -1,0 +1,32 @@
+// The inner loops that turn packed codes into float32, in memory or in the registers of a product.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cpu/simd/products/float_loops.h"
+
+namespace tilefuse::cpu {
+
+// A Product with b decoded in registers: for at most kFewRows rows, and a depth and blocks that
+// are positive multiples of kStep.
+using PackedMultiply = void (*)(const Product& product, const PackedCodes& b, const Scales& scales);
+inline constexpr int64_t kFewRows = 4;
+
+struct DecodeLoops {
+  // Between one panel of quads and [depth][kPanel] of float32, where the depth is rounded up to kStep. The
+  // first takes the codes' bits as numbers, and the second gives their values.
+  void (*pack_quads)(const float* numbers, int64_t depth, ElementType codes, uint32_t* to);
+  void (*unpack_quads)(const PackedCodes& codes, int64_t depth, float* to);
+  void (*apply_scales)(float* values, int64_t rows, int64_t padded_columns, int64_t stride,
+                       const Scales& scales);
+  // Null for codes that are only decoded into scratch memory.
+  PackedMultiply (*find_packed_multiply)(ElementType codes, bool has_zeros);
+  // A faster way to the same bits for one row and MXFP4. The first turns E8M0 scales into what the second
+  // takes in their place, unless one of them is at an end of its range.
+  bool (*load_exponent_drops)(const std::byte* e8m0, int64_t count, float* to);
+  PackedMultiply multiply_mxfp4_row;
+};
+
+Variants<DecodeLoops> decode_variants();
+
+}  // namespace tilefuse::cpu

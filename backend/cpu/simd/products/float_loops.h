@@ -1,0 +1,88 @@
+// The inner loops of products in float32.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/cpu/simd/products/packed.h"
+#include "backend/cpu/simd/vector_loops.h"
+
+namespace tilefuse::cpu {
+
+// Terms are summed one by one in runs of this many, and the runs' sums are then added in order. One long
+// sum would lose several times as much to rounding.
+inline constexpr int64_t kSumLength = 128;
+
+// c = a · b, or c += a · b. The bits of c depend neither on the instruction set's tile nor on how the
+// caller divides the work, as long as it divides the depth at multiples of kSumLength.
+struct Product {
+  int64_t rows;
+  int64_t panels;
+  int64_t depth;
+  const float* a;  // [rows][depth]
+  int64_t a_stride;
+  const float* b;  // [panels][depth][kPanel]
+  int64_t b_stride;
+  float* c;  // [rows][panels * kPanel]
+  int64_t c_stride;
+  bool accumulate;
+  // Weights to fetch into the cache along the way: `next_bytes` of each panel.
+  PackedCodes next{};
+  int64_t next_bytes = 0;
+  PostOps post_ops{};
+  bool fetches_a = false;  // For the first reader of these rows, which may not find them in the cache.
+};
+
+// c = a · b, where b is whole panels of float32 or float16 with dense rows. Each element is one running sum
+// along the depth, so its bits do not depend on where the depth is divided.
+struct CachedProduct {
+  int64_t rows;
+  int64_t panels;
+  int64_t depth;
+  const float* a;
+  int64_t a_stride;
+  Matrix b;
+  float* c;
+  int64_t c_stride;
+  bool continues;         // From the sums in c.
+  const std::byte* next;  // As much as b is fetched from here into the cache along the way.
+};
+
+// Consecutive terms of a GatheredProduct: where they start in each row of a, and in each panel of b.
+struct Segment {
+  int64_t a_offset;
+  int64_t b_offset;
+  int64_t depth;
+};
+
+// c = a · b, or c += a · b, where the rows of a start anywhere and may overlap, as a convolution's windows
+// do. Each element is one running sum over all the segments, so its bits do not depend on where they are cut.
+struct GatheredProduct {
+  const float* a;
+  std::span<const int64_t> rows;  // Offsets into a.
+  std::span<const Segment> segments;
+  int64_t panels;
+  const float* b;  // [panels][depth][kPanel]
+  int64_t b_stride;
+  float* c;  // [rows][panels * kPanel]
+  int64_t c_stride;
+  bool accumulate;
+  // Weights to fetch into the cache along the way: `next_floats` of each panel, which lie as those of b do.
+  const float* next;
+  int64_t next_floats;
+  PostOps post_ops{};
+};
+
+struct FloatLoops {
+  int64_t tile_rows;  // Of the sums that stay in registers.
+
+  void (*multiply)(const Product& product);
+  void (*multiply_cached)(const CachedProduct& product);
+  void (*multiply_gathered)(const GatheredProduct& product);
+  // The same where each column has its own lane of a, and each segment is one term.
+  void (*multiply_depthwise)(const GatheredProduct& product);
+};
+
+Variants<FloatLoops> float_variants();
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,87 @@
+// What the inner loops of all products share: packed weights, their scales, and post-ops.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+#include <optional>
+
+#include "tilefuse/element_type.h"
+
+namespace tilefuse::cpu {
+
+// Packed weights are read this many values of k at a time: the codes of 4 bits in a 32-bit lane.
+inline constexpr int64_t kStep = 8;
+
+// Integers and FP4 lie in quads: a word holds four consecutive k of one column, a byte each. Codes of 4 bits
+// or fewer take the low nibbles, and the next four k the high ones. Signed codes have their top bit
+// flipped, so that every byte or nibble is unsigned.
+struct QuadFormat {
+  int64_t depth_per_word;
+  uint32_t flip;
+  int32_t offset;  // A code is worth (its unsigned number - offset) * unit.
+  float unit = 1;
+
+  static constexpr QuadFormat of(ElementType codes) {
+    switch (codes) {
+      using enum ElementType;
+      case kInt8: return {4, 0x80, 0x80};
+      case kUint8: return {4, 0, 0};
+      case kInt4: return {8, 8, 8};
+      case kInt2: return {8, 2, 2};
+      case kFloat4E2m1: return {8, 0, 12, 0.5};  // Its unsigned number comes from a table.
+      default: return {8, 0, 0};
+    }
+  }
+  constexpr bool has_nibbles() const { return depth_per_word == 8; }
+};
+
+// Panels of a weight, from some k on: of quads if its codes have integer products, else of the codes.
+struct PackedCodes {
+  const std::byte* data = nullptr;
+  ElementType type = ElementType::kUint8;
+  int64_t panel_bytes = 0;
+};
+
+// Rows of float32 parameters, one for each block along the rows that they apply to.
+struct ParameterRows {
+  const float* data = nullptr;
+  int64_t panel_stride = 0;
+};
+
+// value = (code - zero) * scale
+struct Scales {
+  ParameterRows scales;
+  ParameterRows zeros;  // If these are null, every code has `shared_zero`.
+  int32_t shared_zero;
+  int64_t row_stride;
+  int64_t block;
+  int64_t left_in_first_block;
+  // The stored scales of the panels that come next, to fetch into the cache along the way.
+  PackedCodes upcoming{};
+  int64_t upcoming_row_bytes = 0;
+};
+
+// What a product does to its finished sums while they are in registers: the addends are added in order, the
+// rectifier is applied, and the result goes to `to`. All are whole panels wide.
+struct PostOps {
+  static constexpr size_t kMostAddends = 2;
+  struct Addend {
+    const float* data;
+    int64_t row_stride;
+  };
+  // What is negative is multiplied by the slope, and what is then below the floor is raised to it.
+  struct Rectifier {
+    float slope = 1;
+    float floor = -std::numeric_limits<float>::infinity();
+  };
+
+  float* to = nullptr;  // If null, the sums go to c.
+  int64_t to_stride = 0;
+  size_t addend_count = 0;
+  std::array<Addend, kMostAddends> addends{};
+  std::optional<Rectifier> rectifier{};
+};
+
+}  // namespace tilefuse::cpu

@@ -1,0 +1,146 @@
+// The float32 sums that stay in registers while a product runs along k.
+#if defined(TILEFUSE_SIMD_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TILEFUSE_SIMD_TILE_INL_H
+#undef TILEFUSE_SIMD_TILE_INL_H
+#else
+#define TILEFUSE_SIMD_TILE_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/products/packed.h"
+#include "backend/cpu/simd/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tilefuse::cpu::HWY_NAMESPACE {
+
+// The largest tile whose sums, one row of b and one broadcast of a fit in the registers:
+//   AVX-512  6 x 64  24 + 4 + 1 of 32        NEON  6 x 16  24 + 4 + 1 of 32
+//   AVX2     6 x 16  12 + 2 + 1 of 16        SSE2  2 x 16   8 + 4 + 2 of 16, with no fused multiply-add
+inline constexpr int64_t kTileRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 6;
+inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
+
+// Rows are shared out evenly, since a last band of one or two could not keep the multipliers busy.
+struct EvenBands {
+  HWY_INLINE EvenBands(int64_t rows, int64_t most)
+      : count((rows + most - 1) / most),
+        fewest(count > 0 ? rows / count : 0),
+        taller(rows - fewest * count) {}
+
+  HWY_INLINE int64_t height(int64_t index) const { return index < taller ? fewest + 1 : fewest; }
+  // How far each of a band's turns moves on, for all bands to fetch so many bytes: at most a cache line.
+  HWY_INLINE int64_t fetch_step(int64_t bytes, int64_t turns) const {
+    const int64_t all = std::max<int64_t>(count * turns, 1);
+    return std::min<int64_t>(64, (bytes + all - 1) / all);
+  }
+
+  int64_t count;
+  int64_t fewest;
+  int64_t taller;
+};
+
+template <int64_t kRows, int64_t kPanels>
+class Tile {
+ public:
+  static constexpr int64_t kVectors = kPanels * kPanelVectors;
+
+  HWY_INLINE Tile() {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = splat(0);
+    }
+  }
+
+  // Adds the product of one column of a and one row of b.
+  HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
+    Registers<Vector, kVectors> weights;
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
+    add(a, a_stride, weights);
+  }
+
+  HWY_INLINE void add(const float* a, int64_t a_stride, const Registers<Vector, kVectors>& weights) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+      const Vector factor = splat(a[row * a_stride]);
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = plus_product(sums_[row][v], factor, weights[v]);
+    }
+    keep_until_here(weights);
+  }
+
+  // The same for one vector of that row.
+  HWY_INLINE void add(const float* a, int64_t a_stride, int64_t v, Vector weights) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row)
+      sums_[row][v] = hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]);
+  }
+
+  // The same for one vector of one row of the tile.
+  HWY_INLINE void add_at(int64_t row, int64_t v, Vector factors, Vector weights) {
+    sums_[row][v] = plus_product(sums_[row][v], factors, weights);
+  }
+
+  HWY_INLINE void load(const float* c, int64_t c_stride) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = read(c + v * kLanes);
+    }
+  }
+
+  HWY_INLINE void add_rows(const float* c, int64_t c_stride) {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::Add(read(c + v * kLanes), sums_[row][v]);
+    }
+  }
+
+  HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) {
+    if (accumulate) add_rows(c, c_stride);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) write(sums_[row][v], c + v * kLanes);
+    }
+  }
+
+  // The last store of the tile that starts at this row and panel of the product, and at c.
+  HWY_INLINE void finish(const PostOps& post_ops, int64_t row, int64_t panel, float* c, int64_t c_stride) {
+#pragma GCC unroll 1
+    for (size_t i = 0; i < post_ops.addend_count; ++i) {
+      const auto [data, row_stride] = post_ops.addends[i];
+      add_rows(data + row * row_stride + panel * kPanel, row_stride);
+    }
+    if (post_ops.rectifier) rectify(*post_ops.rectifier);
+    if (post_ops.to) {
+      c = post_ops.to + row * post_ops.to_stride + panel * kPanel;
+      c_stride = post_ops.to_stride;
+    }
+    store(c, c_stride, /*accumulate=*/false);
+  }
+
+ private:
+  HWY_INLINE void rectify(const PostOps::Rectifier& rectifier) {
+    const Vector slope = splat(rectifier.slope);
+    const Vector floor = splat(rectifier.floor);
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+      for (int64_t v = 0; v < kVectors; ++v) {
+        const Vector x =
+            hn::MaskedMulOr(sums_[row][v], hn::Lt(sums_[row][v], splat(0)), sums_[row][v], slope);
+        sums_[row][v] = hn::IfThenElse(hn::IsNaN(x), x, hn::Max(floor, x));
+      }
+    }
+  }
+
+  Registers<Registers<Vector, kVectors>, kRows> sums_;
+};
+
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,8 +1,0 @@
-#include "backend/cuda/kernels/product_entries.h"
-
-namespace tilefuse::cuda {
-
-template Entry product_entry<Bfloat16>(const Packed& b, bool is_exact, int row_units);
-template Entry unpack_entry<Bfloat16>(const Packed& b);
-
-}  // namespace tilefuse::cuda

@@ -1,0 +1,8 @@
+#include "backend/cuda/kernels/products/product_entries.h"
+
+namespace tilefuse::cuda {
+
+template Entry product_entry<Float16>(const Packed& b, bool is_exact, int row_units);
+template Entry unpack_entry<Float16>(const Packed& b);
+
+}  // namespace tilefuse::cuda
