@@ -78,26 +78,6 @@ void Encoding::decode(const QuantizedTensor<TensorView>& all, const TensorView& 
   });
 }
 
-Program Encoding::as_program(const QuantizedTensor<Type>& all) const {
-  using enum ElementType;
-  Program program;
-  const auto cast = [&](Register x, ElementType to) {
-    return program.instructions()[x].type == to ? x : program.apply(Function::kCast, std::array{x}, to);
-  };
-  const auto apply = [&](Function function, Register x, Register y) {
-    return program.apply(function, std::array{x, y}, kFloat32);
-  };
-  std::vector<Register> registers;
-  for (const Type& input : inputs(all))
-    registers.push_back(cast(program.input(static_cast<int>(registers.size()), input.element), kFloat32));
-  auto [value, scale, zero_point, outer_scale] =
-      parts(registers[0], std::span<const Register>(registers).subspan(1));
-  if (has_zero_point) value = apply(Function::kSub, value, zero_point);
-  if (has_outer_scale) scale = apply(Function::kMul, scale, outer_scale);
-  cast(cast(apply(Function::kMul, value, scale), rounded), decoded);
-  return program;
-}
-
 Tensor Encoding::values(const QuantizedTensor<TensorView>& all) const {
   if (!has_scale) return {all.codes};
   Tensor result = Tensor::allocate(decoded, all.codes.shape);

@@ -75,8 +75,6 @@ struct Encoding {
   // Checks the parts against each other, and gives the type of the values.
   Type infer(Inference& inference, const QuantizedTensor<Type>& all) const;
   void decode(const QuantizedTensor<TensorView>& all, const TensorView& values) const;
-  // The same for one element, from the elements of `inputs(all)` that apply to it. It needs a scale.
-  Program as_program(const QuantizedTensor<Type>& all) const;
   // A plain operand is its own values.
   Tensor values(const QuantizedTensor<TensorView>& all) const;
 

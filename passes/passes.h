@@ -18,7 +18,8 @@ bool merge_common_nodes(PassContext& context);
 bool fuse_dequantize(PassContext& context);
 // The same, but only where both were one ONNX operator.
 bool rejoin_quantized_operators(PassContext& context);
-// Sums in float32 where only a cast reads an integer convolution, and spells out the dequantizing of images.
+// Sums in float32 where only a cast reads an integer convolution, decodes constant weights, and spells out
+// the dequantizing of images.
 bool convolve_codes_as_floats(PassContext& context);
 // Moves a constant scale and shift for each channel, such as a batch norm, into a convolution's weight and
 // bias.

@@ -58,7 +58,8 @@ void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
   passes.stage("fuse", model, [&](ir::Graph& graph) {
     // From the most specific to the most general: a Map would hide the patterns from the others.
     if (options.fuse) {
-      passes.run(graph, {PASS(convolve_codes_as_floats), PASS(fold_into_convolutions), kFold});
+      passes.run(graph,
+                 {PASS(convolve_codes_as_floats), PASS(fold_into_convolutions), kFold, kSimplify, kMerge});
       passes.run(graph, {PASS(fuse_activations), PASS(fuse_normalization), PASS(fuse_rotary)});
     }
     if (options.fuse || options.pages_cache) passes.run(graph, {PASS(fuse_attention)});

@@ -189,7 +189,10 @@ OnnxModel read_model(const ModelSource& source) {
   if (content.empty()) fail(ErrorKind::kInvalidModel, "it is empty");
   if (content.starts_with("version https://git-lfs"))
     fail(ErrorKind::kInvalidModel, "it is a Git LFS pointer, not the model itself; run `git lfs pull`");
-  const auto proto = std::make_shared<onnx::ModelProto>();
+  // Freed one by one, its many small messages would leave holes that scatter the graph over the heap.
+  const auto arena = std::make_shared<google::protobuf::Arena>();
+  const std::shared_ptr<onnx::ModelProto> proto(
+      arena, google::protobuf::Arena::Create<onnx::ModelProto>(arena.get()));
   (source.is_text ? parse_text : parse_binary)(content, *proto);
   return Converter(proto, source.external).model();
 }

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <ranges>
 
 #include "ir/ops/control.h"
@@ -22,12 +23,18 @@ Node* Value::sole_consumer() const {
 
 Types types_of(std::span<Value* const> values) {
   Types types;
+  types.reserve(values.size());
   for (const Value* value : values) types.push_back(value->type());
   return types;
 }
 
 Node::Node(Op op, Values inputs, Origins origins)
     : origins(std::move(origins)), op_(std::move(op)), inputs_(std::move(inputs)) {}
+
+uint64_t Graph::new_identity() {
+  static constinit std::atomic<uint64_t> count = 0;
+  return ++count;
+}
 
 Graph Graph::clone(const Values& observed) const {
   Graph copy;

@@ -107,6 +107,8 @@ class Graph {
   // A copy that shares the constants' memory. Its outputs are followed by those in `observed`.
   Graph clone(const Values& observed = {}) const;
 
+  // No other graph has the same, and it moves with this one.
+  uint64_t identity() const { return identity_; }
   // It grows whenever something is made to read another value.
   uint64_t revision() const { return revision_; }
   Signature& signature() { return signature_; }
@@ -142,6 +144,8 @@ class Graph {
   std::vector<Node*> sorted_nodes();
 
  private:
+  static uint64_t new_identity();
+
   Value* add_value(Type type) { return &values_.emplace_back(std::move(type), values_.size()); }
   void link(Node* node, size_t operand);
   void unlink(Node* node, size_t operand);
@@ -156,6 +160,7 @@ class Graph {
   std::deque<Value> values_;
   std::deque<Node> nodes_;
   std::vector<Node*> known_order_;  // Empty if it is not known.
+  uint64_t identity_ = new_identity();
   uint64_t revision_ = 0;
 };
 

@@ -14,6 +14,7 @@ constexpr uint8_t kReach = 16;
 
 // The nodes that have changed since a revision, and those whose rules can reach one.
 std::vector<ir::Node*> worklist_since(ir::Graph& graph, uint64_t revision) {
+  if (revision == 0) return graph.sorted_nodes();
   std::vector<ir::Node*> worklist;
   std::vector<uint8_t> reach(graph.value_count());
   for (ir::Node* node : graph.sorted_nodes()) {
@@ -33,20 +34,19 @@ void PassManager::stage(std::string_view name, ir::Graph& graph,
     for (ir::Graph& nested : control->bodies) stage(name, nested, body);
   }
   stage_ = name;
-  graph_ = nullptr;
   body(graph);
-  timed(name, graph, [&] { ir::verify(graph); });
+  timed(name, graph, [&] {
+    if (start("verify", graph)) ir::verify(graph);
+  });
 }
 
 void PassManager::run(ir::Graph& graph, std::initializer_list<Pass> passes) {
-  if (std::exchange(graph_, &graph) != &graph) revisions_seen_.clear();
   for (bool changed = true; std::exchange(changed, false);) {
     for (const Pass& pass : passes) {
-      uint64_t& revision = revisions_seen_[pass.name];
-      if (revision == graph.revision()) continue;
+      const std::optional<uint64_t> last = start(pass.name, graph);
+      if (!last) continue;
       timed(pass.name, graph, [&] {
-        PassContext context{graph, remarks_, worklist_since(graph, revision)};
-        revision = graph.revision();
+        PassContext context{graph, remarks_, worklist_since(graph, *last)};
         changed |= pass.run(context);
       });
       if (verify_ == Verify::kEachPass) ir::verify(graph);
@@ -55,7 +55,6 @@ void PassManager::run(ir::Graph& graph, std::initializer_list<Pass> passes) {
 }
 
 void PassManager::step(std::string_view name, ir::Graph& graph, const std::function<void()>& work) {
-  graph_ = nullptr;
   timed(name, graph, work);
   if (verify_ == Verify::kEachPass) ir::verify(graph);
 }
@@ -64,6 +63,11 @@ void PassManager::whole_stage(std::string_view name, const ir::Graph& graph,
                               const std::function<void()>& work) {
   stage_ = name;
   timed(name, graph, work);
+}
+
+std::optional<uint64_t> PassManager::start(std::string_view pass, const ir::Graph& graph) {
+  const uint64_t last = std::exchange(revisions_seen_[{graph.identity(), pass}], graph.revision());
+  return last == graph.revision() ? std::nullopt : std::optional(last);
 }
 
 void PassManager::timed(std::string_view name, const ir::Graph& graph, const std::function<void()>& work) {

@@ -29,7 +29,7 @@ class PassManager {
   ir::Remarks& remarks() const { return remarks_; }
 
   // Runs `body` on each graph that is nested in `graph`, innermost first, and then on `graph` itself.
-  // Verifies each.
+  // Verifies each that has changed.
   void stage(std::string_view name, ir::Graph& graph, const std::function<void(ir::Graph&)>& body);
   // Runs the passes in turn, again and again, until none changes the graph.
   void run(ir::Graph& graph, std::initializer_list<Pass> passes);
@@ -39,15 +39,16 @@ class PassManager {
   void whole_stage(std::string_view name, const ir::Graph& graph, const std::function<void()>& work);
 
  private:
+  // Gives the revision at which `pass` last started, unless the graph is still at that one.
+  std::optional<uint64_t> start(std::string_view pass, const ir::Graph& graph);
   void timed(std::string_view name, const ir::Graph& graph, const std::function<void()>& work);
 
   ir::Remarks& remarks_;
   Observer observer_;
   Verify verify_;
   std::string_view stage_;
-  // The revision at which each pass last started on the graph that is being worked on.
-  std::map<std::string_view, uint64_t> revisions_seen_;
-  const ir::Graph* graph_ = nullptr;
+  // By a graph's identity and a pass's name: the revision at which the pass last started on it.
+  std::map<std::pair<uint64_t, std::string_view>, uint64_t> revisions_seen_;
 };
 
 }  // namespace tilefuse::passes

@@ -42,7 +42,9 @@ ir::Value* Captures::operator[](const Pattern& part) const {
 
 std::vector<ir::Node*> Captures::nodes() const {
   std::vector<ir::Node*> ordered;
-  collect_nodes(bindings_.front().second, ordered);
+  const ir::Value* root = bindings_.front().second;
+  collect_nodes(root, ordered);
+  if (ordered.empty()) ordered.push_back(root->producer());  // The pattern names none of its operands.
   return ordered;
 }
 

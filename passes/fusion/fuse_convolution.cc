@@ -7,7 +7,6 @@
 #include "ir/ops/views.h"
 #include "passes/driver/rewriter.h"
 #include "passes/passes.h"
-#include "passes/quantization/quantized_operand.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -17,26 +16,9 @@ using ir::Value;
 
 // A weight in half precision would be rounded a second time, so its scale is left to the epilogue.
 bool has_adjustable_weight(const ir::Conv& op, const ir::Node& node) {
-  const ir::QuantizedTensor<Value*> w = op.right<Value*>(node.inputs());
-  const ElementType type = op.product_type(w.codes->element());
-  return op.epilogue.empty() && (op.b.has_scale ? w.scale : w.codes)->constant() && is_float(type) &&
-         bits_of(type) >= 32 && op.b.rounded == ElementType::kFloat32 && op.b.block_from_end(0) <= 1;
-}
-
-// The convolution with each column of its weight multiplied or divided. Codes stay as they are, and their
-// scales change.
-Value* with_scaled_weight(Match& m, const ir::Node& node, Function function, Value* by_column) {
-  ConvNode conv = ConvNode::of(node);
-  auto& [encoding, parts] = conv.b;
-  if (encoding.has_scale) {
-    encoding.block[1] = 1;
-    const ir::Shape blocks = ir::blocks_of(parts.codes->shape(), encoding.block);
-    for (Value** part : conv.b.block_parameters()) *part = m.add(ir::Broadcast{blocks}, {*part});
-    parts.scale = m.add(ir::Elementwise{Function::kCast, ElementType::kFloat32}, {parts.scale});
-  }
-  Value*& scaled = encoding.has_scale ? parts.scale : parts.codes;
-  scaled = m.apply(function, {scaled, by_column});
-  return m.add(conv.encoded_op(), conv.inputs());
+  const Value* w = node.input(1);
+  return op.epilogue.empty() && !op.b.has_scale && w->constant() && is_float(w->element()) &&
+         bits_of(w->element()) >= 32;
 }
 
 // Whether a constant varies along the channels of `whole` at most.
@@ -113,7 +95,7 @@ bool fold_into_convolutions(PassContext& context) {
   };
   const Pattern bias = any_constant();
   const Pattern change = any_constant();
-  const Pattern conv = op<ir::Conv>({}, has_adjustable_weight);
+  const Pattern conv = op<ir::Conv>({any(), any()}, has_adjustable_weight);
   const Pattern biased = one_of({conv, conv + bias});
 
   const auto scale = [=](Match& m) {
@@ -121,7 +103,10 @@ bool fold_into_convolutions(PassContext& context) {
     if (!is_by_channel(*m[change], *m[conv])) return m.decline("the scale is not one for each channel");
     if (!is_finite_scaling(function, *m[change]->constant())) return m.decline("the scale is not finite");
     Value* by_column = m.add(ir::Reshape{{m[change]->type().count()}}, {m[change]});
-    Value* scaled = with_scaled_weight(m, *m[conv]->producer(), function, by_column);
+    const ir::Node& node = *m[conv]->producer();
+    ir::Values inputs = node.inputs();
+    inputs[1] = m.apply(function, {inputs[1], by_column});
+    Value* scaled = m.add(node.op(), inputs);
     return m[bias] ? m.apply(Function::kAdd, {scaled, m.apply(function, {m[bias], m[change]})}) : scaled;
   };
   const auto shift = [=](Match& m) {

@@ -52,9 +52,9 @@ TEST(Layouts, OfAMatMulsWeight) {
 }
 
 TEST(Layouts, OfAConvolutionsWeight) {
-  const Model model("(float[1, 5, 9] x) => (y) <" + weight("w", normal({21, 5, 3}, kInt8, 30)) + ", " +
-                    weight("s", normal({21})) + "> { v = DequantizeLinear<axis = 0>(w, s)  y = Conv(x, v) }");
-  EXPECT_EQ(expect_same_bits(model, std::array{Tensors{normal({1, 5, 9})}}), 2);
+  const Model model("(float[1, 5, 9] x, float[21] s) => (y) <" + weight("w", normal({21, 5, 3}, kInt8, 30)) +
+                    "> { v = DequantizeLinear<axis = 0>(w, s)  y = Conv(x, v) }");
+  EXPECT_EQ(expect_same_bits(model, std::array{Tensors{normal({1, 5, 9}), normal({21})}}), 2);
 }
 
 TEST(Layouts, OfAnEmbedding) {

@@ -321,7 +321,7 @@ bool is_tuned(const ir::Op& op, std::span<const ir::Type> inputs) {
     return side.rank() <= rank &&
            (w.shape[1] != 1 || side.rank() + 1 < rank || side.shape[side.rank() + 1 - rank] == 1);
   };
-  const ir::Program reader = patch_program(*conv, inputs);
+  const ir::Program reader = patch_program(*conv);
   return ir::is_float32_or_half(conv->product_type(w.element)) && ir::fixed(w.shape) && w.count() != 0 &&
          rank <= kPixelAxes + 1 && reader.fits_float_lanes() &&
          reader.instructions().size() <= ir::Program::kMaxInstructions && conv->epilogue.fits_float_lanes() &&

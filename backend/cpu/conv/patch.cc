@@ -4,18 +4,31 @@
 
 namespace tilefuse::cpu {
 
-ir::Program patch_program(const ir::Conv& op, std::span<const ir::Type> inputs) {
-  if (!op.a.has_scale) return op.prologue;
-  ir::Program program = op.a.as_program(op.left(inputs));
-  program.splice(op.prologue, std::array{static_cast<ir::Register>(program.instructions().size() - 1)});
+// A VectorProgram converts its inputs as it reads them, so declaring them as float32 saves the casts.
+ir::Program patch_program(const ir::Conv& op) {
+  using enum ElementType;
+  using enum ir::Function;
+  const ir::Encoding& encoding = op.a;
+  if (!encoding.has_scale) return op.prologue;
+  ir::Program program;
+  std::vector<ir::Register> inputs;
+  while (inputs.size() <= encoding.parameter_count())
+    inputs.push_back(program.input(static_cast<int>(inputs.size()), kFloat32));
+
+  auto [value, scale, zero_point, outer_scale] =
+      encoding.parts<ir::Register>(inputs[0], std::span(inputs).subspan(1));
+  if (encoding.has_zero_point) value = program.apply(kSub, std::array{value, zero_point}, kFloat32);
+  if (encoding.has_outer_scale) scale = program.apply(kMul, std::array{scale, outer_scale}, kFloat32);
+  value = program.apply(kMul, std::array{value, scale}, kFloat32);
+  for (const ElementType type : {encoding.rounded, encoding.decoded}) {
+    if (program.instructions()[value].type != type) value = program.apply(kCast, std::array{value}, type);
+  }
+  program.splice(op.prologue, std::array{value});
   return program;
 }
 
 Patch::Patch(const KernelContext& context, const ir::Conv& op, const ByAxis<WindowAxis>& axes)
-    : op_(op),
-      axes_(axes),
-      program_(patch_program(op, context.plan.types_of(context.step.inputs)), context.simd),
-      parameters_(op.a.parameter_count()) {}
+    : op_(op), axes_(axes), program_(patch_program(op), context.simd), parameters_(op.a.parameter_count()) {}
 
 void Patch::bind(std::span<const ir::TensorView> inputs, bool must_copy) {
   x_ = by_pixel(inputs[0]);

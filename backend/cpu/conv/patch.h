@@ -14,7 +14,7 @@
 namespace tilefuse::cpu {
 
 // What becomes of the input and its parameters, in that order, on their way into a patch.
-ir::Program patch_program(const ir::Conv& op, std::span<const ir::Type> inputs);
+ir::Program patch_program(const ir::Conv& op);
 
 class Patch {
  public:

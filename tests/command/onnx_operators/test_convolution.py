@@ -283,16 +283,6 @@ def test_a_quantized_convolution_is_one_tuned_step(build, random, form):
     model = build(QUANTIZED[form], tensors)
     assert [(step["op"], step["tuned"]) for step in model.inspect()["steps"]] == [("Conv", True)]
     assert_same_bits(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
-    assert model.inspect()["steps"][0]["attributes"].count("_scaled=1") == 2
-
-
-def test_an_integer_convolution_takes_one_byte_a_weight(build, random):
-    tensors = {"x": random.integers(0, 256, (1, 64, 4, 4), np.uint8), "zero": np.array(9, np.uint8)}
-    model = build(
-        QUANTIZED["ConvInteger"], tensors | {"w": random.integers(-128, 128, (64, 64, 3, 3), np.int8)}
-    )
-    model.compile()
-    assert len(model.plan_bytes()) < 1.1 * 64 * 64 * 9
 
 
 def quantized(random, name, shape, dtype, axis):
@@ -308,6 +298,7 @@ def quantized(random, name, shape, dtype, axis):
 
 @pytest.mark.parametrize(("case", "dtype"), list(zip(CASES, itertools.cycle([np.int8, int4, float8_e4m3fn]))))
 def test_codes_give_the_bits_of_their_values(build, instruction_sets, monkeypatch, random, case, dtype):
+    """With its scales as an input, a weight's codes are packed as they are."""
     x_shape, w_shape, attributes = CASES[case]
     of_x, x_node, x = quantized(random, "x", x_shape, np.int8, 1)
     of_w, w_node, w = quantized(random, "w", w_shape, dtype, int(attributes.get("transposed", False)))
@@ -315,8 +306,8 @@ def test_codes_give_the_bits_of_their_values(build, instruction_sets, monkeypatc
     for name in instruction_sets:
         monkeypatch.setenv("TILEFUSE_ISA", name)
         expected = build(conv, {"x": x, "w": w}).run()
-        model = build(f"{x_node} {w_node} {conv}", of_x | of_w, inputs="x_codes")
-        assert ops(model) == ["Conv"]
+        model = build(f"{x_node} {w_node} {conv}", of_x | of_w, inputs="x_codes w_scales")
+        assert model.inspect()["steps"][-1]["attributes"].count("_scaled=1") == 2
         assert_same_bits(model.run_plan(), expected)
     assert_within(expected, convolved(x, w, **attributes))
     assert_within(model.run("--reference"), expected)
@@ -324,13 +315,13 @@ def test_codes_give_the_bits_of_their_values(build, instruction_sets, monkeypatc
     assert_same_bits(given.run("--threads", 3), expected)
 
 
-def test_a_scale_after_a_quantized_weight_joins_its_scales(build, random):
-    of_w, w_node, w = quantized(random, "w", (20, 6, 3), np.int8, 0)
-    tensors = normal(random, x=(2, 6, 9), factor=(20, 1)) | of_w
-    model = build(f"{w_node} c = Conv(x, w) y = Div(c, factor)", tensors)
+def test_a_scale_folds_into_the_weight_of_a_quantized_input(build, random):
+    of_x, x_node, x = quantized(random, "x", (2, 6, 9), np.int8, 1)
+    tensors = normal(random, w=(20, 6, 3), factor=(20, 1)) | of_x
+    model = build(f"{x_node} c = Conv(x, w) y = Div(c, factor)", tensors, inputs="x_codes")
     [step] = model.inspect()["steps"]
-    assert "epilogue=$0," in step["attributes"] and "b_scaled=1" in step["attributes"]
-    assert_within(model.run_plan(), convolved(tensors["x"], w) / tensors["factor"])
+    assert "epilogue=$0, a_scaled=1" in step["attributes"]
+    assert_within(model.run_plan(), convolved(x, tensors["w"]) / tensors["factor"])
 
 
 def test_an_input_with_scales_along_its_pixels_is_dequantized_first(build, random):
