@@ -1,4 +1,4 @@
-// Between the public types and the inner ones.
+// Conversions between the public types and the internal ones.
 #pragma once
 
 #include <array>

@@ -54,7 +54,7 @@ class Runner {
   // Binds for good, and keeps the tensors alive. Only `replay` may follow.
   void capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   void replay();
-  // For a run that it will not make after all.
+  // Aborts the ranks that other callers run, so that they do not wait for a run that has been skipped.
   void call_off(std::string_view cause);
 
  private:

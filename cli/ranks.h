@@ -8,7 +8,7 @@
 
 namespace tilefuse::cli {
 
-// Whether the ranks each have a file or folder of their own by this name.
+// Whether the path holds the placeholder for a rank's number, so that each rank has its own file or folder.
 bool names_rank(const std::filesystem::path& path);
 
 struct Rank {
@@ -16,9 +16,9 @@ struct Rank {
   const Arguments& given;
   Arguments arguments;  // With this rank's number in its paths.
 
-  // The first speaks for all.
+  // Only the first rank prints results.
   bool is_first() const { return communicator.rank() == 0; }
-  // Whether it writes to this path, as given: each does to one of its own, and otherwise only the first.
+  // Whether this rank writes to `path`, as given: all do if it has the placeholder, else only the first.
   bool writes(const std::filesystem::path& path) const { return is_first() || names_rank(path); }
   SessionOptions session_options() const;
 };

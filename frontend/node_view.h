@@ -72,7 +72,8 @@ class NodeView {
   ir::Size size_in(ir::Value* value, std::string_view role);
   // The same for sizes that may not be negative, which makes for simpler formulas.
   ir::Shape extents_in(ir::Value* value, std::string_view role);
-  // Gives long formulas symbols of their own, before they are multiplied out. This adds a stage too.
+  // Replaces each size that is neither a constant nor a symbol with new symbols, so that later products of it
+  // stay short. This adds a stage too.
   ir::Shape named(ir::Shape sizes);
   // For a result of the control op that is added next.
   ir::Size new_symbol();
@@ -88,7 +89,7 @@ class NodeView {
             std::vector(output_count, true),
             collective_count_};
   }
-  // The means to spell part of this node in a body of its own.
+  // A view of this node that adds its ops to `body`, such as a loop's.
   NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, {}, collective_count_}; }
 
   // Throws kUnsupported if an input or an attribute was never asked for.
@@ -122,7 +123,7 @@ class NodeView {
   }
 
  private:
-  // An element is its first part less its second.
+  // An integer as first - second, since it may be negative and a symbol may not.
   using Difference = std::pair<ir::Size, ir::Size>;
 
   std::vector<Difference> differences_in(ir::Value* value, std::string_view role);

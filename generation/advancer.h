@@ -10,7 +10,8 @@ class Advancer {
  public:
   Advancer(const runtime::Device& device, int64_t block_size);
 
-  // `inputs` are those of ir/paged_inputs.h. Each share must have as many tokens as all had in the last step.
+  // `inputs` are those of ir/paged_inputs.h. Every share must have the same number of tokens, in this step
+  // and in the last.
   void advance(Batch batch, std::span<const ir::TensorView> inputs);
 
  private:

@@ -12,8 +12,8 @@ namespace tilefuse::generation {
 // What a generator needs to know of a plan.
 struct ModelLimits {
   int64_t vocabulary;
-  int64_t
-      candidates;  // The tokens that can be picked: a head may be padded, or lack some of the embedding's.
+  // The number of tokens that can be picked. The logits may be padded, or lack some of the embedding's rows.
+  int64_t candidates;
   int64_t context;
 
   // Throws kInvalidArgument unless the plan has a paged cache.
@@ -69,8 +69,8 @@ class PagedModel {
   GrowingBuffer logit_memory_;
   ir::TensorView logits_;
 
-  // The sequences of the last step, if it succeeded, and each had this many tokens and wanted all their
-  // logits.
+  // The sequences of the last step, if it succeeded and each had `steady_width_` tokens and wanted all their
+  // logits. Only then can AdvanceStep make the next step's inputs.
   std::vector<int64_t> steady_sequences_;
   int64_t steady_width_ = 0;
   int64_t advanced_steps_ = 0;

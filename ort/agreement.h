@@ -9,8 +9,8 @@
 
 namespace tilefuse::ort {
 
-// Why tilefuse might answer otherwise than the host's kernel for this node, if it might. That leaves out the
-// runs that fail or give NaN or an infinity, which the host repeats.
+// Why tilefuse's result for this node might differ from that of the host, ONNX Runtime, if it might. Runs
+// that fail or give NaN or an infinity do not count, since the host repeats them.
 std::optional<std::string_view> disagreement_on(Ort::ConstNode node);
 
 // The ids of the nodes that take a maximum or a minimum whose NaN might not reach any float output, because a

@@ -18,7 +18,7 @@ class FusedNode : public OrtNodeComputeInfo {
   FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options, const FirmInputs& firm);
 
  private:
-  // An output, and the host's memory for it. That is where it lies, unless that holds an input.
+  // An output, and the host's memory for it. The tensor borrows that memory, unless it overlaps an input.
   struct Result {
     Tensor tensor;
     std::byte* destination;

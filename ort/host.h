@@ -1,4 +1,4 @@
-// What the parts of the plugin share about ONNX Runtime.
+// What the parts of the plugin share about ONNX Runtime, which their comments call the host.
 #pragma once
 
 #include <onnxruntime_cxx_api.h>

@@ -20,8 +20,8 @@ class Provider : public OrtEp {
   Options options_;
   Ort::Logger logger_;
   bool takes_from_bodies_;
-  // The host offers a graph and then has its partitions compiled, for each nested graph and last for the main
-  // one.
+  // The host offers each graph for claiming and then has its partitions compiled: first the nested graphs,
+  // and last the main one.
   bool is_main_graph_ = false;
   FirmInputs firm_inputs_;
   std::vector<std::string> unmatched_exclusions_;

@@ -14,7 +14,8 @@ using FirmInputs = std::set<std::string>;
 
 // Some nodes of the host's graph, as an ONNX model of their own.
 struct Submodel {
-  // It relies on hints only if tilefuse cannot import it without them. Throws if it cannot with them either.
+  // Uses the sizes that are only hints if tilefuse cannot import the nodes without them. Throws if it cannot
+  // with them either.
   static Submodel importable(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes,
                              const FirmInputs& firm);
 

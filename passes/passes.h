@@ -16,13 +16,12 @@ bool merge_common_nodes(PassContext& context);
 
 // Gives the codes of a dequantized operand to the matmul, convolution or gather that reads it.
 bool fuse_dequantize(PassContext& context);
-// The same, but only where both were one ONNX operator.
+// The same, but only where the dequantization and its reader came from one ONNX operator.
 bool rejoin_quantized_operators(PassContext& context);
 // Sums in float32 where only a cast reads an integer convolution, decodes constant weights, and spells out
 // the dequantizing of images.
 bool convolve_codes_as_floats(PassContext& context);
-// Moves a constant scale and shift for each channel, such as a batch norm, into a convolution's weight and
-// bias.
+// Folds a constant per-channel scale and shift, such as a batch norm, into a convolution's weight and bias.
 bool fold_into_convolutions(PassContext& context);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.
 bool fuse_activations(PassContext& context);
@@ -33,11 +32,11 @@ bool fuse_normalization(PassContext& context);
 bool widen_statistics(ir::Graph& graph);
 // Recognises rotary embeddings where they are spelled out.
 bool fuse_rotary(PassContext& context);
-// Has an embedding read the weight of the head that it is tied to.
+// Makes an embedding lookup read the weight of the output projection that it is tied to.
 bool tie_embeddings(PassContext& context);
 // Turns matmul, scale and mask, softmax, matmul into one Attention.
 bool fuse_attention(PassContext& context);
-// Has attention broadcast the keys and values that the model repeats for each query head.
+// Grouped-query attention: broadcasts the keys and values that the model repeats for each query head.
 bool group_heads(PassContext& context);
 // Gives a product of codes the scales that the model multiplies its int32 result by.
 bool scale_integer_products(PassContext& context);
@@ -48,15 +47,16 @@ bool fuse_elementwise(PassContext& context);
 // Has convolutions apply a cheap function of their input as they read it, where no epilogue could take it.
 bool fuse_prologues(PassContext& context);
 
-// Moves an all-reduce above a reshape that parts it from its matmul.
+// Moves an all-reduce above a reshape that lies between it and its matmul.
 bool hoist_all_reduce(PassContext& context);
-// Joins a matmul and the all-reduce after it. It comes last, since the other passes do not know the result.
+// Joins a matmul and the all-reduce after it. It comes last, since no other pass handles MatMulAllReduce.
 bool fuse_all_reduce(PassContext& context);
 
 // The same as fuse_elementwise, but only for the ops that lead up to `value`.
 bool fuse_elementwise_ending_in(ir::Graph& graph, ir::Value* value);
 
-// The decoder with the inputs of ir/paged_inputs.h. Throws kUnsupported, with the reason, if it is none.
+// Rewrites a decoder to use a paged cache, with the inputs of ir/paged_inputs.h. Throws kUnsupported, with
+// the reason, if it cannot.
 ir::Graph page_cache(const ir::Graph& decoder, std::optional<ElementType> cache_type);
 
 }  // namespace tilefuse::passes

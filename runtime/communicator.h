@@ -59,14 +59,14 @@ class Communicator {
   std::vector<std::string> all_gather(const Agenda& agenda, std::string_view bytes,
                                       std::string_view place = "");
 
-  // For a rank that waits for the others by some means of its own, and has for `waited`. Throws as an
-  // exchange would, if the world has ended or the timeout has passed.
+  // For a rank that waits for the others outside an exchange, as on a GPU, and has done so for `waited`.
+  // Throws as an exchange would, if a rank has failed or the timeout has passed.
   void check(Seconds waited, std::string_view place);
 
   // Any thread may call these two.
   // While another thread computes, an exchange sleeps between its polls, and leaves it the core.
   void set_background(bool is_background) { is_background_ = is_background; }
-  // Ends the world, unless it has ended. Gives the error that all ranks get.
+  // Makes all ranks fail with `cause`, unless they have failed already. Gives the error that they all get.
   Error abort(std::string_view cause);
 
   // Starts afresh after a failure. No rank may be in an exchange.
@@ -103,7 +103,7 @@ class Communicator {
   std::vector<Opening> openings_;  // For each rank.
 };
 
-// Runs `body`. If that fails, so do the other ranks, if there are any, which would else wait for this one.
+// Runs `body`. If it throws, aborts any other ranks, which would otherwise wait for this one.
 decltype(auto) aborting_on_failure(Communicator* communicator, const auto& body) {
   try {
     return body();

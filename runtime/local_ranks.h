@@ -47,7 +47,7 @@ class LocalRanks {
 
   // For what leads up to a run: if it fails, the ranks elsewhere are told not to wait.
   decltype(auto) guard(const auto& body) { return aborting_on_failure(outside_.get(), body); }
-  // For a run that these ranks will not make after all.
+  // Aborts the ranks elsewhere, so that they do not wait for a run that has been skipped.
   void call_off(std::string_view cause);
 
   std::shared_ptr<std::byte> allocate(size_t member, int64_t bytes) {
@@ -64,7 +64,7 @@ class LocalRanks {
   struct Member {
     std::shared_ptr<Communicator> communicator;
     std::unique_ptr<Session> session;
-    // Only for the followers. Their outputs are those of the first rank again, and go unread.
+    // Only for the members after the first. Their outputs equal the first's, and are never read.
     std::vector<GrowingBuffer> memory;
     std::vector<ir::TensorView> outputs;
     std::unique_ptr<Stream> thread;

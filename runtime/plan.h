@@ -82,7 +82,7 @@ struct Step {
 // A GPU's libraries keep their fastest kernels for operands on such a boundary.
 inline constexpr int64_t kDeviceAlignment = 256;
 
-// A part of the arena, or of the device's, in which values take turns.
+// A buffer in the host's or the device's arena, shared by values with disjoint lifetimes.
 struct Slot {
   bool is_on_device;
   std::vector<ir::Size> sizes;  // The distinct ones of those values, in bytes.
@@ -140,7 +140,7 @@ inline const Plan& shard_of(const Shards& shards, size_t rank) {
 // The weights' bytes, each once, in order of first use.
 std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> plans);
 
-// Whether a step's operands are the inputs and outputs of other plans, of a user's kernel or of a transfer.
+// Whether an op's operands must be dense, as those of control ops, custom ops and transfers must.
 bool takes_dense_tensors(const ir::Op& op);
 
 }  // namespace tilefuse::runtime

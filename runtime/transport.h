@@ -26,7 +26,7 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual World world() const = 0;
-  // Up to this length, at least 1024, it is the number of messages that costs more than their bytes.
+  // The length, at least 1024, up to which a message is short: its latency costs more than its bytes.
   virtual size_t short_length(int peer) const = 0;
 
   // These start a transfer. The bytes belong to it until it has finished, or this rank has left.
@@ -37,7 +37,7 @@ class Transport {
   virtual bool is_sending(int peer) const = 0;
   virtual bool is_receiving(int peer) const = 0;
 
-  // Finds the ranks that are not stuck: one answers a roll call as soon as it polls.
+  // Pings the other ranks, to find those that have stalled. A rank answers as soon as it polls.
   virtual void call_roll() = 0;
   virtual bool has_answered(int peer) const = 0;
 

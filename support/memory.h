@@ -17,7 +17,7 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(va
 // Uninitialised memory on a kAlignment boundary. Throws kOutOfMemory.
 std::shared_ptr<std::byte> allocate_bytes(int64_t size);
 
-// Zeroed memory of which only the small pages that are written are ever taken. Throws kOutOfMemory.
+// Zeroed memory that is committed lazily, in small pages, as it is written. Throws kOutOfMemory.
 std::shared_ptr<std::byte> reserve_pages(int64_t size);
 
 // Bytes that stay valid while any copy of this lives, whether they are on the heap or in a mapped file.

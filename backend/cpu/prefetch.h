@@ -1,4 +1,4 @@
-// The hardware does not foresee short rows that lie pages apart, so kernels ask for them ahead of time.
+// The hardware prefetcher misses short rows that lie pages apart, so kernels prefetch them explicitly.
 #pragma once
 
 #include "backend/cpu/simd/instruction_set.h"

@@ -9,10 +9,10 @@
 
 namespace tilefuse::cuda {
 
-// What is made on a GPU from some weights. It is made once, and shared by all the sessions that hold it.
+// GPU memory whose contents derive from weights. It is filled once, and shared by all sessions that hold it.
 struct Constant {
-  std::string key;                   // Tells it from all else, by the weights' addresses among other things.
-  std::vector<SharedBytes> weights;  // Kept alive, so that those addresses mean nothing else.
+  std::string key;                   // Identifies it. It includes the weights' addresses.
+  std::vector<SharedBytes> weights;  // Kept alive, so that those addresses are not reused.
   int64_t bytes;
 };
 

@@ -41,7 +41,7 @@ class Encoder {
   ir::TensorView input(size_t operand) { return input(operand, commands_.memory); }
   std::vector<ir::TensorView> inputs(size_t first, size_t end);
   std::vector<ir::TensorView> inputs(size_t first = 0) { return inputs(first, step_.inputs.size()); }
-  // The weight of which an input is the same part in every run, or null.
+  // The weight that an input is a view of, if the view is the same in every run. Otherwise null.
   const SharedBytes* constant(size_t operand) const;
 
   // Memory until the step ends. If the workspace turns out too small, the step is encoded again.

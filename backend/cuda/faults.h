@@ -8,7 +8,7 @@
 
 namespace tilefuse::cuda {
 
-// Turns what a queue's kernels have refused into the error that the step's plain definition would throw.
+// Turns a Fault that a queue's kernel has reported into the error that the op's `evaluate` would throw.
 class Faults {
  public:
   Faults(const Gpu& gpu, const Stream& stream);

@@ -12,7 +12,7 @@ namespace tilefuse::mpi {
 using Seconds = std::chrono::duration<double>;
 
 struct Library {
-  // Lets MPI run at MPI_THREAD_SERIALIZED, which is faster. All that follows needs it.
+  // Lets MPI run at MPI_THREAD_SERIALIZED, which is faster. It guards `failure` and the calls into MPI.
   std::mutex mutex;
   // Why a rank has left. MPI cannot call off a transfer that is under way, and would go on with it into
   // memory that has been freed. So from then on it is not called again, on any transport.
@@ -22,7 +22,8 @@ struct Library {
 Library& library();
 bool is_usable();
 
-// Starts MPI, unless the program has, which then also ends it. Gives what is wrong, if anything.
+// Initializes MPI, unless the program has, in which case the program also finalizes it. Gives an error
+// message, or an empty string.
 std::string start_up(Seconds timeout);
 
 // Makes calls that wait for the other ranks, and for which MPI has no timeout. They run on another thread.

@@ -38,7 +38,7 @@ struct OnnxGraph;
 // A nested graph as an operator's importer gets it, with the values that it reads from around it.
 struct Subgraph {
   ir::Values captures;
-  // Spells it in any graph, given what stands there for its inputs and its captures. Gives its outputs.
+  // Imports it into `graph`, given the values there for its inputs and its captures. Gives its outputs.
   std::function<ir::Values(ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures)> import;
   std::vector<OnnxInput> declared_inputs = {};
 };

@@ -28,7 +28,7 @@ OperatorImporter in_float32(OperatorImporter importer);
 // ONNX's MatMul, which also takes vectors.
 ir::Value* multiply(NodeView& node, ir::Value* a, ir::Value* b, const ir::MatMul& op = {});
 
-// One for each file in this folder.
+// One for each family of operators in the subfolders.
 OperatorTable attention_operators();
 OperatorTable control_operators();
 OperatorTable convolution_operators();

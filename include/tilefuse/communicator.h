@@ -28,7 +28,7 @@ class Communicator {
  public:
   /// One for each of `ranks` threads of this process, from 1 to 256.
   static std::vector<Communicator> for_threads(int ranks, const CommunicatorOptions& options = {});
-  /// This process's, among all those of its MPI job, each of which must make this call. It starts MPI,
+  /// Connects this process to the others of its MPI job, each of which must make this call. It starts MPI,
   /// unless the program has, with at least MPI_THREAD_SERIALIZED. It fails if a launcher has started other
   /// processes, and MPI cannot join them.
   static Communicator for_mpi(const CommunicatorOptions& options = {});

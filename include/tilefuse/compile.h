@@ -1,4 +1,4 @@
-// What needs ONNX. Link tilefuse::compiler for these; the other headers need only tilefuse::runtime.
+// The API that needs ONNX. Link tilefuse::compiler for it; the other headers need only tilefuse::runtime.
 #pragma once
 
 #include <cstdint>
@@ -144,8 +144,7 @@ struct OptionInfo {
 /// Every such option, by name.
 std::vector<OptionInfo> compile_options();
 
-/// Sets an option from text, as in set_option(options, "quantize", "int4") or set_option(options, "dim",
-/// "batch=1").
+/// Sets an option from text, as in set_option(options, "dim", "batch=1").
 void set_option(CompileOptions& options, std::string_view name, std::string_view value);
 
 /// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext.

@@ -85,8 +85,8 @@ struct CustomOperator {
   std::function<void(const KernelCall& call, int64_t tile)> run;
 };
 
-/// For the rest of the process. It takes the place of a built-in operator of the same name, but not of
-/// another that was registered.
+/// Registers an operator for the rest of the process. It takes the place of a built-in operator of the same
+/// name, but not of another that was registered.
 void register_operator(CustomOperator definition);
 
 /// Loads a shared library for good, and runs its TILEFUSE_PLUGIN. Loading it again does nothing.

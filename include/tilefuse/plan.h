@@ -46,13 +46,13 @@ struct StepReport {
   std::string device;            ///< What runs it: the plan's target, or "cpu" if that does not take it.
 };
 
-/// What is optional here, and the tiles, are known only when every symbol has a size, and never after
-/// a step that decides sizes during the run.
+/// The optional byte counts and the tiles are known only when every symbol has a size, and never after a step
+/// that decides sizes during the run.
 struct PlanReport {
   std::vector<StepReport> steps;  ///< Of one rank.
   int64_t weight_bytes = 0;       ///< Of all ranks, with what they share counted once.
-  std::optional<int64_t>
-      arena_bytes;  ///< For one rank's intermediate values; not inputs, outputs or scratch.
+  /// For one rank's intermediate values; not inputs, outputs or scratch.
+  std::optional<int64_t> arena_bytes;
   std::vector<int64_t> rank_weight_bytes;  ///< What each rank reads.
 };
 

@@ -15,7 +15,8 @@ std::string_view version();
 /// The plan format that this release writes. It reads that one and all earlier ones.
 int plan_format_version();
 
-/// The instruction set that the CPU's kernels use here: "avx512", "avx2", "sse2", "neon" or "generic".
+/// The instruction set that the CPU's kernels use here: "avx512vnni", "avx512", "avx2", "sse2", "neondot",
+/// "neon" or "generic".
 std::string_view instruction_set();
 
 /// The optional modules that can be loaded here: "mpi" and "cuda". Later releases may add more.

@@ -41,8 +41,8 @@ class AxisMap {
   bool link_broadcasts(size_t first = 0);
   // Codes, and the parameters of their blocks.
   bool link_encoded(const Encoding& encoding, const QuantizedTensor<int64_t>& inputs, size_t from_end);
-  // The result has the one input's elements in row-major order, so the shapes alone say where the axis lies
-  // there.
+  // For a reshape: the result has its input's elements in the same row-major order, so the shapes alone say
+  // where the axis lies in the input.
   bool link_in_order() { return is_in_order_ = true; }
 
   // One for each input.

@@ -74,7 +74,7 @@ class Node {
   // An erased node stays addressable, so a pass may keep walking a list that it made earlier.
   bool is_erased() const { return is_erased_; }
 
-  // The graph's first revision in which the node, its inputs and the readers of its results were as they are.
+  // The graph's revision since which the node, its inputs and the readers of its results have not changed.
   uint64_t revision() const { return revision_; }
 
   Origins origins;
@@ -107,17 +107,18 @@ class Graph {
   // A copy that shares the constants' memory. Its outputs are followed by those in `observed`.
   Graph clone(const Values& observed = {}) const;
 
-  // No other graph has the same, and it moves with this one.
+  // A number that no other graph has. Moving the graph keeps it.
   uint64_t identity() const { return identity_; }
-  // It grows whenever something is made to read another value.
+  // A counter that grows whenever a node's operand or a graph output is set to another value.
   uint64_t revision() const { return revision_; }
   Signature& signature() { return signature_; }
   const Signature& signature() const { return signature_; }
   const Values& inputs() const { return inputs_; }
   const Values& outputs() const { return outputs_; }
   size_t value_count() const { return values_.size(); }
-  // The nodes of ir/ops/control.h. Others need them for their symbols without reading a result, so they are
-  // never erased, and come as early as they can, in the order in which they were added.
+  // The nodes whose ops are in ir/ops/control.h. Other nodes may use the symbols that these bind without
+  // reading their results. So these are never erased, and run as early as they can, in the order in which
+  // they were added.
   const std::vector<Node*>& controls() const { return controls_; }
 
   Value* add_input(std::string name, Type type);

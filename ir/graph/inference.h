@@ -34,8 +34,8 @@ class Checks {
   std::span<const Check> all() const { return checks_; }
   // Forgets all but the first `count`.
   void truncate(size_t count);
-  // Throws kInvalidArgument for the first check that fails, of those that these symbols decide. With
-  // `enforced`, it skips those that so many of them had decided already.
+  // Tests the checks whose symbols all have values, and throws kInvalidArgument for the first that fails. It
+  // skips those that need only the first `enforced` symbols, which an earlier call has tested.
   void enforce(Bindings symbols, std::optional<size_t> enforced = std::nullopt) const;
 
  private:

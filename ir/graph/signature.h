@@ -28,7 +28,7 @@ struct Signature {
   // Reads the value of the inputs' symbols from their shapes into `values`, and gives their number. Throws
   // kInvalidArgument, naming the input or the node, unless the inputs suit the model.
   size_t bind(std::span<const TensorView> tensors, std::span<int64_t> values) const;
-  // The same for the results of a control op, when so many symbols are `bound`.
+  // The same for the results of a control op. The first `bound` symbols have their values already.
   size_t bind_results(std::span<const Type> types, std::span<const TensorView> tensors,
                       std::span<int64_t> values, size_t bound) const;
 };

@@ -1,5 +1,6 @@
-// The ops that decide sizes during a run. A symbol that no input has is bound by the first of their results
-// that has it as the size of an axis. They have no plain `evaluate`, but a `run` that allocates its results.
+// The ops that decide sizes during a run. Some sizes depend on data, such as the number of hits of NonZero.
+// Each gets a symbol, which takes its value from the first result of these ops that has it as the size of an
+// axis. The ops have no plain `evaluate`, but a `run` that allocates its results.
 #pragma once
 
 #include <functional>

@@ -32,7 +32,7 @@ const CustomDefinition* find_custom(std::string_view name);
 struct Custom {
   static constexpr std::string_view kName = "Custom";
   std::string name;    // DOMAIN.TYPE
-  std::string plugin;  // Only to tell whoever lacks it.
+  std::string plugin;  // Only for the error message if it is not loaded.
   Attributes arguments;
 
   void fields(this auto& self, const auto& visit) {

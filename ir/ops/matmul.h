@@ -10,8 +10,8 @@ namespace tilefuse::ir {
 // view.
 struct MatMul : EncodedOperands {
   static constexpr std::string_view kName = "MatMul";
-  // Rounded activations share a scale for at most this many values of k. Rotated ones have no lone outliers,
-  // and follow the weight's blocks further.
+  // Rounded activations share a scale for at most this many values of k. Rotation spreads their outliers, so
+  // rotated ones may share it over more of the weight's block.
   static constexpr int64_t kActivationBlock = 32;
   static constexpr int64_t kRotatedActivationBlock = 256;
   // Integer products take this many values of k at a time, so a scale must hold for a multiple of it.

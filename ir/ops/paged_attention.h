@@ -11,7 +11,7 @@ namespace tilefuse::ir {
 //   softmax(scores((scale * q) · keys)) · values
 //
 // This is the only op that writes to its inputs. The pools are inputs of the model that nothing else reads,
-// so no order between nodes hangs on it.
+// so the writes put no constraint on the order of nodes.
 struct PagedAttention {
   static constexpr std::string_view kName = "PagedAttention";
   enum Input : size_t {
@@ -30,7 +30,7 @@ struct PagedAttention {
   Program scores;
   double scale = 1;
   int64_t window = 0;   // If not 0, a token sees only this many of its last positions.
-  int64_t context = 0;  // The greatest length for which the model is known to mean this.
+  int64_t context = 0;  // The longest sequence for which this op is proved to match the model.
 
   void fields(this auto& self, const auto& visit) {
     visit("scores", self.scores);

@@ -9,7 +9,7 @@ namespace tilefuse::ir {
 // Each value has an angle of its own, since exporters do not say that those of a pair are equal.
 struct Rotary {
   static constexpr std::string_view kName = "Rotary";
-  // A pair is two neighbours, or else one value from each half of those turned.
+  // If set, a pair is two neighbours. Otherwise it is one value from each half of the rotated part.
   bool interleaved = false;
 
   void fields(this auto& self, const auto& visit) { visit("interleaved", self.interleaved); }

@@ -39,11 +39,12 @@ struct TruePositions {
   void evaluate(const Evaluation& evaluation) const;
 };
 
-// Non-maximum suppression, in float32. For each batch and class it goes through the boxes whose score is
-// above the least, from the best down, and keeps each that overlaps none of those kept by more than the most.
+// Non-maximum suppression, in float32. For each batch and class it visits the boxes whose score is above the
+// score threshold, best first. It keeps each whose intersection over union (IoU) with every box kept so far
+// is at most the IoU threshold.
 //
 //   inputs   boxes [batch, n, 4], as two opposite corners   scores [batch, class, n]
-//            the most intersection over union               the least score, which may be left out
+//            the IoU threshold                              the score threshold, which may be left out
 //   output   [batch, class, count]: the first boxes that are kept, and then -1
 struct SuppressBoxes {
   static constexpr std::string_view kName = "SuppressBoxes";

@@ -1,5 +1,5 @@
-// Ops that make each element from its neighbours. Pooling and resizing are separable, so those ops work
-// along one axis, and an image takes one for each of its own.
+// Ops that make each element from its neighbours. Pooling and resizing are separable, so those ops work along
+// one axis, and an image takes one op for each spatial axis.
 #pragma once
 
 #include "ir/ops/reductions.h"

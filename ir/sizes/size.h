@@ -66,8 +66,7 @@ class Size {
   std::shared_ptr<const std::vector<Term>> terms_;  // Null for a constant.
 };
 
-// A factor that polynomial arithmetic cannot look into. A min of a single operand stands for brackets around
-// it.
+// A factor that polynomial arithmetic cannot look into. A kMin with one operand is what `bracketed` makes.
 struct Size::Atom : DagNode<Atom> {
   enum class Kind { kSymbol, kFloorDiv, kMin, kMax, kBroadcast };
 

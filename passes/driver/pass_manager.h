@@ -39,7 +39,8 @@ class PassManager {
   void whole_stage(std::string_view name, const ir::Graph& graph, const std::function<void()>& work);
 
  private:
-  // Gives the revision at which `pass` last started, unless the graph is still at that one.
+  // Records that `pass` starts now. Gives the revision at which it last started, or nothing if the graph has
+  // not changed since.
   std::optional<uint64_t> start(std::string_view pass, const ir::Graph& graph);
   void timed(std::string_view name, const ir::Graph& graph, const std::function<void()>& work);
 

@@ -13,7 +13,7 @@ struct Line {
 
 class Prover {
  public:
-  // Throws kUnsupported if the model takes hardly any step.
+  // Throws kUnsupported if the model rejects even a sequence of two tokens.
   explicit Prover(const Decoder& decoder);
 
   // The longest sequence that the model can make one token at a time.
@@ -21,8 +21,8 @@ class Prover {
 
   // A size of the model in a step of so many tokens, unless it depends on more than their number.
   std::optional<ir::Size> size_for(const ir::Size& size, const ir::Size& tokens);
-  // A value that depends on no token, if each element is on a line of the token's position. With a slope of 0
-  // it may have no axis of tokens.
+  // For a value that depends on no token: the Line that gives each element from its token's position, if
+  // there is one. With a slope of 0 the value need not have an axis of tokens.
   std::optional<Line> line_of(const ir::Value* value);
 
   // Calls `claim` for each step that has `query` among its new positions and reaches at least to `last`. The

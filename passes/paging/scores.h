@@ -5,11 +5,11 @@
 
 namespace tilefuse::passes {
 
-// The program of input 0 alone, from one whose other inputs are known throughout the cell.
+// Reduces a program to one of input 0 alone, given that its other inputs are known throughout the cell.
 ir::Program specialize(Cells& cells, const ir::Program& program, const Registers::Input& known);
 
-// Whether a key whose score is `masked` has a weight of 0 beside one whose score is `seen`. A finite mask
-// does that only up to some size of the products.
+// Whether softmax gives a weight of 0 to a key whose score is `masked`, beside one whose score is `seen`, for
+// all products of a magnitude up to `largest_product`. A finite mask cannot hide arbitrarily large ones.
 bool hides_key(const ir::Program& masked, const ir::Program& seen, double largest_product);
 
 }  // namespace tilefuse::passes

@@ -4,8 +4,8 @@
 
 namespace tilefuse::passes {
 
-// False only if each token has a share of the result that no other token touches. `tokens` must be the one
-// symbol in the node's shapes.
+// Whether the node may combine different tokens. False only if each token's part of the result depends on no
+// other token. `tokens` must be the one symbol in the node's shapes.
 bool mixes_tokens(const ir::Node& node, const ir::Size& tokens);
 
 }  // namespace tilefuse::passes

@@ -8,8 +8,8 @@ namespace tilefuse::passes {
 // The input through which a dequantization could be moved past the producer of `value`, or null.
 ir::Value* source_of(const ir::Value& value);
 
-// What gives the result of `node` when it is dequantized, given that a Dequantize makes the node's source.
-// Where there is no such thing, no node is added.
+// Turns node(Dequantize(x)) into Dequantize(y), and gives y. A Dequantize must make the node's `source_of`
+// input. If the two cannot change places, it gives nothing and adds no node.
 std::optional<QuantizedOperand> move_past(ir::Graph& graph, const ir::Node& node);
 
 }  // namespace tilefuse::passes

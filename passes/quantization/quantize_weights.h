@@ -1,4 +1,4 @@
-// What the user may ask to have lowered in precision. Nothing here happens unasked.
+// Lowers the precision of weights and activations, only where the user asks for it.
 #pragma once
 
 #include <functional>
@@ -25,8 +25,7 @@ struct Weight {
   ir::Origins nodes;  // That read it.
   ElementType type;
   ir::Extents shape;
-  // Whether it could be stored rotated: all its readers round their activations, and no embedding is tied to
-  // it.
+  // Whether it may be stored rotated: all its readers round their activations, and it has no tied embedding.
   bool may_rotate;
 };
 

@@ -16,7 +16,7 @@ struct QuantizedOperand {
   // What `value` is made from, if a Dequantize makes it.
   static std::optional<QuantizedOperand> of(const ir::Value* value);
 
-  // Codes that stand for themselves.
+  // An operand whose values equal its codes.
   static QuantizedOperand unscaled(ir::Graph& graph, ir::Value* codes, ElementType decoded);
 
   // The scale, and the zero point unless that is a scalar.

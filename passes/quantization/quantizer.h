@@ -14,8 +14,9 @@ struct WeightFormat {
   ElementType scale;
   int64_t block_size;      // Along K.
   bool has_square_blocks;  // Otherwise a block lies in one column.
-  // Where a block's most extreme value may be put, in codes. The one that loses least is taken. A
-  // negative one asks for a signed scale, so that the integers' longer side is the one in use.
+  // Candidates for the code value that a block's most extreme element is scaled to. The one with the least
+  // squared error is taken. A negative one, such as int4's -8, allows a negative scale, so that the extreme
+  // always lands on the longer side of the integers' range.
   std::vector<float> targets;
 };
 

@@ -17,8 +17,8 @@ struct Interval {
   friend auto operator<=>(const Interval&, const Interval&) = default;
 };
 
-// The positions of a tensor that are shared out: an axis, or the inner factor of one, as the heads are of
-// [batch * heads], and the columns of Q, K or V are of [3 * columns].
+// The positions of a tensor that are divided among the ranks: an axis, or the inner factor of one. Examples
+// are `heads` in an axis of batch * heads, and `columns` in a merged QKV axis of 3 * columns.
 struct Dimension {
   size_t axis = 0;
   int64_t extent = 0;

@@ -15,7 +15,7 @@ namespace tilefuse::cpu {
 class Chunks {
  public:
   Chunks() = default;
-  // `turns` of them, unless the tensor is too small for that.
+  // Cuts the tensor into `turns` chunks, or fewer if it is too small.
   Chunks(const ir::Extents& shape, int64_t turns);
 
   int64_t count() const { return count_; }

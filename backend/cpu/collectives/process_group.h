@@ -13,7 +13,7 @@
 
 namespace tilefuse::cpu {
 
-// A collective as the other ranks and the user know it.
+// Identifies a collective: `agenda` is what the ranks must agree on, and `place` is for error messages.
 struct Meeting {
   runtime::Agenda agenda;
   std::string place;

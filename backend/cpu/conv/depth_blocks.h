@@ -16,7 +16,8 @@ class DepthBlocks {
     Range rows;     // Of the weight, from the first that it reads to the last.
     int64_t depth;  // The number that it reads.
   };
-  // The blocks of the outputs that have one residue along each axis: see WindowAxis.
+  // The blocks for the outputs with one given residue along each axis: see WindowAxis. Only a transposed
+  // convolution has more than one.
   struct Residue {
     ir::Extents by_axis;
     Range blocks;

@@ -13,7 +13,8 @@
 
 namespace tilefuse::cpu {
 
-// What becomes of the input and its parameters, in that order, on their way into a patch.
+// The program that decodes the input and applies the prologue as a patch is filled. Its inputs are the op's
+// input, and then the parameters of that input's encoding.
 ir::Program patch_program(const ir::Conv& op);
 
 class Patch {
@@ -35,7 +36,7 @@ class Patch {
 
   // Where a tap lies from the start of its window.
   int64_t offset_of_tap(const ir::Extents& tap) const;
-  // Where the window of each place starts. It gives the part of `offsets` that it has filled.
+  // Writes the offset in the patch of each place's window, and gives the filled part of `offsets`.
   std::span<const int64_t> locate_windows(const Box& places, std::span<int64_t> offsets) const;
   const float* fill(const Box& places, Range channels, float* scratch) const;
 

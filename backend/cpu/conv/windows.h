@@ -9,9 +9,10 @@
 
 namespace tilefuse::cpu {
 
-// One axis of a convolution, in a form that covers transposed ones too: output `place * period + residue`
-// sums the taps of that residue, each of which reads input `place * step + shift`. So the places of one
-// residue are an ordinary convolution, and all residues read the same patch.
+// One axis of a convolution, in a form that covers transposed ones too. Output `place * period + residue`
+// sums the taps of that residue, each of which reads input `place * step + shift`. An ordinary convolution
+// has a period of 1, so a place is an output position. A transposed one has its stride as the period: the
+// outputs of each residue are then an ordinary convolution, and all residues read the same patch.
 class WindowAxis {
  public:
   struct Tap {
@@ -32,8 +33,9 @@ class WindowAxis {
 
   // If `repeats`, every output is the first one, which an epilogue broadcasts.
   void bind(int64_t input_length, int64_t output_length, int64_t pad, bool repeats);
-  // A patch holds all inputs between the first and the last that a piece reads or, if that would be more,
-  // each tap's inputs apart. An input that is read in place is a patch of the first kind.
+  // Cuts the places into pieces, one for each tile. A piece's patch holds all inputs from the first that it
+  // reads to the last or, if that is smaller, a separate run of inputs for each tap. An input that is read in
+  // place is a patch of the first kind.
   void cut(int64_t most_places, int64_t unit, bool in_place);
 
   const std::vector<Tap>& taps() const { return taps_; }

@@ -67,9 +67,9 @@ class Operand {
 // One matrix of an operand's batch.
 class OperandMatrix {
  public:
-  // The values, padded with arbitrary lanes to whole panels. If the operand is packed, the columns must
-  // lie in one panel; if in quads, also start it, with rows that start a step and room for the last to end
-  // one.
+  // Writes the decoded values, padded with arbitrary lanes to whole panels. If the operand is packed,
+  // `columns` must lie in one panel. If it is in quads, `columns` must also start that panel, `rows` must
+  // start at a multiple of kStep, and `to` needs room for the rows rounded up to kStep.
   void decode(Range rows, Range columns, float* to, int64_t to_stride, float* scratch) const;
   // The same for whole panels, as [panels][panel_stride].
   void decode_panels(Range rows, Range columns, float* to, int64_t panel_stride, float* scratch) const;

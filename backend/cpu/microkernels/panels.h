@@ -11,7 +11,7 @@ namespace tilefuse::cpu {
 
 // [..., K, N] is stored as [..., ceil(N / 16), K, 16] in its own element type, padded with zeros.
 inline constexpr std::string_view kPanelLayout = "panels16";
-// The same, of the 32-bit words that simd/packed.h describes. K is padded to a multiple of kStep.
+// The same, of the 32-bit words that QuadFormat describes. K is padded to a multiple of kStep.
 inline constexpr std::string_view kQuadLayout = "quads16";
 
 // A tensor of this type and shape, as `layout` holds it at `data`: its strides are those within a panel.

@@ -99,7 +99,7 @@ HWY_INLINE ShortVector e2m1_to_half(ShortVector codes) {
 }
 using E2m1 = ByWayOfHalf<e2m1_to_half, hwy::float16_t>;
 
-// A code is the exponent field, but that 2^-127 is subnormal, and that all ones is NaN.
+// A code is bfloat16's exponent field, with two exceptions: 0 is the subnormal 2^-127, and 0xFF is NaN.
 HWY_INLINE ShortVector e8m0_to_half(ShortVector codes) {
   const ShortVector power = hn::ShiftLeft<7>(hn::And(codes, shorts(0xFF)));
   return replace_where(codes, -1, 0x7FC0, hn::Max(power, shorts(0x0040)));

@@ -51,7 +51,7 @@ struct FindLargest {
   }
 };
 
-// It has the time to fetch what the next block will read and write.
+// This pass is bound by arithmetic, so it also prefetches what the next block will read and write.
 struct Exponentiate {
   const float* from;
   float* to;

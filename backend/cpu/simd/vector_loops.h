@@ -89,8 +89,9 @@ struct VectorLoops {
   // For the function of a reduction.
   Fold (*find_fold)(ir::Function function);
 
-  // Raises `largest` to each row's largest x, where NaN may be ignored, writes exp(x - largest), and gives
-  // each row's sum. While all is -infinity the weights are 0, since later keys may not be masked.
+  // One step of an online softmax. Raises `largest` to each row's largest x, where NaN may be ignored, writes
+  // exp(x - largest), and gives each row's sum. While `largest` is -infinity the weights are 0 and not NaN,
+  // since later keys may be unmasked.
   void (*exponentiate)(const RowBlock& block, float* largest, float* totals);
   void (*softmax)(const RowBlock& block);
   // ir::Normalize without its epilogue.

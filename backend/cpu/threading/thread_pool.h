@@ -6,7 +6,7 @@
 
 namespace tilefuse::cpu {
 
-// The cores that this process may use, or 1 if a fork has cost it TBB.
+// The cores that this process may use, or 1 in a forked child that cannot use TBB.
 int available_threads();
 
 // The caller's thread and some helpers, which are TBB tasks in an arena of their own. A decoder's steps last
@@ -18,8 +18,9 @@ class ThreadPool {
 
   // Calls `body`, inside which jobs may be run. No helper outlasts it.
   void enter(const std::function<void()>& body);
-  // Calls `job(0)`, and `job(member)` on each member below `members` that comes before that has returned.
-  // TBB may send a helper late or never, so member 0 must be able to do all of the work. Rethrows a failure.
+  // Calls `job(0)` on this thread, and `job(member)` on each helper below `members` that joins before
+  // `job(0)` returns. TBB may start a helper late or never, so member 0 must be able to do all of the work.
+  // Rethrows a failure.
   void run(int64_t members, const std::function<void(int64_t)>& job);
 
  private:

@@ -35,7 +35,7 @@ class Blas {
  public:
   explicit Blas(const Gpu& gpu);
 
-  // Chooses a kernel, and gives what enqueues it. That must not outlive this.
+  // Chooses a kernel, and gives a function that enqueues it. The function must not outlive this object.
   std::function<void()> prepare(const Gemm& gemm, const Stream& stream) const;
 
  private:

@@ -14,14 +14,14 @@ namespace tilefuse::cuda {
 using Memory = std::shared_ptr<std::byte>;
 
 struct Gpu {
-  // Makes a GPU the calling thread's for a while, which all the calls below need.
+  // Makes a GPU current on the calling thread while the scope lasts. All the calls below need that.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu);
 
    private:
-    std::unique_ptr<void, void (*)(void*)> previous_{
-        nullptr, nullptr};  // The thread's context. Its deleter restores it.
+    // The thread's previous context, which the deleter restores.
+    std::unique_ptr<void, void (*)(void*)> previous_{nullptr, nullptr};
   };
 
   // Ranks take the visible GPUs in turn.
@@ -59,7 +59,7 @@ class Event {
   std::shared_ptr<void> handle_;
 };
 
-// What a stream was given, to be given again at the cost of one call.
+// A CUDA graph: work captured from a stream, which one call launches again.
 using Graph = std::shared_ptr<void>;
 
 class Stream {

@@ -14,7 +14,7 @@ namespace tilefuse::cuda {
 // `close`, and the destructor, which stops whatever is under way.
 class Nccl {
  public:
-  // What rank 0 makes, and all the ranks connect with.
+  // NCCL's unique id. Rank 0 makes it, and all the ranks connect with it.
   static std::string make_id();
 
   Nccl(const std::string& id, const runtime::World& world);

@@ -1,5 +1,5 @@
-// Attention in float32 with an online softmax, over dense keys or a paged cache. A group is the rows that
-// have the same keys in view: one matrix of the batch, or in a cache all the tokens and members of one head.
+// Attention in float32 with an online softmax, over dense keys or a paged cache. A group is the query rows
+// that share keys: one matrix of the batch or, with a cache, all the tokens and query heads of one KV head.
 #pragma once
 
 #include "backend/cuda/kernels/formula.h"

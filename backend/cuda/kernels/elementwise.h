@@ -162,7 +162,7 @@ struct PlainProduct {
   int64_t b_depth_step;
   RowAxes axes;
   Access a;
-  Access b;  // It stands still along a matrix's rows.
+  Access b;  // Its stride along the result's rows is 0.
   Elements output;
 
   HOST_DEVICE void operator()(int64_t item) const {

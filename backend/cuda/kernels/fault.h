@@ -4,7 +4,8 @@
 
 namespace tilefuse::cuda {
 
-// A value that a kernel has refused. The host turns it into an error once the run has ended.
+// An invalid value that a kernel has met, such as an index out of range. The host turns it into an error once
+// the run has ended.
 struct Fault {
   enum class Kind { kNone, kDivisionByZero, kIndex, kOutOfRange, kBeyondTable, kOverflow };
 

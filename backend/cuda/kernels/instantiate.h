@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(kMostThreads, resident_blocks<Kernel>())
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
-  // Hidden from the compiler, which would else work it out again in inner loops, from a slow special
-  // register.
+  // The empty asm hides the address from the compiler, which would otherwise recompute it in inner loops from
+  // a slow special register.
   auto address = static_cast<uint32_t>(__cvta_generic_to_shared(shared));
   asm volatile("" : "+r"(address));
   run_thread(kernel, {static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x), blockIdx.x,

@@ -14,7 +14,7 @@ struct Pages {
   int64_t block_size;
   int64_t longest;
   int64_t window;
-  int64_t members;  // The rows of a token.
+  int64_t members;  // The query heads that share one KV head.
   FaultReporter faults;
 
   // Each is -1 if it is out of range.
@@ -38,7 +38,7 @@ struct Pages {
   }
 };
 
-// Keys or values, as vectors at positions. In a pool a position lies in a block; otherwise there is just one.
+// Keys or values: a vector for each position. A paged pool has many blocks of positions, a dense tensor one.
 struct Sequence : Access {
   int64_t block_stride;
   int64_t position_stride;

@@ -8,7 +8,7 @@
 
 namespace tilefuse::cuda {
 
-// Of a product of this shape, as yet without its result. An operand whose strides will not do is copied.
+// The Gemm for a product of this shape, with no result yet. An operand with unsuitable strides is copied.
 Gemm gemm_of(Encoder& encoder, const ir::TensorView& a, const ir::TensorView& b, const ir::Extents& shape);
 
 // Gives the Gemm a bias and a residual, if the epilogue starts by adding them, and returns the rest of it.
@@ -16,7 +16,7 @@ Gemm gemm_of(Encoder& encoder, const ir::TensorView& a, const ir::TensorView& b,
 std::span<const Operation> take_additions(Gemm& gemm, const Code& epilogue, const Views& sides,
                                           const ir::TensorView& output);
 
-// What computes these rows. A batch is done whole with its first row, and nothing is left for the others.
+// The Gemm for these rows. A batched one is not split: row 0 gets all of it, and later rows get nothing.
 std::optional<Gemm> part_of(Gemm gemm, int64_t first_row, int64_t rows);
 
 }  // namespace tilefuse::cuda

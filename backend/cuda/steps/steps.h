@@ -15,7 +15,8 @@ struct StepTypes {
 struct StepKind {
   std::string_view op;
   runtime::Affinity affinity;
-  // Saved plans rely on it, so it may come to take more, but never less.
+  // Whether the GPU can run the op on these types. Saved plans rely on it, so a later release may accept
+  // more, but never less.
   bool (*takes)(const StepTypes& types);
   // Unless it is a collective, some output is not empty.
   void (*encode)(Encoder& encoder);
@@ -47,7 +48,7 @@ void encode_top_positions(Encoder& encoder);
 
 // Parts of steps, on tensors in the GPU's memory.
 
-// Of one type and shape. If that is smaller than a byte, `to` fills its buffer.
+// Both views have the same type and shape. If the type is smaller than a byte, `to` must fill its buffer.
 void copy(Encoder& encoder, const ir::TensorView& from, const ir::TensorView& to);
 // Any program. The inputs broadcast.
 void map(Encoder& encoder, const ir::Program& program, std::span<const ir::TensorView> inputs,

@@ -12,8 +12,7 @@ struct ProductLaunch {
   Grid grid;
 };
 
-// Of all the ways to arrange a block's warps, the nearest to what the user has asked for, and then the
-// quickest.
+// Picks the arrangement of a block's warps whose tile is nearest to `wanted`. Estimated time breaks ties.
 ProductLaunch choose_tiling(const ProductProblem& problem, const Gpu& gpu, const runtime::Tuning& wanted);
 
 }  // namespace tilefuse::cuda

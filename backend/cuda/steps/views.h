@@ -23,14 +23,15 @@ Coded coded_of(const ir::Encoding& encoding, const ir::QuantizedTensor<ir::Tenso
 
 // The product of all the sizes but the last.
 int64_t row_count(const ir::TensorView& view);
-// The view with one more axis in front of `axis`, along which it stands still.
+// The view with a new axis of stride 0 in front of `axis`.
 ir::TensorView with_axis(ir::TensorView view, size_t axis, int64_t size = 1);
 ir::TensorView without_axis(ir::TensorView view, size_t axis);
 ir::TensorView last_two_swapped(ir::TensorView view);
 
-// Gives views that agree in all but their last axis the fewest axes that keep their rows, and at least two.
+// Merges the leading axes of views that agree in all but their last axis. At least two axes remain.
 void merge_rows(Views& views);
-// The same for views of one shape whose elements may be visited in any order. It takes that of the first.
+// Merges all axes of views of one shape, after sorting the axes into the first view's order in memory. So it
+// is only for elements that may be visited in any order.
 void merge_elements(Views& views);
 
 // From merged views: an output, and then its program's inputs.

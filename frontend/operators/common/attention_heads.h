@@ -8,7 +8,7 @@ namespace tilefuse::frontend {
 // Throws unless `value` has this many axes.
 void require_rank(const ir::Value* value, std::string_view role, size_t rank);
 
-// Between [batch, positions, heads * width] and that.
+// Convert between [batch, positions, heads * width] and the layout by head.
 ir::Value* split_heads(NodeView& node, ir::Value* x, const ir::Size& heads);
 ir::Value* join_heads(NodeView& node, ir::Value* x);
 
@@ -21,7 +21,8 @@ struct Angles {
   Angles at(NodeView& node, ir::Value* positions) const;
 };
 
-// Turns the first pairs of each head. A pair is two neighbours, or else one from each half of those turned.
+// Applies a rotary embedding to the first pairs of each head. A pair is two neighbours if `is_interleaved`,
+// and otherwise one value from each half of the rotated part.
 ir::Value* rotate(NodeView& node, ir::Value* x, const Angles& angles, bool is_interleaved);
 
 // The positions first[b] + i of `count` rows, as int64[batch, count].

@@ -1,5 +1,5 @@
-// Axes that may be known only during a run. A rank never is, so each axis gets a formula that says what
-// happens to it. For constant axes these formulas are constants.
+// For operators whose `axes` input may be known only during a run. A tensor's rank is always known, so each
+// of its axes gets a formula that says what happens to it. For constant axes these formulas are constants.
 #pragma once
 
 #include "frontend/node_view.h"

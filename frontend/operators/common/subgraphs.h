@@ -1,4 +1,4 @@
-// Phrases that many importers need.
+// Small subgraphs and checks that many importers need.
 #pragma once
 
 #include <map>

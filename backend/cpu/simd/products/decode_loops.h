@@ -7,8 +7,8 @@
 
 namespace tilefuse::cpu {
 
-// A Product with b decoded in registers: for at most kFewRows rows, and a depth and blocks that
-// are positive multiples of kStep.
+// A Product with b decoded in registers. It takes at most kFewRows rows, and the depth and the scales' blocks
+// must be positive multiples of kStep.
 using PackedMultiply = void (*)(const Product& product, const PackedCodes& b, const Scales& scales);
 inline constexpr int64_t kFewRows = 4;
 
@@ -21,8 +21,9 @@ struct DecodeLoops {
                        const Scales& scales);
   // Null for codes that are only decoded into scratch memory.
   PackedMultiply (*find_packed_multiply)(ElementType codes, bool has_zeros);
-  // A faster way to the same bits for one row and MXFP4. The first turns E8M0 scales into what the second
-  // takes in their place, unless one of them is at an end of its range.
+  // A faster product of one row with MXFP4 weights, which gives the same bits by subtracting from exponents.
+  // load_exponent_drops turns E8M0 scales into the amounts to subtract, which multiply_mxfp4_row takes as its
+  // scales. It gives false if a scale is at an end of E8M0's range.
   bool (*load_exponent_drops)(const std::byte* e8m0, int64_t count, float* to);
   PackedMultiply multiply_mxfp4_row;
 };

@@ -37,8 +37,8 @@ HWY_INLINE Vector rotate_lanes(Vector x) {
   return x;
 }
 
-// Encodes a batch of groups, as many as a vector of type D has lanes. What there is one of for each group,
-// such as its scale, is then a lane of one vector.
+// Encodes a batch of groups, as many as a vector of type D has lanes. Each per-group value, such as the
+// scale, is then one lane of a vector.
 template <bool kIsWide, class D>
 class BatchEncoder {
  public:
@@ -83,7 +83,7 @@ class BatchEncoder {
     }
   }
 
-  // NaN if there is one or an infinity. As integers, their bits are above those of every finite magnitude.
+  // Gives NaN for a group that holds NaN or an infinity. As integers, their bits exceed any finite value's.
   static HWY_INLINE Reals largest_magnitudes(const float* values, int64_t groups, int64_t length) {
     Batch batch;
     batch.fill(hn::Zero(kIntegers));
@@ -111,7 +111,8 @@ class BatchEncoder {
     return sums;
   }
 
-  // What takes off the weights' offset. Where nibbles are summed in pairs of 16 bits, each has its own share.
+  // Each group's GroupHeader::start, which cancels the weights' offset. Where nibble products are summed in
+  // two 16-bit halves of a lane, each half gets its own start.
   HWY_INLINE Integers starts_of(Batch& sums, Integers totals) const {
     const Integers factor = hn::Set(kIntegers, -offset_);
     if constexpr (kHasDot || kIsWide) return hn::Mul(totals, factor);

@@ -9,7 +9,7 @@
 
 namespace tilefuse::cpu {
 
-// Nearly every quantized model has these groups, and their loops are short enough for any overhead to show.
+// The group size of nearly every quantized model. A loop over one group is so short that any overhead shows.
 inline constexpr int64_t kUsualGroup = 32;
 
 // An integer product takes a row of activations in groups along k. Each is this header and then its codes,
@@ -57,8 +57,8 @@ struct IntegerProduct {
   PostOps post_ops{};
 };
 
-// The same product, with panels of scales as they are stored in place of its own. It is for one row of whole,
-// usual groups that each have a scale, and no zero point but a shared one of b.
+// An IntegerProduct that reads the packed `scales` as they are stored, in place of `product.scales`. It takes
+// one row of whole groups of kUsualGroup, each with a scale, and no zero point but a shared one of b.
 using RowStream = void (*)(const IntegerProduct& product, const PackedCodes& scales);
 
 struct IntegerLoops {

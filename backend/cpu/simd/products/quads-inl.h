@@ -1,4 +1,4 @@
-// What both kinds of arithmetic need to read weights in quads, and their scales.
+// What both the float and the integer products need to read weights in quads, and their scales.
 #if defined(TILEFUSE_SIMD_QUADS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_QUADS_INL_H
 #undef TILEFUSE_SIMD_QUADS_INL_H

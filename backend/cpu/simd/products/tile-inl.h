@@ -28,7 +28,8 @@ struct EvenBands {
         taller(rows - fewest * count) {}
 
   HWY_INLINE int64_t height(int64_t index) const { return index < taller ? fewest + 1 : fewest; }
-  // How far each of a band's turns moves on, for all bands to fetch so many bytes: at most a cache line.
+  // The bytes by which the prefetch address advances in each of a band's `turns` iterations, so that all
+  // bands together fetch `bytes`. It is at most a cache line.
   HWY_INLINE int64_t fetch_step(int64_t bytes, int64_t turns) const {
     const int64_t all = std::max<int64_t>(count * turns, 1);
     return std::min<int64_t>(64, (bytes + all - 1) / all);

@@ -22,8 +22,9 @@ template <class A>
 struct Fragment {
   using Half = A::Half;
 
-  // A small float's bits, put where the half has its own, are its value over a power of two. float16 can
-  // leave that to the end of the sum, but bfloat16's would underflow.
+  // A small float's bits, shifted into a half's fields, give its value divided by a power of two. For float16
+  // the finished sum is multiplied by that power, kShortfall. A bfloat16 sum would underflow, so there each
+  // value is corrected as it is decoded.
   static constexpr int kBias = A::kCodec == Codec::kFloat4   ? 1
                                : A::kCodec == Codec::kFloat8 ? 7
                                                              : Half::kBias;

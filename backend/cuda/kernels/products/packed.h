@@ -88,7 +88,7 @@ struct Packed {
     return (half >> float4_sign_bit(slot) & 1) << 3 | (half >> float4_magnitude_bit(slot, is_bfloat) & 7);
   }
 
-  // One weight, as slowly as Coded gives it.
+  // Slow access to single weights, with the same interface as Coded.
   static HOST_DEVICE int64_t locate(int64_t column) { return column; }
   HOST_DEVICE_APART float value(int64_t column, int64_t k) const {
     if (codec == Codec::kFloat) return at<float>(data + column * line_bytes, k);

@@ -1,6 +1,6 @@
 // epilogue(planes · packed weights) on the tensor cores. A block has eight warps, arranged along the rows,
 // the columns and k as the problem suits. Both operands stream through a ring of stages in shared memory. The
-// sums then meet there, which also lets the epilogue run along whole rows.
+// warps' partial sums are then added there, which also lets the epilogue run along whole rows.
 #pragma once
 
 #include <bit>
@@ -23,8 +23,8 @@ struct ProductProblem {
   Tiling tiling;
   Formula epilogue;
 
-  // The tensor cores' sum, where it is not finite, may be NaN for the wrong reason: an infinity times a plane
-  // that is zero, or the overflow of codes that are not yet scaled. This is the definition.
+  // Recomputes a sum that is not finite, term by term. The tensor cores may give NaN for the wrong reason: an
+  // infinity times a plane that is zero, or the overflow of codes that are not yet scaled.
   HOST_DEVICE_APART float plain_sum(int64_t row, int64_t column) const {
     float sum = 0;
     for (int64_t k = 0; k < depth && !std::isnan(sum); ++k) sum += a.value(row, k) * b.value(column, k);
@@ -119,8 +119,7 @@ struct Product : ProductProblem {
       });
     }
 
-    // Calls `body` with the number of planes and the type of the scales as constants, to keep them out of its
-    // loop.
+    // Calls `body` with the plane count and the scale type as constants, so its loop does not branch on them.
     template <class Body>
     HOST_DEVICE void with_formats(const Body& body) const {
       using enum ElementType;
@@ -145,7 +144,7 @@ struct Product : ProductProblem {
         planes += kPlaneRecordBytes;
         weights += p_.b.record_bytes;
       };
-      // One record of few rows is a single chain of instructions, each waiting for the last.
+      // Unrolled by two, since with few rows one record is a single chain of dependent instructions.
       if constexpr (Shape::kRows == 1) {
         NO_UNROLL for (; records >= 2; records -= 2) {
           multiply_next();

@@ -10,7 +10,7 @@ template <int kRowUnits, int kColumnUnits>
 struct WarpTile {
   static constexpr int kRows = kRowUnits;
   static constexpr int kColumns = kColumnUnits;
-  // With few rows, memory is the limit, and more of it must be under way.
+  // With few rows the product is bound by memory, so more copies must be in flight.
   static constexpr int kStages = kRowUnits == 1 ? 4 : 3;
 };
 
@@ -18,14 +18,15 @@ using FewRows = WarpTile<1, 1>;
 using SomeRows = WarpTile<4, 1>;
 using ManyRows = WarpTile<8, 2>;
 
-// As many as can have the registers that they need.
+// The most blocks that fit on a multiprocessor with the registers that they need.
 constexpr int resident_blocks(Codec codec, int row_units) {
   return row_units == FewRows::kRows ? 4 : row_units == ManyRows::kRows && codec == Codec::kFloat ? 1 : 2;
 }
 
-// How a block copies a piece of each of some lines into a stage. 2^shift neighbouring threads share a line.
-// Either they cover the piece, and then go down the lines, or there are threads for all the lines, and they
-// go along. So a thread's words are evenly spaced, and cost it almost no arithmetic.
+// How a block copies a piece of each of several lines into a stage. 2^shift neighbouring threads share a
+// line. With `goes_down` they cover the whole piece, and step from line to line. Otherwise every line has its
+// own threads, which step along the piece. Either way a thread's addresses are evenly spaced, and cost almost
+// no arithmetic.
 struct LineCopy {
   int bytes;  // Of a piece.
   int pitch;  // From one to the next, in the stage.
