@@ -28,6 +28,6 @@ add_public_library(runtime
 
 add_public_library(compiler
   SOURCES compile.cc compile_options.cc reference.cc c/compile.cc
-  OBJECTS tilefuse_frontend tilefuse_operators tilefuse_passes tilefuse_schedule
+  OBJECTS tilefuse_frontend tilefuse_passes tilefuse_schedule
 )
 target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime)

@@ -8,7 +8,7 @@
 namespace tilefuse {
 namespace {
 
-using runtime::Agenda;
+using runtime::Handshake;
 
 runtime::Communicator::Seconds timeout_of(const CommunicatorOptions& options) {
   if (!(options.timeout_seconds > 0))
@@ -37,11 +37,11 @@ int Communicator::rank() const { return impl_->world().rank; }
 int Communicator::size() const { return impl_->world().size; }
 
 void Communicator::barrier(std::string_view name) const {
-  impl_->exchange(Agenda::of(Agenda::kAnyPlan, "at {}", name), std::vector<runtime::Transfer>(size()));
+  impl_->exchange(Handshake::of(Handshake::kAnyPlan, "at {}", name), std::vector<runtime::Transfer>(size()));
 }
 
 std::vector<std::string> Communicator::all_gather(std::string_view bytes) const {
-  return impl_->all_gather(Agenda::of(Agenda::kAnyPlan, "gathering bytes"), bytes);
+  return impl_->all_gather(Handshake::of(Handshake::kAnyPlan, "gathering bytes"), bytes);
 }
 
 Error Communicator::abort(std::string_view cause) const { return impl_->abort(cause); }

@@ -37,12 +37,12 @@ Queue::~Queue() = default;
 Event Queue::run(Session& session, std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
   return impl_->enqueue([runner = session.impl_, in = std::vector(inputs.begin(), inputs.end()),
                          out = std::vector(outputs.begin(), outputs.end())] { runner->run(in, out); },
-                        [runner = session.impl_] { runner->call_off(kSkipped); });
+                        [runner = session.impl_] { runner->abort(kSkipped); });
 }
 
 Event Queue::replay(const Capture& capture) {
   return impl_->enqueue([captured = capture.impl_] { captured->runner->replay(); },
-                        [captured = capture.impl_] { captured->runner->call_off(kSkipped); });
+                        [captured = capture.impl_] { captured->runner->abort(kSkipped); });
 }
 
 Event Queue::call(std::function<void()> function) { return impl_->enqueue(std::move(function)); }

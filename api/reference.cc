@@ -41,12 +41,12 @@ std::vector<ir::Tensor> gather(runtime::Communicator& communicator, const ir::No
                                const ir::TensorView& own) {
   if (communicator.world().size == 1) return gather_alone(node, own);
   const ir::AllReduce& op = *node.op().as<ir::AllReduce>();
-  const auto agenda =
-      runtime::Agenda::of(runtime::Agenda::kAnyPlan, "at the reference's collective {}, the {} of {}[{}]",
-                          op.sequence, op.reduction, own.type, fmt::join(own.shape, ", "));
+  const auto handshake = runtime::Handshake::of(
+      runtime::Handshake::kAnyPlan, "at the reference's collective {}, the {} of {}[{}]", op.sequence,
+      op.reduction, own.type, fmt::join(own.shape, ", "));
   std::vector<ir::Tensor> parts;
   for (const std::string& bytes :
-       communicator.all_gather(agenda, ir::Tensor{own}.dense_bytes().text(), ir::describe(node.origins))) {
+       communicator.all_gather(handshake, ir::Tensor{own}.dense_bytes().text(), ir::describe(node.origins))) {
     const ir::Tensor& part = parts.emplace_back(ir::Tensor::allocate(own.type, own.shape));
     bytes.copy(reinterpret_cast<char*>(part.data), ir::byte_count(own.type, own.shape));
   }

@@ -155,9 +155,9 @@ void Runner::replay() {
   state_->ranks.execute();
 }
 
-void Runner::call_off(std::string_view cause) {
+void Runner::abort(std::string_view cause) {
   const std::scoped_lock lock(mutex_);
-  state_->ranks.call_off(cause);
+  state_->ranks.abort(cause);
 }
 
 }  // namespace tilefuse::api

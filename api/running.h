@@ -55,7 +55,7 @@ class Runner {
   void capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   void replay();
   // Aborts the ranks that other callers run, so that they do not wait for a run that has been skipped.
-  void call_off(std::string_view cause);
+  void abort(std::string_view cause);
 
  private:
   // All that a run changes.

@@ -41,11 +41,11 @@ void Advancer::advance(Batch batch, std::span<const ir::TensorView> inputs) {
   sampled_.clear();
   drafts_.clear();
   accepted_.clear();
-  for (const Share& share : batch) {
-    sampled_.insert(sampled_.end(), share.sampled.begin(), share.sampled.end());
-    sampled_.insert(sampled_.end(), width - share.sampled.size(), -1);
-    drafts_.insert(drafts_.end(), share.tokens.begin() + 1, share.tokens.end());
-    accepted_.push_back(std::ssize(share.sampled) - 1);
+  for (const BatchEntry& entry : batch) {
+    sampled_.insert(sampled_.end(), entry.sampled.begin(), entry.sampled.end());
+    sampled_.insert(sampled_.end(), width - entry.sampled.size(), -1);
+    drafts_.insert(drafts_.end(), entry.tokens.begin() + 1, entry.tokens.end());
+    accepted_.push_back(std::ssize(entry.sampled) - 1);
   }
 
   const int64_t sequences = std::ssize(batch);

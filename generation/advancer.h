@@ -10,7 +10,7 @@ class Advancer {
  public:
   Advancer(const runtime::Device& device, int64_t block_size);
 
-  // `inputs` are those of ir/paged_inputs.h. Every share must have the same number of tokens, in this step
+  // `inputs` are those of ir/paged_inputs.h. Every entry must have the same number of tokens, in this step
   // and in the last.
   void advance(Batch batch, std::span<const ir::TensorView> inputs);
 

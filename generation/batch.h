@@ -6,7 +6,7 @@
 namespace tilefuse::generation {
 
 // One sequence's part in a step.
-struct Share {
+struct BatchEntry {
   int64_t sequence;
   int64_t first_position;
   std::span<const int64_t> tokens;
@@ -15,6 +15,6 @@ struct Share {
   std::span<const int64_t> sampled;  // By the step before, if the sequence is past its prompt.
 };
 
-using Batch = std::span<const Share>;
+using Batch = std::span<const BatchEntry>;
 
 }  // namespace tilefuse::generation

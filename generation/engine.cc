@@ -99,10 +99,10 @@ void Engine::agree_on_start(Sequence& sequence) {
     const bool needs_seed = sequence.sampler.needs_seed();
     uint64_t seed = needs_seed ? runtime::fresh_seed() : 0;
     if (ranks) {
-      const auto agenda = runtime::Agenda::of(runtime::Agenda::kAnyPlan,
-                                              "starting sequence {}, whose request has the hash {:016x}",
-                                              sequence.number, sequence.fingerprint);
-      seed = std::stoull(ranks->all_gather(agenda, fmt::to_string(seed)).front());
+      const auto handshake = runtime::Handshake::of(
+          runtime::Handshake::kAnyPlan, "starting sequence {}, whose request has the hash {:016x}",
+          sequence.number, sequence.fingerprint);
+      seed = std::stoull(ranks->all_gather(handshake, fmt::to_string(seed)).front());
     }
     if (needs_seed) sequence.sampler.set_seed(seed);
   });
@@ -146,15 +146,15 @@ void Engine::choose_batch() {
 }
 
 // A draft stands if it is just the token that would have been picked without it.
-Progress Engine::accept(Sequence& sequence, const Share& share, std::span<const float> logits) {
-  const int64_t end = share.first_position + std::ssize(share.tokens);
-  for (int64_t position = share.first_position; position < end; ++position)
+Progress Engine::accept(Sequence& sequence, const BatchEntry& entry, std::span<const float> logits) {
+  const int64_t end = entry.first_position + std::ssize(entry.tokens);
+  for (int64_t position = entry.first_position; position < end; ++position)
     pool_.note_written(sequence.blocks[position / options_.kv_block_size]);
 
   Progress progress{.sequence = sequence.number, .seed = sequence.sampler.seed()};
-  for (int64_t row = 0; row < share.logit_count && !progress.finish; ++row) {
-    if (row > 0 && share.tokens[row] != progress.tokens.back()) break;
-    const size_t width = logits.size() / share.logit_count;
+  for (int64_t row = 0; row < entry.logit_count && !progress.finish; ++row) {
+    if (row > 0 && entry.tokens[row] != progress.tokens.back()) break;
+    const size_t width = logits.size() / entry.logit_count;
     const std::optional<int64_t> token =
         sequence.sampler.pick(logits.subspan(row * width, limits_.candidates));
     if (!token) {
@@ -168,36 +168,36 @@ Progress Engine::accept(Sequence& sequence, const Share& share, std::span<const 
   }
 
   if (sequence.sampled > 0) {
-    statistics_.drafted_tokens += share.logit_count - 1;
+    statistics_.drafted_tokens += entry.logit_count - 1;
     statistics_.decoded_tokens += std::ssize(progress.tokens);
   } else {
-    statistics_.prompt_tokens += std::ssize(share.tokens);
+    statistics_.prompt_tokens += std::ssize(entry.tokens);
   }
   sequence.tokens.resize(sequence.length);
   sequence.tokens.insert(sequence.tokens.end(), progress.tokens.begin(), progress.tokens.end());
   sequence.length = std::ssize(sequence.tokens);
   sequence.sampled = std::ssize(progress.tokens);
-  sequence.cached = share.logit_count > 0 ? sequence.length - 1 : end;
+  sequence.cached = entry.logit_count > 0 ? sequence.length - 1 : end;
   return progress;
 }
 
 // Nothing is accepted until every run has been made, so an error that is thrown loses no token.
 std::vector<Progress> Engine::run_batch() {
   std::vector<Progress> news;
-  const auto take = [&](Sequence& sequence, const Share& share, std::span<const float> logits) {
-    if (Progress progress = accept(sequence, share, logits); !logits.empty())
+  const auto take = [&](Sequence& sequence, const BatchEntry& entry, std::span<const float> logits) {
+    if (Progress progress = accept(sequence, entry, logits); !logits.empty())
       news.push_back(std::move(progress));
   };
   const std::expected<ir::TensorView, Error> logits = model_.run(batch_);
   if (logits) {
     LogitRows rows(*logits);
-    for (auto [sequence, share] : std::views::zip(running_, batch_)) take(sequence, share, rows.take(share));
+    for (auto [sequence, entry] : std::views::zip(running_, batch_)) take(sequence, entry, rows.take(entry));
     return news;
   }
-  const std::vector<ShareResult> results = isolate_failures(model_, batch_, logits.error());
-  for (auto [sequence, share, result] : std::views::zip(running_, batch_, results)) {
+  const std::vector<EntryResult> results = isolate_failures(model_, batch_, logits.error());
+  for (auto [sequence, entry, result] : std::views::zip(running_, batch_, results)) {
     if (result) {
-      take(sequence, share, *result);
+      take(sequence, entry, *result);
     } else {
       news.push_back({sequence.number, {}, Finish::kFailed, sequence.sampler.seed(), result.error()});
     }
@@ -220,9 +220,9 @@ std::vector<Progress> Engine::step() {
 
     int64_t rows = 0;
     int64_t prompt_rows = 0;
-    for (const Share& share : batch_) {
-      rows += std::ssize(share.tokens);
-      prompt_rows += share.sampled.empty() ? std::ssize(share.tokens) : 0;
+    for (const BatchEntry& entry : batch_) {
+      rows += std::ssize(entry.tokens);
+      prompt_rows += entry.sampled.empty() ? std::ssize(entry.tokens) : 0;
     }
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
     const double prompt_share = static_cast<double>(prompt_rows) / static_cast<double>(rows);

@@ -50,7 +50,7 @@ class Engine {
   void admit();
   void choose_batch();
   std::vector<Progress> run_batch();
-  Progress accept(Sequence& sequence, const Share& share, std::span<const float> logits);
+  Progress accept(Sequence& sequence, const BatchEntry& entry, std::span<const float> logits);
 
   ModelLimits limits_;
   GeneratorOptions options_;
@@ -59,7 +59,7 @@ class Engine {
   std::map<int64_t, Sequence> waiting_;  // By number, which is their order of arrival.
   std::vector<int64_t> empty_requests_;  // Those of them that ask for no token.
   std::list<Sequence> running_;
-  std::vector<Share> batch_;  // For the first of those running.
+  std::vector<BatchEntry> batch_;  // For the first of those running.
   int64_t next_number_ = 0;
   GeneratorStatistics statistics_;
 };

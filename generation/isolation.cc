@@ -7,8 +7,8 @@ class Isolator {
  public:
   explicit Isolator(PagedModel& model) : model_(model) {}
 
-  void narrow_down(std::span<Share> failed, const Error& error) {
-    Share& first = failed.front();
+  void narrow_down(std::span<BatchEntry> failed, const Error& error) {
+    BatchEntry& first = failed.front();
     if (failed.size() > 1) {
       run(failed.first(failed.size() / 2));
       run(failed.subspan(failed.size() / 2));
@@ -21,15 +21,15 @@ class Isolator {
     }
   }
 
-  std::vector<ShareResult> results;
+  std::vector<EntryResult> results;
 
  private:
-  void run(std::span<Share> part) {
+  void run(std::span<BatchEntry> part) {
     const std::expected<ir::TensorView, Error> logits = model_.run(part);
     if (!logits) return narrow_down(part, logits.error());
     LogitRows rows(*logits);
-    for (const Share& share : part) {
-      const std::span<const float> own = rows.take(share);
+    for (const BatchEntry& entry : part) {
+      const std::span<const float> own = rows.take(entry);
       results.emplace_back(std::in_place, own.begin(), own.end());
     }
   }
@@ -39,7 +39,8 @@ class Isolator {
 
 }  // namespace
 
-std::vector<ShareResult> isolate_failures(PagedModel& model, std::span<Share> batch, const Error& error) {
+std::vector<EntryResult> isolate_failures(PagedModel& model, std::span<BatchEntry> batch,
+                                          const Error& error) {
   Isolator isolator(model);
   isolator.narrow_down(batch, error);
   return std::move(isolator.results);

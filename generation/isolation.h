@@ -8,13 +8,13 @@
 
 namespace tilefuse::generation {
 
-// A share's rows of logits, or why the model cannot run on it.
-using ShareResult = std::expected<std::vector<float>, std::string>;
+// An entry's rows of logits, or why the model cannot run on it.
+using EntryResult = std::expected<std::vector<float>, std::string>;
 
-// For a batch that has failed with `error`: runs it again in halves, down to the shares that fail alone. A
-// share's logits do not depend on its batch, and writing its keys and values twice does no harm.
+// For a batch that has failed with `error`: runs it again in halves, down to the entries that fail alone. A
+// entry's logits do not depend on its batch, and writing its keys and values twice does no harm.
 //
-// A share that fails only with its drafts loses them, since they may be tokens that it would never pick.
-std::vector<ShareResult> isolate_failures(PagedModel& model, std::span<Share> batch, const Error& error);
+// An entry that fails only with its drafts loses them, since they may be tokens that it would never pick.
+std::vector<EntryResult> isolate_failures(PagedModel& model, std::span<BatchEntry> batch, const Error& error);
 
 }  // namespace tilefuse::generation

@@ -70,32 +70,32 @@ PagedModel::PagedModel(const std::shared_ptr<const runtime::Shards>& shards, con
 }
 
 bool PagedModel::goes_on_as_before(Batch batch) const {
-  const auto follows = [&](const Share& share, int64_t last_first_position) {
-    return !share.sampled.empty() && std::ssize(share.tokens) == steady_width_ &&
-           share.first_position == last_first_position + std::ssize(share.sampled);
+  const auto follows = [&](const BatchEntry& entry, int64_t last_first_position) {
+    return !entry.sampled.empty() && std::ssize(entry.tokens) == steady_width_ &&
+           entry.first_position == last_first_position + std::ssize(entry.sampled);
   };
-  return std::ranges::equal(batch, steady_sequences_, {}, &Share::sequence) &&
+  return std::ranges::equal(batch, steady_sequences_, {}, &BatchEntry::sequence) &&
          std::ranges::equal(batch, indices_[kPositions] | std::views::stride(steady_width_), follows);
 }
 
 void PagedModel::stage(Batch batch) {
   for (std::vector<int64_t>& values : indices_) values.clear();
   size_t table_width = 0;
-  for (const Share& share : batch) table_width = std::max(table_width, share.blocks.size());
+  for (const BatchEntry& entry : batch) table_width = std::max(table_width, entry.blocks.size());
 
-  for (const auto [row, share] : std::views::enumerate(batch)) {
-    const int64_t end = share.first_position + std::ssize(share.tokens);
-    for (int64_t position = share.first_position; position < end; ++position) {
-      if (position >= end - share.logit_count) indices_[kLogitRows].push_back(std::ssize(indices_[kTokens]));
-      indices_[kTokens].push_back(share.tokens[position - share.first_position]);
+  for (const auto [row, entry] : std::views::enumerate(batch)) {
+    const int64_t end = entry.first_position + std::ssize(entry.tokens);
+    for (int64_t position = entry.first_position; position < end; ++position) {
+      if (position >= end - entry.logit_count) indices_[kLogitRows].push_back(std::ssize(indices_[kTokens]));
+      indices_[kTokens].push_back(entry.tokens[position - entry.first_position]);
       indices_[kPositions].push_back(position);
       indices_[kLengths].push_back(position + 1);
-      indices_[kSlots].push_back(share.blocks[position / block_size_] * block_size_ + position % block_size_);
+      indices_[kSlots].push_back(entry.blocks[position / block_size_] * block_size_ + position % block_size_);
       indices_[kTableRows].push_back(row);
     }
     std::vector<int64_t>& tables = indices_[kTables];
-    tables.insert(tables.end(), share.blocks.begin(), share.blocks.end());
-    tables.insert(tables.end(), table_width - share.blocks.size(), -1);
+    tables.insert(tables.end(), entry.blocks.begin(), entry.blocks.end());
+    tables.insert(tables.end(), table_width - entry.blocks.size(), -1);
   }
 
   for (size_t input = 0; input < kFirstPool; ++input) {
@@ -120,11 +120,11 @@ std::expected<ir::TensorView, Error> PagedModel::run(Batch batch) {
 
   advanced_steps_ += advances ? 1 : 0;
   steady_width_ = std::ssize(batch.front().tokens);
-  const auto is_steady = [&](const Share& share) {
-    return std::ssize(share.tokens) == steady_width_ && share.logit_count == steady_width_;
+  const auto is_steady = [&](const BatchEntry& entry) {
+    return std::ssize(entry.tokens) == steady_width_ && entry.logit_count == steady_width_;
   };
   if (std::ranges::all_of(batch, is_steady)) {
-    for (const Share& share : batch) steady_sequences_.push_back(share.sequence);
+    for (const BatchEntry& entry : batch) steady_sequences_.push_back(entry.sequence);
   }
   return logits_;
 }

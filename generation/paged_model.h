@@ -20,14 +20,14 @@ struct ModelLimits {
   static ModelLimits of(const runtime::Plan& plan);
 };
 
-// Hands out the logits of a run to the shares of its batch, in their order.
+// Hands out the logits of a run to the entries of its batch, in their order.
 class LogitRows {
  public:
   explicit LogitRows(const ir::TensorView& logits)
       : next_(reinterpret_cast<const float*>(logits.data)), width_(logits.shape[1]) {}
 
-  std::span<const float> take(const Share& share) {
-    const int64_t count = share.logit_count * width_;
+  std::span<const float> take(const BatchEntry& entry) {
+    const int64_t count = entry.logit_count * width_;
     return {std::exchange(next_, next_ + count), static_cast<size_t>(count)};
   }
 
@@ -44,7 +44,7 @@ class PagedModel {
              const runtime::QueueOptions& options, int64_t blocks, int64_t block_size);
 
   // Gives a row for each logit that the batch asks for, valid until the next call, or else the error that the
-  // batch has caused. Any of its shares may then be run again. Throws what is not the batch's fault.
+  // batch has caused. Any of its entries may then be run again. Throws what is not the batch's fault.
   std::expected<ir::TensorView, Error> run(Batch batch);
 
   const runtime::LocalRanks& ranks() const { return ranks_; }

@@ -18,8 +18,9 @@ bool merge_common_nodes(PassContext& context);
 bool fuse_dequantize(PassContext& context);
 // The same, but only where the dequantization and its reader came from one ONNX operator.
 bool rejoin_quantized_operators(PassContext& context);
-// Sums in float32 where only a cast reads an integer convolution, decodes constant weights, and spells out
-// the dequantizing of images.
+// Turns the codes of a convolution's constant weight into values, once.
+bool decode_convolution_weights(PassContext& context);
+// Sums in float32 where only a cast reads an integer convolution, and spells out the dequantizing of images.
 bool convolve_codes_as_floats(PassContext& context);
 // Folds a constant per-channel scale and shift, such as a batch norm, into a convolution's weight and bias.
 bool fold_into_convolutions(PassContext& context);

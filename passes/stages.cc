@@ -48,6 +48,7 @@ void quantize(ir::Graph& model, const Options& options, PassManager& passes) {
   passes.stage("quantize", model, [&](ir::Graph& graph) {
     passes.step("choose_activations", graph, [&] { choose_activations(graph, precision); });
     passes.step("quantize_weights", graph, [&] { quantize_weights(graph, precision); });
+    passes.run(graph, {PASS(decode_convolution_weights), kFold});
     passes.run(graph, {take_codes, kFold, kSimplify, kMerge});
     passes.step("settle_activations", graph, [&] { settle_activations(graph, passes.remarks()); });
     passes.run(graph, {PASS(tie_embeddings)});

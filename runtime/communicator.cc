@@ -16,10 +16,10 @@ namespace {
 using namespace std::chrono_literals;
 
 // Past the timeout, how long the others have to show that they are only waiting too.
-constexpr Communicator::Seconds kRollCall = 250ms;
+constexpr Communicator::Seconds kPingTimeout = 250ms;
 
-std::string_view topic_of(const Agenda& agenda) {
-  return {agenda.topic.begin(), std::ranges::find(agenda.topic, '\0')};
+std::string_view topic_of(const Handshake& handshake) {
+  return {handshake.topic.begin(), std::ranges::find(handshake.topic, '\0')};
 }
 
 // Ranks in step answer within microseconds, and ranks that share a core need it yielded. Past that, a nap
@@ -42,21 +42,21 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, Seconds timeout
   }
 }
 
-void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> transfers,
+void Communicator::exchange(const Handshake& handshake, std::span<const Transfer> transfers,
                             std::string_view place) {
   std::unique_lock lock(mutex_);
   if (failure_) throw end("", *failure_);
   if (std::exchange(is_exchanging_, true))
     throw end("", fmt::format("rank {} used its communicator on two threads at once", world_.rank));
-  start(agenda, transfers);
+  start(handshake, transfers);
   const auto begin = std::chrono::steady_clock::now();
-  std::optional<Seconds> end_of_roll_call;
+  std::optional<Seconds> ping_deadline;
   while (!advance(transfers, place)) {
     const Seconds waited = std::chrono::steady_clock::now() - begin;
-    if (end_of_roll_call && waited > end_of_roll_call) throw end(place, describe_stall());
-    if (!end_of_roll_call && waited > timeout_) {
-      transport_->call_roll();
-      end_of_roll_call = waited + kRollCall;
+    if (ping_deadline && waited > ping_deadline) throw end(place, describe_stall());
+    if (!ping_deadline && waited > timeout_) {
+      transport_->ping_all();
+      ping_deadline = waited + kPingTimeout;
     }
     lock.unlock();
     pause(waited, is_background_);
@@ -65,8 +65,8 @@ void Communicator::exchange(const Agenda& agenda, std::span<const Transfer> tran
   is_exchanging_ = false;
 }
 
-void Communicator::start(const Agenda& agenda, std::span<const Transfer> transfers) {
-  agenda_ = agenda;
+void Communicator::start(const Handshake& handshake, std::span<const Transfer> transfers) {
+  handshake_ = handshake;
   // Each rank starts with its right-hand neighbour, so that they do not all call on rank 0 first.
   for (int distance = 1; distance < world_.size; ++distance) {
     const int peer = (world_.rank + distance) % world_.size;
@@ -76,9 +76,9 @@ void Communicator::start(const Agenda& agenda, std::span<const Transfer> transfe
 
     const std::span<const std::byte> data = transfers[peer].out;
     const size_t enclosed = std::min(data.size(), opening.room());
-    std::memcpy(opening.out.data(), &agenda, sizeof agenda);
-    std::copy_n(data.data(), enclosed, opening.out.data() + sizeof agenda);
-    transport_->send(peer, std::span(opening.out).first(sizeof agenda + enclosed));
+    std::memcpy(opening.out.data(), &handshake, sizeof handshake);
+    std::copy_n(data.data(), enclosed, opening.out.data() + sizeof handshake);
+    transport_->send(peer, std::span(opening.out).first(sizeof handshake + enclosed));
     if (enclosed < data.size()) transport_->send(peer, data.subspan(enclosed));
   }
 }
@@ -98,9 +98,9 @@ bool Communicator::advance(std::span<const Transfer> transfers, std::string_view
 
 void Communicator::accept(int peer, std::span<std::byte> data, std::string_view place) {
   Opening& opening = openings_[peer];
-  Agenda theirs;
+  Handshake theirs;
   std::memcpy(&theirs, opening.in.data(), sizeof theirs);
-  if (theirs != agenda_) throw end(place, describe_disagreement(peer, theirs));
+  if (theirs != handshake_) throw end(place, describe_disagreement(peer, theirs));
   opening.has_agreed = true;
   const size_t enclosed = std::min(data.size(), opening.room());
   if (enclosed < data.size()) transport_->receive(peer, data.subspan(enclosed));
@@ -111,11 +111,11 @@ bool Communicator::is_waiting_for(int peer) const {
   return transport_->is_receiving(peer) || transport_->is_sending(peer);
 }
 
-std::string Communicator::describe_disagreement(int peer, const Agenda& theirs) const {
+std::string Communicator::describe_disagreement(int peer, const Handshake& theirs) const {
   const auto [low, high] = std::minmax(world_.rank, peer);
-  const Agenda& first = peer == low ? theirs : agenda_;
-  const Agenda& second = peer == low ? agenda_ : theirs;
-  if (first.plan != second.plan && first.plan != Agenda::kAnyPlan && second.plan != Agenda::kAnyPlan)
+  const Handshake& first = peer == low ? theirs : handshake_;
+  const Handshake& second = peer == low ? handshake_ : theirs;
+  if (first.plan != second.plan && first.plan != Handshake::kAnyPlan && second.plan != Handshake::kAnyPlan)
     return fmt::format("the ranks disagree: rank {} runs another plan than rank {}", high, low);
   if (topic_of(first) == topic_of(second))
     return fmt::format("rank {} and rank {} disagree on whether they share one plan", low, high);
@@ -134,7 +134,7 @@ std::string Communicator::describe_stall() const {
   const std::string cause = silent.empty() ? "the transfer is too slow"
                                            : fmt::format("rank {} stalled", fmt::join(silent, " and rank "));
   return fmt::format("{}: rank {} is {}, and has waited past the timeout of {} s", cause, world_.rank,
-                     topic_of(agenda_), timeout_.count());
+                     topic_of(handshake_), timeout_.count());
 }
 
 Error Communicator::end(std::string_view place, std::string_view reason) {
@@ -159,7 +159,7 @@ Error Communicator::abort(std::string_view cause) {
   return end(fmt::format("rank {} failed", world_.rank), cause);
 }
 
-std::vector<std::string> Communicator::all_gather(const Agenda& agenda, std::string_view bytes,
+std::vector<std::string> Communicator::all_gather(const Handshake& handshake, std::string_view bytes,
                                                   std::string_view place) {
   const std::array<uint64_t, 1> own_length{bytes.size()};
   std::vector<uint64_t> lengths(world_.size, bytes.size());
@@ -167,14 +167,14 @@ std::vector<std::string> Communicator::all_gather(const Agenda& agenda, std::str
   for (uint64_t& length : lengths)
     transfers.push_back(
         {std::as_bytes(std::span(own_length)), std::as_writable_bytes(std::span(&length, 1))});
-  exchange(agenda, transfers, place);
+  exchange(handshake, transfers, place);
 
   std::vector<std::string> all(world_.size);
   for (int peer = 0; peer < world_.size; ++peer) {
     all[peer].resize(lengths[peer]);
     transfers[peer] = {std::as_bytes(std::span(bytes)), std::as_writable_bytes(std::span(all[peer]))};
   }
-  exchange(agenda, transfers, place);
+  exchange(handshake, transfers, place);
   all[world_.rank] = bytes;
   return all;
 }

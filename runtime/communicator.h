@@ -19,20 +19,21 @@
 namespace tilefuse::runtime {
 
 // What a rank means to do in an exchange. It travels ahead of the data, which is taken only if all agree.
-struct Agenda {
+struct Handshake {
   static constexpr uint64_t kAnyPlan = 0;
 
   uint64_t plan = kAnyPlan;       // Its checksum.
   std::array<char, 120> topic{};  // Completes "rank 0 is ...", and determines the lengths of the data.
 
   template <class... Arguments>
-  static Agenda of(uint64_t plan, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
-    Agenda agenda{plan};
-    fmt::format_to_n(agenda.topic.data(), agenda.topic.size(), format, std::forward<Arguments>(arguments)...);
-    return agenda;
+  static Handshake of(uint64_t plan, fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+    Handshake handshake{plan};
+    fmt::format_to_n(handshake.topic.data(), handshake.topic.size(), format,
+                     std::forward<Arguments>(arguments)...);
+    return handshake;
   }
 
-  friend bool operator==(const Agenda&, const Agenda&) = default;
+  friend bool operator==(const Handshake&, const Handshake&) = default;
 };
 
 // What passes between this rank and one other in an exchange.
@@ -54,9 +55,9 @@ class Communicator {
 
   // There is a transfer for each rank, and this rank's own is ignored. `place` is for messages. One thread
   // at a time may exchange, and it allocates nothing.
-  void exchange(const Agenda& agenda, std::span<const Transfer> transfers, std::string_view place = "");
+  void exchange(const Handshake& handshake, std::span<const Transfer> transfers, std::string_view place = "");
   // Every rank's bytes, which may differ in length.
-  std::vector<std::string> all_gather(const Agenda& agenda, std::string_view bytes,
+  std::vector<std::string> all_gather(const Handshake& handshake, std::string_view bytes,
                                       std::string_view place = "");
 
   // For a rank that waits for the others outside an exchange, as on a GPU, and has done so for `waited`.
@@ -73,21 +74,21 @@ class Communicator {
   void reconnect(std::unique_ptr<Transport> transport);
 
  private:
-  // An exchange opens with one short message each way: the agenda, and as much of the data as fits.
+  // An exchange opens with one short message each way: the handshake, and as much of the data as fits.
   struct Opening {
     std::vector<std::byte> out;
     std::vector<std::byte> in;
     bool has_agreed = false;
 
-    size_t room() const { return out.size() - sizeof(Agenda); }
+    size_t room() const { return out.size() - sizeof(Handshake); }
   };
 
   // Each of these needs the mutex.
-  void start(const Agenda& agenda, std::span<const Transfer> transfers);
+  void start(const Handshake& handshake, std::span<const Transfer> transfers);
   bool advance(std::span<const Transfer> transfers, std::string_view place);
   void accept(int peer, std::span<std::byte> data, std::string_view place);
   bool is_waiting_for(int peer) const;
-  std::string describe_disagreement(int peer, const Agenda& theirs) const;
+  std::string describe_disagreement(int peer, const Handshake& theirs) const;
   std::string describe_stall() const;
   Error end(std::string_view place, std::string_view reason);
 
@@ -99,7 +100,7 @@ class Communicator {
   std::unique_ptr<Transport> transport_;
   std::optional<std::string> failure_;
   bool is_exchanging_ = false;
-  Agenda agenda_;
+  Handshake handshake_;
   std::vector<Opening> openings_;  // For each rank.
 };
 

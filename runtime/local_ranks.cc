@@ -140,7 +140,7 @@ std::optional<Error> LocalRanks::try_run(const std::function<void()>& bind) {
 // failed is at a collective instead, and that disagreement ends them all.
 void LocalRanks::require_all_ranks_failed(const Error& cause) {
   try {
-    outside_->exchange(Agenda::of(Agenda::kAnyPlan, "giving up a run that has failed"),
+    outside_->exchange(Handshake::of(Handshake::kAnyPlan, "giving up a run that has failed"),
                        std::vector<Transfer>(outside_->world().size));
   } catch (const Error& error) {
     fail(error.kind(), "rank {} failed: {}; {}", first_rank(), cause.what(), error.what());
@@ -163,7 +163,7 @@ void LocalRanks::reconnect() {
   for (auto [member, end] : std::views::zip(members_, ends)) member.communicator->reconnect(std::move(end));
 }
 
-void LocalRanks::call_off(std::string_view cause) {
+void LocalRanks::abort(std::string_view cause) {
   if (outside_ranks()) outside_->abort(cause);
 }
 

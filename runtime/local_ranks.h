@@ -48,7 +48,7 @@ class LocalRanks {
   // For what leads up to a run: if it fails, the ranks elsewhere are told not to wait.
   decltype(auto) guard(const auto& body) { return aborting_on_failure(outside_.get(), body); }
   // Aborts the ranks elsewhere, so that they do not wait for a run that has been skipped.
-  void call_off(std::string_view cause);
+  void abort(std::string_view cause);
 
   std::shared_ptr<std::byte> allocate(size_t member, int64_t bytes) {
     return members_[member].session->allocate(bytes);

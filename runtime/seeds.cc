@@ -42,8 +42,8 @@ ir::RandomState RandomSource::advance(uint64_t runs) {
     transfers_.front().in = bytes;
   }
   const std::optional<uint64_t> seed = series_->given_seed();
-  ranks_->exchange(seed ? Agenda::of(Agenda::kAnyPlan, "starting a run with the seed {}", *seed)
-                        : Agenda::of(Agenda::kAnyPlan, "starting a run without a seed"),
+  ranks_->exchange(seed ? Handshake::of(Handshake::kAnyPlan, "starting a run with the seed {}", *seed)
+                        : Handshake::of(Handshake::kAnyPlan, "starting a run without a seed"),
                    transfers_);
   return state;
 }

@@ -79,7 +79,7 @@ class ThreadTransport final : public Transport {
   bool is_sending(int peer) const override { return channel(rank_, peer).has_message(); }
   bool is_receiving(int peer) const override { return targets_[peer].has_value(); }
 
-  void call_roll() override {
+  void ping_all() override {
     for (Presence& rank : board_->ranks) rank.has_answered = false;
   }
   bool has_answered(int peer) const override { return board_->ranks[peer].has_answered; }

@@ -38,7 +38,7 @@ class Transport {
   virtual bool is_receiving(int peer) const = 0;
 
   // Pings the other ranks, to find those that have stalled. A rank answers as soon as it polls.
-  virtual void call_roll() = 0;
+  virtual void ping_all() = 0;
   virtual bool has_answered(int peer) const = 0;
 
   // Drops all transfers, and tells the others why. It is the last call.

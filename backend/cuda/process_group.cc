@@ -13,7 +13,7 @@ namespace {
 
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
-using runtime::Agenda;
+using runtime::Handshake;
 
 // For the calls of NCCL that have no timeout. They get a thread of their own, which the caller can abandon,
 // so `calls` must own all that it uses.
@@ -63,22 +63,22 @@ ProcessGroup::~ProcessGroup() {
 
 // A rank may have failed and let go of the connection after the others had finished, so each says how it
 // stands.
-bool ProcessGroup::meet(std::string_view collectives, std::string_view place) {
+bool ProcessGroup::rendezvous(std::string_view collectives, std::string_view place) {
   place_ = place;
   for (auto [transfer, flag] : std::views::zip(transfers_, are_connected_))
     transfer = {{&are_connected_[world().rank], 1}, {&flag, 1}};
-  communicator_->exchange(Agenda::of(plan_checksum_, "{}", collectives), transfers_, place);
+  communicator_->exchange(Handshake::of(plan_checksum_, "{}", collectives), transfers_, place);
   return std::ranges::contains(are_connected_, std::byte{0});
 }
 
 void ProcessGroup::connect() {
   disconnect();
-  const Agenda agenda = Agenda::of(plan_checksum_, "connecting its GPU");
+  const Handshake handshake = Handshake::of(plan_checksum_, "connecting its GPU");
   // NCCL takes ranks with different host ids to be on different GPUs.
   const char* host = std::getenv("NCCL_HOSTID");
-  const std::vector<std::string> gpus = communicator_->all_gather(agenda, gpu_.uuid + (host ? host : ""));
+  const std::vector<std::string> gpus = communicator_->all_gather(handshake, gpu_.uuid + (host ? host : ""));
   if (std::set(gpus.begin(), gpus.end()).size() == gpus.size())
-    connect_nccl(communicator_->all_gather(agenda, world().rank == 0 ? Nccl::make_id() : "").front());
+    connect_nccl(communicator_->all_gather(handshake, world().rank == 0 ? Nccl::make_id() : "").front());
   are_connected_[world().rank] = std::byte{1};
 }
 
@@ -130,7 +130,7 @@ void ProcessGroup::exchange_by_host(std::span<const runtime::Transfer> transfers
     next += out.size() + in.size();
   }
   stream.finish();
-  communicator_->exchange(Agenda::of(plan_checksum_, "passing on its GPU's data"), transfers_, place_);
+  communicator_->exchange(Handshake::of(plan_checksum_, "passing on its GPU's data"), transfers_, place_);
   for (const int peer : others)
     stream.copy(transfers[peer].in.data(), transfers_[peer].in.data(), std::ssize(transfers[peer].in));
   stream.finish();

@@ -22,7 +22,7 @@ class ProcessGroup {
   const runtime::World& world() const { return communicator_->world(); }
 
   // Returns once every rank is about to run the same collectives. Gives whether they must first connect.
-  bool meet(std::string_view collectives, std::string_view place);
+  bool rendezvous(std::string_view collectives, std::string_view place);
   // No graph may still use the last connection, here or in `disconnect`.
   void connect();
   // Stops all transfers, after a failure.

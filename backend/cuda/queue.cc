@@ -39,7 +39,7 @@ class Queue final : public runtime::Queue {
     const Gpu::Scope scope(context_.gpu);
     Stage& stage = stage_of(kernels);
     try {
-      if (!stage.collectives.empty() && context_.group.meet(stage.collectives, stage.place)) {
+      if (!stage.collectives.empty() && context_.group.rendezvous(stage.collectives, stage.place)) {
         forget_graphs();
         context_.group.connect();
       }

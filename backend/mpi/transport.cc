@@ -25,7 +25,7 @@ enum Tag { kData, kNotice };
 
 // What may come from any rank at any time. It is short enough to be sent without waiting for the receiver.
 struct Notice {
-  enum Kind { kRollCall, kAnswer, kFailure };
+  enum Kind { kPing, kAnswer, kFailure };
 
   Kind kind;
   int rank;
@@ -63,7 +63,7 @@ class MpiTransport final : public runtime::Transport {
   MpiTransport(const Connection& connection, Seconds timeout) : all_(connection.all), timeout_(timeout) {
     survey(connection.own, connection.neighbours);
     MPI_Comm_set_errhandler(all_, MPI_ERRORS_RETURN);
-    for (const auto kind : {Notice::kRollCall, Notice::kAnswer, Notice::kFailure})
+    for (const auto kind : {Notice::kPing, Notice::kAnswer, Notice::kFailure})
       outgoing_[kind] = {kind, world_.rank};
     const size_t most = size_t{32} * world_.size;  // Enough for any exchange of under 16 GB.
     requests_.reserve(most);
@@ -109,10 +109,10 @@ class MpiTransport final : public runtime::Transport {
   bool is_sending(int peer) const override { return peers_[peer].sends > 0; }
   bool is_receiving(int peer) const override { return peers_[peer].receives > 0; }
 
-  void call_roll() override {
+  void ping_all() override {
     const std::scoped_lock lock(library().mutex);
     for (Peer& peer : peers_) peer.has_answered = false;
-    if (is_usable()) tell_all(Notice::kRollCall);
+    if (is_usable()) tell_all(Notice::kPing);
   }
   bool has_answered(int peer) const override { return peers_[peer].has_answered; }
 
@@ -188,7 +188,7 @@ class MpiTransport final : public runtime::Transport {
     collect_finished();
     if (listening_ > 0) return;
     switch (incoming_.kind) {
-      case Notice::kRollCall: tell(incoming_.rank, Notice::kAnswer); break;
+      case Notice::kPing: tell(incoming_.rank, Notice::kAnswer); break;
       case Notice::kAnswer: peers_[incoming_.rank].has_answered = true; break;
       case Notice::kFailure:
         ++failures_heard_;

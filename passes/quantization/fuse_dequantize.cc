@@ -71,7 +71,9 @@ std::string_view obstacle(const ir::MatMul& /*op*/, size_t /*operand*/, const ir
 }
 
 std::string_view obstacle(const ir::Conv& /*op*/, size_t operand, const ir::Encoding& encoding) {
-  return operand == 0 && !ir::Conv::takes_input_in(encoding) ? "it has no one scale for each channel" : "";
+  if (operand == 0)
+    return ir::Conv::takes_input_in(encoding) ? "" : "its scales vary along another axis than the channels";
+  return bits_of(encoding.decoded) < 32 ? "the kernel would not round its weight to half precision" : "";
 }
 
 template <class Op>

@@ -1,6 +1,7 @@
 // No microkernel convolves integers, so the layers of a quantized image model compute in float32.
 #include <algorithm>
 
+#include "ir/graph/interpreter.h"
 #include "ir/ops/convolution.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/quantized.h"
@@ -30,33 +31,16 @@ Value* in_float32(Match& match, Value* value) {
 // Its sums are exact up to 2^24, and beyond that about as close as the cast would leave them.
 Rule integer_convolution() {
   const Pattern sums = op<ir::Conv>({any(), any()}, [](const ir::Conv& op, const ir::Node&) {
-    return op.a.decoded == kInt32 && op.b.decoded == kInt32 && op.prologue.empty() && op.epilogue.empty();
+    return op.a.decoded == kInt32 && op.prologue.empty() && op.epilogue.empty();
   });
   const auto rewrite = [=](Match& m) {
     if (!m[sums]->sole_consumer()) return m.decline("its integers are needed too");
-    const ir::Node& node = *m[sums]->producer();
-    ir::Conv in_floats = *node.op().as<ir::Conv>();
-    in_floats.a.decoded = in_floats.b.decoded = kFloat32;
-    return m.add(in_floats, node.inputs());
-  };
-  return {cast(sums), rewrite};
-}
-
-// Decoding it in each run would cost a ResNet 5% of its time.
-Rule constant_weight() {
-  const auto suits = [](const ir::Conv& op, const ir::Node& node) {
-    return op.b.has_scale && is_float(op.b.decoded) &&
-           std::ranges::all_of(op.b.inputs(op.right<Value*>(node.inputs())), &Value::constant);
-  };
-  const auto rewrite = [](Match& m) {
-    ConvNode conv = ConvNode::of(*m.root()->producer());
-    const ir::Dequantize decode{conv.b.encoding};
-    std::vector<ir::TensorView> parts;
-    for (const Value* part : decode.encoding.inputs(conv.b.parts)) parts.push_back(*part->constant());
-    conv.b = {.parts = {m.constant(decode.encoding.values(decode.operand<ir::TensorView>(parts)))}};
+    ConvNode conv = ConvNode::of(*m[sums]->producer());
+    conv.a.encoding.decoded = conv.b.encoding.decoded = kFloat32;
+    if (!conv.b.encoding.has_scale) conv.b.parts.codes = in_float32(m, conv.b.parts.codes);
     return m.add(conv.encoded_op(), conv.inputs());
   };
-  return {op<ir::Conv>({any(), any()}, suits), rewrite};
+  return {cast(sums), rewrite};
 }
 
 // The next rule then spells out its Dequantize.
@@ -86,11 +70,42 @@ Rule one_scale_for_an_image() {
   return {op<ir::Dequantize>({any()}, suits), rewrite};
 }
 
+// The same view of the values of a Dequantize of constants, or null if `value` is no such view. Other readers
+// of the Dequantize keep its codes.
+Value* decoded(ir::Graph& graph, const Value& value) {
+  std::vector<const ir::Node*> views;
+  const ir::Node* node = value.producer();
+  for (; node && node->op().is_view(); node = node->input(0)->producer()) views.push_back(node);
+  if (!node || !node->op().as<ir::Dequantize>() || !std::ranges::all_of(node->inputs(), &Value::constant))
+    return nullptr;
+  std::vector<ir::TensorView> parts;
+  for (const Value* part : node->inputs()) parts.push_back(*part->constant());
+  Value* result = graph.add_constant(ir::evaluate_node(*node, parts, {}).front());
+  for (; !views.empty(); views.pop_back())
+    result = graph.add(views.back()->op(), {result}, views.back()->origins);
+  return result;
+}
+
 }  // namespace
 
+// The kernel could decode them in each run, but that costs a ResNet 5% of its time.
+bool decode_convolution_weights(PassContext& context) {
+  bool changed = false;
+  for (ir::Node* node : context.worklist) {
+    if (node->is_erased() || !node->op().as<ir::Conv>()) continue;
+    Value* weight = node->input(1);
+    if (Value* values = decoded(context.graph, *weight)) {
+      context.graph.set_input(node, 1, values);
+      context.graph.erase_if_unused(weight);
+      changed = true;
+    }
+  }
+  return changed;
+}
+
 bool convolve_codes_as_floats(PassContext& context) {
-  return apply_rules(context, std::array{integer_convolution(), constant_weight(), input_with_one_scale(),
-                                         one_scale_for_an_image()});
+  return apply_rules(context,
+                     std::array{integer_convolution(), input_with_one_scale(), one_scale_for_an_image()});
 }
 
 }  // namespace tilefuse::passes

@@ -38,7 +38,8 @@ Value* widened_by(const Value& value) {
 
 class Sinker {
  public:
-  Sinker(ir::Graph& graph, ir::Remarks& remarks) : graph_(graph), remarks_(remarks) {}
+  Sinker(PassContext& context, std::string_view fusion)
+      : graph_(context.graph), remarks_(context.remarks), fusion_(fusion) {}
 
   // Makes `value` the result of a single Dequantize if it can be, by rewriting the nodes that lead to it.
   // The search is bounded, since most operands never were codes.
@@ -65,8 +66,7 @@ class Sinker {
       }
       const std::optional<QuantizedOperand> moved = move_past(graph_, node);
       if (!moved)
-        return remarks_.record("dequantize + matmul", origins,
-                               "it cannot be moved past " + ir::describe(node.origins));
+        return remarks_.record(fusion_, origins, "it cannot be moved past " + ir::describe(node.origins));
       value = replace(node, *moved, origins);
     }
   }
@@ -84,28 +84,33 @@ class Sinker {
 
   ir::Graph& graph_;
   ir::Remarks& remarks_;
+  std::string_view fusion_;  // That the remarks name.
   bool changed_ = false;
 };
 
 }  // namespace
 
 bool sink_dequantize(PassContext& context) {
-  Sinker sinker(context.graph, context.remarks);
+  Sinker sinker(context, "dequantize + matmul");
+  Sinker of_convolutions(context, "dequantize + conv");
   for (const Node* node : context.worklist) {
     if (node->is_erased()) continue;
     if (node->op().as<ir::MatMul>()) {
       sinker.sink_into(node->input(0));
       sinker.sink_into(node->input(1));
     } else if (node->op().as<ir::Conv>()) {
-      // Its kernel gains nothing from a weight that is only widened, which is better folded.
-      if (viewed_by(node->input(1))->producer_as<ir::Dequantize>()) sinker.sink_into(node->input(1));
+      // A weight that is constant, or only widened, is folded instead.
+      const Node* source = viewed_by(node->input(1))->producer();
+      if (source && source->op().as<ir::Dequantize>() &&
+          !std::ranges::all_of(source->inputs(), &Value::constant))
+        of_convolutions.sink_into(node->input(1));
     } else if (node->op().as<ir::Gather>()) {
       sinker.sink_into(node->input(0)->rank() == 2 ? node->input(0) : node->output());
     } else if (node->op().as<ir::Dequantize>()) {
       sinker.sink_into(node->input(1));  // A scale may be quantized in its turn.
     }
   }
-  return sinker.changed();
+  return sinker.changed() || of_convolutions.changed();
 }
 
 }  // namespace tilefuse::passes

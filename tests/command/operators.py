@@ -19,8 +19,9 @@ def symbolic(tensors, inputs):
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Of an array or a list of them, and a list. Only floats have a tolerance."""
-    for one, other in zip(actual if isinstance(actual, list) else [actual], expected, strict=True):
+    """Of two arrays, or lists of them. Only floats have a tolerance."""
+    actual, expected = (one if isinstance(one, (list, tuple)) else [one] for one in (actual, expected))
+    for one, other in zip(actual, expected, strict=True):
         assert (one.dtype, one.shape) == (other.dtype, other.shape)
         if one.dtype.kind == "f":
             np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance)

@@ -98,7 +98,7 @@ INSTANTIATE_TEST_SUITE_P(EachType, ReplayOf,
                          testing::Values(kInt8, kInt32, kInt64, kFloat16, kBfloat16, kFloat32),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 
-// The first bytes go with the agenda, and the rest in a few short messages or in one long one.
+// The first bytes go with the handshake, and the rest in a few short messages or in one long one.
 TEST(Exchanges, DeliverEveryLengthAroundThoseOfShortMessages) {
   std::string text(600'000, ' ');
   for (char& letter : text) letter = static_cast<char>(random_below(256));

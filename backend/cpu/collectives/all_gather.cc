@@ -14,14 +14,15 @@ class AllGatherStep final : public LoadedStep {
       : op_(*context.step.op.as<ir::AllGather>()), group_(group), parts_(op_.widths.size()) {
     if (op_.rank != group.world().rank || std::ssize(parts_) != group.world().size)
       fail(ErrorKind::kInvalidPlan, "a step is for rank {} of {}, not for this one", op_.rank, parts_.size());
-    meeting_.place = ir::describe(context.step.nodes);
+    collective_.place = ir::describe(context.step.nodes);
   }
 
   void bind(const ir::Evaluation& tensors) override {
     input_ = tensors.inputs[0];
     output_ = tensors.output();
-    meeting_.agenda = runtime::Agenda::of(group_.plan_checksum(), "at collective {}, the gathering of {}[{}]",
-                                          op_.sequence, output_.type, fmt::join(output_.shape, ", "));
+    collective_.handshake =
+        runtime::Handshake::of(group_.plan_checksum(), "at collective {}, the gathering of {}[{}]",
+                               op_.sequence, output_.type, fmt::join(output_.shape, ", "));
   }
 
   int64_t staging_bytes() const override { return ir::byte_count(output_.type, output_.shape); }
@@ -36,7 +37,7 @@ class AllGatherStep final : public LoadedStep {
   void run(TileRunner& /*workers*/, const runtime::Tracer& tracer) override {
     ir::copy_elements(input_, staged(op_.rank));
     tracer.for_chunk(0).record(runtime::Trace::kCommunicationQueue,
-                               [&] { group_.all_gather(meeting_, parts_[op_.rank], parts_); });
+                               [&] { group_.all_gather(collective_, parts_[op_.rank], parts_); });
     int64_t column = 0;
     for (size_t rank = 0; rank < parts_.size(); column += op_.widths[rank++])
       ir::copy_elements(staged(rank), output_.narrowed(output_.rank() - 1, column, op_.widths[rank]));
@@ -54,7 +55,7 @@ class AllGatherStep final : public LoadedStep {
 
   const ir::AllGather& op_;
   ProcessGroup& group_;
-  Meeting meeting_;
+  Collective collective_;
   ir::TensorView input_;
   ir::TensorView output_;
   std::vector<std::span<std::byte>> parts_;

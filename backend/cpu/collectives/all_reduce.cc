@@ -33,7 +33,7 @@ class AllReduceStep final : public LoadedStep {
     const ir::AllReduce& op = fused ? fused->reduce : *step.op.as<ir::AllReduce>();
     reduction_ = op.reduction;
     partial_type_ = fused ? fused->partial_type(types) : types.front();
-    meeting_.place = ir::describe(step.nodes);
+    collective_.place = ir::describe(step.nodes);
     if (product_step_) product_ = make_kernel({context.plan, *product_step_, context.simd, context.threads});
     if (op.epilogue.empty()) return;
     epilogue_inputs_.resize(1 + types.size() - (fused ? fused->matmul_inputs : 1));
@@ -48,7 +48,7 @@ class AllReduceStep final : public LoadedStep {
     const int64_t bytes = ir::byte_count(type, shape_);
     const int64_t turns = !product_ || group_.world().size == 1 ? 1 : product_step_->tuning.turns;
     chunks_ = {shape_, turns > 0 ? turns : choose_turns(bytes, group_.world())};
-    meeting_.agenda = runtime::Agenda::of(
+    collective_.handshake = runtime::Handshake::of(
         group_.plan_checksum(), "at collective {}, the {} of {}[{}] in {} chunk{}", sequence_, reduction_,
         type, fmt::join(shape_, ", "), chunks_.count(), chunks_.count() == 1 ? "" : "s");
 
@@ -126,7 +126,7 @@ class AllReduceStep final : public LoadedStep {
       const ir::TensorView to = chunks_.of(epilogue_ ? partial_ : tensors_.output(), chunk);
       const ir::TensorView packed = ir::TensorView::dense(from.type, from.shape, staging_ + packed_offset_);
       if (!from.is_dense()) ir::copy_elements(from, packed);
-      group_.all_reduce(meeting_, reduction_, from.is_dense() ? from : packed,
+      group_.all_reduce(collective_, reduction_, from.is_dense() ? from : packed,
                         to.is_dense() ? to.data : packed.data, staging_ + inbox_offset_);
       if (!to.is_dense()) ir::copy_elements(packed, to);
     });
@@ -142,7 +142,7 @@ class AllReduceStep final : public LoadedStep {
 
   ir::Evaluation tensors_;
   ir::Extents shape_;
-  Meeting meeting_;
+  Collective collective_;
   Chunks chunks_;
   TilesByChunk tiles_;
   std::vector<ir::TensorView> epilogue_inputs_;

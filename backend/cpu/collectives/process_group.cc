@@ -38,8 +38,8 @@ int64_t ProcessGroup::inbox_bytes(ElementType type, int64_t count) const {
   return std::max(kMostForOneRound, ir::bytes_of(type, count + world().size));
 }
 
-void ProcessGroup::all_reduce(const Meeting& meeting, ir::Reduction reduction, const ir::TensorView& own,
-                              std::byte* result, std::byte* inbox) {
+void ProcessGroup::all_reduce(const Collective& collective, ir::Reduction reduction,
+                              const ir::TensorView& own, std::byte* result, std::byte* inbox) {
   const auto [rank, size] = std::pair(world().rank, world().size);
   const int64_t element_bytes = ir::bytes_of(own.type);
   const Range all{0, own.count()};
@@ -59,19 +59,19 @@ void ProcessGroup::all_reduce(const Meeting& meeting, ir::Reduction reduction, c
     transfers_[peer] = {share_of(peer, own.data), {inbox, mine.size()}};
     if (peer != rank) inbox += mine.size();
   }
-  communicator_->exchange(meeting.agenda, transfers_, meeting.place);
+  communicator_->exchange(collective.handshake, transfers_, collective.place);
   const std::span<std::byte> combined = share_of(rank, result);
   combine(reduction, own.type, parts_, std::ssize(mine) / element_bytes, combined.data(), simd_);
   if (is_whole) return;
 
   for (int peer = 0; peer < size; ++peer) transfers_[peer] = {combined, share_of(peer, result)};
-  communicator_->exchange(meeting.agenda, transfers_, meeting.place);
+  communicator_->exchange(collective.handshake, transfers_, collective.place);
 }
 
-void ProcessGroup::all_gather(const Meeting& meeting, std::span<const std::byte> own,
+void ProcessGroup::all_gather(const Collective& collective, std::span<const std::byte> own,
                               std::span<const std::span<std::byte>> parts) {
   for (int peer = 0; peer < world().size; ++peer) transfers_[peer] = {own, parts[peer]};
-  communicator_->exchange(meeting.agenda, transfers_, meeting.place);
+  communicator_->exchange(collective.handshake, transfers_, collective.place);
 }
 
 }  // namespace tilefuse::cpu

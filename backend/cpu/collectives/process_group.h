@@ -13,9 +13,9 @@
 
 namespace tilefuse::cpu {
 
-// Identifies a collective: `agenda` is what the ranks must agree on, and `place` is for error messages.
-struct Meeting {
-  runtime::Agenda agenda;
+// Identifies a collective: `handshake` is what the ranks must agree on, and `place` is for error messages.
+struct Collective {
+  runtime::Handshake handshake;
   std::string place;
 };
 
@@ -34,10 +34,10 @@ class ProcessGroup {
   // Enough room for what arrives while at most this many elements are reduced.
   int64_t inbox_bytes(ElementType type, int64_t count) const;
   // `result` may be `own`.
-  void all_reduce(const Meeting& meeting, ir::Reduction reduction, const ir::TensorView& own,
+  void all_reduce(const Collective& collective, ir::Reduction reduction, const ir::TensorView& own,
                   std::byte* result, std::byte* inbox);
   // Fills each of `parts`, but this rank's, with what that rank gives as `own`.
-  void all_gather(const Meeting& meeting, std::span<const std::byte> own,
+  void all_gather(const Collective& collective, std::span<const std::byte> own,
                   std::span<const std::span<std::byte>> parts);
 
  private:

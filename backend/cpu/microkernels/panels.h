@@ -1,4 +1,4 @@
-// The layouts of a matmul's packed weights. Output columns lie in the lanes and k runs in order, so the same
+// The layouts of a product's packed weights. Output columns lie in the lanes and k runs in order, so the same
 // bytes serve every vector width, and no sum crosses lanes.
 #pragma once
 

@@ -330,3 +330,27 @@ def test_an_input_with_scales_along_its_pixels_is_dequantized_first(build, rando
     model = build(f"{x_node} y = Conv(x, w)", tensors, inputs="x_codes")
     assert ops(model) == ["Dequantize", "Conv"]
     assert_within(model.run_plan(), convolved(x, tensors["w"]))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_constant_weight_is_decoded_once_whichever_axis_has_its_scales(build, random, transposed):
+    of_w, w_node, w = quantized(random, "w", (6, 6, 3, 3), np.int8, int(not transposed))
+    tensors = normal(random, x=(1, 6, 5, 5), factor=(6, 1, 1))
+    nodes = f"c = {spelled(transposed)}(x, w) y = Mul(c, factor)"
+    expected = build(nodes, tensors | {"w": w}).run()
+    model = build(f"{w_node} {nodes}", tensors | of_w)
+    assert ops(model) == ["Conv"]
+    assert_same_bits(model.run_plan(), expected)
+
+
+def test_a_half_precision_weight_is_rounded_before_it_is_multiplied(build, random):
+    x, codes = (
+        random.standard_normal((1, 40, 30)).astype(np.float16),
+        random.integers(-128, 128, (20, 40, 3), np.int8),
+    )
+    scale = np.array(0.0123, np.float16)
+    expected = build("y = Conv(x, w)", {"x": x, "w": codes * scale}).run()
+    tensors = {"x": x, "codes": codes, "scale": scale}
+    assert_same_bits(
+        build("w = DequantizeLinear(codes, scale) y = Conv(x, w)", tensors, "x scale").run(), expected
+    )
