@@ -11,14 +11,14 @@ from tests.documented import PACKAGES, PAGES, ROOT, examples_of, imitate_checkou
 EXPECTED = {
     "README.md": r"Paris",
     "docs/custom-operators.md": r"(?s)gate\.plan: 1 step.* a run ",
-    "docs/generation.md": r"(?s)Wrote build/int4\.plan.*^(\d+[, ]+){3}",
+    "docs/generation.md": r"(?s)Wrote build/int4\.plan.*^0: \d+$.*^1: \d+$",
     "docs/library.md": r"y\[0, 0\] = 256",
     "docs/onnxruntime.md": r"TilefuseExecutionProvider",
     "docs/python.md": r"The capital of France is Paris",
     "docs/quantization.md": r"Wrote build/int8\.plan: \d+ steps, 2\d\d\.\d MB",
     "docs/ranks.md": r"(?s)4 ranks.* a run .*4 ranks",
     "docs/reliability.md": r"^0 of 20 failed",
-    "models/README.md": r"(?s)float32\[128, 256\].* a run .*Conv",
+    "models/README.md": r"(?s)float32\[128, 256\].* 0  Conv .* a run ",
 }
 
 
