@@ -18,7 +18,9 @@ endfunction()
 
 function(precompile_headers target name)
   set(set tilefuse_${name}_headers)
-  target_precompile_headers(${target} REUSE_FROM ${set})
+  if(NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
+    target_precompile_headers(${target} REUSE_FROM ${set})
+  endif()
   # A program would get -fPIE, which does not match the set. ccache needs the last option.
   target_compile_options(${target} PRIVATE
     $<TARGET_PROPERTY:${set},INTERFACE_COMPILE_OPTIONS> -fPIC $<$<CXX_COMPILER_ID:GNU>:-fpch-preprocess>)
