@@ -21,13 +21,13 @@ endfunction()
 
 # Enough to load and run plans, with no ONNX.
 add_public_library(runtime
-  SOURCES bridge.cc communicator.cc generator.cc operator.cc plan.cc queue.cc report.cc runner.cc session.cc tensor.cc
+  SOURCES bridge.cc communicator.cc generator.cc operator.cc plan.cc queue.cc report.cc runner.cc sequence.cc session.cc tensor.cc
           version.cc c/calls.cc c/generator.cc c/plan.cc c/session.cc
   OBJECTS tilefuse_cpu tilefuse_generation tilefuse_ir tilefuse_plan_schema tilefuse_runtime tilefuse_simd tilefuse_support
 )
 
 add_public_library(compiler
-  SOURCES compile.cc compile_options.cc reference.cc c/compile.cc
+  SOURCES compile.cc compile_options.cc input_shapes.cc jit.cc kept_model.cc reference.cc c/compile.cc
   OBJECTS tilefuse_frontend tilefuse_passes tilefuse_schedule
 )
-target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime)
+target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime PRIVATE ${XXHASH_LIBRARY})

@@ -16,7 +16,7 @@
 namespace tilefuse {
 
 struct Plan::Impl {
-  explicit Impl(runtime::Shards compiled, std::vector<std::filesystem::path> files = {});
+  Impl(runtime::Shards compiled, ModelInfo info, std::vector<std::filesystem::path> files = {});
   explicit Impl(runtime::LoadedPlan loaded);
 
   // Must precede any run with these options. It reads the weights that the caller's ranks need, and refuses
@@ -27,6 +27,7 @@ struct Plan::Impl {
   uint64_t checksum() const;
 
   runtime::Shards shards;
+  ModelInfo model;
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
   std::vector<std::filesystem::path> sources;

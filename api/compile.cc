@@ -5,7 +5,9 @@
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
 #include "frontend/onnx/tensor_proto.h"
+#include "frontend/onnx/value_proto.h"
 #include "ir/graph/printer.h"
+#include "ir/model_info.h"
 #include "passes/stages.h"
 #include "support/error.h"
 #include "support/mapped_files.h"
@@ -84,7 +86,7 @@ passes::PassManager::Observer observer_of(const CompileOptions& options) {
 }
 
 runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions& options,
-                               const FileOpener& open) {
+                               const FileOpener& open, frontend::ImportState& state, ir::Remarks& remarks) {
   const auto progress = [&](std::string_view stage, double fraction) {
     if (options.on_progress) options.on_progress(stage, fraction);
   };
@@ -99,11 +101,10 @@ runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions
       options.paged_kv, cache_type_of(options), device.sums_scaled_codes_exactly()};
   progress("reading the model", 0);
   const std::string name = model.name;
-  ir::Remarks remarks;
   passes::PassManager manager(remarks, observer_of(options));
   ir::Graph graph;
   manager.whole_stage("import", graph,
-                      [&] { graph = api::read_graph(std::move(model), options.model, open); });
+                      [&] { graph = api::read_graph(std::move(model), options.model, open, state); });
 
   runtime::Shards plans;
   with_context(name, [&] {
@@ -119,30 +120,47 @@ runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions
       plans = schedule::make_plans(std::move(shards), device, scheduling, remarks);
     });
   });
-  if (options.on_remark) {
-    for (const ir::Remark& remark : remarks.all())
-      options.on_remark({remark.fusion, remark.nodes, remark.obstacle});
-  }
   return plans;
 }
 
 // The model's files are mapped, since one that is being quantized need not fit in memory.
-Plan compile_source(frontend::ModelSource model, const CompileOptions& options, MappedFiles& files) {
-  runtime::Shards shards;
-  try {
-    shards = compile_shards(std::move(model), options, files.opener());
-  } catch (const Error&) {
-    files.check_unchanged();  // That would be the real cause.
-    throw;
-  }
-  files.check_unchanged();
-  return Plan(std::make_shared<const Plan::Impl>(std::move(shards), files.paths()));
+Plan compile_mapped(frontend::ModelSource model, const CompileOptions& options, MappedFiles& files) {
+  frontend::ImportState state;
+  return api::compile_source(std::move(model), options, state, {files.opener(), [&] {
+                                                                  files.check_unchanged();
+                                                                  return files.paths();
+                                                                }});
 }
 
 }  // namespace
 
-ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open) {
-  check_dims(options.dims);
+Plan api::compile_source(frontend::ModelSource model, const CompileOptions& options,
+                         frontend::ImportState& state, const ModelFiles& files) {
+  ir::Remarks remarks;
+  const auto report_remarks = [&] {
+    if (!options.on_remark) return;
+    for (const ir::Remark& remark : remarks.all())
+      options.on_remark({remark.fusion, remark.nodes, remark.obstacle});
+  };
+  runtime::Shards shards;
+  try {
+    shards = compile_shards(std::move(model), options, files.open, state, remarks);
+  } catch (const Error&) {
+    files.verify();  // A change would be the real cause.
+    report_remarks();
+    throw;
+  }
+  std::vector<std::filesystem::path> paths = files.verify();
+  report_remarks();
+  // Paging gives a decoder other inputs and outputs.
+  ModelInfo info = options.paged_kv ? ir::with_ports(state.model, shards.front().signature) : state.model;
+  return Plan(std::make_shared<const Plan::Impl>(std::move(shards), std::move(info), std::move(paths)));
+}
+
+ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open,
+                          frontend::ImportState& state) {
+  for (const Dims* sizes : {&options.dims, &options.optional_dims, &options.hints}) check_dims(*sizes);
+  state.hints = options.hints;
   if (!options.data_folder.empty()) {
     source.external = {};
     source.external.add_folder(options.data_folder);
@@ -150,7 +168,10 @@ ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& opti
   source.external.open_with(open);
   for (const auto& [location, content] : options.data_files)
     source.external.add_file(location, {std::make_shared<const Tensor>(content), content.bytes()});
-  return frontend::import_model(source, {options.dims, options.keep_inputs});
+  frontend::ImportOptions importing{options.dims, options.keep_inputs, options.shapes, options.optional_dims};
+  for (const auto& [name, tensor] : options.initializers)
+    importing.initializers[name] = {view_of(tensor), std::make_shared<const Tensor>(tensor)};
+  return frontend::import_model(source, importing, state);
 }
 
 std::vector<std::string> weight_formats() {
@@ -159,20 +180,32 @@ std::vector<std::string> weight_formats() {
   return names;
 }
 
+int newest_opset() { return frontend::kNewestOpset; }
+
 Plan compile(const std::filesystem::path& model, const CompileOptions& options) {
   MappedFiles files;
-  return compile_source(frontend::ModelSource::of_file(model, files.opener()), options, files);
+  return compile_mapped(frontend::ModelSource::of_file(model, files.opener()), options, files);
 }
 
 Plan compile(std::span<const std::byte> model, const CompileOptions& options) {
   MappedFiles files;
-  return compile_source(api::source_of(model), options, files);
+  return compile_mapped(api::source_of(model), options, files);
 }
 
 Tensor read_onnx_tensor(const std::filesystem::path& path) {
   // A copy, so as not to keep all of a file of external data.
   const ir::Tensor stored = frontend::read_tensor_file(path);
   return api::to_public(stored.cast(stored.type));
+}
+
+std::optional<std::vector<Tensor>> read_onnx_value(
+    const std::filesystem::path& path, const ValueInfo& value,
+    const std::function<int64_t(std::string_view)>& number_of) {
+  const std::optional<std::vector<ir::Tensor>> stored = frontend::read_value_file(path, value, number_of);
+  if (!stored) return std::nullopt;
+  std::vector<Tensor> tensors;
+  for (const ir::Tensor& tensor : *stored) tensors.push_back(api::to_public(tensor.cast(tensor.type)));
+  return tensors;
 }
 
 void write_onnx_tensor(const std::filesystem::path& path, const std::string& name, const Tensor& tensor) {

@@ -21,11 +21,29 @@ std::string one_of(Text word, const std::vector<std::string>& words) {
   return std::string(word);
 }
 
-void set_dim(CompileOptions& options, Text text) {
+std::pair<std::string, Text> name_and_value(Text text, Text form) {
   const size_t equals = text.rfind('=');
-  if (equals == Text::npos) fail(ErrorKind::kInvalidArgument, "{} is not NAME=N", quote(text));
-  options.model.dims[std::string(text.substr(0, equals))] =
-      parse_integer(text.substr(equals + 1), 0, INT64_MAX);
+  if (equals == Text::npos) fail(ErrorKind::kInvalidArgument, "{} is not {}", quote(text), form);
+  return {std::string(text.substr(0, equals)), text.substr(equals + 1)};
+}
+
+void set_size(Dims& sizes, Text text) {
+  const auto [name, value] = name_and_value(text, "NAME=N");
+  sizes[name] = parse_integer(value, 0, INT64_MAX);
+}
+
+void set_shape(CompileOptions& options, Text text) {
+  const auto [input, axes] = name_and_value(text, "INPUT=AXES");
+  std::vector<Dim> shape;
+  for (const auto part : std::views::split(axes, ',')) {
+    const Text axis(part);
+    if (axis.empty() || to_number<int64_t>(axis)) {
+      shape.emplace_back(parse_integer(axis, 0, INT64_MAX));
+    } else {
+      shape.push_back(axis == "?" ? Dim() : Dim(std::string(axis)));
+    }
+  }
+  options.model.shapes[input] = std::move(shape);
 }
 
 void set_tile(CompileOptions& options, Text text) {
@@ -59,11 +77,14 @@ constexpr std::array kRows{
         [](CompileOptions& o, Text v) { o.comm_turns = parse_integer(v, 0, Tuning::kMaxTurns); }},
     Row{{"data_folder", kValue, "DIR", "Where the model's external data lies [default: beside its file]"},
         [](CompileOptions& o, Text v) { o.model.data_folder = v; }},
-    Row{{"dim", kList, "NAME=N", "Fix the size of a named axis"}, set_dim},
+    Row{{"dim", kList, "NAME=N", "Fix the size of a named axis"},
+        [](CompileOptions& o, Text v) { set_size(o.model.dims, v); }},
     Row{{"exclude", kList, "PATTERN", "Leave these nodes' weights and activations as they are", true},
         [](CompileOptions& o, Text v) { o.quantize.exclude.emplace_back(v); }},
     Row{{"fuse", kOnByDefault, "", "Run every operator as a step of its own", true},
         [](CompileOptions& o, Text v) { flag_into(o.fuse)(v); }},
+    Row{{"hint", kList, "NAME=N", "A size in the runs to come, for the ranks that depend on it"},
+        [](CompileOptions& o, Text v) { set_size(o.model.hints, v); }},
     Row{{"keep_input", kList, "NAME", "Keep an initializer that is also listed as an input"},
         [](CompileOptions& o, Text v) { o.model.keep_inputs.emplace(v); }},
     Row{{"kv_type", kValue, "float32|float16",
@@ -74,6 +95,8 @@ constexpr std::array kRows{
     Row{{"quantize", kValue, "FORMAT",
          "Quantize the matmuls' float weights, to int8, int4, mxfp4 or another format", true},
         [](CompileOptions& o, Text v) { o.quantize.format = v.empty() ? "" : one_of(v, weight_formats()); }},
+    Row{{"shape", kList, "INPUT=AXES", "The shape of an input, such as x=batch,3,?,?, in place of its own"},
+        set_shape},
     Row{{"split_k", kValue, "N", "Sum every matmul's K in this many parts", true},
         [](CompileOptions& o, Text v) { o.split_k = parse_integer(v, 0, Tuning::kMaxSplits); }},
     Row{{"target", kValue, "cpu|cuda", "What the plan runs on. Compiling needs no GPU [default: cpu]"},

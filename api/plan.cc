@@ -12,15 +12,16 @@
 
 namespace tilefuse {
 
-Plan::Impl::Impl(runtime::Shards compiled, std::vector<std::filesystem::path> files)
+Plan::Impl::Impl(runtime::Shards compiled, ModelInfo info, std::vector<std::filesystem::path> files)
     : shards(std::move(compiled)),
+      model(std::move(info)),
       inputs(api::to_public(shards.front().signature.inputs)),
       outputs(api::to_public(shards.front().signature.outputs)),
       sources(std::move(files)) {
   for (const size_t input : shards.front().updated_inputs()) inputs[input].is_updated = true;
 }
 
-Plan::Impl::Impl(runtime::LoadedPlan loaded) : Impl(std::move(loaded.shards)) {
+Plan::Impl::Impl(runtime::LoadedPlan loaded) : Impl(std::move(loaded.shards), std::move(loaded.model)) {
   weights_ = std::move(loaded.weights);
   checksum_ = loaded.checksum;
 }
@@ -39,12 +40,12 @@ void Plan::Impl::prepare_to_run(const runtime::QueueOptions& options) const {
 void Plan::Impl::save(const std::filesystem::path& path) const {
   check_replaceable(path, kPlanFiles, sources);
   if (weights_) weights_->read(shards);
-  runtime::save_plan(shards, path);
+  runtime::save_plan(shards, model, path);
 }
 
 uint64_t Plan::Impl::checksum() const {
   const std::scoped_lock lock(mutex_);
-  if (!checksum_) checksum_ = runtime::checksum_of(shards);
+  if (!checksum_) checksum_ = runtime::checksum_of(shards, model);
   return *checksum_;
 }
 
@@ -62,9 +63,11 @@ bool Plan::is_plan_file(const std::filesystem::path& path) { return runtime::is_
 
 void Plan::save(const std::filesystem::path& path) const { impl_->save(path); }
 
+const ModelInfo& Plan::model() const { return impl_->model; }
 const std::vector<TensorInfo>& Plan::inputs() const { return impl_->inputs; }
 const std::vector<TensorInfo>& Plan::outputs() const { return impl_->outputs; }
 const std::vector<std::filesystem::path>& Plan::sources() const { return impl_->sources; }
+const std::string& Plan::target() const { return impl_->shards.front().target; }
 int Plan::ranks() const { return static_cast<int>(impl_->shards.size()); }
 
 }  // namespace tilefuse

@@ -56,14 +56,16 @@ std::vector<ir::Tensor> gather(runtime::Communicator& communicator, const ir::No
 }  // namespace
 
 struct Reference::Impl {
-  Impl(ir::Graph imported, CopiedFiles files, std::optional<uint64_t> seed)
+  Impl(ir::Graph imported, ModelInfo info, CopiedFiles files, std::optional<uint64_t> seed)
       : graph(std::move(imported)),
+        model(std::move(info)),
         sources(std::move(files.paths)),
         inputs(api::to_public(graph.signature().inputs)),
         outputs(api::to_public(graph.signature().outputs)),
         series(std::make_shared<runtime::RandomSeries>(seed)) {}
 
   ir::Graph graph;
+  ModelInfo model;
   std::vector<std::filesystem::path> sources;
   std::vector<TensorInfo> inputs;
   std::vector<TensorInfo> outputs;
@@ -73,18 +75,21 @@ struct Reference::Impl {
 Reference::Reference(const std::filesystem::path& model, const ModelOptions& options,
                      std::optional<uint64_t> seed) {
   CopiedFiles files;
+  frontend::ImportState state;
   ir::Graph graph =
-      api::read_graph(frontend::ModelSource::of_file(model, files.opener()), options, files.opener());
-  impl_ = std::make_shared<const Impl>(std::move(graph), std::move(files), seed);
+      api::read_graph(frontend::ModelSource::of_file(model, files.opener()), options, files.opener(), state);
+  impl_ = std::make_shared<const Impl>(std::move(graph), std::move(state.model), std::move(files), seed);
 }
 
 Reference::Reference(std::span<const std::byte> model, const ModelOptions& options,
                      std::optional<uint64_t> seed) {
   CopiedFiles files;
-  ir::Graph graph = api::read_graph(api::source_of(model), options, files.opener());
-  impl_ = std::make_shared<const Impl>(std::move(graph), std::move(files), seed);
+  frontend::ImportState state;
+  ir::Graph graph = api::read_graph(api::source_of(model), options, files.opener(), state);
+  impl_ = std::make_shared<const Impl>(std::move(graph), std::move(state.model), std::move(files), seed);
 }
 
+const ModelInfo& Reference::model() const { return impl_->model; }
 const std::vector<TensorInfo>& Reference::inputs() const { return impl_->inputs; }
 const std::vector<TensorInfo>& Reference::outputs() const { return impl_->outputs; }
 const std::vector<std::filesystem::path>& Reference::sources() const { return impl_->sources; }

@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "api/running.h"
+#include "support/error.h"
 
 namespace tilefuse::api {
 namespace {
@@ -107,6 +108,17 @@ void Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
   ranks.execute();
 }
 
+void Runner::run(std::span<const Tensor> inputs, const OutputAllocator& allocate) {
+  if (!allocate) fail(ErrorKind::kInvalidArgument, "the allocator is empty");
+  run(inputs, [&](std::span<ir::TensorView> views) {
+    for (size_t position = 0; ir::TensorView& view : views) {
+      void* memory = allocate(position++, view.shape);
+      check_memory(view.type, view.shape, memory);
+      view.data = static_cast<std::byte*>(memory);
+    }
+  });
+}
+
 void Runner::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {
   const auto turn = take_turn();
   state_->bind(inputs, outputs);
@@ -142,6 +154,11 @@ std::vector<Tensor> Runner::allocate_outputs(std::span<const Tensor> inputs) {
     }
   });
   return outputs;
+}
+
+Dims Runner::sizes() {
+  const auto turn = take_turn();
+  return state_->ranks.sizes();
 }
 
 void Runner::capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs) {

@@ -46,10 +46,14 @@ class Runner {
 
   std::vector<Tensor> run(std::span<const Tensor> inputs);
   void run(std::span<const Tensor> inputs, const ir::Allocate& allocate);
+  void run(std::span<const Tensor> inputs, const OutputAllocator& allocate);
   void run(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   // Gives a trace for each rank here.
   std::vector<runtime::Trace> run_traced(std::span<const Tensor> inputs, std::span<const Tensor> outputs);
   std::vector<Tensor> allocate_outputs(std::span<const Tensor> inputs);
+
+  // The symbols that the last run has bound, by name.
+  Dims sizes();
 
   // Binds for good, and keeps the tensors alive. Only `replay` may follow.
   void capture(std::span<const Tensor> inputs, std::span<const Tensor> outputs);

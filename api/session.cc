@@ -1,7 +1,6 @@
 #include "tilefuse/session.h"
 
 #include "api/running.h"
-#include "support/error.h"
 
 namespace tilefuse {
 namespace {
@@ -33,14 +32,7 @@ Session::Session(const Plan& plan, const SessionOptions& options)
 std::vector<Tensor> Session::run(std::span<const Tensor> inputs) { return impl_->run(inputs); }
 
 void Session::run_allocating(std::span<const Tensor> inputs, const OutputAllocator& allocate) {
-  if (!allocate) fail(ErrorKind::kInvalidArgument, "the allocator is empty");
-  impl_->run(inputs, [&](std::span<ir::TensorView> views) {
-    for (size_t position = 0; ir::TensorView& view : views) {
-      void* memory = allocate(position++, view.shape);
-      api::check_memory(view.type, view.shape, memory);
-      view.data = static_cast<std::byte*>(memory);
-    }
-  });
+  impl_->run(inputs, allocate);
 }
 
 std::vector<Tensor> Session::allocate_outputs(std::span<const Tensor> inputs) {

@@ -12,6 +12,14 @@ std::string_view version() { return TILEFUSE_VERSION; }
 int plan_format_version() { return runtime::kPlanFormatVersion; }
 std::string_view instruction_set() { return cpu::default_instruction_set().name; }
 
+std::vector<ElementType> element_types() {
+  std::vector<ElementType> types;
+  for (int64_t number = 0; number <= std::to_underlying(ElementType::kHifloat8); ++number) {
+    if (const std::optional<ElementType> type = ir::element_type_numbered(number)) types.push_back(*type);
+  }
+  return types;
+}
+
 std::vector<std::string> modules() {
   std::vector<std::string> found;
   if (runtime::has_mpi_module()) found.emplace_back("mpi");
@@ -19,6 +27,14 @@ std::vector<std::string> modules() {
     if (runtime::find_in_module(module, runtime::kOpenDeviceSymbol)) found.emplace_back(module);
   }
   return found;
+}
+
+bool is_target_usable(std::string_view target) {
+  try {
+    return api::find_device(target).make_queue({.threads = 1}) != nullptr;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 }  // namespace tilefuse

@@ -1,22 +1,76 @@
 #include <algorithm>
+#include <ranges>
 
 #include "cli/difference.h"
 #include "cli/open_plan.h"
+#include "cli/strings.h"
 #include "support/error.h"
 #include "support/text.h"
-#include "tilefuse/session.h"
+#include "tilefuse/jit.h"
+#include "tilefuse/sequence.h"
 
 namespace tilefuse::cli {
 namespace {
 
 namespace fs = std::filesystem;
 
-// input_0.pb, input_1.pb and so on, for as long as they go.
-std::vector<Tensor> read_numbered(const fs::path& folder, std::string_view role) {
+// A value's tensors, as read_onnx_value gives them.
+using Content = std::optional<std::vector<Tensor>>;
+
+bool is_packed(const ValueInfo& value) {
+  return value.is_optional || value.kind == ValueInfo::Kind::kSequence;
+}
+
+// input_0.pb, input_1.pb and so on.
+std::vector<Content> read_numbered(const fs::path& folder, std::string_view role,
+                                   std::span<const ValueInfo> values, Strings& strings) {
+  const auto file = [&](size_t number) { return folder / fmt::format("{}_{}.pb", role, number); };
+  size_t count = 0;
+  while (fs::exists(file(count))) ++count;
+  if (count != values.size())
+    fail(ErrorKind::kInvalidArgument, "it has {} {}s, but the model has {}", count, role, values.size());
+  std::vector<Content> contents;
+  for (const ValueInfo& value : values)
+    contents.push_back(
+        read_onnx_value(file(contents.size()), value, std::bind_front(&Strings::number_of, &strings)));
+  return contents;
+}
+
+std::vector<Tensor> to_tensors(std::span<const ValueInfo> values, std::span<const Content> contents) {
   std::vector<Tensor> tensors;
-  const auto next = [&] { return folder / fmt::format("{}_{}.pb", role, tensors.size()); };
-  while (fs::exists(next())) tensors.push_back(read_onnx_tensor(next()));
+  for (const auto& [value, content] : std::views::zip(values, contents)) {
+    const std::vector<Tensor> items = content.value_or(std::vector<Tensor>());
+    if (value.is_optional)
+      tensors.emplace_back(ElementType::kBool, std::vector<int64_t>()).elements<bool>()[0] =
+          content.has_value();
+    if (is_packed(value)) {
+      const auto [data, index] = pack_sequence(value.type, items);
+      tensors.insert(tensors.end(), {data, index});
+    } else {
+      tensors.push_back(items.front());
+    }
+  }
   return tensors;
+}
+
+// Takes the value's tensors from the front.
+Content take_content(const ValueInfo& value, std::span<const Tensor>& tensors) {
+  const auto take = [&] { return std::exchange(tensors, tensors.subspan(1)).front(); };
+  const bool is_present = !value.is_optional || take().elements<bool>()[0];
+  const std::vector<Tensor> items =
+      is_packed(value) ? unpack_sequence({take(), take()}) : std::vector{take()};
+  return is_present ? Content(items) : std::nullopt;
+}
+
+std::string mismatch_of(const Content& actual, const Content& expected, const Arguments& arguments) {
+  if (!actual || !expected) return actual ? "it should be empty" : expected ? "it is empty" : "";
+  if (actual->size() != expected->size())
+    return fmt::format("it has {} items, but should have {}", actual->size(), expected->size());
+  for (const auto& [one, other] : std::views::zip(*actual, *expected)) {
+    std::string mismatch = measure_difference(one, other, arguments.rtol, arguments.atol).mismatch;
+    if (!mismatch.empty()) return mismatch;
+  }
+  return "";
 }
 
 std::vector<fs::path> data_sets_in(const fs::path& folder) {
@@ -30,26 +84,28 @@ std::vector<fs::path> data_sets_in(const fs::path& folder) {
   return sets;
 }
 
-void check_data_set(const fs::path& set, const Plan& plan, Session& session, const Arguments& arguments) {
-  const std::vector<Tensor> actual = session.run(read_numbered(set, "input"));
-  const std::vector<Tensor> expected = read_numbered(set, "output");
-  if (expected.size() != actual.size()) {
-    fail(ErrorKind::kInvalidArgument, "it has {} outputs, but the model gives {}", expected.size(),
-         actual.size());
-  }
-  for (size_t i = 0; i < actual.size(); ++i) {
-    const std::string mismatch =
-        measure_difference(actual[i], expected[i], arguments.rtol, arguments.atol).mismatch;
-    if (!mismatch.empty())
-      fail(ErrorKind::kInvalidArgument, "output {}: {}", quote(plan.outputs()[i].name), mismatch);
+void check_data_set(const fs::path& set, JitSession& session, const Arguments& arguments) {
+  Strings strings(session.model());
+  const std::vector<ValueInfo> inputs = session.model().inputs;
+  const std::vector<Tensor> results =
+      session.run(to_tensors(inputs, read_numbered(set, "input", inputs, strings)));
+
+  const ModelInfo model = session.model();
+  strings.add_known(model);
+  std::span<const Tensor> remaining = results;
+  for (const auto& [output, expected] :
+       std::views::zip(model.outputs, read_numbered(set, "output", model.outputs, strings))) {
+    const std::string mismatch = mismatch_of(take_content(output, remaining), expected, arguments);
+    if (!mismatch.empty()) fail(ErrorKind::kInvalidArgument, "output {}: {}", quote(output.name), mismatch);
   }
 }
 
 void check_folder(const fs::path& folder, const Arguments& arguments) {
-  const Plan plan = compile_with_progress(folder / "model.onnx", arguments.compile);
-  Session session(plan, {.threads = arguments.threads});
+  ProgressLine progress;
+  JitSession session(folder / "model.onnx", progress.showing(arguments.compile),
+                     {.threads = arguments.threads});
   for (const fs::path& set : data_sets_in(folder)) {
-    with_context(printable(set.filename().string()), [&] { check_data_set(set, plan, session, arguments); });
+    with_context(printable(set.filename().string()), [&] { check_data_set(set, session, arguments); });
   }
 }
 

@@ -97,7 +97,15 @@ int compile(const Arguments& arguments) {
     options.on_pass = std::bind_front(&PassLog::add, &log);
   options.on_replicated = [&](const ReplicatedLayer& layer) { replicated.push_back(layer); };
   options.quantize.on_layer = [&](const QuantizedLayer& layer) { layers.push_back(layer); };
-  const Plan plan = compile_with_progress(arguments.file, options);
+  const Plan plan = [&] {
+    try {
+      return compile_with_progress(arguments.file, options);
+    } catch (const Error&) {
+      // A fusion that was missed is often why a later stage fails.
+      if (arguments.explain) explain(remarks);
+      throw;
+    }
+  }();
   log.check_names();
   plan.save(arguments.output);
 

@@ -37,19 +37,26 @@ Tensor convert(const Tensor& tensor, const TensorInfo& wanted) {
   return converted;
 }
 
-Tensor read_tensor(const std::filesystem::path& path) {
+// With `strings` for an input that takes them.
+Tensor read_tensor(const std::filesystem::path& path, Strings* strings) {
   if (is_npz(path)) {
     fail(ErrorKind::kInvalidArgument,
          "{} is an archive that names its own arrays: give it without NAME=", quote(path.string()));
   }
-  if (!is_npy(path) && path.extension() != ".npy") return read_onnx_tensor(path);
+  if (!is_npy(path) && path.extension() != ".npy") {
+    if (!strings) return read_onnx_tensor(path);
+    return read_onnx_value(path, {.is_text = true}, std::bind_front(&Strings::number_of, strings))
+        .value()
+        .front();
+  }
   const SharedBytes file = read_file(path);
-  return with_context(quote(path.string()), [&] { return parse_npy(file.text()); });
+  return with_context(quote(path.string()), [&] { return parse_npy(file.text(), strings); });
 }
 
 class InputReader {
  public:
-  explicit InputReader(std::span<const TensorInfo> wanted) : wanted_(wanted), given_(wanted.size()) {}
+  InputReader(std::span<const TensorInfo> wanted, Strings& strings)
+      : wanted_(wanted), strings_(strings), given_(wanted.size()) {}
 
   // Both a name and a path may hold '=', so the model's names decide where the one ends.
   void read(const std::string& flag) {
@@ -58,17 +65,17 @@ class InputReader {
       if (flag.starts_with(input.name + "=") && (!named || input.name.size() > named->name.size()))
         named = &input;
     }
-    if (named) return set(named->name, read_tensor(flag.substr(named->name.size() + 1)));
+    if (named) return set_from_file(named->name, flag.substr(named->name.size() + 1));
 
     std::error_code ignored;
     if (flag.contains('=') && !std::filesystem::exists(flag, ignored))
       refuse_name(flag.substr(0, flag.find('=')));
     if (is_npz(flag)) {
       with_context(quote(flag), [&] {
-        for (const auto& [name, tensor] : read_npz(flag)) set(name, tensor);
+        for (const auto& [name, tensor] : read_npz(flag, strings_)) set(name, tensor);
       });
     } else if (wanted_.size() == 1) {
-      set(wanted_.front().name, read_tensor(flag));
+      set_from_file(wanted_.front().name, flag);
     } else {
       fail(ErrorKind::kInvalidArgument, "say which input {} is, as NAME=FILE; the inputs are {}", quote(flag),
            names());
@@ -96,7 +103,12 @@ class InputReader {
     place = convert(tensor, *input);
   }
 
+  void set_from_file(const std::string& name, const std::filesystem::path& path) {
+    set(name, read_tensor(path, strings_.are_in(name) ? &strings_ : nullptr));
+  }
+
   std::span<const TensorInfo> wanted_;
+  Strings& strings_;
   GivenInputs given_;
 };
 
@@ -111,8 +123,9 @@ Tensor make_up(const TensorInfo& input, const Dims& dims, std::mt19937& random) 
 
 }  // namespace
 
-GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted) {
-  InputReader reader(wanted);
+GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted,
+                        Strings& strings) {
+  InputReader reader(wanted, strings);
   for (const std::string& flag : flags) reader.read(flag);
   return reader.given();
 }
@@ -152,7 +165,8 @@ Dims complete_dims(Dims dims, std::span<const TensorInfo> inputs, int64_t batch)
 
 std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, const Plan& plan, int64_t batch) {
   const std::span<const TensorInfo> wanted = plan.inputs();
-  const GivenInputs given = read_inputs(rank.arguments.inputs, wanted);
+  Strings strings(plan.model());
+  const GivenInputs given = read_inputs(rank.arguments.inputs, wanted, strings);
   Dims dims = rank.arguments.dims;
   for (size_t i = 0; i < wanted.size(); ++i) {
     const std::optional<Tensor>& tensor = given[i];

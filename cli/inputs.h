@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/ranks.h"
+#include "cli/strings.h"
 
 namespace tilefuse::cli {
 
@@ -13,7 +14,8 @@ namespace tilefuse::cli {
 using GivenInputs = std::vector<std::optional<Tensor>>;
 
 // Reads the values of `-i` flags. Narrows float64 to the model's float type, and converts integers that fit.
-GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted);
+GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted,
+                        Strings& strings);
 
 // Throws if any is missing.
 std::vector<Tensor> require_all(const GivenInputs& given, std::span<const TensorInfo> wanted);

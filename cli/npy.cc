@@ -73,6 +73,58 @@ void copy_from_fortran_order(std::string_view data, const Tensor& tensor) {
   }
 }
 
+std::string_view as_text(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
+
+void require_size(std::string_view type, size_t width, const std::vector<int64_t>& shape,
+                  std::string_view data) {
+  auto needed = static_cast<double>(width);
+  for (const int64_t size : shape) needed *= static_cast<double>(size);
+  if (needed != static_cast<double>(data.size()))
+    refuse(fmt::format("{}{} takes {:.0f} bytes, but it holds {}", type, format_list(shape), needed,
+                       data.size()));
+}
+
+// NumPy keeps each str as a fixed number of code points, with zeros after its end. A path is the standard
+// library's one converter between those and UTF-8.
+Tensor number_strings(std::string_view descriptor, const std::vector<int64_t>& shape, std::string_view data,
+                      Strings& strings) {
+  const size_t length =
+      descriptor.starts_with("<U") ? to_number<uint32_t>(descriptor.substr(2)).value_or(0) : 0;
+  if (length == 0) refuse(fmt::format("its elements are {}, but the model takes strings", quote(descriptor)));
+  require_size("str", length * sizeof(char32_t), shape, data);
+  const Tensor numbers(kInt64, shape);
+  for (int64_t& number : numbers.elements<int64_t>()) {
+    std::u32string points(length, 0);
+    data.remove_prefix(data.copy(reinterpret_cast<char*>(points.data()), length * sizeof(char32_t)));
+    points.resize(points.find_last_not_of(U'\0') + 1);
+    number = strings.number_of(std::filesystem::path(points).native());
+  }
+  return numbers;
+}
+
+void write_array(const std::filesystem::path& path, std::string_view code, const std::vector<int64_t>& shape,
+                 std::span<const std::byte> data) {
+  std::string sizes;
+  for (const int64_t size : shape) sizes += fmt::format("{}, ", size);
+  std::string header =
+      fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}", code, sizes);
+  // Version 1.0: two bytes of version and two of length, then a header that ends on a 64-byte boundary.
+  constexpr int64_t kPreamble = std::ssize(kMagic) + 4;
+  header.resize(round_up(kPreamble + std::ssize(header) + 1, 64) - kPreamble, ' ');
+  header.back() = '\n';
+  const std::array<char, 4> version_and_length{1, 0, static_cast<char>(header.size() & 0xFF),
+                                               static_cast<char>(header.size() >> 8)};
+
+  AtomicFile file(path);
+  file.write(kMagic);
+  file.write(std::as_bytes(std::span(version_and_length)));
+  file.write(header);
+  file.write(data);
+  file.commit();
+}
+
 }  // namespace
 
 bool is_npy(const std::filesystem::path& path) { return file_starts_with(path, kMagic); }
@@ -80,7 +132,7 @@ bool is_npz(const std::filesystem::path& path) {
   return file_starts_with(path, "PK\x03\x04") || file_starts_with(path, "PK\x05\x06");
 }
 
-Tensor parse_npy(std::string_view bytes) {
+Tensor parse_npy(std::string_view bytes, Strings* strings) {
   constexpr size_t kLengthOffset = 8;
   if (!bytes.starts_with(kMagic) || bytes.size() < kLengthOffset + sizeof(uint32_t))
     refuse("it is not a .npy array, or is cut short");
@@ -88,24 +140,26 @@ Tensor parse_npy(std::string_view bytes) {
   uint32_t header_length = 0;
   std::memcpy(&header_length, bytes.data() + kLengthOffset, length_bytes);
   const std::string_view header = bytes.substr(kLengthOffset + length_bytes, header_length);
-  const std::string_view data = bytes.substr(kLengthOffset + length_bytes + header.size());
+  std::string_view data = bytes.substr(kLengthOffset + length_bytes + header.size());
 
   std::string_view descriptor = value_of(header, "descr");
   descriptor = descriptor.substr(0, descriptor.find_first_of("'\""));
-  const auto* entry = std::ranges::find(kTypeCodes, descriptor.substr(1), &TypeCode::code);
+  const std::vector<int64_t> shape = parse_shape(value_of(header, "shape"));
+  std::optional<Tensor> numbers;
+  if (strings) {
+    numbers = number_strings(descriptor, shape, data, *strings);
+    descriptor = "<i8";
+    data = as_text(numbers->bytes());
+  }
+  const auto* entry =
+      std::ranges::find(kTypeCodes, descriptor.substr(descriptor.empty() ? 0 : 1), &TypeCode::code);
   if (entry == kTypeCodes.end()) {
     refuse(fmt::format(
         "its elements, {}, are not plain numbers; for bfloat16 and smaller types, use a .pb file or float64",
         quote(descriptor)));
   }
-  const std::vector<int64_t> shape = parse_shape(value_of(header, "shape"));
   const size_t width = bits_of(entry->type) / 8;
-  auto needed = static_cast<double>(width);
-  for (const int64_t size : shape) needed *= static_cast<double>(size);
-  if (needed != static_cast<double>(data.size())) {
-    refuse(fmt::format("{}{} takes {:.0f} bytes, but it holds {}", name_of(entry->type), format_list(shape),
-                       needed, data.size()));
-  }
+  require_size(name_of(entry->type), width, shape, data);
 
   Tensor tensor(entry->type, shape);
   if (value_of(header, "fortran_order").starts_with("True")) {
@@ -119,7 +173,7 @@ Tensor parse_npy(std::string_view bytes) {
   return tensor;
 }
 
-std::map<std::string, Tensor> read_npz(const std::filesystem::path& path) {
+std::map<std::string, Tensor> read_npz(const std::filesystem::path& path, Strings& strings) {
   const std::unique_ptr<zip_t, void (*)(zip_t*)> archive(zip_open(path.c_str(), ZIP_RDONLY, nullptr),
                                                          zip_discard);
   if (!archive) refuse("the archive is damaged or cut short");
@@ -139,8 +193,8 @@ std::map<std::string, Tensor> read_npz(const std::filesystem::path& path) {
           zip_fread(file.get(), bytes.get() + size, 1) != 0) {
         refuse("it is damaged");
       }
-      arrays.emplace(name,
-                     parse_npy({reinterpret_cast<const char*>(bytes.get()), static_cast<size_t>(size)}));
+      arrays.emplace(name, parse_npy(as_text({bytes.get(), static_cast<size_t>(size)}),
+                                     strings.are_in(std::string(name)) ? &strings : nullptr));
     });
   }
   return arrays;
@@ -149,24 +203,19 @@ std::map<std::string, Tensor> read_npz(const std::filesystem::path& path) {
 bool numpy_has(ElementType type) { return std::ranges::contains(kTypeCodes, type, &TypeCode::type); }
 
 void write_npy(const std::filesystem::path& path, const Tensor& tensor) {
-  std::string sizes;
-  for (const int64_t size : tensor.shape()) sizes += fmt::format("{}, ", size);
-  std::string header =
-      fmt::format("{{'descr': '<{}', 'fortran_order': False, 'shape': ({}), }}",
-                  std::ranges::find(kTypeCodes, tensor.type(), &TypeCode::type)->code, sizes);
-  // Version 1.0: two bytes of version and two of length, then a header that ends on a 64-byte boundary.
-  constexpr int64_t kPreamble = std::ssize(kMagic) + 4;
-  header.resize(round_up(kPreamble + std::ssize(header) + 1, 64) - kPreamble, ' ');
-  header.back() = '\n';
-  const std::array<char, 4> version_and_length{1, 0, static_cast<char>(header.size() & 0xFF),
-                                               static_cast<char>(header.size() >> 8)};
+  write_array(path, std::ranges::find(kTypeCodes, tensor.type(), &TypeCode::type)->code, tensor.shape(),
+              tensor.bytes());
+}
 
-  AtomicFile file(path);
-  file.write(kMagic);
-  file.write(std::as_bytes(std::span(version_and_length)));
-  file.write(header);
-  file.write(tensor.bytes());
-  file.commit();
+void write_npy(const std::filesystem::path& path, const Tensor& numbers, const Strings& strings) {
+  std::vector<std::u32string> texts;
+  size_t length = 1;
+  for (const int64_t number : numbers.elements<int64_t>())
+    length = std::max(length,
+                      texts.emplace_back(std::filesystem::path(strings.text_of(number)).u32string()).size());
+  std::u32string points;
+  for (const std::u32string& text : texts) points.append(text).append(length - text.size(), 0);
+  write_array(path, fmt::format("U{}", length), numbers.shape(), std::as_bytes(std::span(points)));
 }
 
 }  // namespace tilefuse::cli

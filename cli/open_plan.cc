@@ -8,38 +8,25 @@
 #include "support/text.h"
 
 namespace tilefuse::cli {
-namespace {
 
-// One line on the terminal, which is rewritten in place and leaves no trace.
-class ProgressLine {
- public:
-  ProgressLine() = default;
-  ProgressLine(const ProgressLine&) = delete;
-  ProgressLine& operator=(const ProgressLine&) = delete;
-  ~ProgressLine() { clear(); }
-
-  void show(std::string_view stage, double fraction) {
+CompileOptions ProgressLine::showing(CompileOptions options) {
+  if (isatty(STDERR_FILENO) == 0) return options;
+  options.on_progress = [this](std::string_view stage, double fraction) {
     std::string text =
         fraction > 0 ? fmt::format("{}: {:.0f}%", stage, 100 * fraction) : fmt::format("{}...", stage);
-    if (is_terminal_ && text != shown_) fmt::print(stderr, "\r\033[K{}", shown_ = std::move(text));
-  }
+    if (text != shown_) fmt::print(stderr, "\r\033[K{}", shown_ = std::move(text));
+  };
+  return options;
+}
 
-  void clear() {
-    if (!shown_.empty()) std::fputs("\r\033[K", stderr);
-    shown_.clear();
-  }
+void ProgressLine::clear() {
+  if (!shown_.empty()) std::fputs("\r\033[K", stderr);
+  shown_.clear();
+}
 
- private:
-  bool is_terminal_ = isatty(STDERR_FILENO) != 0;
-  std::string shown_;
-};
-
-}  // namespace
-
-Plan compile_with_progress(const std::filesystem::path& model, CompileOptions options) {
+Plan compile_with_progress(const std::filesystem::path& model, const CompileOptions& options) {
   ProgressLine line;
-  options.on_progress = [&](std::string_view stage, double fraction) { line.show(stage, fraction); };
-  return tilefuse::compile(model, options);
+  return tilefuse::compile(model, line.showing(options));
 }
 
 bool is_meant_as_plan(const std::filesystem::path& file) {

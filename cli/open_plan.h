@@ -1,13 +1,29 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
 
 #include "cli/verbs.h"
 
 namespace tilefuse::cli {
 
-// Compiles a model, and shows its progress if standard error is a terminal.
-Plan compile_with_progress(const std::filesystem::path& model, CompileOptions options);
+// One line on standard error if that is a terminal, which is rewritten in place and leaves no trace.
+class ProgressLine {
+ public:
+  ProgressLine() = default;
+  ProgressLine(const ProgressLine&) = delete;
+  ProgressLine& operator=(const ProgressLine&) = delete;
+  ~ProgressLine() { clear(); }
+
+  // The options, with this line as their `on_progress`.
+  CompileOptions showing(CompileOptions options);
+  void clear();
+
+ private:
+  std::string shown_;
+};
+
+Plan compile_with_progress(const std::filesystem::path& model, const CompileOptions& options);
 
 // Whether `file` is to be read as a plan: it starts as one does, or has a plan's name and may be damaged.
 bool is_meant_as_plan(const std::filesystem::path& file);

@@ -36,14 +36,16 @@ struct OutputFile {
   const FileKind& kind() const { return is_npy ? kNpyFiles : kOnnxTensorFiles; }
 };
 
-std::vector<OutputFile> output_files(const Arguments& arguments, std::span<const TensorInfo> outputs) {
+std::vector<OutputFile> output_files(const Arguments& arguments, std::span<const TensorInfo> outputs,
+                                     const Strings& strings) {
   std::vector<OutputFile> files;
   std::set<std::string> taken;
   for (const TensorInfo& output : outputs) {
     const std::string stem =
         arguments.format == "pb" ? fmt::format("output_{}", files.size()) : file_stem(output.name, taken);
-    OutputFile& file =
-        files.emplace_back(arguments.output / stem, arguments.format == "npy" && numpy_has(output.type));
+    OutputFile& file = files.emplace_back(
+        arguments.output / stem,
+        strings.are_in(output.name) || (arguments.format == "npy" && numpy_has(output.type)));
     file.path += file.kind().extension;
   }
   return files;
@@ -72,13 +74,13 @@ std::vector<fs::path> files_read(const Rank& rank, std::span<const fs::path> mod
 }  // namespace
 
 void check_destinations(const Rank& rank, std::span<const TensorInfo> outputs,
-                        std::span<const fs::path> model_files) {
+                        std::span<const fs::path> model_files, const Strings& strings) {
   const Arguments& arguments = rank.arguments;
   const std::vector<fs::path> sources = files_read(rank, model_files);
   const bool writes_trace = !arguments.trace.empty() && rank.writes(rank.given.trace);
   if (writes_trace) check_replaceable(arguments.trace, kTraceFiles, sources);
   if (arguments.output.empty() || !rank.writes(rank.given.output)) return;
-  for (const OutputFile& file : output_files(arguments, outputs)) {
+  for (const OutputFile& file : output_files(arguments, outputs, strings)) {
     check_replaceable(file.path, file.kind(), sources);
     if (writes_trace &&
         fs::weakly_canonical(fs::absolute(file.path)) == fs::weakly_canonical(fs::absolute(arguments.trace)))
@@ -88,12 +90,18 @@ void check_destinations(const Rank& rank, std::span<const TensorInfo> outputs,
 }
 
 void write_outputs(const Arguments& arguments, std::span<const TensorInfo> infos,
-                   std::span<const Tensor> outputs) {
+                   std::span<const Tensor> outputs, const Strings& strings) {
   std::error_code error;
   fs::create_directories(arguments.output, error);
   if (error) fail(ErrorKind::kIo, "cannot create {}: {}", quote(arguments.output.string()), error.message());
-  for (const auto& [file, info, output] : std::views::zip(output_files(arguments, infos), infos, outputs))
-    file.is_npy ? write_npy(file.path, output) : write_onnx_tensor(file.path, info.name, output);
+  for (const auto& [file, info, output] :
+       std::views::zip(output_files(arguments, infos, strings), infos, outputs)) {
+    if (strings.are_in(info.name)) {
+      write_npy(file.path, output, strings);
+    } else {
+      file.is_npy ? write_npy(file.path, output) : write_onnx_tensor(file.path, info.name, output);
+    }
+  }
 }
 
 }  // namespace tilefuse::cli

@@ -4,8 +4,8 @@
 #include <ranges>
 #include <unordered_map>
 
+#include "frontend/boundary.h"
 #include "frontend/onnx/model.h"
-#include "frontend/onnx/tensor_proto.h"
 #include "frontend/operators/registry.h"
 #include "frontend/random_keys.h"
 #include "support/error.h"
@@ -79,8 +79,8 @@ std::vector<const OnnxNode*> needed_nodes(const OnnxBody& body) {
 struct Scope {
   ir::Graph& graph;
   const OnnxBody& body;
-  // Null stands for an omitted argument. A value that could not be imported has no entry here.
-  std::unordered_map<std::string, ir::Value*> values;
+  // A value that could not be imported has no entry here.
+  std::unordered_map<std::string, OnnxValue> values;
   std::set<std::string> unsupported;
   OnnxAttributes arguments;
   std::string prefix;  // For the names of nodes.
@@ -90,21 +90,22 @@ struct Scope {
 
 class Importer {
  public:
-  Importer(const OnnxModel& model, const ImportOptions& options) : model_(model), options_(options) {}
+  Importer(const OnnxModel& model, const ImportOptions& options, ImportState& state)
+      : model_(model), state_(state), boundary_(graph_, options, state) {}
 
   ir::Graph run() {
     if (model_.body.outputs.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
     if (expanded_size(model_.body, 0) > kMaxNodes) refuse_size();
     Scope scope{.graph = graph_, .body = model_.body, .opset = model_.body.opset};
-    for (const OnnxInput& input : model_.inputs) import_input(input, scope);
-    const std::optional<ir::Values> outputs = import_body(scope);
-    if (!outputs || !refusals_.empty()) refuse();
-    check_options();
-    for (size_t i = 0; i < outputs->size(); ++i) {
-      if (!(*outputs)[i]) fail(ErrorKind::kInvalidModel, "output {} has no value", i);
-      graph_.add_output(model_.body.outputs[i], (*outputs)[i]);
+    boundary_.declare(model_);
+    for (const OnnxValueInfo& input : model_.inputs) {
+      if (boundary_.takes(model_, input)) import_input(input, scope);
     }
-    if (collective_count_ > 0 && !graph_.controls().empty()) {
+    const std::optional<OnnxValues> outputs = import_body(scope);
+    if (!outputs || !refusals_.empty()) refuse();
+    boundary_.check_options(model_);
+    boundary_.add_outputs(model_.outputs, *outputs);
+    if (state_.collective_count > 0 && !graph_.controls().empty()) {
       fail(ErrorKind::kUnsupported,
            "it has all-reduces, which do not go with the nested graph or run-time size of {}",
            ir::describe(graph_.controls().front()->origins));
@@ -135,6 +136,8 @@ class Importer {
       const std::string more = places.size() > 1 ? fmt::format(" and {} more", places.size() - 1) : "";
       list += fmt::format("\n  {} ({}{})", reason, places.front(), more);
     }
+    if (!searched_nodes_.empty())
+      list += "\nAs a plugin in ONNX Runtime, tilefuse leaves such operators to its host, and runs the rest.";
     fail(ErrorKind::kUnsupported, "it uses what tilefuse does not support:{}", list);
   }
 
@@ -154,55 +157,23 @@ class Importer {
     return entry->second = std::min(size, kMaxNodes + 1);
   }
 
-  void check_options() const {
-    for (const std::string& name : std::views::keys(options_.dims)) {
-      if (axes_.contains(name)) continue;
-      const auto known = std::views::keys(axes_);
-      fail(ErrorKind::kInvalidArgument, "no input has an axis named {}; the names are {}", quote(name),
-           quote_list(std::vector(known.begin(), known.end())));
-    }
-    for (const std::string& name : options_.kept_inputs) {
-      if (!std::ranges::contains(model_.inputs, name, &OnnxInput::name)) {
-        fail(ErrorKind::kInvalidArgument, "it has no input {} to keep", quote(name));
-      }
-    }
-  }
-
-  ir::Size import_axis(const OnnxInput::Axis& axis, const std::string& own_name) {
-    if (const auto* size = std::get_if<int64_t>(&axis); size && *size >= 0) return *size;
-    // The other spellings of "unknown" must not tie two axes together.
-    const auto* given = std::get_if<std::string>(&axis);
-    const bool is_named = given && !std::ranges::contains(std::array{"", "?", "None", "-1"}, *given);
-    const std::string name = is_named ? *given : own_name;
-    const auto [entry, is_new] = axes_.try_emplace(name);
-    if (is_new) {
-      const auto pinned = options_.dims.find(name);
-      entry->second = pinned != options_.dims.end() ? pinned->second : graph_.signature().add_symbol(name);
-    }
-    return entry->second;
-  }
-
-  void import_input(const OnnxInput& input, Scope& scope) {
-    if (model_.body.initializers.contains(input.name) && !options_.kept_inputs.contains(input.name)) return;
+  void import_input(const OnnxValueInfo& input, Scope& scope) {
     const bool imported = attempt("its type", "input " + quote(input.name), [&] {
       if (scope.values.contains(input.name)) fail(ErrorKind::kInvalidModel, "the input is listed twice");
-      if (!input.is_tensor) fail(ErrorKind::kUnsupported, "only tensors are supported");
-      if (!input.shape) fail(ErrorKind::kUnsupported, "an input needs a shape, if only of unknown sizes");
-      ir::check_rank(input.shape->size());
-      ir::Type type{element_type_from_onnx(input.element_type)};
-      for (const OnnxInput::Axis& axis : *input.shape) {
-        type.shape.push_back(import_axis(axis, fmt::format("{}[{}]", input.name, type.rank())));
-      }
-      if (const auto extents = ir::fixed(type.shape)) ir::byte_count(type.element, *extents);
-      scope.values[input.name] = graph_.add_input(input.name, type);
+      scope.values[input.name] = boundary_.add_input(input);
     });
     if (!imported) scope.unsupported.insert(input.name);
   }
 
+  OnnxValue import_initializer(const std::variant<StoredTensor, StringTensor>& stored, ir::Graph& graph) {
+    if (const auto* tensor = std::get_if<StoredTensor>(&stored)) return graph.add_constant((*tensor)());
+    return NodeView(graph, "", 0, {}, {}, {}, state_).text(std::get<StringTensor>(stored));
+  }
+
   // The named values, or nothing if one of them could not be imported.
-  std::optional<ir::Values> look_up(const std::vector<std::string>& names, Scope& scope,
+  std::optional<OnnxValues> look_up(const std::vector<std::string>& names, Scope& scope,
                                     const std::string& reader) {
-    ir::Values values;
+    OnnxValues values;
     for (const std::string& name : names) {
       const bool is_new = !name.empty() && !scope.values.contains(name) && !scope.unsupported.contains(name);
       if (is_new) {
@@ -210,15 +181,16 @@ class Importer {
         if (stored == scope.body.initializers.end()) {
           fail(ErrorKind::kInvalidModel, "{} reads {}, which nothing defines", reader, quote(name));
         }
-        const auto decode = [&] { scope.values[name] = scope.graph.add_constant(stored->second()); };
+        const auto decode = [&] { scope.values[name] = import_initializer(stored->second, scope.graph); };
         if (!attempt("an initializer", quote(name), decode)) scope.unsupported.insert(name);
       }
-      if (!scope.unsupported.contains(name)) values.push_back(name.empty() ? nullptr : scope.values[name]);
+      if (!scope.unsupported.contains(name))
+        values.push_back(name.empty() ? OnnxValue() : scope.values[name]);
     }
     return values.size() == names.size() ? std::optional(values) : std::nullopt;
   }
 
-  std::optional<ir::Values> import_body(Scope& scope) {
+  std::optional<OnnxValues> import_body(Scope& scope) {
     const OnnxBody& body = scope.body;
     if (scope.opset && (*scope.opset < kOldestOpset || *scope.opset > kNewestOpset)) {
       fail(ErrorKind::kUnsupported, "it uses opset {}; opsets {} to {} are supported", *scope.opset,
@@ -226,7 +198,7 @@ class Importer {
     }
     for (const OnnxNode* node : needed_nodes(body)) {
       if (++node_count_ > kMaxNodes) refuse_size();
-      const ir::Values results = import_node(*node, scope);
+      const OnnxValues results = import_node(*node, scope);
       for (size_t i = 0; i < node->outputs.size(); ++i) {
         const std::string& name = node->outputs[i];
         if (name.empty()) continue;
@@ -258,17 +230,17 @@ class Importer {
     for (OnnxAttribute& attribute : std::views::values(attributes)) {
       const auto* stored = std::get_if<std::shared_ptr<const OnnxGraph>>(&attribute);
       if (!stored) continue;
-      const std::optional<ir::Values> captures = look_up((*stored)->captures, scope, "a nested graph");
+      const std::optional<OnnxValues> captures = look_up((*stored)->captures, scope, "a nested graph");
       if (!captures) fail(ErrorKind::kUnsupported, "its graph reads what is not supported");
       attribute =
           Subgraph{*captures, std::bind_front(&Importer::import_graph, this, *stored, std::cref(scope)),
-                   (*stored)->inputs};
+                   (*stored)->inputs, (*stored)->outputs};
     }
     return attributes;
   }
 
-  ir::Values import_graph(const std::shared_ptr<const OnnxGraph>& source, const Scope& outer,
-                          ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures) {
+  OnnxValues import_graph(const std::shared_ptr<const OnnxGraph>& source, const Scope& outer,
+                          ir::Graph& graph, const OnnxValues& inputs, const OnnxValues& captures) {
     if (outer.depth >= kMaxGraphDepth)
       fail(ErrorKind::kUnsupported, "graphs and calls nest over {} deep", kMaxGraphDepth);
     if (inputs.size() != source->inputs.size())
@@ -277,9 +249,9 @@ class Importer {
     for (const auto [input, value] : std::views::zip(source->inputs, inputs))
       scope.values[input.name] = value;
     for (const auto [name, value] : std::views::zip(source->captures, captures)) scope.values[name] = value;
-    const std::optional<ir::Values> outputs = import_body(scope);
+    const std::optional<OnnxValues> outputs = import_body(scope);
     if (!outputs) fail(ErrorKind::kUnsupported, "its graph holds what is not supported");
-    if (std::ranges::contains(*outputs, nullptr))
+    if (std::ranges::any_of(*outputs, is_omitted))
       fail(ErrorKind::kInvalidModel, "an output of its graph has no value");
     return *outputs;
   }
@@ -305,10 +277,10 @@ class Importer {
   }
 
   // Gives no results if the node, or something that it reads, is unsupported.
-  ir::Values import_node(const OnnxNode& node, Scope& scope) {
+  OnnxValues import_node(const OnnxNode& node, Scope& scope) {
     const std::string name = scope.prefix + node.name;
     const std::string where = "node " + quote(name);
-    std::optional<ir::Values> inputs = look_up(node.reads, scope, where);
+    std::optional<OnnxValues> inputs = look_up(node.reads, scope, where);
     const auto function = model_.functions.find(node.op);
     const OperatorImporter importer = importer_of(node.op);
     if (!inputs || (!importer && function == model_.functions.end())) {
@@ -318,19 +290,20 @@ class Importer {
     inputs->resize(node.inputs.size());
     if (function != model_.functions.end()) return import_call(function->second, node, *inputs, scope);
 
-    ir::Values results;
+    OnnxValues results;
     attempt(printable(name_of(node.op)), where, [&] {
       if (!scope.opset && node.op.domain.empty())
         fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
       std::vector<bool> named_outputs;
       for (const std::string& output : node.outputs) named_outputs.push_back(!output.empty());
       NodeView view(scope.graph, name, scope.opset.value_or(0), *inputs,
-                    bind_graphs(bind_attributes(node, scope), scope), std::move(named_outputs),
-                    collective_count_);
-      ir::Values values = importer(view).values;
+                    bind_graphs(bind_attributes(node, scope), scope), std::move(named_outputs), state_);
+      const bool has_text = std::ranges::any_of(
+          *inputs, [](const OnnxValue& input) { return std::holds_alternative<Text>(input); });
+      OnnxValues values = (has_text ? on_text(name_of(node.op), importer) : importer)(view).values;
       view.refuse_leftovers();
       for (size_t i = 0; i < node.outputs.size(); ++i) {
-        if (!node.outputs[i].empty() && (i >= values.size() || !values[i]))
+        if (!node.outputs[i].empty() && (i >= values.size() || is_omitted(values[i])))
           fail(ErrorKind::kUnsupported, "output {} is not supported", i);
       }
       results = std::move(values);
@@ -339,7 +312,7 @@ class Importer {
     return results;
   }
 
-  ir::Values import_call(const OnnxFunction& function, const OnnxNode& call, const ir::Values& inputs,
+  OnnxValues import_call(const OnnxFunction& function, const OnnxNode& call, const OnnxValues& inputs,
                          const Scope& caller) {
     if (caller.depth == kMaxCallDepth) {
       fail(ErrorKind::kInvalidModel, "the function {} calls itself, or calls nest over {} deep",
@@ -357,27 +330,37 @@ class Importer {
                 .depth = caller.depth + 1};
     scope.arguments.insert(function.defaults.begin(), function.defaults.end());
     for (size_t i = 0; i < function.inputs.size(); ++i) {
-      scope.values[function.inputs[i]] = i < inputs.size() ? inputs[i] : nullptr;
+      scope.values[function.inputs[i]] = i < inputs.size() ? inputs[i] : OnnxValue();
     }
-    return import_body(scope).value_or(ir::Values());
+    return import_body(scope).value_or(OnnxValues());
   }
 
   const OnnxModel& model_;
-  const ImportOptions& options_;
+  ImportState& state_;
   ir::Graph graph_;
-  std::map<std::string, ir::Size> axes_;
+  Boundary boundary_;
   std::map<std::string, std::vector<std::string>> refusals_;  // From each reason to where it applies.
   std::set<OperatorId> searched_functions_;
   std::set<const OnnxNode*> searched_nodes_;
   std::map<const OnnxBody*, int64_t> expanded_sizes_;
   int64_t node_count_ = 0;
-  int64_t collective_count_ = 0;
 };
 
 }  // namespace
 
-ir::Graph import_model(const ModelSource& source, const ImportOptions& options) {
-  return with_context(source.name, [&] { return Importer(read_model(source), options).run(); });
+ir::Graph import_model(const ModelSource& source, const ImportOptions& options, ImportState& state) {
+  try {
+    OnnxModel model = read_model(source);
+    for (const auto& [name, tensor] : options.initializers) {
+      if (!model.body.initializers.contains(name))
+        fail(ErrorKind::kInvalidArgument, "it has no initializer {} to replace", quote(name));
+      model.body.initializers[name] = [tensor] { return tensor; };
+    }
+    return Importer(model, options, state).run();
+  } catch (const Error& error) {
+    fail(error.kind(), "{}: {}{}", source.name, error.what(),
+         state.doubt.empty() ? "" : "\nPossibly because " + state.doubt + ".");
+  }
 }
 
 }  // namespace tilefuse::frontend

@@ -13,8 +13,8 @@
 
 namespace tilefuse::frontend {
 
-NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs,
-                   OnnxAttributes attributes, std::vector<bool> named_outputs, int64_t& collective_count)
+NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, OnnxValues inputs,
+                   OnnxAttributes attributes, std::vector<bool> named_outputs, ImportState& state)
     : graph_(graph),
       name_(std::move(name)),
       origins_{name_},
@@ -23,16 +23,20 @@ NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values
       was_read_(inputs_.size()),
       attributes_(std::move(attributes)),
       named_outputs_(std::move(named_outputs)),
-      collective_count_(collective_count) {}
+      state_(state) {}
 
 bool NodeView::has_optional_outputs() const {
   return std::ranges::contains(named_outputs_ | std::views::drop(1), true);
 }
 
-ir::Value* NodeView::optional_input(size_t position) {
-  if (position >= inputs_.size()) return nullptr;
+const OnnxValue& NodeView::value(size_t position) {
+  if (!has_input(position)) fail(ErrorKind::kInvalidModel, "its input {} is missing", position);
   was_read_[position] = true;
   return inputs_[position];
+}
+
+ir::Value* NodeView::optional_input(size_t position) {
+  return has_input(position) ? input(position) : nullptr;
 }
 
 ir::Value* NodeView::nonempty_input(size_t position) {
@@ -41,18 +45,41 @@ ir::Value* NodeView::nonempty_input(size_t position) {
 }
 
 ir::Value* NodeView::input(size_t position) {
-  ir::Value* value = optional_input(position);
-  if (!value) fail(ErrorKind::kInvalidModel, "its input {} is missing", position);
-  return value;
+  const auto* tensor = std::get_if<ir::Value*>(&value(position));
+  return tensor ? *tensor : as_tensor(value(position), fmt::format("its input {}", position));
+}
+
+ir::Value* NodeView::text_input(size_t position) {
+  const auto* text = std::get_if<Text>(&value(position));
+  if (!text)
+    fail(ErrorKind::kInvalidModel, "its input {} is {}, but must hold strings", position,
+         kind_of(value(position)));
+  return text->ids;
+}
+
+void NodeView::read_text_as_ids() {
+  for (OnnxValue& input : inputs_) {
+    if (const auto* text = std::get_if<Text>(&input)) input = OnnxValue(text->ids);
+  }
+}
+
+Text NodeView::text(const StringTensor& tensor) {
+  std::vector<int64_t> ids;
+  for (const std::string& string : tensor.strings) ids.push_back(intern(string));
+  const ir::Extents shape(tensor.shape);
+  if (ir::byte_count(ElementType::kInt64, shape) != ir::bytes_of(ElementType::kInt64, std::ssize(ids)))
+    fail(ErrorKind::kInvalidModel, "a tensor of the shape {} has {} strings", format_list(shape), ids.size());
+  const ir::Tensor borrowed{ir::TensorView::dense(ElementType::kInt64, shape, ids.data())};
+  return {constant(borrowed.cast(borrowed.type))};
 }
 
 std::optional<ElementType> NodeView::widen_half_inputs() {
   std::optional<ElementType> half;
-  for (ir::Value*& input : inputs_) {
-    if (!input || !is_float(input->element()) || bits_of(input->element()) != 16) continue;
+  inputs_ = with_tensors(std::move(inputs_), [&](ir::Value* input) {
+    if (!is_float(input->element()) || bits_of(input->element()) != 16) return input;
     half = input->element();
-    input = cast(input, ElementType::kFloat32);
-  }
+    return cast(input, ElementType::kFloat32);
+  });
   return half;
 }
 
@@ -80,7 +107,7 @@ void NodeView::refuse_leftovers() const {
     fail(ErrorKind::kUnsupported, "the attribute {} is not supported", quote(attributes_.begin()->first));
   }
   for (size_t position = 0; position < inputs_.size(); ++position) {
-    if (inputs_[position] && !was_read_[position])
+    if (has_input(position) && !was_read_[position])
       fail(ErrorKind::kUnsupported, "input {} is not supported", position);
   }
 }
@@ -106,6 +133,30 @@ void NodeView::require_broadcasts_to(const ir::Value* part, const ir::Value* who
   const ir::Shape both = inference().broadcast(part->shape(), whole->shape());
   for (size_t axis = 0; axis < both.size(); ++axis)
     require_equal(both[axis], whole->shape()[axis], complaint);
+}
+
+bool NodeView::guard(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question) {
+  if (ir::always_at_most(a, b) || ir::always_at_most(b + 1, a)) return ir::always_at_most(a, b);
+  const std::optional<int64_t> margin = evaluate(b - a, state_.hints);
+  const bool holds = margin ? margin >= 0 : usually;
+  const auto [low, high] = holds ? std::pair(a, b) : std::pair(b + 1, a);
+  require_at_most(
+      low, high,
+      fmt::format(
+          "the plan is specialized on whether {}, and this run needs another, compiled with a hint for {}",
+          question, quote_list(symbol_names(b - a))));
+  state_.guards.push_back({high - low});
+  return holds;
+}
+
+bool NodeView::guard_rank(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question) {
+  const size_t known = state_.guards.size();
+  const bool holds = guard(a, b, usually, question);
+  if (state_.guards.size() > known && state_.doubt.empty() && !evaluate(b - a, state_.hints)) {
+    state_.doubt = fmt::format("node {} had to guess whether {}, so give a hint for {}", quote(name_),
+                               question, quote_list(symbol_names(b - a)));
+  }
+  return holds;
 }
 
 ir::Value* NodeView::reshape(ir::Value* value, const ir::Shape& shape) {

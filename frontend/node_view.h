@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "frontend/import_state.h"
 #include "frontend/onnx/model.h"
 #include "ir/graph/graph.h"
 
@@ -15,8 +16,8 @@ namespace tilefuse::frontend {
 // It notes which inputs and attributes are asked for, so that none can be silently ignored.
 class NodeView {
  public:
-  NodeView(ir::Graph& graph, std::string name, int64_t opset, ir::Values inputs, OnnxAttributes attributes,
-           std::vector<bool> named_outputs, int64_t& collective_count);
+  NodeView(ir::Graph& graph, std::string name, int64_t opset, OnnxValues inputs, OnnxAttributes attributes,
+           std::vector<bool> named_outputs, ImportState& state);
 
   int64_t opset() const { return opset_; }
   const std::string& name() const { return name_; }
@@ -26,8 +27,13 @@ class NodeView {
   // Whether the model asks for any output after the first.
   bool has_optional_outputs() const;
   // The sequence number for the model's next collective.
-  int64_t next_collective() { return ++collective_count_; }
+  int64_t next_collective() { return ++state_.collective_count; }
 
+  bool has_input(size_t position) const {
+    return position < inputs_.size() && !is_omitted(inputs_[position]);
+  }
+  // An input of any kind. Those below must be tensors of numbers.
+  const OnnxValue& value(size_t position);
   ir::Value* input(size_t position);
   ir::Value* optional_input(size_t position);
   // For an operator that takes an empty tensor for an omitted one.
@@ -37,8 +43,22 @@ class NodeView {
   // All of them, and at least one.
   ir::Values inputs();
 
+  bool is_text(size_t position) const {
+    return has_input(position) && std::holds_alternative<Text>(inputs_[position]);
+  }
+  // The ids of an input of strings.
+  ir::Value* text_input(size_t position);
+  // Lets `input` give such ids too.
+  void read_text_as_ids();
+  int64_t intern(std::string_view text) { return state_.strings.intern(text); }
+  Text text(const StringTensor& tensor);
+
   // Whether it is there, and has not been asked for yet.
   bool has_attribute(std::string_view name) const { return attributes_.contains(name); }
+  template <class T>
+  bool has_attribute(std::string_view name) const {
+    return has_attribute(name) && std::holds_alternative<T>(attributes_.find(name)->second);
+  }
   template <class T>
   std::optional<T> optional_attribute(std::string_view name) {
     const auto found = attributes_.find(name);
@@ -78,19 +98,17 @@ class NodeView {
   // For a result of the control op that is added next.
   ir::Size new_symbol();
   ir::Values add_control(const ir::Op& op, const ir::Values& inputs, std::vector<ir::Graph> bodies);
-  ir::Values inline_graph(const Subgraph& source) { return source.import(graph_, {}, source.captures); }
+  OnnxValues inline_graph(const Subgraph& source, const OnnxValues& inputs, const OnnxValues& captures) {
+    return source.import(graph_, inputs, captures);
+  }
   // For an operator that is spelled through another: a node of this name, with other operands.
-  NodeView delegate(int64_t opset, ir::Values inputs, OnnxAttributes attributes, size_t output_count) const {
-    return {graph_,
-            name(),
-            opset,
-            std::move(inputs),
-            std::move(attributes),
-            std::vector(output_count, true),
-            collective_count_};
+  NodeView delegate(int64_t opset, const ir::Values& inputs, OnnxAttributes attributes,
+                    size_t output_count) const {
+    return {graph_, name(), opset, as_values(inputs), std::move(attributes), std::vector(output_count, true),
+            state_};
   }
   // A view of this node that adds its ops to `body`, such as a loop's.
-  NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, {}, collective_count_}; }
+  NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, {}, state_}; }
 
   // Throws kUnsupported if an input or an attribute was never asked for.
   void refuse_leftovers() const;
@@ -122,6 +140,12 @@ class NodeView {
     inference().require_at_most(a, b, complaint);
   }
 
+  // Whether a <= b, for an operator whose spelling depends on that. If only a run can tell, the answer
+  // follows from the hints or is the usual one, and the graph gains a guard. `question` is for its message.
+  bool guard(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question);
+  // The same where the answer decides a rank, so that a wrong guess may make later nodes look invalid.
+  bool guard_rank(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question);
+
  private:
   // An integer as first - second, since it may be negative and a symbol may not.
   using Difference = std::pair<ir::Size, ir::Size>;
@@ -135,12 +159,12 @@ class NodeView {
   std::string name_;
   ir::Origins origins_;
   int64_t opset_;
-  ir::Values inputs_;  // Null where omitted.
+  OnnxValues inputs_;
   std::vector<bool> was_read_;
   OnnxAttributes attributes_;  // Those not yet asked for.
   std::vector<bool> named_outputs_;
   int symbol_count_ = 0;  // That this node has added.
-  int64_t& collective_count_;
+  ImportState& state_;
 };
 
 int64_t require_constant(const ir::Size& size, std::string_view role);

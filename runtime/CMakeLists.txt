@@ -9,6 +9,7 @@ target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 add_library(tilefuse_runtime OBJECT
   communicator.cc
   local_ranks.cc
+  model_metadata.cc
   modules.cc
   mpi_loader.cc
   plan.cc
@@ -22,5 +23,5 @@ add_library(tilefuse_runtime OBJECT
   weight_reader.cc
 )
 target_link_libraries(tilefuse_runtime PUBLIC tilefuse_ir PRIVATE tilefuse_plan_schema ${XXHASH_LIBRARY} ${CMAKE_DL_LIBS} Threads::Threads)
-set_source_files_properties(plan_metadata.cc PROPERTIES COMPILE_OPTIONS "${TILEFUSE_PROTOBUF_OPTIONS}")
+set_source_files_properties(model_metadata.cc plan_metadata.cc PROPERTIES COMPILE_OPTIONS "${TILEFUSE_PROTOBUF_OPTIONS}")
 precompile_headers(tilefuse_runtime ir)

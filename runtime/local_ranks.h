@@ -21,8 +21,9 @@ class LocalRanks {
 
   // As for a Session.
   void check_inputs(std::span<const ir::TensorView> inputs) {
-    members_.front().session->check_inputs(inputs);
+    members_.front().session->bind_symbols(inputs);
   }
+  std::map<std::string, int64_t> sizes() const { return members_.front().session->sizes(); }
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
   void bind(std::span<const ir::TensorView> inputs, std::span<const ir::TensorView> outputs);
   // For a run that writes to its inputs, of which each rank here then needs its own.

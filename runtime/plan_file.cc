@@ -97,8 +97,8 @@ LoadedPlan read_plan(InputFile file, const DeviceFinder& find_device) {
   const std::shared_ptr<std::byte> addresses = reserve_addresses(static_cast<int64_t>(weights_bytes));
   const SharedBytes weights{addresses, {addresses.get(), weights_bytes}};
   try {
-    auto [shards, block_checksums] = decode_metadata(metadata.text(), weights, find_device);
-    return {std::move(shards), header.header_checksum,
+    auto [shards, model, block_checksums] = decode_metadata(metadata.text(), weights, find_device);
+    return {std::move(shards), std::move(model), header.header_checksum,
             std::make_shared<WeightReader>(std::move(file), weights,
                                            checksums_of(header, std::move(block_checksums)))};
   } catch (const Error& error) {
@@ -155,7 +155,7 @@ struct Contents {
   Pieces weights;  // With their padding.
 };
 
-Contents contents_of(const Shards& shards) {
+Contents contents_of(const Shards& shards, const ModelInfo& model) {
   std::map<std::pair<const std::byte*, size_t>, uint64_t> offsets;
   Pieces pieces;
   uint64_t weights_bytes = 0;
@@ -168,7 +168,7 @@ Contents contents_of(const Shards& shards) {
   const auto offset_of = [&](const Weight& weight) {
     return offsets.at({weight.data.bytes.data(), weight.data.bytes.size()});
   };
-  std::string metadata = encode_metadata(shards, offset_of, checksums.blocks);
+  std::string metadata = encode_metadata(shards, model, offset_of, checksums.blocks);
   Header header{.version = kPlanFormatVersion,
                 .metadata_bytes = metadata.size(),
                 .metadata_checksum = XXH3_64bits(metadata.data(), metadata.size()),
@@ -183,8 +183,8 @@ Contents contents_of(const Shards& shards) {
 
 bool is_plan_file(const std::filesystem::path& path) { return file_starts_with(path, kMagic); }
 
-void save_plan(const Shards& shards, const std::filesystem::path& path) {
-  const auto [header, metadata, weights] = contents_of(shards);
+void save_plan(const Shards& shards, const ModelInfo& model, const std::filesystem::path& path) {
+  const auto [header, metadata, weights] = contents_of(shards, model);
   AtomicFile file(path);
   file.write(std::as_bytes(std::span(&header, 1)));
   file.write(metadata);
@@ -193,7 +193,9 @@ void save_plan(const Shards& shards, const std::filesystem::path& path) {
   file.commit();
 }
 
-uint64_t checksum_of(const Shards& shards) { return contents_of(shards).header.header_checksum; }
+uint64_t checksum_of(const Shards& shards, const ModelInfo& model) {
+  return contents_of(shards, model).header.header_checksum;
+}
 
 LoadedPlan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device) {
   InputFile file(path);

@@ -17,12 +17,13 @@ inline constexpr uint32_t kPlanFormatVersion = 1;
 bool is_plan_file(const std::filesystem::path& path);
 
 // The same plans always give the same bytes. The file appears whole or not at all.
-void save_plan(const Shards& shards, const std::filesystem::path& path);
+void save_plan(const Shards& shards, const ModelInfo& model, const std::filesystem::path& path);
 // That of the whole file, were it saved. This reads all the weights.
-uint64_t checksum_of(const Shards& shards);
+uint64_t checksum_of(const Shards& shards, const ModelInfo& model);
 
 struct LoadedPlan {
   Shards shards;
+  ModelInfo model;
   uint64_t checksum;
   std::shared_ptr<WeightReader> weights;
 };

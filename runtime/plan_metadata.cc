@@ -2,9 +2,10 @@
 
 #include <map>
 #include <ranges>
-
 #include <set>
+
 #include "ir/sizes/atoms.h"
+#include "runtime/model_metadata.h"
 #include "runtime/plan.pb.h"
 #include "runtime/plan_builder.h"
 #include "support/error.h"
@@ -320,12 +321,13 @@ schema::Plan parse_plan(std::string_view bytes) {
 
 }  // namespace
 
-std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of,
+std::string encode_metadata(const Shards& shards, const ModelInfo& model, const WeightOffset& offset_of,
                             std::span<const uint64_t> block_checksums) {
   schema::Plan message = Encoder().encode(shards.front(), offset_of);
   for (const Plan& plan : shards | std::views::drop(1))
     message.add_other_ranks(Encoder().encode(plan, offset_of).SerializeAsString());
   message.mutable_block_checksums()->Add(block_checksums.begin(), block_checksums.end());
+  encode_model(model, *message.mutable_model());
   return message.SerializeAsString();
 }
 
@@ -339,7 +341,8 @@ Metadata decode_metadata(std::string_view metadata, const SharedBytes& weights,
   for (const std::string& other : message.other_ranks())
     shards.push_back(Decoder().decode(parse_plan(other), weights, device));
   check_shards(shards);
-  return {std::move(shards), std::ranges::to<std::vector>(message.block_checksums())};
+  ModelInfo model = decode_model(message.model(), shards.front().signature);
+  return {std::move(shards), std::move(model), std::ranges::to<std::vector>(message.block_checksums())};
 }
 
 }  // namespace tilefuse::runtime

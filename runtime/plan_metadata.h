@@ -10,6 +10,7 @@
 
 #include "runtime/device.h"
 #include "runtime/plan.h"
+#include "tilefuse/model_info.h"
 
 namespace tilefuse::runtime {
 
@@ -21,10 +22,11 @@ using WeightOffset = std::function<uint64_t(const Weight& weight)>;
 
 struct Metadata {
   Shards shards;
+  ModelInfo model;
   std::vector<uint64_t> block_checksums;
 };
 
-std::string encode_metadata(const Shards& shards, const WeightOffset& offset_of,
+std::string encode_metadata(const Shards& shards, const ModelInfo& model, const WeightOffset& offset_of,
                             std::span<const uint64_t> block_checksums);
 
 // The plans' weights are slices of `weights`, which is not read.

@@ -58,7 +58,7 @@ Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue,
 }
 
 std::span<const ir::Extents> Session::output_shapes(std::span<const ir::TensorView> inputs) {
-  plan_->signature.bind(inputs, symbols_);
+  bind_symbols(inputs);
   for (size_t i = 0; i < output_shapes_.size(); ++i) {
     output_shapes_[i] = ir::evaluate(plan_->signature.outputs[i].type.shape, symbols_);
   }
@@ -69,7 +69,7 @@ void Session::bind(std::span<const ir::TensorView> inputs, std::span<const ir::T
   if (stages_.size() == 1)
     return begin(inputs,
                  [this, &outputs](std::span<ir::TensorView> wanted) { take_outputs(outputs, wanted); });
-  plan_->signature.bind(inputs, symbols_);
+  bind_symbols(inputs);
   given_inputs_.assign(inputs.begin(), inputs.end());
   given_outputs_.assign(outputs.begin(), outputs.end());
 }
@@ -89,8 +89,22 @@ void Session::run(std::span<const ir::TensorView> inputs, const ir::Allocate& al
   }
 }
 
-void Session::begin(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {
+std::map<std::string, int64_t> Session::sizes() const {
+  std::map<std::string, int64_t> sizes =
+      running_body_ ? running_body_->sizes() : std::map<std::string, int64_t>();
+  for (const auto [name, value] : std::views::zip(plan_->signature.symbols, symbols_)) {
+    if (value >= 0) sizes.emplace(name, value);
+  }
+  return sizes;
+}
+
+void Session::bind_symbols(std::span<const ir::TensorView> inputs) {
+  running_body_ = nullptr;
   plan_->signature.bind(inputs, symbols_);
+}
+
+void Session::begin(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate) {
+  bind_symbols(inputs);
   note_addresses(inputs, 0);
   settle(0, inputs, allocate);
 }
@@ -112,7 +126,9 @@ void Session::run_control(size_t stage, std::span<const ir::TensorView> inputs, 
     note_own_time();
     Session& session = stages_[stage].bodies[body];
     session.set_random_state(random_state_->for_body(step.op, turn++));
+    running_body_ = &session;
     session.run(arguments, results, trace);
+    running_body_ = nullptr;
     if (trace) resumed = Trace::Clock::now();
   };
   bool is_settling = false;  // What fails then is another node, which is named already.

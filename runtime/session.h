@@ -1,7 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ir/ops/control.h"
@@ -18,7 +20,8 @@ class Session {
  public:
   Session(std::shared_ptr<const Plan> plan, const Device& device, const QueueOptions& options);
 
-  void check_inputs(std::span<const ir::TensorView> inputs) { plan_->signature.bind(inputs, symbols_); }
+  // Throws unless the inputs suit the plan.
+  void bind_symbols(std::span<const ir::TensorView> inputs);
   // Checks the inputs, and gives the shapes of the outputs, which must follow from theirs. They are valid
   // until the next call.
   std::span<const ir::Extents> output_shapes(std::span<const ir::TensorView> inputs);
@@ -33,6 +36,9 @@ class Session {
 
   // A whole run, which asks for its outputs once it knows their shapes.
   void run(std::span<const ir::TensorView> inputs, const ir::Allocate& allocate, Trace* trace = nullptr);
+
+  // The symbols that the last run has bound, by name, with those of any body that it failed in.
+  std::map<std::string, int64_t> sizes() const;
 
   // For the Random ops of all later runs.
   void set_random_state(const ir::RandomState& state) { *random_state_ = state; }
@@ -83,7 +89,8 @@ class Session {
   // On the heap, since kernels are bound to it and a session may move.
   std::unique_ptr<ir::RandomState> random_state_ = std::make_unique<ir::RandomState>();
 
-  std::vector<int64_t> symbols_;
+  std::vector<int64_t> symbols_;  // -1 until a run has bound them.
+  const Session* running_body_ = nullptr;
   std::vector<ir::Extents> output_shapes_;
   std::vector<ir::TensorView> outputs_;
   std::vector<std::byte*> caller_addresses_;  // The inputs', then the outputs'.

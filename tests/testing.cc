@@ -205,7 +205,7 @@ Compiled::Compiled(const Model& model, const cpu::Device& device, const Options&
 
 Compiled::~Compiled() = default;
 
-void Compiled::save(const std::filesystem::path& path) const { runtime::save_plan({*impl_->plan}, path); }
+void Compiled::save(const std::filesystem::path& path) const { runtime::save_plan({*impl_->plan}, {}, path); }
 
 Tensor Compiled::run(const Tensors& inputs) {
   std::vector<ir::TensorView> views;

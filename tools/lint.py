@@ -27,7 +27,7 @@ MAY_INCLUDE = {
     "ort/": ["tilefuse/"],
     "python/": ["tilefuse/"],
 }
-VOCABULARY = ["support/", "tilefuse/error.h", "tilefuse/element_type.h"]
+VOCABULARY = ["support/", "tilefuse/error.h", "tilefuse/element_type.h", "tilefuse/model_info.h"]
 
 
 class LintError(Exception):

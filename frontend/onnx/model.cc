@@ -10,7 +10,9 @@
 #include <ranges>
 #include <set>
 
+#include "frontend/onnx/other_formats.h"
 #include "frontend/onnx/tensor_proto.h"
+#include "frontend/string_table.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -65,15 +67,41 @@ void parse_binary(std::string_view bytes, onnx::ModelProto& model) {
 
 std::string normal_domain(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
 
+// The other spellings of "unknown" must not tie two axes together.
+Dim dim_of(const onnx::TensorShapeProto::Dimension& axis) {
+  if (axis.has_dim_value()) return axis.dim_value() >= 0 ? Dim(axis.dim_value()) : Dim();
+  return std::ranges::contains(std::array{"", "?", "None", "-1"}, axis.dim_param()) ? Dim()
+                                                                                    : Dim(axis.dim_param());
+}
+
+OnnxValueInfo declaration(const std::string& name, const onnx::TypeProto& type) {
+  OnnxValueInfo result{.name = name, .is_optional = type.has_optional_type()};
+  const onnx::TypeProto& content = result.is_optional ? type.optional_type().elem_type() : type;
+  const onnx::TypeProto& item = content.has_sequence_type() ? content.sequence_type().elem_type() : content;
+  if (!item.has_tensor_type()) return result;
+  const onnx::TypeProto::Tensor& tensor = item.tensor_type();
+  result.kind = content.has_sequence_type() ? ValueInfo::Kind::kSequence : ValueInfo::Kind::kTensor;
+  result.is_text = tensor.elem_type() == onnx::TensorProto::STRING;
+  result.element_type = tensor.elem_type();
+  if (tensor.has_shape())
+    result.shape = std::ranges::to<std::vector>(tensor.shape().dim() | std::views::transform(dim_of));
+  return result;
+}
+
+OnnxValueInfo declaration(const onnx::ValueInfoProto& value) {
+  return declaration(value.name(), value.type());
+}
+
 class Converter {
  public:
   Converter(std::shared_ptr<const onnx::ModelProto> proto, const ExternalData& external)
       : proto_(std::move(proto)), external_(std::make_shared<ExternalData>(external)) {}
 
-  OnnxModel model() const {
+  OnnxModel model() {
     const onnx::GraphProto& graph = proto_->graph();
-    OnnxModel model{.body = body(graph, proto_->opset_import())};
-    for (const onnx::ValueInfoProto& value : graph.input()) model.inputs.push_back(input(value));
+    OnnxModel model{.info = info(), .body = body(graph, proto_->opset_import())};
+    for (const onnx::ValueInfoProto& value : graph.input()) model.inputs.push_back(declaration(value));
+    for (const onnx::ValueInfoProto& value : graph.output()) model.outputs.push_back(declaration(value));
     for (const onnx::FunctionProto& source : proto_->functions()) {
       OnnxFunction function{std::ranges::to<std::vector>(source.input()),
                             attributes(source.attribute_proto()), body(source.node(), source.opset_import())};
@@ -81,6 +109,7 @@ class Converter {
       model.functions[{normal_domain(source.domain()), source.name(), source.overload()}] =
           std::move(function);
     }
+    model.strings = strings_.strings();
     return model;
   }
 
@@ -88,35 +117,60 @@ class Converter {
   template <class T>
   using Repeated = google::protobuf::RepeatedPtrField<T>;
 
+  ModelInfo info() const {
+    const onnx::GraphProto& graph = proto_->graph();
+    ModelInfo result{proto_->producer_name(), graph.name(), proto_->domain(), proto_->doc_string(),
+                     graph.doc_string()};
+    if (proto_->has_model_version()) result.version = proto_->model_version();
+    for (const auto& entry : proto_->metadata_props()) result.metadata[entry.key()] = entry.value();
+    return result;
+  }
+
+  std::string noted(const std::string& text) {
+    strings_.intern(text);
+    return text;
+  }
+
+  std::vector<std::string> noted(const Repeated<std::string>& texts) {
+    for (const std::string& text : texts) strings_.intern(text);
+    return std::ranges::to<std::vector>(texts);
+  }
+
+  template <class Variant>
+  Variant numbers_or_strings(const onnx::TensorProto& source) {
+    if (source.data_type() != onnx::TensorProto::STRING) return tensor(source);
+    return StringTensor{std::ranges::to<std::vector>(source.dims()), noted(source.string_data())};
+  }
+
   StoredTensor tensor(const onnx::TensorProto& source) const {
     return [proto = std::shared_ptr<const onnx::TensorProto>(proto_, &source), external = external_] {
       return decode_tensor(proto, *external);
     };
   }
 
-  OnnxAttribute attribute(const onnx::AttributeProto& source) const {
+  OnnxAttribute attribute(const onnx::AttributeProto& source) {
     if (!source.ref_attr_name().empty()) return AttributeReference{source.ref_attr_name()};
     switch (source.type()) {
       case onnx::AttributeProto::INT: return source.i();
       case onnx::AttributeProto::FLOAT: return source.f();
-      case onnx::AttributeProto::STRING: return source.s();
+      case onnx::AttributeProto::STRING: return noted(source.s());
       case onnx::AttributeProto::INTS: return std::ranges::to<std::vector>(source.ints());
       case onnx::AttributeProto::FLOATS: return std::ranges::to<std::vector>(source.floats());
-      case onnx::AttributeProto::TENSOR: return tensor(source.t());
-      case onnx::AttributeProto::STRINGS: return std::ranges::to<std::vector>(source.strings());
+      case onnx::AttributeProto::TENSOR: return numbers_or_strings<OnnxAttribute>(source.t());
+      case onnx::AttributeProto::TYPE_PROTO: return declaration("", source.tp());
+      case onnx::AttributeProto::STRINGS: return noted(source.strings());
       case onnx::AttributeProto::GRAPH: return std::make_shared<const OnnxGraph>(nested(source.g()));
       default: return std::monostate();
     }
   }
 
-  OnnxAttributes attributes(const Repeated<onnx::AttributeProto>& sources) const {
+  OnnxAttributes attributes(const Repeated<onnx::AttributeProto>& sources) {
     OnnxAttributes result;
     for (const onnx::AttributeProto& source : sources) result[source.name()] = attribute(source);
     return result;
   }
 
-  OnnxBody body(const Repeated<onnx::NodeProto>& nodes,
-                const Repeated<onnx::OperatorSetIdProto>& opsets) const {
+  OnnxBody body(const Repeated<onnx::NodeProto>& nodes, const Repeated<onnx::OperatorSetIdProto>& opsets) {
     OnnxBody result;
     for (const onnx::OperatorSetIdProto& opset : opsets) {
       if (normal_domain(opset.domain()).empty()) result.opset = opset.version();
@@ -138,23 +192,25 @@ class Converter {
     return result;
   }
 
-  OnnxBody body(const onnx::GraphProto& graph, const Repeated<onnx::OperatorSetIdProto>& opsets) const {
+  OnnxBody body(const onnx::GraphProto& graph, const Repeated<onnx::OperatorSetIdProto>& opsets) {
     if (graph.sparse_initializer_size() > 0)
       fail(ErrorKind::kUnsupported, "sparse initializers are not supported");
     OnnxBody result = body(graph.node(), opsets);
     for (const onnx::ValueInfoProto& value : graph.output()) result.outputs.push_back(value.name());
     for (const onnx::TensorProto& weight : graph.initializer())
-      result.initializers[weight.name()] = tensor(weight);
+      result.initializers[weight.name()] =
+          numbers_or_strings<std::variant<StoredTensor, StringTensor>>(weight);
     return result;
   }
 
-  OnnxGraph nested(const onnx::GraphProto& graph) const {
+  OnnxGraph nested(const onnx::GraphProto& graph) {
     OnnxGraph result{.body = body(graph, {})};
     for (const onnx::ValueInfoProto& value : graph.input()) {
-      if (!result.body.initializers.contains(value.name())) result.inputs.push_back(input(value));
+      if (!result.body.initializers.contains(value.name())) result.inputs.push_back(declaration(value));
     }
+    for (const onnx::ValueInfoProto& value : graph.output()) result.outputs.push_back(declaration(value));
     std::set<std::string> known{""};
-    for (const OnnxInput& input : result.inputs) known.insert(input.name);
+    for (const OnnxValueInfo& input : result.inputs) known.insert(input.name);
     for (const std::string& name : std::views::keys(result.body.initializers)) known.insert(name);
     for (const OnnxNode& node : result.body.nodes) known.insert(node.outputs.begin(), node.outputs.end());
     const auto capture = [&](const std::string& name) {
@@ -165,21 +221,9 @@ class Converter {
     return result;
   }
 
-  static OnnxInput input(const onnx::ValueInfoProto& value) {
-    const onnx::TypeProto::Tensor& type = value.type().tensor_type();
-    OnnxInput result{value.name(), value.type().has_tensor_type(), type.elem_type()};
-    if (!type.has_shape()) return result;
-    std::vector<OnnxInput::Axis>& shape = result.shape.emplace();
-    for (const onnx::TensorShapeProto::Dimension& axis : type.shape().dim()) {
-      OnnxInput::Axis& converted = shape.emplace_back();
-      if (axis.has_dim_value()) converted = axis.dim_value();
-      if (axis.has_dim_param()) converted = axis.dim_param();
-    }
-    return result;
-  }
-
   std::shared_ptr<const onnx::ModelProto> proto_;
   std::shared_ptr<ExternalData> external_;
+  StringTable strings_;
 };
 
 }  // namespace
@@ -187,8 +231,7 @@ class Converter {
 OnnxModel read_model(const ModelSource& source) {
   const std::string_view content = source.content.text();
   if (content.empty()) fail(ErrorKind::kInvalidModel, "it is empty");
-  if (content.starts_with("version https://git-lfs"))
-    fail(ErrorKind::kInvalidModel, "it is a Git LFS pointer, not the model itself; run `git lfs pull`");
+  refuse_other_formats(content);
   // Freed one by one, its many small messages would leave holes that scatter the graph over the heap.
   const auto arena = std::make_shared<google::protobuf::Arena>();
   const std::shared_ptr<onnx::ModelProto> proto(

@@ -11,42 +11,51 @@
 #include <vector>
 
 #include "frontend/onnx/model_source.h"
-#include "ir/graph/graph.h"
+#include "frontend/onnx_value.h"
+#include "tilefuse/model_info.h"
 
 namespace tilefuse::frontend {
 
 // Decodes on demand, so that a weight that nothing reads is never a reason to refuse.
 using StoredTensor = std::function<ir::Tensor()>;
 
+struct StringTensor {
+  std::vector<int64_t> shape;
+  std::vector<std::string> strings;
+};
+
 // An attribute in a function's body that takes its value from the call.
 struct AttributeReference {
   std::string name;
 };
 
-struct OnnxInput {
-  // A size, a name, or neither.
-  using Axis = std::variant<std::monostate, int64_t, std::string>;
-
+// A declared input, output or type.
+struct OnnxValueInfo {
   std::string name;
-  bool is_tensor = false;
-  int64_t element_type = 0;
-  std::optional<std::vector<Axis>> shape;
+  std::optional<ValueInfo::Kind> kind =
+      std::nullopt;  // Missing for all but tensors and sequences of tensors.
+  bool is_optional = false;
+  bool is_text = false;
+  int64_t element_type = 0;  // As ONNX numbers them.
+  std::optional<std::vector<Dim>> shape = std::nullopt;
 };
 
 struct OnnxGraph;
 
 // A nested graph as an operator's importer gets it, with the values that it reads from around it.
 struct Subgraph {
-  ir::Values captures;
+  OnnxValues captures;
   // Imports it into `graph`, given the values there for its inputs and its captures. Gives its outputs.
-  std::function<ir::Values(ir::Graph& graph, const ir::Values& inputs, const ir::Values& captures)> import;
-  std::vector<OnnxInput> declared_inputs = {};
+  std::function<OnnxValues(ir::Graph& graph, const OnnxValues& inputs, const OnnxValues& captures)> import;
+  std::vector<OnnxValueInfo> declared_inputs = {};
+  std::vector<OnnxValueInfo> declared_outputs = {};
 };
 
 // std::monostate stands for the kinds that no supported operator takes, such as sparse tensors.
-using OnnxAttribute = std::variant<std::monostate, int64_t, float, std::string, std::vector<int64_t>,
-                                   std::vector<float>, std::vector<std::string>, StoredTensor,
-                                   AttributeReference, std::shared_ptr<const OnnxGraph>, Subgraph>;
+using OnnxAttribute =
+    std::variant<std::monostate, int64_t, float, std::string, std::vector<int64_t>, std::vector<float>,
+                 std::vector<std::string>, StoredTensor, StringTensor, OnnxValueInfo, AttributeReference,
+                 std::shared_ptr<const OnnxGraph>, Subgraph>;
 using OnnxAttributes = std::map<std::string, OnnxAttribute, std::less<>>;
 
 struct OperatorId {
@@ -71,11 +80,12 @@ struct OnnxBody {
   std::optional<int64_t> opset;  // Of ONNX's own domain.
   std::vector<OnnxNode> nodes;   // In any order.
   std::vector<std::string> outputs;
-  std::map<std::string, StoredTensor> initializers;
+  std::map<std::string, std::variant<StoredTensor, StringTensor>> initializers;
 };
 
 struct OnnxGraph {
-  std::vector<OnnxInput> inputs;
+  std::vector<OnnxValueInfo> inputs;
+  std::vector<OnnxValueInfo> outputs;
   std::vector<std::string> captures;  // The names that it reads, but does not define.
   OnnxBody body;
 };
@@ -87,7 +97,11 @@ struct OnnxFunction {
 };
 
 struct OnnxModel {
-  std::vector<OnnxInput> inputs;
+  ModelInfo info;  // Only the descriptions and the metadata.
+  std::vector<OnnxValueInfo> inputs;
+  std::vector<OnnxValueInfo> outputs;
+  // All that a string of an input may be compared with, whichever nodes an import goes on to reach.
+  std::vector<std::string> strings;
   std::map<OperatorId, OnnxFunction> functions;
   OnnxBody body;
 };

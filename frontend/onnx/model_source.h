@@ -1,5 +1,7 @@
 #pragma once
 
+#include <strings.h>
+
 #include <filesystem>
 #include <string>
 
@@ -12,7 +14,9 @@ namespace tilefuse::frontend {
 // A model that has not been parsed yet.
 struct ModelSource {
   static ModelSource of_file(const std::filesystem::path& path, const FileOpener& open = read_file) {
-    const bool is_text = path.extension() == ".onnxtxt" || path.extension() == ".onnxtext";
+    const std::string extension = path.extension();
+    const bool is_text =
+        strcasecmp(extension.c_str(), ".onnxtxt") == 0 || strcasecmp(extension.c_str(), ".onnxtext") == 0;
     return {quote(path.string()), open(path), ExternalData::beside(path), is_text};
   }
 

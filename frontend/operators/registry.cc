@@ -5,7 +5,7 @@ namespace tilefuse::frontend {
 OperatorImporter in_float32(OperatorImporter importer) {
   return [importer = std::move(importer)](NodeView& node) {
     const std::optional<ElementType> half = node.widen_half_inputs();
-    ir::Value* result = importer(node).values.front();
+    ir::Value* result = importer(node).tensors().front();
     return half ? node.cast(result, *half) : result;
   };
 }
@@ -14,12 +14,13 @@ const OperatorImporter* find_operator(std::string_view name) {
   static const OperatorTable table = [] {
     OperatorTable all;
     for (const auto group :
-         {attention_operators,   control_operators,   convolution_operators, einsum_operators,
-          elementwise_operators, grid_operators,      image_operators,       indexing_operators,
-          linear_operators,      loss_operators,      placement_operators,   pooling_operators,
-          quantized_operators,   random_operators,    recurrent_operators,   reduction_operators,
-          resize_operators,      selection_operators, shape_operators,       signal_operators,
-          tilefuse_operators,    vendor_operators}) {
+         {attention_operators, conditional_operators, loop_operators,      optional_operators,
+          sequence_operators,  convolution_operators, einsum_operators,    elementwise_operators,
+          grid_operators,      image_operators,       indexing_operators,  linear_operators,
+          loss_operators,      placement_operators,   pooling_operators,   quantized_operators,
+          random_operators,    recurrent_operators,   reduction_operators, resize_operators,
+          selection_operators, shape_operators,       signal_operators,    tilefuse_operators,
+          vendor_operators}) {
       all.merge(group());
     }
     return all;

@@ -11,10 +11,16 @@ namespace tilefuse::frontend {
 
 // A node's outputs in order, with null for one that is not supported. Most operators return just one value.
 struct Results {
-  Results(ir::Value* value) : values{value} {}                 // NOLINT(google-explicit-constructor)
-  Results(ir::Values several) : values(std::move(several)) {}  // NOLINT(google-explicit-constructor)
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::convertible_to<OnnxValue> One>
+  Results(One value) : values{OnnxValue(std::move(value))} {}
+  Results(const ir::Values& several) : values(as_values(several)) {}
+  Results(OnnxValues several) : values(std::move(several)) {}
+  // NOLINTEND(google-explicit-constructor)
 
-  ir::Values values;
+  ir::Values tensors() const { return as_tensors(values, "a result"); }
+
+  OnnxValues values;
 };
 
 // Spells one ONNX operator, in every supported opset, in the IR's ops.
@@ -25,12 +31,15 @@ using OperatorTable = std::map<std::string_view, OperatorImporter>;
 // inputs are in half precision, and rounds only the result.
 OperatorImporter in_float32(OperatorImporter importer);
 
+// For a node of this type that has an input of strings.
+OperatorImporter on_text(std::string_view type, const OperatorImporter& importer);
+
 // ONNX's MatMul, which also takes vectors.
 ir::Value* multiply(NodeView& node, ir::Value* a, ir::Value* b, const ir::MatMul& op = {});
 
 // One for each family of operators in the subfolders.
 OperatorTable attention_operators();
-OperatorTable control_operators();
+OperatorTable conditional_operators();
 OperatorTable convolution_operators();
 OperatorTable einsum_operators();
 OperatorTable elementwise_operators();
@@ -38,7 +47,9 @@ OperatorTable grid_operators();
 OperatorTable image_operators();
 OperatorTable indexing_operators();
 OperatorTable linear_operators();
+OperatorTable loop_operators();
 OperatorTable loss_operators();
+OperatorTable optional_operators();
 OperatorTable placement_operators();
 OperatorTable pooling_operators();
 OperatorTable quantized_operators();
@@ -47,6 +58,7 @@ OperatorTable recurrent_operators();
 OperatorTable reduction_operators();
 OperatorTable resize_operators();
 OperatorTable selection_operators();
+OperatorTable sequence_operators();
 OperatorTable shape_operators();
 OperatorTable signal_operators();
 OperatorTable tilefuse_operators();

@@ -29,6 +29,15 @@ struct ModelOptions {
   std::filesystem::path data_folder = {};
   /// Files of external data that are in memory, by their locations. A Reference keeps these tensors.
   std::map<std::string, Tensor> data_files = {};
+  /// Shapes for inputs, in place of those that they declare or lack. For a sequence, it is that of each item.
+  std::map<std::string, std::vector<Dim>> shapes = {};
+  /// Values of symbols in the runs to come. Unlike `dims` they fix no size: they only settle the ranks that
+  /// depend on one.
+  Dims hints = {};
+  /// As `dims`, but a name that the model lacks is passed over.
+  Dims optional_dims = {};
+  /// Values for initializers of the main graph, in place of the model's own.
+  std::map<std::string, Tensor> initializers = {};
 };
 
 /// A fusion that was made, or one that nearly applied. The texts may change between releases.
@@ -147,7 +156,11 @@ std::vector<OptionInfo> compile_options();
 /// Sets an option from text, as in set_option(options, "dim", "batch=1").
 void set_option(CompileOptions& options, std::string_view name, std::string_view value);
 
-/// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext.
+/// The newest version of ONNX's own operators that this release reads.
+int newest_opset();
+
+/// Compiles an ONNX file: binary, or in ONNX's text syntax if it is named *.onnxtxt or *.onnxtext, in any
+/// case.
 Plan compile(const std::filesystem::path& model, const CompileOptions& options = {});
 /// Compiles what a binary ONNX file holds. The bytes are not needed afterwards.
 Plan compile(std::span<const std::byte> model, const CompileOptions& options = {});
@@ -163,6 +176,7 @@ class Reference {
   explicit Reference(std::span<const std::byte> model, const ModelOptions& options = {},
                      std::optional<uint64_t> seed = std::nullopt);
 
+  const ModelInfo& model() const;
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
   /// The files that it was read from. It does not need them any more.
@@ -179,5 +193,9 @@ class Reference {
 /// ONNX's `.pb` tensor files. A file is written whole or not at all.
 Tensor read_onnx_tensor(const std::filesystem::path& path);
 void write_onnx_tensor(const std::filesystem::path& path, const std::string& name, const Tensor& tensor);
+/// The tensors in a `.pb` file of such a value: one, a sequence's items, or nothing for an empty optional.
+/// Strings become what `number_of` gives for them.
+std::optional<std::vector<Tensor>> read_onnx_value(const std::filesystem::path& path, const ValueInfo& value,
+                                                   const std::function<int64_t(std::string_view)>& number_of);
 
 }  // namespace tilefuse

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "tilefuse/model_info.h"
 #include "tilefuse/tensor.h"
 
 namespace tilefuse {
@@ -78,11 +79,15 @@ class Plan {
   /// *.plan, and never one of the `sources`.
   void save(const std::filesystem::path& path) const;
 
+  /// Its metadata, and what the tensors below stand for.
+  const ModelInfo& model() const;
   const std::vector<TensorInfo>& inputs() const;
   const std::vector<TensorInfo>& outputs() const;
   /// The files that it was compiled from: the model's, and those of its external data. A loaded plan has
   /// none.
   const std::vector<std::filesystem::path>& sources() const;
+  /// "cpu" or "cuda".
+  const std::string& target() const;
   /// The ranks that a tensor-parallel plan needs. It is 1 for any other, which any number of ranks can run.
   int ranks() const;
   PlanReport report(const Dims& dims = {}, int rank = 0) const;

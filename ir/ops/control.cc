@@ -19,35 +19,48 @@ Types checked(const Types& results) {
   return results;
 }
 
-// What a loop's body has given for one scanned output, turn after turn.
+// A tensor that grows along its first axis, in amortized linear time.
 class Stack {
  public:
-  void push(const TensorView& tensor) {
-    if (turns_++ == 0) item_ = tensor;
-    if (tensor.shape != item_.shape) {
-      fail(ErrorKind::kInvalidArgument, "a scanned output was {} in the first turn, but is now {}",
-           format_list(item_.shape), format_list(tensor.shape));
-    }
-    bytes_.insert(bytes_.end(), tensor.data, tensor.data + bytes_of(tensor.type, tensor.count()));
-  }
+  bool has_shape() const { return whole_.rank() > 0; }
+  const TensorView& view() const { return whole_; }
 
-  // After no turn, the sizes that only a turn could have told are 0.
-  TensorView view(const Type& type, Bindings symbols) const {
-    Extents shape{turns_};
-    for (size_t axis = 0; axis < (turns_ > 0 ? item_.rank() : type.rank() - 1); ++axis) {
-      const auto size_if_known = [&](const Size& size) {
-        return size.symbol_count() <= symbols.size() ? size.evaluate(symbols) : 0;
-      };
-      shape.push_back(turns_ > 0 ? item_.shape[axis] : size_if_known(type.shape[axis + 1]));
+  void append(const TensorView& rows) {
+    if (rows.rank() == 0 || is_sub_byte(rows.type))
+      fail(ErrorKind::kInvalidPlan, "a loop cannot append such a tensor");
+    Extents shape = rows.shape;
+    if (has_shape()) {
+      if (rows.type != whole_.type ||
+          !std::ranges::equal(shape | std::views::drop(1), whole_.shape | std::views::drop(1))) {
+        fail(ErrorKind::kInvalidArgument,
+             "a turn gives {}{}, which cannot follow the {}{} of those before it", rows.type,
+             format_list(shape), whole_.type, format_list(whole_.shape));
+      }
+      shape[0] += whole_.shape[0];
     }
-    return TensorView::dense(turns_ > 0 ? item_.type : type.element, shape, bytes_.data());
+    byte_count(rows.type, shape);
+    bytes_.insert(bytes_.end(), rows.data, rows.data + bytes_of(rows.type, rows.count()));
+    whole_ = TensorView::dense(rows.type, shape, bytes_.data());
   }
 
  private:
-  int64_t turns_ = 0;
-  TensorView item_;
+  TensorView whole_;
   std::vector<std::byte> bytes_;
 };
+
+TensorView as_one_row(const TensorView& tensor) {
+  Extents shape{1};
+  for (const int64_t size : tensor.shape) shape.push_back(size);
+  return TensorView::dense(tensor.type, shape, tensor.data);
+}
+
+// After no turn, the sizes that only a turn could have told are 0.
+TensorView empty_stack(const Type& type, Bindings symbols) {
+  Extents shape{0};
+  for (const Size& size : type.shape | std::views::drop(1))
+    shape.push_back(size.symbol_count() <= symbols.size() ? size.evaluate(symbols) : 0);
+  return TensorView::dense(type.element, shape, nullptr);
+}
 
 }  // namespace
 
@@ -93,6 +106,8 @@ Types Loop::infer(Inference& inference) const {
     if (scanned.rank() == 0 || is_sub_byte(scanned.element))
       fail(ErrorKind::kUnsupported, "a scanned output cannot be {}", scanned);
   }
+  if (std::ranges::any_of(appended, [&](int64_t i) { return i < 0 || i >= carried; }))
+    fail(ErrorKind::kInvalidModel, "it appends to a value that it does not carry");
   return checked(results);
 }
 
@@ -113,15 +128,21 @@ void Loop::run(const Control& control) const {
       outputs[i] = tensors[i];
     }
   };
-  std::vector<Stack> stacks(results.size() - carried);
+  std::vector<Stack> stacks(results.size());
+  for (const int64_t i : appended) stacks[i].append(state[1 + i]);
   for (; turn < control.inputs[kTurns].get({}).as_integer() && state[0].get({}).as_integer() != 0; ++turn) {
     control.call(0, arguments, allocate);
     std::ranges::copy(std::span(outputs).first(state.size()), state.begin());
-    for (size_t i = 0; i < stacks.size(); ++i) stacks[i].push(outputs[state.size() + i]);
+    for (const int64_t i : appended) {
+      stacks[i].append(outputs[1 + i]);
+      state[1 + i] = stacks[i].view();
+    }
+    for (size_t i = carried; i < stacks.size(); ++i) stacks[i].append(as_one_row(outputs[1 + i]));
   }
 
   std::vector<TensorView> finals(state.begin() + 1, state.end());
-  for (const Stack& stack : stacks) finals.push_back(stack.view(results[finals.size()], control.symbols));
+  for (size_t i = carried; i < stacks.size(); ++i)
+    finals.push_back(stacks[i].has_shape() ? stacks[i].view() : empty_stack(results[i], control.symbols));
   std::vector<TensorView> targets = finals;
   control.allocate(targets);
   for (const auto [from, to] : std::views::zip(finals, targets))

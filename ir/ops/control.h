@@ -52,15 +52,18 @@ struct If : ControlOp {
 //   body's inputs   the turn     true               carried...   others...
 //   body's outputs               whether to go on   carried...   scanned...
 //   results                                         carried...   scanned..., stacked along a new first axis
+// For the carried values that `appended` lists, the body gives only what they gain along their first axis.
 struct Loop : ControlOp {
   static constexpr std::string_view kName = "Loop";
   static constexpr size_t kBodies = 1;
   enum Input : size_t { kTurns, kCondition, kFirstCarried };
   int64_t carried = 0;
+  Axes appended = {};
 
   void fields(this auto& self, const auto& visit) {
     visit("results", self.results);
     visit("carried", self.carried);
+    visit_optional(visit, "appended", self.appended);
   }
   Types infer(Inference& inference) const;
   void run(const Control& control) const;

@@ -3,7 +3,12 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
+
+#include "tilefuse/compile.h"
 
 namespace tilefuse::python {
 
@@ -15,6 +20,13 @@ void bind_generator(nb::module_& module);
 
 // Names in a model, and so the messages that quote them, need not be UTF-8.
 nb::str to_str(std::string_view text);
+
+nb::dict describe(const ModelInfo& model);
+
+// Names and values, as text. They are bytes, since a path or a node's name need not be UTF-8.
+using TextOptions = std::vector<std::pair<std::string, nb::bytes>>;
+// Sets these in `options`, and lets Ctrl-C interrupt the compiler.
+CompileOptions with_text_options(CompileOptions options, const TextOptions& given);
 
 [[noreturn]] void refuse_option(const char* name, nb::handle value, const char* expected);
 
@@ -31,18 +43,24 @@ inline constexpr const char* kInt64 = "an integer that fits in 64 bits";
 // Lets other Python threads run. Mutexes are taken only inside one, so no thread waits for one with the GIL.
 class WithoutGil {
  public:
-  WithoutGil() : state_(PyEval_SaveThread()) {}
+  WithoutGil() : state_(PyEval_SaveThread()), outer_(std::exchange(innermost_, this)) {}
   WithoutGil(const WithoutGil&) = delete;
   WithoutGil& operator=(const WithoutGil&) = delete;
-  ~WithoutGil() { take_back(); }
+  ~WithoutGil() {
+    innermost_ = outer_;
+    take_back();
+  }
 
-  // Throws what a signal's handler raises, such as KeyboardInterrupt.
-  void check_signals();
+  // Throws what a signal's handler raises, such as KeyboardInterrupt. It does nothing on a thread that has
+  // none of these.
+  static void check_signals();
 
  private:
   void take_back() noexcept;
 
+  static inline thread_local WithoutGil* innermost_ = nullptr;
   PyThreadState* state_;
+  WithoutGil* outer_;
 };
 
 }  // namespace tilefuse::python

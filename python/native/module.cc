@@ -50,10 +50,12 @@ void refuse_option(const char* name, nb::handle value, const char* expected) {
 }
 
 void WithoutGil::check_signals() {
-  take_back();
+  WithoutGil* const self = innermost_;
+  if (!self) return;
+  self->take_back();
   std::exception_ptr raised;
   if (PyErr_CheckSignals() != 0) raised = std::make_exception_ptr(nb::python_error());
-  state_ = PyEval_SaveThread();
+  self->state_ = PyEval_SaveThread();
   if (raised) std::rethrow_exception(raised);
 }
 
@@ -76,6 +78,14 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   nb::register_exception_translator(translate, error.release().ptr());
 
   module.attr("version") = tilefuse::version();
+  module.attr("newest_opset") = tilefuse::newest_opset();
+  module.attr("sequence_index_width") = tilefuse::kSequenceIndexWidth;
+  module.attr("first_unknown_string") = tilefuse::kFirstUnknownString;
+  nb::list types;
+  for (const tilefuse::ElementType type : tilefuse::element_types())
+    types.append(nb::make_tuple(static_cast<int>(type), tilefuse::name_of(type), bits_of(type)));
+  module.attr("element_types") = types;
+  module.def("is_target_usable", tilefuse::is_target_usable, nb::call_guard<WithoutGil>());
   bind_plan(module);
   bind_session(module);
   bind_generator(module);

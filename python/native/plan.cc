@@ -3,7 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <thread>
+#include <array>
 
 #include "python/native/binding.h"
 #include "tilefuse/compile.h"
@@ -25,20 +25,67 @@ nb::list describe(const std::vector<TensorInfo>& tensors) {
   return described;
 }
 
-// Names and values, as text. They are bytes, since a path or a node's name need not be UTF-8.
-using TextOptions = std::vector<std::pair<std::string, nb::bytes>>;
+nb::list describe(const std::vector<ValueInfo>& values) {
+  constexpr std::array kKinds{"tensor", "sequence", "maps"};
+  const auto axes_of = [](const std::vector<Dim>& shape) {
+    nb::list axes;
+    for (const Dim& axis : shape) {
+      const auto* size = std::get_if<int64_t>(&axis);
+      const auto* name = std::get_if<std::string>(&axis);
+      axes.append(size ? nb::cast(*size) : name ? to_str(*name) : nb::none());
+    }
+    return axes;
+  };
+  nb::list described;
+  for (const ValueInfo& value : values) {
+    nb::dict fields;
+    fields["name"] = to_str(value.name);
+    fields["kind"] = kKinds[static_cast<size_t>(value.kind)];
+    fields["is_optional"] = value.is_optional;
+    fields["dtype"] = to_str(name_of(value.type));
+    fields["bits"] = bits_of(value.type);
+    fields["is_text"] = value.is_text;
+    fields["shape"] = value.shape ? axes_of(*value.shape) : nb::none();
+    fields["keys"] = value.keys;
+    fields["has_text_keys"] = value.has_text_keys;
+    described.append(fields);
+  }
+  return described;
+}
 
 Plan compile_model(const auto& model, const TextOptions& given) {
-  CompileOptions options;
-  for (const auto& [name, value] : given) set_option(options, name, {value.c_str(), value.size()});
-  WithoutGil without_gil;
-  options.on_progress = [&, caller = std::this_thread::get_id()](std::string_view, double) {
-    if (std::this_thread::get_id() == caller) without_gil.check_signals();
-  };
+  const CompileOptions options = with_text_options({}, given);
+  const WithoutGil without_gil;
   return compile(model, options);
 }
 
 }  // namespace
+
+nb::dict describe(const ModelInfo& model) {
+  nb::dict metadata;
+  for (const auto& [key, value] : model.metadata) metadata[to_str(key)] = to_str(value);
+  nb::list strings;
+  for (const std::string& text : model.strings) strings.append(to_str(text));
+  nb::dict fields;
+  fields["producer_name"] = to_str(model.producer_name);
+  fields["graph_name"] = to_str(model.graph_name);
+  fields["domain"] = to_str(model.domain);
+  fields["description"] = to_str(model.description);
+  fields["graph_description"] = to_str(model.graph_description);
+  fields["version"] = model.version ? nb::cast(*model.version) : nb::none();
+  fields["metadata"] = metadata;
+  fields["inputs"] = describe(model.inputs);
+  fields["outputs"] = describe(model.outputs);
+  fields["overridable"] = describe(model.overridable);
+  fields["strings"] = strings;
+  return fields;
+}
+
+CompileOptions with_text_options(CompileOptions options, const TextOptions& given) {
+  for (const auto& [name, value] : given) set_option(options, name, {value.c_str(), value.size()});
+  options.on_progress = [](std::string_view, double) { WithoutGil::check_signals(); };
+  return options;
+}
 
 void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
@@ -49,6 +96,8 @@ void bind_plan(nb::module_& module) {
       .def("save", &Plan::save, nb::call_guard<WithoutGil>())
       .def("inputs", [](const Plan& plan) { return describe(plan.inputs()); })
       .def("outputs", [](const Plan& plan) { return describe(plan.outputs()); })
+      .def("model", [](const Plan& plan) { return python::describe(plan.model()); })
+      .def("target", &Plan::target)
       .def("ranks", &Plan::ranks);
   module.def("compile_file",
              [](const path& model, const TextOptions& given) { return compile_model(model, given); });

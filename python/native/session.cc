@@ -1,10 +1,16 @@
 #include "tilefuse/session.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "python/native/binding.h"
+#include "tilefuse/jit.h"
 
 namespace tilefuse::python {
 namespace {
@@ -26,32 +32,75 @@ class Buffer {
   Py_buffer view_{};
 };
 
-class ArraySession {
- public:
-  ArraySession(const Plan& plan, const SessionOptions& options) : plan_(plan), session_(plan, options) {}
+// There is a dense array of the right type for each input.
+std::vector<Tensor> run_on(auto& session, std::span<const TensorInfo> wanted, const nb::list& arrays) {
+  std::vector<Buffer> buffers(wanted.size());
+  std::vector<Tensor> inputs;
+  inputs.reserve(buffers.size());
+  for (size_t i = 0; i < buffers.size(); ++i) inputs.push_back(buffers[i].borrow(arrays[i], wanted[i].type));
+  const WithoutGil without_gil;
+  return session.run(inputs);
+}
 
-  // There is a dense array of the right type for each of the plan's inputs.
-  std::vector<Tensor> run(const nb::list& arrays) {
-    std::vector<Buffer> buffers(plan_.inputs().size());
-    std::vector<Tensor> inputs;
-    inputs.reserve(buffers.size());
-    for (size_t i = 0; i < buffers.size(); ++i)
-      inputs.push_back(buffers[i].borrow(arrays[i], plan_.inputs()[i].type));
-    const WithoutGil without_gil;
-    return session_.run(inputs);
-  }
-
- private:
-  Plan plan_;
-  Session session_;
-};
-
-void make_session(ArraySession* self, const Plan& plan, const nb::kwargs& given) {
+SessionOptions session_options(const nb::kwargs& given) {
   SessionOptions options;
   read_option(given, "threads", kInt32, options.threads);
   read_option(given, "seed", "an integer from 0 to 2**64 - 1", options.seed);
+  return options;
+}
+
+struct PlanSession {
+  Plan plan;
+  Session session;
+};
+
+void make_session(PlanSession* self, const Plan& plan, const nb::kwargs& given) {
+  const SessionOptions options = session_options(given);
   const WithoutGil without_gil;
-  new (self) ArraySession(plan, options);
+  new (self) PlanSession{plan, Session(plan, options)};
+}
+
+// Each has a name, ONNX's number for its type, and a dense array.
+using Initializers = std::vector<std::tuple<std::string, int, nb::object>>;
+
+void make_jit(JitSession* self, nb::handle model, const TextOptions& texts, const Dims& optional_dims,
+              const Initializers& initializers, const nb::kwargs& given) {
+  CompileOptions compiling = with_text_options({}, texts);
+  compiling.model.optional_dims = optional_dims;
+  for (const auto& [name, number, array] : initializers) {
+    const auto type = static_cast<ElementType>(number);
+    compiling.model.initializers.emplace(name, Buffer().borrow(array, type).cast(type));
+  }
+  const SessionOptions running = session_options(given);
+  const auto make = [&](const auto& source) {
+    const WithoutGil without_gil;
+    new (self) JitSession(source, compiling, running);
+  };
+  if (nb::bytes bytes; nb::try_cast(model, bytes))
+    return make(std::span(static_cast<const std::byte*>(bytes.data()), bytes.size()));
+  make(nb::cast<std::filesystem::path>(model));
+}
+
+void bind_jit(nb::module_& module) {
+  nb::class_<JitSession>(module, "JitSession")
+      .def("__init__", make_jit)
+      .def("with_options",
+           [](const JitSession& session, const TextOptions& texts) {
+             const CompileOptions options = with_text_options(session.options(), texts);
+             const WithoutGil without_gil;
+             return session.with_options(options);
+           })
+      .def("model",
+           [](const JitSession& session) {
+             return describe([&] {
+               const WithoutGil without_gil;
+               return session.model();
+             }());
+           })
+      .def("compilations", &JitSession::compilations)
+      .def("run", [](JitSession& session, const nb::list& arrays) {
+        return run_on(session, session.inputs(), arrays);
+      });
 }
 
 int export_bytes(PyObject* self, Py_buffer* view, int flags) {
@@ -80,7 +129,12 @@ nb::object view_dlpack(nb::handle capsule) {
 void bind_session(nb::module_& module) {
   static const PyType_Slot kSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};
   nb::class_<Tensor>(module, "Tensor", nb::type_slots(kSlots)).def("shape", &Tensor::shape);
-  nb::class_<ArraySession>(module, "Session").def("__init__", make_session).def("run", &ArraySession::run);
+  nb::class_<PlanSession>(module, "Session")
+      .def("__init__", make_session)
+      .def("run", [](PlanSession& self, const nb::list& arrays) {
+        return run_on(self.session, self.plan.inputs(), arrays);
+      });
+  bind_jit(module);
   module.def("view_dlpack", view_dlpack);
 }
 

@@ -2,27 +2,62 @@
 
 from tilefuse import _native
 from tilefuse._compile import compile
+from tilefuse._drop_in.binding import IOBinding
+from tilefuse._drop_in.environment import (
+    disable_telemetry_events,
+    get_all_providers,
+    get_available_providers,
+    get_device,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+    set_seed,
+)
+from tilefuse._drop_in.options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+)
+from tilefuse._drop_in.session import InferenceSession
+from tilefuse._drop_in.values import ModelMetadata, NodeArg, OrtValue
 from tilefuse._error import Error
 from tilefuse._generator import Generator, GeneratorStatistics, Progress
-from tilefuse._inference_session import InferenceSession, NodeArg
 from tilefuse._plan import Plan, TensorInfo
 from tilefuse._plugins import install_prefix, load_plugin, ort_plugin_path
 from tilefuse._session import Session
 
 __all__ = [
     "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
     "Generator",
     "GeneratorStatistics",
+    "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
+    "ModelMetadata",
     "NodeArg",
+    "OrtValue",
     "Plan",
     "Progress",
+    "RunOptions",
     "Session",
+    "SessionOptions",
     "TensorInfo",
     "compile",
+    "disable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "install_prefix",
     "load_plugin",
     "ort_plugin_path",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+    "set_seed",
 ]
 __version__: str = _native.version
 

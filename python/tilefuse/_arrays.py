@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Protocol
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -28,21 +28,37 @@ _DLPACK_TYPES = {
 }
 
 
-class SupportsDLPack(Protocol):
-    @property
-    def __dlpack__(self) -> Any: ...
-
-
 def dtype_named(name: str) -> np.dtype[Any]:
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name, name))
     return dtype
 
 
-def to_dense(value: object, name: str, dtype: np.dtype[Any], bits: int) -> NDArray[Any]:
-    """Copies only if the elements are strided, misaligned or smaller than a byte."""
+def dtype_numbered(number: int) -> np.dtype[Any]:
+    """As ONNX numbers the types."""
+    for own, name, _ in _native.element_types:
+        if own == number:
+            return dtype_named(name)
+    raise Error("unsupported", f"there is no element type {number}")
+
+
+def to_numbered(array: NDArray[Any], name: str) -> tuple[int, NDArray[Any]]:
+    """ONNX's number for its type, and its dense elements."""
+    for number, own, bits in _native.element_types:
+        if own == array.dtype.name:
+            return number, to_dense(array, name, dtype_named(own), bits)
+    raise Error("unsupported", f"{name!r} is {array.dtype}, which is not one of ONNX's types of numbers")
+
+
+def to_array(value: object, name: str, dtype: np.dtype[Any]) -> NDArray[Any]:
     array = value if type(value) is np.ndarray else _to_numpy(value, name)
     if array.dtype != dtype:
         raise Error("invalid_argument", f"input {name!r} is {array.dtype}, but the model takes {dtype}")
+    return array
+
+
+def to_dense(value: object, name: str, dtype: np.dtype[Any], bits: int) -> NDArray[Any]:
+    """Copies only if the elements are strided, misaligned or smaller than a byte."""
+    array = to_array(value, name, dtype)
     if bits < 8:
         return _pack(array, bits)
     flags = array.flags

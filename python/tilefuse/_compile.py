@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ class _Message(Protocol):
 Model = Union[str, "os.PathLike[str]", bytes, bytearray, memoryview, _Message]
 
 
-def _serialized(model: object) -> bytes:
+def serialized(model: object) -> bytes:
     if isinstance(model, (bytes, bytearray, memoryview)):
         return bytes(model)
     if isinstance(model, _Message):
@@ -30,22 +31,50 @@ def _serialized(model: object) -> bytes:
 
 
 # The options that hold several values, with the compiler's name for one of them.
-_LISTS = {"dims": "dim", "keep_inputs": "keep_input", "exclude": "exclude"}
+_LISTS = {
+    "dims": "dim",
+    "keep_inputs": "keep_input",
+    "exclude": "exclude",
+    "hints": "hint",
+    "shapes": "shape",
+}
+_MAPPINGS = {"dims": "integers", "hints": "integers", "shapes": "shapes"}
+
+
+def _shape_text(shape: object) -> str:
+    if isinstance(shape, str) or not isinstance(shape, Iterable):
+        raise Error("invalid_argument", f"a shape is {shape!r}, but must be a list of sizes, names and None")
+    return ",".join("?" if axis is None else str(axis) for axis in shape)
 
 
 def _texts(name: str, value: object) -> list[str]:
     """An option's values as the compiler's table of options reads them, which is also what checks them."""
     is_list = isinstance(value, Iterable) and not isinstance(value, (str, bytes))
-    if name in _LISTS and not (isinstance(value, Mapping) if name == "dims" else is_list):
-        form = "a mapping of names to integers" if name == "dims" else "a list"
+    if name in _LISTS and not (isinstance(value, Mapping) if name in _MAPPINGS else is_list):
+        form = f"a mapping of names to {_MAPPINGS[name]}" if name in _MAPPINGS else "a list"
         raise Error("invalid_argument", f"{name} is {value!r}, but must be {form}")
     if isinstance(value, Mapping):
-        return [f"{key}={size}" for key, size in value.items()]
+        return [f"{key}={_shape_text(item) if name == 'shapes' else item}" for key, item in value.items()]
     if is_list and isinstance(value, Iterable):
         return list(map(str, value)) if name in _LISTS else ["x".join(map(str, value))]
     if isinstance(value, (bytes, os.PathLike)):
         return [os.fsdecode(value)]
     return [str(value).lower() if isinstance(value, bool) else str(value)]
+
+
+def text_options(given: Mapping[str, object]) -> list[tuple[str, bytes]]:
+    """From the keywords of `compile`."""
+    return [
+        (_LISTS.get(name, name), os.fsencode(text))
+        for name, value in given.items()
+        if value is not None
+        for text in _texts(name, value)
+    ]
+
+
+def check_keywords(given: Mapping[str, object]) -> None:
+    """Raises what `compile` would for one that it lacks."""
+    inspect.signature(compile).bind(b"", **given)
 
 
 def compile(
@@ -54,6 +83,8 @@ def compile(
     data_folder: str | os.PathLike[str] | None = None,
     dims: Mapping[str, int] | None = None,
     keep_inputs: Sequence[str] = (),
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    hints: Mapping[str, int] | None = None,
     fuse: bool = True,
     quantize: str | None = None,
     block_size: int | None = None,
@@ -72,12 +103,7 @@ def compile(
 
     The other options are the flags of `tilefuse compile`.
     """
-    given = {name: value for name, value in locals().items() if name != "model" and value is not None}
-    options = [
-        (_LISTS.get(name, name), os.fsencode(text))
-        for name, value in given.items()
-        for text in _texts(name, value)
-    ]
+    options = text_options({**locals(), "model": None})
     if isinstance(model, (str, os.PathLike)):
         return Plan(_native.compile_file(Path(model), options))
-    return Plan(_native.compile_bytes(_serialized(model), options))
+    return Plan(_native.compile_bytes(serialized(model), options))

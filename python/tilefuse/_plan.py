@@ -54,6 +54,11 @@ class Plan:
         ]
 
     @property
+    def metadata(self) -> dict[str, str]:
+        """The model's `metadata_props`."""
+        return dict(self._native.model()["metadata"])
+
+    @property
     def ranks(self) -> int:
         """Those of a tensor-parallel plan, and 1 for any other."""
         return self._native.ranks()

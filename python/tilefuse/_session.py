@@ -3,14 +3,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tilefuse import _native
-from tilefuse._arrays import SupportsDLPack, check_writable, dtype_named, from_tensor, to_dense
-from tilefuse._error import Error
+from tilefuse._arrays import check_writable
 from tilefuse._integers import to_integer
 from tilefuse._plan import Plan, native_plan
+from tilefuse._values import Interface
 
 
 class Session:
@@ -22,33 +19,32 @@ class Session:
         Random operators draw anew in each run and each turn of a loop. With a `seed`, from 0 to 2**64 - 1,
         that series of draws repeats in a new session. A node with a `seed` attribute follows that instead.
         """
+        self._runner = PlanRunner(plan, threads, seed)
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives new arrays by name, in the plan's order. Dense inputs are read where they lie.
+
+        A sequence is a list of arrays, an empty optional is None, and a sequence of maps is a list of dicts.
+        """
+        return dict(zip(self._runner.interface.output_names, self._runner.run(inputs)))
+
+
+def running_options(threads: int | None, seed: int | None) -> dict[str, int | None]:
+    return {"threads": to_integer(threads, "threads"), "seed": to_integer(seed, "seed")}
+
+
+class PlanRunner:
+    """Takes a model's inputs by name, and gives its outputs in order."""
+
+    def __init__(self, plan: Plan, threads: int | None, seed: int | None) -> None:
         compiled = native_plan(plan)
-        self._native = _native.Session(
-            compiled, threads=to_integer(threads, "threads"), seed=to_integer(seed, "seed")
-        )
-        self._inputs = [(name, dtype_named(kind), bits) for name, kind, bits, *_ in compiled.inputs()]
-        self._outputs = [(name, dtype_named(kind), bits) for name, kind, bits, *_ in compiled.outputs()]
-        self._names = {name for name, _, _ in self._inputs}
+        self._native = _native.Session(compiled, **running_options(threads, seed))
         self._pools = [name for name, _, _, _, is_updated in compiled.inputs() if is_updated]
+        self.interface = Interface(compiled.model())
 
-    def run(
-        self, inputs: Mapping[str, NDArray[Any] | np.generic | SupportsDLPack]
-    ) -> dict[str, NDArray[Any]]:
-        """Gives new arrays by name, in the plan's order. Dense inputs are read where they lie."""
-        if not hasattr(inputs, "keys") or inputs.keys() != self._names:
-            raise Error("invalid_argument", self._explain_names(inputs))
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        new_strings: dict[str, int] = {}
+        arrays = self.interface.encode(feed, new_strings)
         for name in self._pools:
-            check_writable(inputs[name], name)
-        arrays = [to_dense(inputs[name], name, dtype, bits) for name, dtype, bits in self._inputs]
-        return {
-            name: from_tensor(tensor, dtype, bits)
-            for (name, dtype, bits), tensor in zip(self._outputs, self._native.run(arrays))
-        }
-
-    def _explain_names(self, inputs: object) -> str:
-        names = [name for name, _, _ in self._inputs]
-        if not isinstance(inputs, Mapping):
-            return f"the inputs are a {type(inputs).__name__}, but must map the names {names} to arrays"
-        if unknown := [name for name in inputs if name not in self._names]:
-            return f"the model has no input {unknown[0]!r}; its inputs are {names}"
-        return "missing inputs: " + ", ".join(repr(name) for name in names if name not in inputs)
+            check_writable(feed[name], name)
+        return self.interface.decode(self._native.run(arrays), new_strings)

@@ -10,10 +10,9 @@ import onnx
 from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from tilefuse._compile import compile
+from tilefuse import _native
 from tilefuse._error import Error
-from tilefuse._plan import Plan
-from tilefuse._session import Session
+from tilefuse._jit import JitRunner
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -28,16 +27,14 @@ def _by_name(names: list[str], inputs: Any) -> Any:
 
 
 class _Prepared(BackendRep):
-    def __init__(self, plan: Plan) -> None:
-        self._session = Session(plan)
-        self._inputs = [tensor.name for tensor in plan.inputs]
-        self._outputs = [tensor.name for tensor in plan.outputs]
-        self._results = namedtupledict("Outputs", self._outputs)
+    def __init__(self, runner: JitRunner) -> None:
+        self._runner = runner
+        self._inputs = [value.name for value in runner.interface.inputs]
+        self._results = namedtupledict("Outputs", runner.interface.output_names)
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
         """Takes a list, a mapping or one array. The results go by position or by name."""
-        outputs = self._session.run(_by_name(self._inputs, inputs))
-        return self._results(*(outputs[name] for name in self._outputs))
+        return self._results(*self._runner.run(_by_name(self._inputs, inputs)))
 
 
 class _Tilefuse(Backend):
@@ -50,7 +47,7 @@ class _Tilefuse(Backend):
         """The options are those of `tilefuse.compile`."""
         if not cls.supports_device(device):
             raise Error("unsupported", f"there is no device {device!r}; tilefuse runs on 'CPU'")
-        return _Prepared(compile(model, **options))
+        return _Prepared(JitRunner.of(model, options))
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
@@ -73,7 +70,8 @@ class _Tilefuse(Backend):
             for name, value in arrays.items()
         ]
         results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        opset = helper.make_opsetid("", options.pop("opset_version", onnx.defs.onnx_opset_version()))
+        newest = min(onnx.defs.onnx_opset_version(), _native.newest_opset)
+        opset = helper.make_opsetid("", options.pop("opset_version", newest))
         model = helper.make_model(helper.make_graph([node], "node", declared, results), opset_imports=[opset])
         return cls.prepare(model, device, **options).run(arrays)
 

@@ -48,7 +48,7 @@ void allowing_refusal(const std::function<void()>& body) {
 }
 
 void exercise(const runtime::Shards& shards) {
-  const Plan plan(std::make_shared<const Plan::Impl>(shards));
+  const Plan plan(std::make_shared<const Plan::Impl>(shards, ModelInfo()));
   Dims dims;
   for (const std::string& symbol : shards.front().signature.symbols) dims[symbol] = kSymbolSize;
   allowing_refusal([&] { plan.report(dims); });

@@ -21,7 +21,7 @@ passes::Options options_for(size_t length) {
   return options;
 }
 
-runtime::Shards reloaded(const runtime::Shards& shards) {
+runtime::Shards reloaded(const runtime::Shards& shards, const ModelInfo& model) {
   const auto weights = std::make_shared<std::string>();
   const auto append = [&](const runtime::Weight& weight) {
     const size_t offset = round_up(std::ssize(*weights), kAlignment);
@@ -29,7 +29,7 @@ runtime::Shards reloaded(const runtime::Shards& shards) {
     weights->append(weight.data.text());
     return offset;
   };
-  const std::string metadata = runtime::encode_metadata(shards, append, /*block_checksums=*/{});
+  const std::string metadata = runtime::encode_metadata(shards, model, append, /*block_checksums=*/{});
   try {
     return runtime::decode_metadata(metadata, {weights, std::as_bytes(std::span(*weights))}, api::find_device)
         .shards;
@@ -41,13 +41,16 @@ runtime::Shards reloaded(const runtime::Shards& shards) {
 }  // namespace
 
 void try_input(std::string_view bytes) {
-  ir::Graph graph = frontend::import_model({"the model", {nullptr, std::as_bytes(std::span(bytes))}});
+  frontend::ImportState state;
+  ir::Graph graph =
+      frontend::import_model({"the model", {nullptr, std::as_bytes(std::span(bytes))}}, {}, state);
   ir::Remarks remarks;
   passes::PassManager manager(remarks, {}, passes::PassManager::Verify::kEachPass);
-  passes::Optimized optimized = passes::optimize(std::move(graph), options_for(bytes.size()), manager);
+  const passes::Options options = options_for(bytes.size());
+  passes::Optimized optimized = passes::optimize(std::move(graph), options, manager);
   const runtime::Shards shards =
       schedule::make_plans(std::move(optimized.shards), api::find_device("cpu"), {}, remarks);
-  reloaded(shards);
+  reloaded(shards, options.pages_cache ? ModelInfo() : state.model);
   exercise(shards);
 }
 

@@ -137,7 +137,7 @@ TEST_F(PlanFile, RanksThatDifferInTheirCollectivesAreRefused) {
     Model("(float[2] x) => (y) { y = " + op + "(x) }").compile().save(path);
     shards.push_back(load_shards().front());
   }
-  runtime::save_plan(shards, path);
+  runtime::save_plan(shards, {}, path);
   EXPECT_TRUE(fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"differ in their collectives"}));
 }
 
@@ -147,7 +147,7 @@ TEST_F(PlanFile, ValuesThatShareABufferWhileInUseAreRefused) {
     Model("(float[2, 2] x) => (y) {" + nodes + "}").compile().save(path);
     runtime::Shards shards = load_shards();
     alter(shards.front().steps);
-    runtime::save_plan(shards, path);
+    runtime::save_plan(shards, {}, path);
     return fails([&] { Plan::load(path); }, ErrorKind::kInvalidPlan, {"overwritten"});
   };
   const auto sharing = [](size_t writer, size_t owner) {
@@ -176,7 +176,8 @@ TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
   const runtime::Shards shards = load_shards();
   const runtime::Plan& original = shards.front();
   ASSERT_EQ(original.weights.size(), 1);
-  const std::string metadata = runtime::encode_metadata(shards, [](const runtime::Weight&) { return 0; }, {});
+  const std::string metadata =
+      runtime::encode_metadata(shards, {}, [](const runtime::Weight&) { return 0; }, {});
   int refused = 0, ran = 0;
   for (size_t position = 0; position < metadata.size(); ++position) {
     for (const int change : {1, 2, -1}) {
@@ -184,7 +185,8 @@ TEST_F(PlanFile, AlteredMetadataIsRefusedOrRunsWithinBounds) {
       altered[position] = static_cast<char>(altered[position] + change);
       try {
         const Plan plan(std::make_shared<Plan::Impl>(
-            runtime::decode_metadata(altered, original.weights[0].data, api::find_device).shards));
+            runtime::decode_metadata(altered, original.weights[0].data, api::find_device).shards,
+            ModelInfo()));
         Session(plan, {.threads = 1}).run(inputs);
         ++ran;
       } catch (const Error&) {

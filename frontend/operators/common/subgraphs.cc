@@ -14,17 +14,17 @@ namespace tilefuse::frontend {
 
 using ir::Value;
 
-ir::Values spell_all(NodeView& node, std::string_view type, ir::Values inputs, OnnxAttributes attributes,
-                     size_t output_count) {
+ir::Values spell_all(NodeView& node, std::string_view type, const ir::Values& inputs,
+                     OnnxAttributes attributes, size_t output_count) {
   constexpr int64_t kOpset = 21;
-  NodeView part = node.delegate(kOpset, std::move(inputs), std::move(attributes), output_count);
-  ir::Values outputs = (*find_operator(type))(part).values;
+  NodeView part = node.delegate(kOpset, inputs, std::move(attributes), output_count);
+  ir::Values outputs = (*find_operator(type))(part).tensors();
   part.refuse_leftovers();
   return outputs;
 }
 
-Value* spell(NodeView& node, std::string_view type, ir::Values inputs, OnnxAttributes attributes) {
-  return spell_all(node, type, std::move(inputs), std::move(attributes), 1).front();
+Value* spell(NodeView& node, std::string_view type, const ir::Values& inputs, OnnxAttributes attributes) {
+  return spell_all(node, type, inputs, std::move(attributes), 1).front();
 }
 
 Value* with(NodeView& node, ir::Function function, Value* x, double constant) {

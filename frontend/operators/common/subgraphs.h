@@ -11,9 +11,10 @@
 namespace tilefuse::frontend {
 
 // Spells a part of `node` as another ONNX operator, in its form of opset 21, and gives the outputs.
-ir::Values spell_all(NodeView& node, std::string_view type, ir::Values inputs, OnnxAttributes attributes,
-                     size_t output_count);
-ir::Value* spell(NodeView& node, std::string_view type, ir::Values inputs, OnnxAttributes attributes = {});
+ir::Values spell_all(NodeView& node, std::string_view type, const ir::Values& inputs,
+                     OnnxAttributes attributes, size_t output_count);
+ir::Value* spell(NodeView& node, std::string_view type, const ir::Values& inputs,
+                 OnnxAttributes attributes = {});
 
 // function(x, constant)
 ir::Value* with(NodeView& node, ir::Function function, ir::Value* x, double constant);

@@ -278,7 +278,7 @@ OperatorTable elementwise_operators() {
       {"GreaterOrEqual", swapped(kLessOrEqual)},
       {"HardSigmoid", in_float32(hard_sigmoid)},
       {"HardSwish", in_float32(hard_swish)},
-      {"Identity", [](NodeView& node) { return node.input(0); }},
+      {"Identity", [](NodeView& node) { return node.value(0); }},
       {"IsInf", is_infinite},
       {"IsNaN", direct(kIsNan)},
       {"LeakyRelu", in_float32(leaky_relu)},

@@ -250,8 +250,11 @@ class Layer {
     const auto scanned = static_cast<int64_t>(inputs.size() - cell_.state_count);
     const int64_t is_backward = direction_ == kReverse || direction == 1 ? 1 : 0;
     // The weights go in whole, so that the body sees them as the constants that they are.
-    const Subgraph body{{recurrence_, bias_, peepholes_},
-                        std::bind_front(&Layer::spell_step, this, direction)};
+    const Subgraph body{
+        {recurrence_, bias_, peepholes_},
+        [&](ir::Graph& graph, const OnnxValues& states, const OnnxValues& weights) {
+          return as_values(spell_step(direction, graph, tensors_in(states), as_tensors(weights, "a weight")));
+        }};
     Values results = spell_all(node_, "Scan", inputs,
                                {{"body", body},
                                 {"num_scan_inputs", scanned},

@@ -18,6 +18,10 @@ using ir::Size;
 using ir::Value;
 
 Results constant(NodeView& node) {
+  if (node.has_attribute<StringTensor>("value")) return node.text(node.attribute<StringTensor>("value"));
+  if (const auto text = node.optional_attribute<std::string>("value_string")) return node.text({{}, {*text}});
+  if (const auto texts = node.optional_attribute<std::vector<std::string>>("value_strings"))
+    return node.text({{std::ssize(*texts)}, *texts});
   if (const auto tensor = node.optional_attribute<StoredTensor>("value")) return node.constant((*tensor)());
   if (const auto number = node.optional_attribute<int64_t>("value_int")) return node.sizes({}, {*number});
   if (const auto numbers = node.optional_attribute<std::vector<int64_t>>("value_ints")) {
@@ -97,14 +101,15 @@ Results shape(NodeView& node) {
   return node.sizes({end - start}, {sizes.begin() + start, sizes.begin() + end});
 }
 
-// A size of 0 copies the input's axis at the same position. A symbolic size is taken at its word, so
-// runs where it is 0, and the copy would be something else, have to be refused.
-void refuse_runs_that_copy(NodeView& node, const Size& wanted, const Size& copied) {
+// A size of 0 copies the input's axis at the same position. A formula that covered both cases would keep all
+// later sizes from being simplified, so the graph is specialized on which it is.
+Size size_or_copy(NodeView& node, const Size& wanted, const Size& copied) {
+  if (wanted.constant()) return wanted == 0 ? copied : wanted;
   const bool vanishes_with_wanted = wanted == copied || floor_div(copied, wanted) * wanted == copied;
-  if (!vanishes_with_wanted) {
-    node.require_at_most(min(copied, 1), wanted,
-                         "a size in the new shape is 0 where the input's axis is not empty");
-  }
+  if (vanishes_with_wanted || node.guard(min(copied, 1), wanted, true, "a size in the new shape is 0"))
+    return wanted;
+  node.require_at_most(-1, wanted, "a size in the new shape is below -1");
+  return node.guard(0, wanted, true, "a size in the new shape is -1") ? copied : -1;
 }
 
 // For a shape in which only a run can tell where the 0s and the -1 are.
@@ -131,10 +136,8 @@ Results reshape(NodeView& node) {
   const bool zero_copies = !node.flag("allowzero");
   if (!ir::known_sizes(*node.input(1)) && !are_constant(target))
     return node.reshape(input, resolve_during_run(node, input, target, zero_copies));
-  for (size_t axis = 0; zero_copies && axis < std::min(target.size(), input->rank()); ++axis) {
-    if (target[axis] == 0) target[axis] = input->shape()[axis];
-    if (!target[axis].constant()) refuse_runs_that_copy(node, target[axis], input->shape()[axis]);
-  }
+  for (size_t axis = 0; zero_copies && axis < std::min(target.size(), input->rank()); ++axis)
+    target[axis] = size_or_copy(node, target[axis], input->shape()[axis]);
   if (std::ranges::count(target, Size(-1)) > 1)
     fail(ErrorKind::kInvalidModel, "its shape has more than one -1");
   if (const auto inferred = std::ranges::find(target, Size(-1)); inferred != target.end()) {
@@ -163,10 +166,8 @@ Results squeeze(NodeView& node) {
   }
   Shape kept;
   for (const Size& size : input->shape()) {
-    if (size == 1) continue;
-    // The rank has to be known now.
-    node.require_equal(is_equal(size, 1), 0, "with no axes given, an axis of varying size may not be 1");
-    kept.push_back(size);
+    if (node.guard_rank(is_equal(size, 1), 0, true, "an axis that it would squeeze has the size 1"))
+      kept.push_back(size);
   }
   return node.reshape(input, kept);
 }

@@ -1,0 +1,98 @@
+#include "runtime/model_metadata.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/graph/attributes.h"
+#include "ir/model_info.h"
+#include "runtime/plan.pb.h"
+#include "support/error.h"
+
+namespace tilefuse::runtime {
+namespace {
+
+using Kind = ValueInfo::Kind;
+using Messages = google::protobuf::RepeatedPtrField<schema::Value>;
+
+void encode(std::span<const ValueInfo> values, Messages& messages) {
+  for (const ValueInfo& value : values) {
+    schema::Value& message = *messages.Add();
+    message.set_name(value.name);
+    message.set_kind(value.kind == Kind::kSequence ? schema::Value::SEQUENCE
+                     : value.kind == Kind::kMaps   ? schema::Value::MAPS
+                                                   : schema::Value::TENSOR);
+    message.set_is_optional(value.is_optional);
+    message.set_element_type(name_of(value.type));
+    message.set_is_text(value.is_text);
+    message.set_has_rank(value.shape.has_value());
+    for (const Dim& axis : value.shape.value_or(std::vector<Dim>())) {
+      schema::Value::Axis& stored = *message.add_shape();
+      if (const auto* size = std::get_if<int64_t>(&axis)) stored.set_size(*size);
+      if (const auto* name = std::get_if<std::string>(&axis)) stored.set_name(*name);
+    }
+    message.mutable_keys()->Add(value.keys.begin(), value.keys.end());
+    message.set_has_text_keys(value.has_text_keys);
+  }
+}
+
+std::vector<ValueInfo> decode(const Messages& messages) {
+  std::vector<ValueInfo> values;
+  for (const schema::Value& message : messages) {
+    ValueInfo& value = values.emplace_back(message.name());
+    value.kind = message.kind() == schema::Value::SEQUENCE ? Kind::kSequence
+                 : message.kind() == schema::Value::MAPS   ? Kind::kMaps
+                                                           : Kind::kTensor;
+    value.is_optional = message.is_optional();
+    ir::parse(message.element_type(), value.type);
+    value.is_text = message.is_text();
+    std::vector<Dim> shape;
+    for (const schema::Value::Axis& axis : message.shape())
+      shape.push_back(axis.has_size() ? Dim(axis.size()) : axis.has_name() ? Dim(axis.name()) : Dim());
+    if (message.has_rank()) value.shape = std::move(shape);
+    value.keys = std::ranges::to<std::vector>(message.keys());
+    value.has_text_keys = message.has_text_keys();
+  }
+  return values;
+}
+
+bool are_made_of(std::span<const ValueInfo> values, std::span<const ir::Port> ports) {
+  const auto element = [](const ir::Port& port) { return port.type.element; };
+  return std::ranges::equal(ir::ports_of(values), ports, {}, element, element);
+}
+
+}  // namespace
+
+void encode_model(const ModelInfo& model, schema::Model& message) {
+  message.set_producer_name(model.producer_name);
+  message.set_graph_name(model.graph_name);
+  message.set_domain(model.domain);
+  message.set_description(model.description);
+  message.set_graph_description(model.graph_description);
+  if (model.version) message.set_version(*model.version);
+  for (const auto& [key, value] : model.metadata) {
+    schema::Model::Entry& entry = *message.add_metadata();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
+  encode(model.inputs, *message.mutable_inputs());
+  encode(model.outputs, *message.mutable_outputs());
+  encode(model.overridable, *message.mutable_overridable());
+  message.mutable_strings()->Add(model.strings.begin(), model.strings.end());
+}
+
+ModelInfo decode_model(const schema::Model& message, const ir::Signature& signature) {
+  ModelInfo model{message.producer_name(), message.graph_name(), message.domain(), message.description(),
+                  message.graph_description()};
+  if (message.has_version()) model.version = message.version();
+  for (const schema::Model::Entry& entry : message.metadata()) model.metadata[entry.key()] = entry.value();
+  model.inputs = decode(message.inputs());
+  model.outputs = decode(message.outputs());
+  model.overridable = decode(message.overridable());
+  model.strings = std::ranges::to<std::vector>(message.strings());
+  if (model.outputs.empty()) return ir::with_ports(std::move(model), signature);
+  if (!are_made_of(model.inputs, signature.inputs) || !are_made_of(model.outputs, signature.outputs))
+    fail(ErrorKind::kInvalidPlan, "its tensors are not those of the model's inputs and outputs");
+  return model;
+}
+
+}  // namespace tilefuse::runtime
