@@ -46,8 +46,10 @@ std::optional<Shape> item_shape(const ValueInfo& input, const Tensor& index) {
 
 }  // namespace
 
-InputShapes shapes_to_admit(std::span<const ValueInfo> inputs, std::span<const Tensor> tensors) {
+std::pair<InputShapes, std::map<std::string, int64_t>> admit(std::span<const ValueInfo> inputs,
+                                                             std::span<const Tensor> tensors) {
   InputShapes shapes;
+  std::map<std::string, int64_t> sizes;
   Meanings meanings;
   for (const ValueInfo& input : inputs) {
     const size_t count = ir::ports_of({&input, 1}).size();
@@ -55,9 +57,12 @@ InputShapes shapes_to_admit(std::span<const ValueInfo> inputs, std::span<const T
     const std::optional<Shape> shape = count == 1 ? tensor_shape(input, tensors.front().shape(), meanings)
                                                   : item_shape(input, tensors[count - 1]);
     if (shape && shape != input.shape) shapes[input.name] = *shape;
+    for (size_t axis = 0;
+         shape && count == 1 && axis < std::min(shape->size(), tensors.front().shape().size()); ++axis)
+      sizes[ir::symbol_name(input.name, axis, (*shape)[axis])] = tensors.front().shape()[axis];
     tensors = tensors.subspan(count);
   }
-  return shapes;
+  return {shapes, sizes};
 }
 
 }  // namespace tilefuse::api

@@ -12,8 +12,10 @@ namespace tilefuse::api {
 
 using InputShapes = std::map<std::string, std::vector<Dim>>;
 
-// What inputs would have to declare, to admit these tensors where ONNX does: a rank where they have none, and
-// different names for axes that differ in size. It has no entry for an input that will do as it is.
-InputShapes shapes_to_admit(std::span<const ValueInfo> inputs, std::span<const Tensor> tensors);
+// Gives what inputs would have to declare, to admit these tensors where ONNX does: a rank where they have
+// none, and different names for axes that differ in size. An input that will do as it is has no entry. It
+// also gives the sizes of the symbols that result.
+std::pair<InputShapes, std::map<std::string, int64_t>> admit(std::span<const ValueInfo> inputs,
+                                                             std::span<const Tensor> tensors);
 
 }  // namespace tilefuse::api

@@ -26,13 +26,11 @@ class JitSession::Impl {
         series_(series ? std::move(series) : std::make_shared<runtime::RandomSeries>(running_.seed)) {
     frontend::ImportState state;
     try {
-      add_variant({}, {}, state);
+      keep(compile({}, {}, state));
       model_ = variants_.front().plan.model();
       inputs_ = variants_.front().plan.inputs();
     } catch (const Error& error) {
-      const bool is_models_fault =
-          error.kind() == ErrorKind::kInvalidModel || error.kind() == ErrorKind::kUnsupported;
-      if (!is_models_fault || state.doubt.empty()) throw;
+      if (!is_doubtful(error, state)) throw;
       model_ = std::move(state.model);
       inputs_ = api::to_public(ir::ports_of(model_.inputs));
     }
@@ -66,88 +64,116 @@ class JitSession::Impl {
       } catch (const Error& error) {
         if (error.kind() != ErrorKind::kInvalidArgument) throw;
         if (!search) search.emplace(inputs, model_);
-        if (!search->blames(variant) || !advance(*search)) throw;
+        if (!search->may_blame(variant) || !advance(*search)) throw;
       }
     }
   }
 
  private:
   static constexpr size_t kMostVariants = 8;
-  static constexpr int kMostCompilationsInOneRun = 32;
+  static constexpr int kMostCompilationsInOneRun = 64;
 
   struct Variant {
+    int64_t number;
     api::InputShapes shapes;
     std::vector<frontend::Guard> guards;
     Plan plan;
     std::unique_ptr<api::Runner> runner;
-
-    bool is_refuted_by(const frontend::Hints& sizes) const {
-      return std::ranges::any_of(guards,
-                                 [&](const frontend::Guard& guard) { return guard.is_refuted_by(sizes); });
-    }
   };
 
-  // What the failures of one run have shown about it.
+  // What is known of one run, from its inputs and its failures.
   struct Search {
-    Search(std::span<const Tensor> tensors, const ModelInfo& model)
-        : shapes(api::shapes_to_admit(model.inputs, tensors)) {
-      // What the first plan would have found out by failing.
-      for (const ValueInfo& input : model.inputs) {
-        const size_t count = ir::ports_of({&input, 1}).size();
-        if (count > tensors.size()) break;
-        if (count == 1) note_sizes(input, tensors.front());
-        tensors = tensors.subspan(count);
-      }
+    Search(std::span<const Tensor> tensors, const ModelInfo& model) : inputs(tensors) {
+      std::tie(shapes, sizes) = api::admit(model.inputs, tensors);
     }
 
-    void note_sizes(const ValueInfo& input, const Tensor& tensor) {
-      const auto given = shapes.find(input.name);
-      const std::vector<Dim>& axes = given != shapes.end() ? given->second : input.shape.value();
-      for (size_t axis = 0; axis < std::min(axes.size(), tensor.shape().size()); ++axis)
-        sizes[ir::symbol_name(input.name, axis, axes[axis])] = tensor.shape()[axis];
+    bool fits(const Variant& variant) const {
+      const auto is_refuted = [&](const frontend::Guard& guard) { return guard.is_refuted_by(sizes); };
+      return variant.shapes == shapes && std::ranges::none_of(variant.guards, is_refuted);
     }
 
     // Whether another variant might do better than this one, which has just failed.
-    bool blames(const Variant& variant) {
+    bool may_blame(const Variant& variant) {
       if (variant.shapes != shapes) return true;
-      for (const auto& [name, size] : variant.runner->sizes()) sizes[name] = size;
-      // A loop whose turns need different variants would go round for ever.
-      return variant.is_refuted_by(sizes) && seen.insert(sizes).second;
+      learn_from(*variant.runner);
+      // Twice, as when the turns of a loop need different variants.
+      if (!failed.insert(variant.number).second) return false;
+      if (!fits(variant)) return true;
+      // A check runs as early as it can, so it may fail before the guard that it rests on.
+      const auto is_decided = [&](const frontend::Guard& guard) { return guard.is_decided_by(sizes); };
+      probes = !std::ranges::all_of(variant.guards, is_decided);
+      return probes;
     }
 
+    void learn_from(api::Runner& runner) {
+      for (const auto& [name, size] : runner.sizes()) sizes[name] = size;
+    }
+
+    std::span<const Tensor> inputs;
     api::InputShapes shapes;
     frontend::Hints sizes;
-    std::set<frontend::Hints> seen;
+    std::set<int64_t> failed;
+    bool probes = false;  // Whether guessing has gone wrong, so that sizes must be found out first.
     int compilations = 0;
   };
 
-  // Brings to the front a variant that fits all that is known.
+  // Brings to the front a variant that fits all that is known, and has not failed. Gives whether there is
+  // one.
   bool advance(Search& search) {
-    const auto fits = std::ranges::find_if(variants_, [&](const Variant& variant) {
-      return variant.shapes == search.shapes && !variant.is_refuted_by(search.sizes);
-    });
-    if (fits != variants_.end()) {
-      variants_.splice(variants_.begin(), variants_, fits);
+    while (search.compilations++ < kMostCompilationsInOneRun) {
+      const auto known = std::ranges::find_if(variants_, [&](const Variant& variant) {
+        return search.fits(variant) && !search.failed.contains(variant.number);
+      });
+      if (known != variants_.end()) {
+        variants_.splice(variants_.begin(), variants_, known);
+        return true;
+      }
+      frontend::ImportState state{.probes = search.probes};
+      std::optional<Variant> variant;
+      try {
+        variant = compile(search.shapes, search.sizes, state);
+      } catch (const Error& error) {
+        if (!is_doubtful(error, state) || std::exchange(search.probes, true)) throw;
+        continue;
+      }
+      if (state.probes) {
+        variant->runner->run(search.inputs);
+        search.learn_from(*variant->runner);
+        continue;
+      }
+      const auto is_same = [&](const Variant& other) {
+        return other.shapes == search.shapes && other.guards == variant->guards;
+      };
+      if (std::ranges::any_of(variants_, is_same)) return false;
+      keep(std::move(*variant));
       return true;
     }
-    if (++search.compilations > kMostCompilationsInOneRun) return false;
-    frontend::ImportState state;
-    add_variant(search.shapes, search.sizes, state);
-    const ModelInfo& compiled = variants_.front().plan.model();
-    if (compilations_ == 1) model_.outputs = compiled.outputs;
-    model_.strings = compiled.strings;
-    return true;
+    if (variants_.empty())
+      fail(ErrorKind::kUnsupported, "the run takes over {} plans to settle its ranks",
+           kMostCompilationsInOneRun);
+    return false;
   }
 
-  void add_variant(const api::InputShapes& shapes, const frontend::Hints& sizes,
-                   frontend::ImportState& state) {
+  static bool is_doubtful(const Error& error, const frontend::ImportState& state) {
+    return !state.doubt.empty() &&
+           (error.kind() == ErrorKind::kInvalidModel || error.kind() == ErrorKind::kUnsupported);
+  }
+
+  Variant compile(const api::InputShapes& shapes, const frontend::Hints& sizes,
+                  frontend::ImportState& state) {
     CompileOptions options = compiling_;
     for (const auto& [name, shape] : shapes) options.model.shapes[name] = shape;
     for (const auto& [name, size] : sizes) options.model.hints[name] = size;
     for (const std::string& text : model_.strings) state.strings.intern(text);
     const Plan plan = source_->compile(options, state);
-    auto runner = std::make_unique<api::Runner>(api::Launch::of(plan, running_), series_);
-    variants_.emplace_front(shapes, std::move(state.guards), plan, std::move(runner));
+    return {compilations_, shapes, std::move(state.guards), plan,
+            std::make_unique<api::Runner>(api::Launch::of(plan, running_), series_)};
+  }
+
+  void keep(Variant variant) {
+    if (variants_.empty()) model_.outputs = variant.plan.model().outputs;
+    model_.strings = variant.plan.model().strings;
+    variants_.push_front(std::move(variant));
     if (variants_.size() > kMostVariants) variants_.pop_back();
     ++compilations_;
   }

@@ -22,6 +22,8 @@ struct Guard {
   ir::Size margin;
 
   bool is_refuted_by(const Hints& sizes) const { return evaluate(margin, sizes).value_or(0) < 0; }
+  bool is_decided_by(const Hints& sizes) const { return evaluate(margin, sizes).has_value(); }
+  friend bool operator==(const Guard&, const Guard&) = default;
 };
 
 }  // namespace tilefuse::frontend

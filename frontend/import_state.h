@@ -5,6 +5,7 @@
 
 #include "frontend/guards.h"
 #include "frontend/string_table.h"
+#include "ir/graph/graph.h"
 #include "tilefuse/model_info.h"
 
 namespace tilefuse::frontend {
@@ -18,7 +19,14 @@ struct ImportState {
   std::vector<Guard> guards;
   // The first rank that was guessed for want of a hint, or left unknown. A later failure may be due to it.
   std::string doubt;
+  // Asks for a probe in place of the first guess in the main graph: a graph that ends there, and whose run
+  // binds the symbols that need hints. The import clears it if there is no such guess.
+  bool probes = false;
+  const ir::Graph* main_graph = nullptr;
   int64_t collective_count = 0;
 };
+
+// Thrown to end a probe.
+struct ProbeEnd {};
 
 }  // namespace tilefuse::frontend

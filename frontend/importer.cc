@@ -101,10 +101,17 @@ class Importer {
     for (const OnnxValueInfo& input : model_.inputs) {
       if (boundary_.takes(model_, input)) import_input(input, scope);
     }
-    const std::optional<OnnxValues> outputs = import_body(scope);
-    if (!outputs || !refusals_.empty()) refuse();
-    boundary_.check_options(model_);
-    boundary_.add_outputs(model_.outputs, *outputs);
+    state_.main_graph = &graph_;
+    try {
+      const std::optional<OnnxValues> outputs = import_body(scope);
+      if (!outputs || !refusals_.empty()) refuse();
+      boundary_.check_options(model_);
+      boundary_.add_outputs(model_.outputs, *outputs);
+      state_.probes = false;
+    } catch (const ProbeEnd&) {
+      // The nodes that bind symbols stay without being read.
+      graph_.add_output("nothing", graph_.add_constant(ir::Tensor::of_integers({})));
+    }
     if (state_.collective_count > 0 && !graph_.controls().empty()) {
       fail(ErrorKind::kUnsupported,
            "it has all-reduces, which do not go with the nested graph or run-time size of {}",

@@ -12,6 +12,14 @@
 #include "support/text.h"
 
 namespace tilefuse::frontend {
+namespace {
+
+// Whether a <= b comes out the same in every run.
+bool is_decided(const ir::Size& a, const ir::Size& b) {
+  return ir::always_at_most(a, b) || ir::always_at_most(b + 1, a);
+}
+
+}  // namespace
 
 NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, OnnxValues inputs,
                    OnnxAttributes attributes, std::vector<bool> named_outputs, ImportState& state)
@@ -136,7 +144,7 @@ void NodeView::require_broadcasts_to(const ir::Value* part, const ir::Value* who
 }
 
 bool NodeView::guard(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question) {
-  if (ir::always_at_most(a, b) || ir::always_at_most(b + 1, a)) return ir::always_at_most(a, b);
+  if (is_decided(a, b)) return ir::always_at_most(a, b);
   const std::optional<int64_t> margin = evaluate(b - a, state_.hints);
   const bool holds = margin ? margin >= 0 : usually;
   const auto [low, high] = holds ? std::pair(a, b) : std::pair(b + 1, a);
@@ -150,13 +158,13 @@ bool NodeView::guard(const ir::Size& a, const ir::Size& b, bool usually, std::st
 }
 
 bool NodeView::guard_rank(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question) {
-  const size_t known = state_.guards.size();
-  const bool holds = guard(a, b, usually, question);
-  if (state_.guards.size() > known && state_.doubt.empty() && !evaluate(b - a, state_.hints)) {
+  const bool is_guess = !is_decided(a, b) && !evaluate(b - a, state_.hints);
+  if (is_guess && state_.probes && &graph_ == state_.main_graph) throw ProbeEnd();
+  if (is_guess && state_.doubt.empty()) {
     state_.doubt = fmt::format("node {} had to guess whether {}, so give a hint for {}", quote(name_),
                                question, quote_list(symbol_names(b - a)));
   }
-  return holds;
+  return guard(a, b, usually, question);
 }
 
 ir::Value* NodeView::reshape(ir::Value* value, const ir::Shape& shape) {

@@ -22,20 +22,6 @@ Ort::ConstValueInfo input_of(Ort::ConstNode node, size_t position) {
   return position < inputs.size() ? inputs[position] : Ort::ConstValueInfo(nullptr);
 }
 
-ONNXTensorElementDataType type_of(Ort::ConstValueInfo value) {
-  const Ort::ConstTypeInfo type = value.TypeInfo();
-  return type && type.GetONNXType() == ONNX_TYPE_TENSOR ? type.GetTensorTypeAndShapeInfo().GetElementType()
-                                                        : ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED;
-}
-
-// Of 16 bits or more.
-bool holds_floats(Ort::ConstValueInfo value) {
-  return std::ranges::contains(
-      std::array{ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
-                 ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE},
-      type_of(value));
-}
-
 // Null if it is absent.
 Ort::ConstOpAttr find_attribute(Ort::ConstNode node, const std::string& name) {
   Ort::ConstOpAttr attribute;
@@ -211,9 +197,6 @@ bool has_odd_flag(Ort::ConstNode node) {
 }  // namespace
 
 std::set<size_t> extremes_with_hidden_nan(std::span<const Ort::ConstNode> nodes) {
-  const auto is_one_of = [](Ort::ConstNode node, std::initializer_list<std::string_view> types) {
-    return std::ranges::contains(types, node.GetOperatorType());
-  };
   std::set<size_t> extremes;
   std::set<std::string> hidden;  // The values whose NaN may go unseen.
   for (const Ort::ConstNode& node : std::views::reverse(nodes)) {

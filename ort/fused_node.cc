@@ -5,22 +5,11 @@
 #include <ranges>
 
 #include "support/error.h"
-#include "support/node_patterns.h"
 #include "support/overlap.h"
 #include "support/text.h"
 
 namespace tilefuse::ort {
 namespace {
-
-Plan compile_partition(Ort::ConstGraph partition, CompileOptions options, const FirmInputs& firm) {
-  const Nodes nodes = partition.GetNodes();
-  std::erase_if(options.quantize.exclude, [&](const std::string& pattern) {
-    return std::ranges::none_of(nodes, [&](Ort::ConstNode node) { return names(pattern, node.GetName()); });
-  });
-  const Submodel model = Submodel::importable(partition, nodes, firm);
-  options.model = model.options;
-  return compile(model.bytes(), options);
-}
 
 std::vector<size_t> positions_among(const std::vector<Ort::ConstValueInfo>& values,
                                     const std::vector<TensorInfo>& wanted) {
@@ -54,13 +43,13 @@ bool is_finite(const Tensor& tensor) {
 
 }  // namespace
 
-FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options,
-                     const FirmInputs& firm)
+FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, std::shared_ptr<const Plan> plan,
+                     const SessionOptions& options)
     : OrtNodeComputeInfo{.ort_version_supported = ORT_API_VERSION},
-      plan_(compile_partition(partition, options.compile, firm)),
-      options_(options.session),
-      input_positions_(positions_among(node.GetInputs(), plan_.inputs())),
-      output_positions_(positions_among(node.GetOutputs(), plan_.outputs())),
+      plan_(std::move(plan)),
+      options_(options),
+      input_positions_(positions_among(node.GetInputs(), plan_->inputs())),
+      output_positions_(positions_among(node.GetOutputs(), plan_->outputs())),
       fallback_(partition, node, options_.threads) {
   CreateState = [](OrtNodeComputeInfo*, OrtNodeComputeContext*, void** state) -> OrtStatus* {
     *state = nullptr;
@@ -70,13 +59,13 @@ FusedNode::FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Optio
     return status_of([&] { static_cast<FusedNode*>(self)->compute(Ort::KernelContext(context)); });
   };
   ReleaseState = [](OrtNodeComputeInfo*, void*) {};
-  idle_sessions_.emplace_back(plan_, options_);
+  idle_sessions_.emplace_back(*plan_, options_);
 }
 
 // The host's own kernels take memory of any alignment.
 std::vector<Tensor> FusedNode::inputs_of(Ort::KernelContext context) const {
   std::vector<Tensor> inputs;
-  for (const auto [position, info] : std::views::zip(input_positions_, plan_.inputs())) {
+  for (const auto [position, info] : std::views::zip(input_positions_, plan_->inputs())) {
     const Ort::ConstValue input = context.GetInput(position);
     std::vector<int64_t> shape = input.GetTensorTypeAndShapeInfo().GetShape();
     void* data = const_cast<void*>(input.GetTensorRawData());
@@ -95,7 +84,7 @@ std::vector<FusedNode::Result> FusedNode::run(Session& session, Ort::KernelConte
   const std::vector<Tensor> inputs = inputs_of(context);
   std::vector<Result> results;
   session.run_allocating(inputs, [&](size_t output, std::span<const int64_t> sizes) -> void* {
-    const ElementType type = plan_.outputs()[output].type;
+    const ElementType type = plan_->outputs()[output].type;
     const std::vector shape(sizes.begin(), sizes.end());
     Ort::UnownedValue value = context.GetOutput(output_positions_[output], shape);
     const std::span bytes(static_cast<std::byte*>(value.GetTensorMutableRawData()),
@@ -114,7 +103,7 @@ std::vector<FusedNode::Result> FusedNode::run_on_idle_session(Ort::KernelContext
   std::list<Session> own;
   if (const std::scoped_lock lock(mutex_); !idle_sessions_.empty())
     own.splice(own.begin(), idle_sessions_, idle_sessions_.begin());
-  if (own.empty()) own.emplace_back(plan_, options_);
+  if (own.empty()) own.emplace_back(*plan_, options_);
   std::vector<Result> results = run(own.front(), context);
   const std::scoped_lock lock(mutex_);
   idle_sessions_.splice(idle_sessions_.begin(), own);

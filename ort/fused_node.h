@@ -1,12 +1,12 @@
 #pragma once
 
 #include <list>
+#include <memory>
 #include <mutex>
 #include <vector>
 
 #include "ort/fallback.h"
-#include "ort/options.h"
-#include "ort/submodel.h"
+#include "tilefuse/session.h"
 
 namespace tilefuse::ort {
 
@@ -15,7 +15,8 @@ namespace tilefuse::ort {
 // and overflow in its own way.
 class FusedNode : public OrtNodeComputeInfo {
  public:
-  FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, const Options& options, const FirmInputs& firm);
+  FusedNode(Ort::ConstGraph partition, Ort::ConstNode node, std::shared_ptr<const Plan> plan,
+            const SessionOptions& options);
 
  private:
   // An output, and the host's memory for it. The tensor borrows that memory, unless it overlaps an input.
@@ -30,7 +31,7 @@ class FusedNode : public OrtNodeComputeInfo {
   bool fall_back(Ort::KernelContext context, std::string_view reason);
   void compute(Ort::KernelContext context);
 
-  Plan plan_;
+  std::shared_ptr<const Plan> plan_;
   SessionOptions options_;
   // Where the plan's tensors are among the node's.
   std::vector<size_t> input_positions_;

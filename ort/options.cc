@@ -1,5 +1,6 @@
 #include "ort/options.h"
 
+#include <map>
 #include <ranges>
 
 #include "support/text_options.h"
@@ -11,11 +12,14 @@ namespace {
 constexpr std::string_view kPrefix = "ep.tilefuseexecutionprovider.";
 
 Setters setters_of(Options& options) {
-  Setters setters{{"threads", number_into(options.session.threads)}};
+  Setters setters{{"threads", number_into(options.session.threads)},
+                  {"cache_dir", [&](std::string_view text) { options.cache_folder = text; }},
+                  {"take_all", flag_into(options.takes_all)}};
   for (const OptionInfo& option : compile_options()) {
     if (!option.is_in_plugin) continue;
     // The host keeps one value for a name, so a list comes with commas.
     setters[std::string(option.name)] = [&options, option](std::string_view text) {
+      options.compile_text += fmt::format("{}={}\n", option.name, text);
       if (option.kind != OptionInfo::Kind::kList) return set_option(options.compile, option.name, text);
       for (const auto item : std::views::split(text, ','))
         set_option(options.compile, option.name, std::string_view(item));
@@ -30,7 +34,7 @@ Options Options::of(const OrtSessionOptions* host) {
   OrtKeyValuePairs* entries = nullptr;
   Ort::ThrowOnError(Ort::GetApi().GetSessionOptionsConfigEntries(host, &entries));
   Options options;
-  for (const auto& [key, value] : Ort::KeyValuePairs(entries).GetKeyValuePairs()) {
+  for (const auto& [key, value] : std::ranges::to<std::map>(Ort::KeyValuePairs(entries).GetKeyValuePairs())) {
     if (key.starts_with(kPrefix)) apply_option(setters_of(options), key.substr(kPrefix.size()), value);
     if (key == "ep.context_enable" && value == "1")
       fail(ErrorKind::kUnsupported, "tilefuse cannot write an EPContext model");

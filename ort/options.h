@@ -11,7 +11,10 @@ struct Options {
   static Options of(const OrtSessionOptions* host);
 
   CompileOptions compile;
+  std::string compile_text;  // The same, as it was given.
   SessionOptions session;
+  std::filesystem::path cache_folder;
+  bool takes_all = false;  // Even what the host would run faster.
 };
 
 }  // namespace tilefuse::ort

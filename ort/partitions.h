@@ -1,16 +1,23 @@
 #pragma once
 
-#include <functional>
-#include <string>
+#include <exception>
 #include <vector>
 
-#include "ort/submodel.h"
+#include "ort/plan_cache.h"
 
 namespace tilefuse::ort {
 
-// The sets of nodes that tilefuse can run as one step each of the host's. `on_refusal` gets the reason for
-// each node, or set, that is left to the host.
-std::vector<Nodes> find_partitions(Ort::ConstGraph graph, const FirmInputs& firm,
-                                   const std::function<void(const std::string&)>& on_refusal);
+// Nodes that tilefuse runs as one step of the host's.
+struct Partition {
+  Nodes nodes;
+  PlanCache::SharedPlan plan;
+  // In place of the plan, if the nodes were imported but could not be compiled with the user's options.
+  std::exception_ptr failure;
+};
+
+// It compiles each partition, since that is the surest test of whether tilefuse supports it. The log gets the
+// reason for each node that is left to the host.
+std::vector<Partition> find_partitions(Ort::ConstGraph graph, const FirmInputs& firm, const Options& options,
+                                       const Ort::Logger& logger);
 
 }  // namespace tilefuse::ort

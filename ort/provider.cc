@@ -5,12 +5,23 @@
 #include <memory>
 
 #include "ort/fused_node.h"
-#include "ort/partitions.h"
 #include "support/error.h"
 #include "support/node_patterns.h"
 #include "support/text.h"
 
 namespace tilefuse::ort {
+namespace {
+
+// The same for a partition's nodes in any order.
+std::string name_of(const Nodes& nodes) {
+  std::set<std::string> values;
+  for (const Ort::ConstNode& node : nodes) {
+    for (const Ort::ConstValueInfo& output : present(node.GetOutputs())) values.insert(output.GetName());
+  }
+  return values.empty() ? "" : *values.begin();
+}
+
+}  // namespace
 
 Provider::Provider(const OrtSessionOptions* options, const OrtLogger* logger, bool takes_from_bodies)
     : OrtEp{.ort_version_supported = ORT_API_VERSION},
@@ -35,19 +46,19 @@ void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
   for (const Ort::ConstNode& node : graph.GetNodes())
     std::erase_if(unmatched_exclusions_,
                   [&](const std::string& pattern) { return names(pattern, node.GetName()); });
-  firm_inputs_.clear();
+  FirmInputs firm;
   is_main_graph_ = !graph.GetParentNode();
   if (is_main_graph_) {
-    for (const Ort::ConstValueInfo& input : graph.GetInputs()) firm_inputs_.insert(input.GetName());
+    for (const Ort::ConstValueInfo& input : graph.GetInputs()) firm.insert(input.GetName());
   } else if (!takes_from_bodies_) {
     return;
   }
   // The fallback reads the host's weights.
   const OrtNodeFusionOptions fusion{.ort_version_supported = ORT_API_VERSION,
                                     .drop_constant_initializers = false};
-  for (const Nodes& partition : find_partitions(
-           graph, firm_inputs_, [&](const std::string& reason) { log(logger_, "leaves " + reason); })) {
-    const std::vector<const OrtNode*> nodes(partition.begin(), partition.end());
+  for (const Partition& partition : find_partitions(graph, firm, options_, logger_)) {
+    claimed_[name_of(partition.nodes)] = partition;
+    const std::vector<const OrtNode*> nodes(partition.nodes.begin(), partition.nodes.end());
     Ort::ThrowOnError(
         Ort::GetEpApi().EpGraphSupportInfo_AddNodesToFuse(claims, nodes.data(), nodes.size(), &fusion));
     log(logger_, fmt::format("takes a partition of {} nodes", nodes.size()));
@@ -55,15 +66,19 @@ void Provider::claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims) {
 }
 
 void Provider::compile(const OrtGraph** partitions, const OrtNode** nodes,
-                       std::span<OrtNodeComputeInfo*> results) const {
+                       std::span<OrtNodeComputeInfo*> results) {
   // Not when claiming, where the host would only log it and go on without tilefuse.
   if (is_main_graph_ && !unmatched_exclusions_.empty())
     fail(ErrorKind::kInvalidArgument, "no node matches the exclusion {}",
          quote(unmatched_exclusions_.front()));
   std::vector<std::unique_ptr<FusedNode>> compiled(results.size());
-  for (size_t i = 0; i < results.size(); ++i)
-    compiled[i] = std::make_unique<FusedNode>(Ort::ConstGraph(partitions[i]), Ort::ConstNode(nodes[i]),
-                                              options_, firm_inputs_);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const Ort::ConstGraph graph(partitions[i]);
+    const Partition& partition = claimed_.at(name_of(graph.GetNodes()));
+    if (partition.failure) std::rethrow_exception(partition.failure);
+    compiled[i] =
+        std::make_unique<FusedNode>(graph, Ort::ConstNode(nodes[i]), partition.plan, options_.session);
+  }
   for (size_t i = 0; i < results.size(); ++i) results[i] = compiled[i].release();
 }
 

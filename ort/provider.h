@@ -1,9 +1,9 @@
 #pragma once
 
+#include <map>
 #include <span>
 
-#include "ort/options.h"
-#include "ort/submodel.h"
+#include "ort/partitions.h"
 
 namespace tilefuse::ort {
 
@@ -14,8 +14,7 @@ class Provider : public OrtEp {
 
  private:
   void claim(Ort::ConstGraph graph, OrtEpGraphSupportInfo* claims);
-  void compile(const OrtGraph** partitions, const OrtNode** nodes,
-               std::span<OrtNodeComputeInfo*> results) const;
+  void compile(const OrtGraph** partitions, const OrtNode** nodes, std::span<OrtNodeComputeInfo*> results);
 
   Options options_;
   Ort::Logger logger_;
@@ -23,7 +22,7 @@ class Provider : public OrtEp {
   // The host offers each graph for claiming and then has its partitions compiled: first the nested graphs,
   // and last the main one.
   bool is_main_graph_ = false;
-  FirmInputs firm_inputs_;
+  std::map<std::string, Partition> claimed_;  // By the first of the names of their values.
   std::vector<std::string> unmatched_exclusions_;
 };
 

@@ -94,7 +94,6 @@ onnx::TypeProto::Tensor& declare(Ort::ConstValueInfo value, onnx::ValueInfoProto
 
 class Writer {
  public:
-  // Without `firm`, every declared size is taken.
   Writer(onnx::GraphProto& graph, ModelOptions& options, const FirmInputs* firm)
       : graph_(graph), options_(options), firm_(firm) {}
 
@@ -156,24 +155,14 @@ class Writer {
   std::set<std::string> defined_;
 };
 
-Submodel imported(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes, const FirmInputs* firm) {
+}  // namespace
+
+Submodel Submodel::of(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes, const FirmInputs* firm) {
   onnx::ModelProto model = empty_model_like(graph);
   Submodel result;
   Writer(*model.mutable_graph(), result.options, firm).write(nodes);
   result.serialized = model.SerializeAsString();
-  const Reference trial(result.bytes(), result.options);
   return result;
-}
-
-}  // namespace
-
-Submodel Submodel::importable(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes,
-                              const FirmInputs& firm) {
-  try {
-    return imported(graph, nodes, &firm);
-  } catch (const Error&) {
-    return imported(graph, nodes, nullptr);
-  }
 }
 
 std::string model_for_host(Ort::ConstGraph partition, Ort::ConstNode node) {

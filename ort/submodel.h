@@ -14,10 +14,8 @@ using FirmInputs = std::set<std::string>;
 
 // Some nodes of the host's graph, as an ONNX model of their own.
 struct Submodel {
-  // Uses the sizes that are only hints if tilefuse cannot import the nodes without them. Throws if it cannot
-  // with them either.
-  static Submodel importable(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes,
-                             const FirmInputs& firm);
+  // Without `firm`, every declared size is taken.
+  static Submodel of(Ort::ConstGraph graph, std::span<const Ort::ConstNode> nodes, const FirmInputs* firm);
 
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(serialized)); }
 

@@ -37,7 +37,7 @@ def answer(case, devices=None):
     # The later levels lower the precision of some products, and never see the nodes that tilefuse takes.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     if devices:
-        options.add_provider_for_devices(devices, {"threads": "1"})
+        options.add_provider_for_devices(devices, {"threads": "1", "take_all": "1"})
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = onnxruntime.InferenceSession(case.model.SerializeToString(), options, enable_fallback=False)
     is_taken = devices and any(part.ep_name == NAME for part in session.get_provider_graph_assignment_info())

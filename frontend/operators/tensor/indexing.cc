@@ -134,8 +134,11 @@ OperatorImporter along_axis() {
 }
 
 Results concat(NodeView& node) {
-  return node.add(ir::Concat{resolve_axis(node.attribute<int64_t>("axis"), node.input(0)->rank())},
-                  node.inputs());
+  // As in PyTorch and ONNX Runtime, an empty input may have any shape.
+  ir::Values inputs = node.inputs();
+  const auto is_empty = [](const Value* input) { return std::ranges::contains(input->shape(), Size(0)); };
+  if (!std::ranges::all_of(inputs, is_empty)) std::erase_if(inputs, is_empty);
+  return node.add(ir::Concat{resolve_axis(node.attribute<int64_t>("axis"), inputs.front()->rank())}, inputs);
 }
 
 Results scatter_nd(NodeView& node) {

@@ -25,7 +25,8 @@ def _array_at(
     size = math.prod(shape) * dtype.itemsize
     if size and not address:
         raise Error("invalid_argument", f"{name!r} is bound to a null pointer")
-    return np.ndarray(tuple(shape), dtype, (ctypes.c_byte * size).from_address(address) if size else None)
+    memory = memoryview((ctypes.c_byte * size).from_address(address)) if size else None
+    return np.ndarray(tuple(shape), dtype, memory)
 
 
 class IOBinding:

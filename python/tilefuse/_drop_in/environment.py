@@ -71,7 +71,7 @@ def choose_provider(
 
 def compile_options(provider: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     if provider == CPU:
-        return {}
+        return {"target": "cpu", "tf32": False}
     if int(settings.get("device_id", 0)) != 0:
         raise Error("unsupported", "tilefuse runs on the first GPU; choose another with CUDA_VISIBLE_DEVICES")
     if int(settings.get("user_compute_stream") or 0) != 0:

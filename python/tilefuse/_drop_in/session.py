@@ -67,7 +67,7 @@ class InferenceSession:
         else:
             chosen = asked | environment.compile_options(self._provider, self._settings) | options
             self._runner = JitRunner.of(model, chosen, **replacements, threads=threads, seed=seed)
-            self._target = chosen.get("target", "cpu")
+            self._target = chosen["target"] or "cpu"
 
     def get_inputs(self) -> list[NodeArg]:
         return [describe(value) for value in self._runner.interface.inputs]
@@ -82,12 +82,12 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         model = self._runner.interface.model
-        texts = (
-            model[name]
-            for name in ("producer_name", "graph_name", "domain", "description", "graph_description")
+        names = "producer_name", "graph_name", "domain", "description", "graph_description"
+        return ModelMetadata(
+            **{name: model[name] for name in names},
+            version=_NO_VERSION if model["version"] is None else model["version"],
+            custom_metadata_map=dict(model["metadata"]),
         )
-        version = _NO_VERSION if model["version"] is None else model["version"]
-        return ModelMetadata(*texts, version=version, custom_metadata_map=dict(model["metadata"]))
 
     def get_session_options(self) -> Any:
         return self._sess_options
@@ -103,7 +103,7 @@ class InferenceSession:
         self, providers: Providers | None = None, provider_options: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         provider, settings = environment.choose_provider(providers, provider_options)
-        wanted = {"target": "cpu", "tf32": False} | environment.compile_options(provider, settings)
+        wanted = environment.compile_options(provider, settings)
         if wanted["target"] != self._target or (provider == CUDA and settings != self._settings):
             if not isinstance(self._runner, JitRunner):
                 raise Error(
