@@ -88,8 +88,9 @@ class Converter {
   template <class T>
   using Repeated = google::protobuf::RepeatedPtrField<T>;
 
-  StoredTensor tensor(const onnx::TensorProto& source) const {
-    return [proto = std::shared_ptr<const onnx::TensorProto>(proto_, &source), external = external_] {
+  template <class DenseOrSparse>
+  StoredTensor tensor(const DenseOrSparse& source) const {
+    return [proto = std::shared_ptr<const DenseOrSparse>(proto_, &source), external = external_] {
       return decode_tensor(proto, *external);
     };
   }
@@ -103,6 +104,7 @@ class Converter {
       case onnx::AttributeProto::INTS: return std::ranges::to<std::vector>(source.ints());
       case onnx::AttributeProto::FLOATS: return std::ranges::to<std::vector>(source.floats());
       case onnx::AttributeProto::TENSOR: return tensor(source.t());
+      case onnx::AttributeProto::SPARSE_TENSOR: return tensor(source.sparse_tensor());
       case onnx::AttributeProto::STRINGS: return std::ranges::to<std::vector>(source.strings());
       case onnx::AttributeProto::GRAPH: return std::make_shared<const OnnxGraph>(nested(source.g()));
       default: return std::monostate();
@@ -129,6 +131,10 @@ class Converter {
                               std::ranges::to<std::vector>(node.output()),
                               attributes(node.attribute())});
       OnnxNode& added = result.nodes.back();
+      // Decoding makes it dense, and so a value like any other.
+      if (added.op == OperatorId{"", "Constant"} && added.attributes.contains("sparse_value") &&
+          added.attributes.try_emplace("value", added.attributes["sparse_value"]).second)
+        added.attributes.erase("sparse_value");
       added.reads = added.inputs;
       for (const OnnxAttribute& value : std::views::values(added.attributes)) {
         if (const auto* graph = std::get_if<std::shared_ptr<const OnnxGraph>>(&value))
@@ -139,12 +145,12 @@ class Converter {
   }
 
   OnnxBody body(const onnx::GraphProto& graph, const Repeated<onnx::OperatorSetIdProto>& opsets) const {
-    if (graph.sparse_initializer_size() > 0)
-      fail(ErrorKind::kUnsupported, "sparse initializers are not supported");
     OnnxBody result = body(graph.node(), opsets);
     for (const onnx::ValueInfoProto& value : graph.output()) result.outputs.push_back(value.name());
     for (const onnx::TensorProto& weight : graph.initializer())
       result.initializers[weight.name()] = tensor(weight);
+    for (const onnx::SparseTensorProto& weight : graph.sparse_initializer())
+      result.initializers[weight.values().name()] = tensor(weight);
     return result;
   }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "support/atomic_file.h"
 #include "support/error.h"
@@ -14,6 +15,8 @@ namespace tilefuse::frontend {
 namespace {
 
 constexpr size_t kMaxMessageBytes = std::numeric_limits<int>::max();
+constexpr int64_t kFloat6E2m3 = 27;
+constexpr int64_t kFloat6E3m2 = 28;
 
 uint64_t parse_count(const onnx::StringStringEntryProto& entry) {
   const std::optional<uint64_t> count = to_number<uint64_t>(entry.value());
@@ -54,10 +57,38 @@ ir::Tensor from_field(ElementType type, const ir::Extents& shape, ElementType fi
   return tensor;
 }
 
+// The row-major positions in `shape` of a sparse tensor's values. Each index is such a position already, or a
+// row of coordinates.
+std::vector<int64_t> positions_of(const ir::Tensor& indices, int64_t count, const ir::Extents& shape) {
+  const ir::Extents axes = indices.rank() == 1 ? ir::Extents{shape.product()} : shape;
+  const ir::Extents as_rows{count, std::ssize(axes)};
+  if (!is_integer(indices.type) || (indices.shape != ir::Extents{count} && indices.shape != as_rows)) {
+    fail(ErrorKind::kInvalidModel, "its indices are {}{}, which cannot place {} values in {}", indices.type,
+         format_list(indices.shape), count, format_list(shape));
+  }
+  const auto rows = ir::TensorView::dense(indices.type, as_rows, indices.data);
+  std::vector<int64_t> positions(count);
+  ir::for_each_index(as_rows, [&](const ir::Extents& place) {
+    const ir::Integer index = rows.get(place).as_integer();
+    const int64_t size = axes[place[1]];
+    if (index < 0 || index >= size)
+      fail(ErrorKind::kInvalidModel, "its index {} is out of range for a size of {}", index, size);
+    positions[place[0]] = positions[place[0]] * size + static_cast<int64_t>(index);
+  });
+  std::vector<int64_t> sorted = positions;
+  std::ranges::sort(sorted);
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end())
+    fail(ErrorKind::kInvalidModel, "it has two values for element {}", *twice);
+  return positions;
+}
+
 }  // namespace
 
 ElementType element_type_from_onnx(int64_t number) {
   if (const std::optional<ElementType> type = ir::element_type_numbered(number)) return *type;
+  // These are newer than the ONNX that tilefuse is built with.
+  if (number == kFloat6E2m3 || number == kFloat6E3m2)
+    fail(ErrorKind::kUnsupported, "floats of 6 bits are not supported");
   if (number <= 0 || number > onnx::TensorProto::DataType_MAX) {
     fail(ErrorKind::kInvalidModel, "{} is not one of ONNX's element types", number);
   }
@@ -84,6 +115,32 @@ ir::Tensor decode_tensor(const std::shared_ptr<const onnx::TensorProto>& proto, 
     case kUint64: return from_field(type, shape, kUint64, proto->uint64_data());
     default: return from_field(type, shape, kInt32, proto->int32_data());
   }
+}
+
+ir::Tensor decode_tensor(const std::shared_ptr<const onnx::SparseTensorProto>& proto,
+                         ExternalData& external) {
+  const auto part = [&](const onnx::TensorProto& member) {
+    return decode_tensor(std::shared_ptr<const onnx::TensorProto>(proto, &member), external);
+  };
+  const ir::Tensor values = part(proto->values());
+  if (values.rank() != 1)
+    fail(ErrorKind::kInvalidModel, "its values have the shape {}, not one axis", format_list(values.shape));
+  const ir::Extents shape(std::span(proto->dims().data(), proto->dims().size()));
+  const int64_t bytes = ir::byte_count(values.type, shape);
+  // A few bytes of a file could otherwise claim all memory.
+  if (std::cmp_greater(bytes, kMaxMessageBytes)) {
+    fail(ErrorKind::kUnsupported, "a sparse {}{} would take over 2 GB when dense", values.type,
+         format_list(shape));
+  }
+  const std::vector<int64_t> positions = values.count() == 0
+                                             ? std::vector<int64_t>()
+                                             : positions_of(part(proto->indices()), values.count(), shape);
+
+  ir::Tensor tensor = ir::Tensor::allocate(values.type, shape);
+  std::fill_n(tensor.data, bytes, std::byte{0});
+  const auto elements = ir::TensorView::dense(tensor.type, {tensor.count()}, tensor.data);
+  for (int64_t i = 0; i < values.count(); ++i) ir::Row(values, {i}).copy_to({elements, {positions[i]}}, 1);
+  return tensor;
 }
 
 ir::Tensor read_tensor_file(const std::filesystem::path& path) {

@@ -8,8 +8,9 @@
 #include "ir/tensor.h"
 
 namespace onnx {
+class SparseTensorProto;
 class TensorProto;
-}
+}  // namespace onnx
 
 namespace tilefuse::frontend {
 
@@ -18,6 +19,8 @@ ElementType element_type_from_onnx(int64_t number);
 
 // The tensor shares the message's raw bytes, or the mapped file's, where it can.
 ir::Tensor decode_tensor(const std::shared_ptr<const onnx::TensorProto>& proto, ExternalData& external);
+// Makes it dense.
+ir::Tensor decode_tensor(const std::shared_ptr<const onnx::SparseTensorProto>& proto, ExternalData& external);
 
 // ONNX's `.pb` tensor files.
 ir::Tensor read_tensor_file(const std::filesystem::path& path);
