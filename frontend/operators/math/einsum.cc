@@ -1,4 +1,4 @@
-// Einsum, as one matrix product for each operand after the first.
+// Einsum, as matrix products of two operands at a time.
 #include <algorithm>
 #include <cctype>
 #include <ranges>
@@ -50,6 +50,18 @@ struct Operand {
     Shape shape;
     for (const char label : wanted) shape.push_back(value->shape()[labels.find(label)]);
     return shape;
+  }
+
+  // Symbols usually stand for a batch or a sequence. A label that it lacks has size 0.
+  double likely_size(char label) const {
+    constexpr int64_t kLikelySymbol = 256;
+    if (!labels.contains(label)) return 0;
+    return static_cast<double>(value->shape()[labels.find(label)].constant().value_or(kLikelySymbol));
+  }
+  double likely_count() const {
+    double count = 1;
+    for (const char label : labels) count *= likely_size(label);
+    return count;
   }
 
   Value* transposed(NodeView& node, const Labels& order) const {
@@ -117,6 +129,77 @@ Operand contract(NodeView& node, const Operand& a, const Operand& b, const Label
           batch + rows + columns};
 }
 
+// The operands that remain to be contracted.
+class Network {
+ public:
+  Network(NodeView& node, std::vector<Operand> operands, const Labels& output)
+      : node_(node), operands_(std::move(operands)) {
+    count_uses(output, 1);
+    for (const Operand& x : operands_) count_uses(x.labels, 1);
+    for (Operand& x : operands_) x = narrowed(node, x, needed_elsewhere(x.labels));
+  }
+
+  Operand contract_all() {
+    while (operands_.size() > 1) {
+      const auto [first, second] = next_pair();
+      const Labels both = operands_[first].labels + operands_[second].labels;
+      operands_[first] = contract(node_, operands_[first], operands_[second], needed_elsewhere(both));
+      operands_.erase(operands_.begin() + static_cast<ptrdiff_t>(second));
+      count_uses(both, -1);
+      count_uses(operands_[first].labels, 1);
+    }
+    return operands_.front();
+  }
+
+ private:
+  using Pair = std::pair<size_t, size_t>;
+
+  void count_uses(const Labels& labels, int64_t change) {
+    for (const char label : labels) uses_[label] += change;
+  }
+
+  // From the labels of some operands, those that the output or another operand has too, once each.
+  Labels needed_elsewhere(const Labels& labels) const {
+    Labels needed;
+    for (const char label : labels) {
+      if (uses_.at(label) > std::ranges::count(labels, label) && !needed.contains(label)) needed += label;
+    }
+    return needed;
+  }
+
+  // How many more elements there are after the pair is contracted.
+  double growth(const Pair& pair) const {
+    const Operand& a = operands_[pair.first];
+    const Operand& b = operands_[pair.second];
+    double result = 1;
+    for (const char label : needed_elsewhere(a.labels + b.labels))
+      result *= std::max(a.likely_size(label), b.likely_size(label));
+    return result - a.likely_count() - b.likely_count();
+  }
+
+  // Each label offers its two smallest operands, and the pair that grows least is taken. Operands that share
+  // no label are left to the end.
+  Pair next_pair() const {
+    std::vector<std::pair<double, size_t>> by_size;
+    for (const Operand& x : operands_) by_size.emplace_back(x.likely_count(), by_size.size());
+    std::ranges::sort(by_size);
+    std::map<char, std::vector<size_t>> owners;
+    for (const size_t position : std::views::values(by_size)) {
+      for (const char label : operands_[position].labels) owners[label].push_back(position);
+    }
+    std::vector<Pair> offers;
+    for (const std::vector<size_t>& positions : std::views::values(owners)) {
+      if (positions.size() > 1) offers.emplace_back(std::minmax(positions[0], positions[1]));
+    }
+    if (offers.empty()) return std::minmax(by_size[0].second, by_size[1].second);
+    return std::ranges::min(offers, {}, std::bind_front(&Network::growth, this));
+  }
+
+  NodeView& node_;
+  std::vector<Operand> operands_;
+  std::map<char, int64_t> uses_;  // By the operands and the output.
+};
+
 // Without an arrow, the output is the ellipsis and then the letters that occur once, in ASCII's order.
 Labels output_labels(const std::optional<std::string>& term, const Labels& all) {
   Labels once = all;
@@ -157,15 +240,7 @@ Results einsum(NodeView& node) {
     all += labels;
   }
   const Labels output = output_labels(output_term, all);
-
-  Operand result = operands.front();
-  for (size_t next = 1; next < operands.size(); ++next) {
-    Labels needed = output;
-    for (const Operand& later : operands | std::views::drop(next + 1)) needed += later.labels;
-    result = narrowed(node, result, needed + operands[next].labels);
-    result = contract(node, result, narrowed(node, operands[next], needed + result.labels), needed);
-  }
-  return narrowed(node, result, output).transposed(node, output);
+  return Network(node, std::move(operands), output).contract_all().transposed(node, output);
 }
 
 }  // namespace
