@@ -4,16 +4,21 @@
 #include "ir/ops/control.h"
 #include "ir/ops/convolution.h"
 #include "ir/ops/custom.h"
+#include "ir/ops/determinant.h"
 #include "ir/ops/elementwise.h"
+#include "ir/ops/fourier.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/interpolate.h"
 #include "ir/ops/kv_cache.h"
+#include "ir/ops/linear_attention.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
 #include "ir/ops/random.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/roi_align.h"
+#include "ir/ops/roi_pool.h"
 #include "ir/ops/rotary.h"
 #include "ir/ops/selection.h"
 #include "ir/ops/spatial.h"
@@ -25,11 +30,12 @@
 // clang-format off
 #define TILEFUSE_FOR_EACH_OP(X) \
   X(AdvanceStep) X(AllGather) X(AllReduce) X(Append) X(Attention) X(Broadcast) X(Concat) X(Conv) X(Copy) \
-  X(CumulativeProduct) X(CumulativeSum) X(Custom) X(Dequantize) X(Download) X(Elementwise) X(Gather) \
-  X(GatherElements) X(GatherNd) X(If) X(Iota) X(Lookup) X(Loop) X(Map) X(MatMul) X(MatMulAllReduce) \
-  X(Measure) X(Normalize) X(Pad) X(PagedAttention) X(Pool) X(Random) X(Reduce) X(Reinterpret) X(Reshape) \
-  X(Resize) X(RoiAlign) X(Rotary) X(RowOrder) X(ScatterNd) X(Sizes) X(Slice) X(Softmax) X(SuppressBoxes) \
-  X(TopPositions) X(Transpose) X(TruePositions) X(Upload)
+  X(CumulativeProduct) X(CumulativeSum) X(Custom) X(Dequantize) X(Determinant) X(Download) X(Elementwise) \
+  X(Fourier) X(Gather) X(GatherElements) X(GatherNd) X(If) X(Interpolate) X(Iota) X(LinearAttention) \
+  X(Lookup) X(Loop) X(Map) X(MatMul) X(MatMulAllReduce) X(Measure) X(Normalize) X(Pad) X(PagedAttention) \
+  X(Pool) X(Random) X(Reduce) X(Reinterpret) X(Reshape) X(Resize) X(RoiAlign) X(RoiPool) X(Rotary) \
+  X(RowOrder) X(ScatterNd) X(Sizes) X(Slice) X(Softmax) X(SuppressBoxes) X(TopPositions) X(Transpose) \
+  X(TruePositions) X(Upload)
 // clang-format on
 
 namespace tilefuse::ir {

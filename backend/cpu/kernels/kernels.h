@@ -18,7 +18,10 @@ KernelPointer make_conv(const KernelContext& context);
 KernelPointer make_copy(const KernelContext& context);
 KernelPointer make_custom(const KernelContext& context);
 KernelPointer make_dequantize(const KernelContext& context);
+KernelPointer make_fourier(const KernelContext& context);
 KernelPointer make_gather(const KernelContext& context);
+KernelPointer make_interpolate(const KernelContext& context);
+KernelPointer make_linear_attention(const KernelContext& context);
 KernelPointer make_lookup(const KernelContext& context);
 KernelPointer make_map(const KernelContext& context);
 KernelPointer make_matmul(const KernelContext& context);
@@ -33,10 +36,17 @@ KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
 
-inline constexpr std::array kKernelMakers{
-    make_attention, make_conv,   make_copy,      make_dequantize, make_gather,          make_lookup,
-    make_map,       make_matmul, make_normalize, make_pad,        make_paged_attention, make_pool,
-    make_random,    make_reduce, make_resize,    make_rotary,     make_softmax,         make_top_positions};
+inline constexpr std::array kKernelMakers{make_attention,    make_conv,
+                                          make_copy,         make_dequantize,
+                                          make_fourier,      make_gather,
+                                          make_interpolate,  make_linear_attention,
+                                          make_lookup,       make_map,
+                                          make_matmul,       make_normalize,
+                                          make_pad,          make_paged_attention,
+                                          make_pool,         make_random,
+                                          make_reduce,       make_resize,
+                                          make_rotary,       make_softmax,
+                                          make_top_positions};
 
 // The user's kernel for a Custom, or that of the maker which takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);
