@@ -10,8 +10,8 @@
 
 namespace tilefuse::frontend {
 
-inline constexpr int64_t kOldestOpset = 6;
-inline constexpr int64_t kNewestOpset = 27;
+inline constexpr int64_t kOldestOpset = 1;
+inline constexpr int64_t kNewestOpset = 28;
 
 struct ImportOptions {
   std::map<std::string, int64_t> dims;  // Sizes to fix, by the name of their axis.

@@ -49,7 +49,8 @@ def check(command: str, *flags: str) -> dict[str, Verdict]:
     for outcome, test, text in re.findall(r"^([A-Z]+) ([^:\n]+):? ?(.*(?:\n  .*)*)", report, re.MULTILINE):
         listed = re.findall(r"^  (.*) \((?:node|input|') ?.*\)$", text, re.MULTILINE)
         # Its expected values are NumPy's draws, which a run can match only by luck.
-        is_random = test.startswith("node/test_bernoulli") and (outcome == "PASS" or "should be" in text)
+        draws = re.match(r"node/test_(bernoulli|training_dropout(?!_zero))", test)
+        is_random = draws and (outcome == "PASS" or "should be" in text)
         verdicts[test] = Verdict("RANDOM", []) if is_random else Verdict(outcome, listed or [text])
     return verdicts
 

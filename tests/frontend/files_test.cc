@@ -178,11 +178,11 @@ TEST(Files, NodesMayBeUnsortedAndStoredShapesStale) {
 TEST(Files, EveryOpsetInRangeIsTaken) {
   const std::string graph =
       "(float[1, 2] x) => (y) <float[2, 1] w = {1, 2}> { p = MatMul(x, w)  y = LeakyRelu<alpha = 0.5>(p) }";
-  for (int opset = 6; opset <= 27; ++opset) {
+  for (int opset = 1; opset <= 28; ++opset) {
     EXPECT_EQ(values_of(Model(graph, opset).run({tensor_of({1, 2}, {2, -3})})[0]), std::vector<double>{-2});
   }
-  EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 5"}, 5));
-  EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 28"}, 28));
+  EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 0"}, 0));
+  EXPECT_TRUE(is_refused(graph, kUnsupported, {"opset 29"}, 29));
 }
 
 TEST(Files, AnInitializerAmongTheInputsIsAConstantUnlessKept) {

@@ -57,8 +57,8 @@ def test_errors_have_their_kinds(compile_graph, tmp_path):
         package.compile(tmp_path / "junk")
     with raises("invalid_plan", "junk"):
         Plan.load(tmp_path / "junk")
-    with raises("unsupported", "Det"):
-        compile_graph("(float[2, 2] x) => (float y) { y = Det(x) }")
+    with raises("unsupported", "ImageDecoder"):
+        compile_graph("(float[2, 2] x) => (float y) { y = ImageDecoder(x) }")
     with raises("invalid_argument", "Plan.load"):
         Plan("model.plan")
     with raises("invalid_argument", "expected a Plan.* str"):

@@ -35,6 +35,11 @@ Value* with_size(NodeView& node, ir::Function function, Value* x, const ir::Size
   return node.apply(function, {x, node.sizes({}, {size})});
 }
 
+Value* inverse_root(NodeView& node, const ir::Size& size, ElementType type) {
+  Value* root = node.apply(ir::Function::kSqrt, {size_as(node, size, ElementType::kFloat64)});
+  return node.cast(node.apply(ir::Function::kDiv, {node.scalar(1, root), root}), type);
+}
+
 Value* positions(NodeView& node, const ir::Size& count, size_t trailing_axes) {
   ir::Shape shape{count};
   shape.resize(1 + trailing_axes, 1);
@@ -80,6 +85,12 @@ Value* checked_lengths(NodeView& node, Value* lengths, const ir::Size& most) {
   // Gather does the check, but would count a negative length from the end.
   Value* index = node.apply(kSelect, {with(node, kLess, lengths, 0), node.sizes({}, {-most - 2}), lengths});
   return node.add(ir::Gather{0}, {positions(node, most + 1), index});
+}
+
+ir::Size divided(NodeView& node, const ir::Size& size, const ir::Size& parts, std::string_view complaint) {
+  ir::Size part = floor_div(size, parts);
+  node.require_equal(part * parts, size, complaint);
+  return part;
 }
 
 void require_floats(const Value* value, std::string_view role) {

@@ -25,6 +25,9 @@ inline ir::Value* size_as(NodeView& node, const ir::Size& size, ElementType type
   return node.cast(node.sizes({}, {size}), type);
 }
 
+// 1 / sqrt(size), as a scalar.
+ir::Value* inverse_root(NodeView& node, const ir::Size& size, ElementType type);
+
 inline ir::Shape joined(ir::Shape front, const ir::Shape& back) {
   front.insert(front.end(), back.begin(), back.end());
   return front;
@@ -44,6 +47,8 @@ ir::Value* safe_scale(NodeView& node, ir::Value* x, const ir::Axes& axes);
 
 // The integers as int64. A run fails if one of them is negative or above `most`.
 ir::Value* checked_lengths(NodeView& node, ir::Value* lengths, const ir::Size& most);
+// size / parts, which must leave no remainder.
+ir::Size divided(NodeView& node, const ir::Size& size, const ir::Size& parts, std::string_view complaint);
 void require_floats(const ir::Value* value, std::string_view role);
 // Gives them as int64.
 ir::Value* require_integers(NodeView& node, ir::Value* value, std::string_view role);

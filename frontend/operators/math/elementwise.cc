@@ -1,4 +1,5 @@
 // Arithmetic, comparisons, activations and casts.
+#include <cmath>
 #include <limits>
 
 #include "frontend/onnx/tensor_proto.h"
@@ -81,6 +82,15 @@ Results power(NodeView& node) {
   return node.cast(node.apply(kPow, {node.cast(base, common), node.cast(exponent, common)}), base->element());
 }
 
+Results modulo(NodeView& node) {
+  if (node.flag("fmod")) return node.apply(kRemainder, node.inputs());
+  Value* result = node.apply(kMod, node.inputs());
+  if (!is_float(result->element())) return result;
+  // A zero has the divisor's sign too.
+  Value* zero = with(node, kMul, node.apply(kSign, {node.input(1)}), 0);
+  return node.apply(kSelect, {with(node, kEqual, result, 0), zero, result});
+}
+
 Results clip(NodeView& node) {
   Value* x = node.input(0);
   const auto bound = [&](std::string_view name, size_t position) {
@@ -127,8 +137,9 @@ Value* exponential_unit(NodeView& node, Value* exponent, float alpha) {
 Results elu(NodeView& node) { return exponential_unit(node, node.input(0), node.real("alpha", 1)); }
 
 Results selu(NodeView& node) {
-  Value* unit = exponential_unit(node, node.input(0), node.real("alpha", 1.67326319F));
-  return with(node, kMul, unit, node.real("gamma", 1.05070102F));
+  const bool is_rounded = node.opset() < 6;
+  Value* unit = exponential_unit(node, node.input(0), node.real("alpha", is_rounded ? 1.6732F : 1.67326319F));
+  return with(node, kMul, unit, node.real("gamma", is_rounded ? 1.0507F : 1.05070102F));
 }
 
 Results celu(NodeView& node) {
@@ -199,9 +210,14 @@ Results gelu(NodeView& node) {
   return node.apply(form == "tanh" ? kGeluTanh : kGelu, {node.input(0)});
 }
 
-Results swish(NodeView& node) {
+Value* swish(NodeView& node) {
   Value* x = node.input(0);
   return node.apply(kMul, {x, node.apply(kSigmoid, {with(node, kMul, x, node.real("alpha", 1))})});
+}
+
+Results swiglu(NodeView& node) {
+  require_shape(node, node.input(1), "linear input", node.input(0)->shape());
+  return node.apply(kMul, {swish(node), node.input(1)});
 }
 
 Results is_infinite(NodeView& node) {
@@ -212,31 +228,31 @@ Results is_infinite(NodeView& node) {
   return node.apply(kOr, {above, below});
 }
 
+// E8M0 holds powers of two, and a cast rounds up to one. A value below `least_share` of that power takes the
+// one before.
+Value* cast_to_power(NodeView& node, Value* x, double least_share, bool saturates) {
+  constexpr ElementType kPower = ElementType::kFloat8E8m0;
+  const bool is_wide = x->element() == ElementType::kFloat64 || is_integer(x->element());
+  x = node.cast(x, is_wide ? ElementType::kFloat64 : ElementType::kFloat32);
+  Value* inside = saturate(node, x, kPower);
+  if (!saturates) inside = node.apply(kSelect, {node.apply(kEqual, {x, inside}), x, node.scalar(NAN, x)});
+  Value* above = node.cast(inside, kPower);
+  if (least_share == 0) return above;
+  above = node.cast(above, x->element());
+  Value* is_far = node.apply(kLess, {inside, with(node, kMul, above, least_share)});
+  return node.cast(node.apply(kSelect, {is_far, with(node, kMul, above, 0.5), above}), kPower);
+}
+
 Value* cast_to(NodeView& node, ElementType type) {
   Value* x = node.input(0);
   const bool saturates = node.flag("saturate", true);
-  const std::string rounding = node.optional_attribute<std::string>("round_mode").value_or("up");
-  if (type == ElementType::kFloat8E8m0) {
-    if (!saturates || rounding != "up")
-      fail(ErrorKind::kUnsupported, "a cast to {} can only round up and saturate", type);
-  } else if (saturates && is_float(type) && bits_of(type) == 8 && x->element() != type) {
+  const auto least_share =
+      choice<double>(node, "round_mode", "up", {{"up", 0}, {"nearest", 0.75}, {"down", 1}});
+  if (x->element() == type) return x;
+  if (type == ElementType::kFloat8E8m0) return cast_to_power(node, x, least_share, saturates);
+  if (saturates && is_float(type) && bits_of(type) == 8)
     x = saturate(node, x->element() == ElementType::kFloat64 ? x : node.cast(x, ElementType::kFloat32), type);
-  }
   return node.cast(x, type);
-}
-
-// Outside training it drops nothing, whatever its ratio and seed.
-Results dropout(NodeView& node) {
-  node.real("ratio", 0);
-  node.integer("seed", 0);
-  node.optional_input(1);
-  const Value* training = node.optional_input(2);
-  if ((training && training->scalar() != 0) || (node.opset() < 7 && !node.flag("is_test")))
-    fail(ErrorKind::kUnsupported, "training mode is not supported");
-  Value* x = node.input(0);
-  Value* kept = node.constant(
-      ir::Tensor::scalar(node.opset() >= 10 ? ElementType::kBool : x->element(), ir::Scalar::integer(1)));
-  return ir::Values{x, node.add(ir::Broadcast{x->shape()}, {kept})};
 }
 
 }  // namespace
@@ -267,7 +283,6 @@ OperatorTable elementwise_operators() {
       {"Cos", direct(kCos)},
       {"Cosh", direct(kCosh)},
       {"Div", binary(kDiv)},
-      {"Dropout", dropout},
       {"Elu", in_float32(elu)},
       {"Equal", binary(kEqual)},
       {"Erf", error_function},
@@ -289,8 +304,7 @@ OperatorTable elementwise_operators() {
       {"Mean", in_float32(mean)},
       {"Min", variadic(kMin)},
       {"Mish", in_float32(mish)},
-      {"Mod",
-       [](NodeView& node) { return node.apply(node.flag("fmod") ? kRemainder : kMod, node.inputs()); }},
+      {"Mod", modulo},
       {"Mul", binary(kMul)},
       {"Neg", direct(kNeg)},
       {"Not", direct(kNot)},
@@ -312,6 +326,7 @@ OperatorTable elementwise_operators() {
       {"Sqrt", direct(kSqrt)},
       {"Sub", binary(kSub)},
       {"Sum", variadic(kAdd)},
+      {"SwiGLU", in_float32(swiglu)},
       {"Swish", in_float32(swish)},
       {"Tan", direct(kTan)},
       {"Tanh", direct(kTanh)},

@@ -1,7 +1,8 @@
-// Matrix products.
+// Matrix products, and determinants.
 #include "ir/ops/matmul.h"
 #include "frontend/operators/common/quantized_blocks.h"
 #include "frontend/operators/registry.h"
+#include "ir/ops/determinant.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -11,6 +12,8 @@ namespace {
 using ir::Value;
 
 Results matmul(NodeView& node) { return multiply(node, node.input(0), node.input(1)); }
+
+Results determinant(NodeView& node) { return node.add(ir::Determinant{}, {node.input(0)}); }
 
 Results gemm(NodeView& node) {
   const auto operand = [&](size_t position, std::string_view transposed) {
@@ -60,6 +63,6 @@ Value* multiply(NodeView& node, Value* a, Value* b, const ir::MatMul& op) {
   return node.reshape(product, shape);
 }
 
-OperatorTable linear_operators() { return {{"Gemm", gemm}, {"MatMul", matmul}}; }
+OperatorTable linear_operators() { return {{"Det", determinant}, {"Gemm", gemm}, {"MatMul", matmul}}; }
 
 }  // namespace tilefuse::frontend

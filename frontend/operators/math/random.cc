@@ -24,15 +24,19 @@ using enum ir::Function;
 class Draws {
  public:
   // They are float32, unless they are to serve a float64.
-  Draws(NodeView& node, ElementType served)
-      : node_(node), type_(served == ElementType::kFloat64 ? served : ElementType::kFloat32) {
-    if (const std::optional<float> seed = node.optional_attribute<float>("seed")) {
-      key_ = std::bit_cast<uint32_t>(*seed);
-      has_seed_ = true;
-    } else {
-      for (const unsigned char letter : node.name()) key_ = ir::mix_bits(key_ + letter);
-    }
+  Draws(NodeView& node, ElementType served, std::optional<uint64_t> seed)
+      : node_(node),
+        type_(served == ElementType::kFloat64 ? served : ElementType::kFloat32),
+        key_(seed.value_or(0)),
+        has_seed_(seed.has_value()) {
+    if (has_seed_) return;
+    for (const unsigned char letter : node.name()) key_ = ir::mix_bits(key_ + letter);
   }
+  // For an operator whose seed is a float.
+  Draws(NodeView& node, ElementType served)
+      : Draws(node, served, node.optional_attribute<float>("seed").transform([](float seed) {
+          return uint64_t{std::bit_cast<uint32_t>(seed)};
+        })) {}
 
   // In [0, 1).
   Value* uniform(const Shape& shape) {
@@ -52,8 +56,8 @@ class Draws {
  private:
   NodeView& node_;
   ElementType type_;
-  uint64_t key_ = 0;
-  bool has_seed_ = false;
+  uint64_t key_;
+  bool has_seed_;
 };
 
 Value* normal(NodeView& node, const ir::Type& type) {
@@ -93,6 +97,47 @@ Results bernoulli(NodeView& node) {
                    type_attribute(node, "dtype").value_or(chance->element()));
 }
 
+// Null if it is known that the node does not train, and otherwise the share of elements that it drops.
+Value* dropout_ratio(NodeView& node) {
+  const auto constant = [&](float number) {
+    return node.constant(ir::Tensor::scalar(ElementType::kFloat32, ir::Scalar::real(number)));
+  };
+  if (node.opset() < 12) {
+    const float ratio = node.real("ratio", 0.5F);
+    return node.opset() < 7 && !node.flag("is_test") ? constant(ratio) : nullptr;
+  }
+  Value* given = node.optional_input(1);
+  Value* trains = node.optional_input(2);
+  if (!trains || trains->scalar() == 0) return nullptr;
+  if (given) require_floats(given, "ratio");
+  Value* ratio = given ? node.reshape(given, {}) : constant(0.5F);
+  return node.apply(kSelect, {node.reshape(trains, {}), ratio, node.scalar(0, ratio)});
+}
+
+Results dropout(NodeView& node) {
+  Value* x = node.input(0);
+  Draws draws(node, x->element(), node.optional_attribute<int64_t>("seed"));
+  const ElementType mask_type = node.opset() >= 10 ? ElementType::kBool : x->element();
+  Value* ratio = dropout_ratio(node);
+  const std::optional<double> known = ratio ? ratio->scalar() : 0;
+  if (known == 0) {
+    Value* kept = node.constant(ir::Tensor::scalar(mask_type, ir::Scalar::integer(1)));
+    return ir::Values{x, node.add(ir::Broadcast{x->shape()}, {kept})};
+  }
+  require_floats(x, "input");
+  Value* drawn = draws.uniform(x->shape());
+  ratio = node.cast(ratio, drawn->element());
+  Value* is_valid = node.apply(
+      kAnd, {node.apply(kLessOrEqual, {node.scalar(0, ratio), ratio}), with(node, kLess, ratio, 1)});
+  node.require_equal(node.size_in(node.cast(is_valid, ElementType::kInt64), "ratio"), 1,
+                     "its ratio must be at least 0, and below 1");
+  Value* is_kept = node.apply(kLessOrEqual, {ratio, drawn});
+  Value* factor = node.apply(
+      kDiv, {node.cast(is_kept, drawn->element()), node.apply(kSub, {node.scalar(1, ratio), ratio})});
+  return ir::Values{node.cast(node.apply(kMul, {node.cast(x, drawn->element()), factor}), x->element()),
+                    node.cast(is_kept, mask_type)};
+}
+
 // A sample is the first class whose running share of the probability is above a uniform draw.
 Results multinomial(NodeView& node) {
   Value* logits = node.input(0);
@@ -120,6 +165,7 @@ Results multinomial(NodeView& node) {
 OperatorTable random_operators() {
   return {
       {"Bernoulli", bernoulli},
+      {"Dropout", dropout},
       {"Multinomial", multinomial},
       {"RandomNormal", drawing(normal, from_attribute)},
       {"RandomNormalLike", drawing(normal, like_input)},

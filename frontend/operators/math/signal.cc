@@ -1,4 +1,4 @@
-// Windows, Fourier transforms and mel filters. A transform is a product with a matrix of sines and cosines.
+// Windows, Fourier transforms and mel filters.
 #include <numbers>
 
 #include "frontend/operators/common/attention_heads.h"
@@ -6,7 +6,9 @@
 #include "frontend/operators/common/runtime_axes.h"
 #include "frontend/operators/common/subgraphs.h"
 #include "frontend/operators/registry.h"
+#include "ir/ops/fourier.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -19,8 +21,8 @@ using ir::Value;
 using enum ir::Function;
 
 constexpr double kTurn = 2 * std::numbers::pi;
-// The matrix grows with the square of this, and up to here float32 holds the product of two positions.
-constexpr int64_t kLongestTransform = 4096;
+// Up to here a product with the transform's matrix is faster than the FFT.
+constexpr int64_t kLongestMatrix = 64;
 
 Size extent_in(NodeView& node, Value* scalar, std::string_view role) {
   return node.extents_in(node.reshape(require_integers(node, scalar, role), {}), role).front();
@@ -44,79 +46,32 @@ OperatorImporter cosine_window(double c0, double c1, double c2) {
   };
 }
 
-struct Transform {
-  Size length;
-  bool is_inverse = false;
-  bool is_one_sided = false;  // Of a real signal's spectrum, only the first half is given or taken.
-
-  Size half() const { return floor_div(length, 2) + 1; }
-  bool takes_half() const { return is_one_sided && is_inverse; }
-  Size output_count() const { return is_one_sided && !is_inverse ? half() : length; }
-};
-
-// The angle between each input and each output in turns, from -1/2 to 1/2, as [inputs, 1, outputs, 1].
-Value* angles(NodeView& node, const Transform& transform, const Size& inputs, ElementType type) {
-  Value* length = size_as(node, transform.length, type);
-  Value* steps = node.apply(kMul, {node.cast(positions(node, inputs, 3), type),
-                                   node.cast(positions(node, transform.output_count(), 1), type)});
-  // Whole turns are dropped while that is still exact.
-  Value* whole = node.apply(kMul, {node.apply(kRound, {node.apply(kDiv, {steps, length})}), length});
-  return node.apply(kDiv, {node.apply(kSub, {steps, whole}), length});
+// The transform's matrix, as [samples * parts, bins, parts]: what it makes of each unit vector.
+Value* matrix_of(NodeView& node, const ir::Fourier& op, ElementType type, int64_t samples, int64_t parts) {
+  const ir::Tensor units = ir::Tensor::allocate(type, {samples * parts, samples, parts});
+  ir::for_each_index(units.shape, [&](const ir::Extents& index) {
+    units.set(index, ir::Scalar::integer(index[0] == index[1] * parts + index[2] ? 1 : 0));
+  });
+  return node.add(op, {node.constant(units)});
 }
 
-// Mirrors the angle to within a quarter turn of 0, which makes the sine of half a turn exactly 0.
-Value* sine_of(NodeView& node, Value* turns) {
-  const auto mirrored = [&](double twice_pivot) {
-    return node.apply(kSub, {node.scalar(twice_pivot, turns), turns});
-  };
-  Value* near = node.apply(kMax, {node.apply(kMin, {turns, mirrored(0.5)}), mirrored(-0.5)});
-  return node.apply(kSin, {with(node, kMul, near, kTurn)});
-}
-
-// In half a spectrum each bin stands for its mirror image too, unless it is its own.
-Value* multiplicities(NodeView& node, const Size& bins, const Size& length) {
-  Value* twice = with(node, kMul, positions(node, bins, 3), 2);
-  Value* is_own_mirror = with(node, kEqual, with_size(node, kMod, twice, length), 0);
-  return node.apply(kSelect, {is_own_mirror, node.scalar(1, twice), node.scalar(2, twice)});
-}
-
-// From [..., samples, parts] to [..., bins, parts]. A real number has one part, and a complex one two.
-Value* fourier(NodeView& node, Value* x, const Transform& transform) {
-  require_floats(x, "signal");
-  const int64_t parts = require_constant(x->shape().back(), "last axis");
-  if (parts < 1 || parts > 2 || (transform.is_one_sided && parts != (transform.is_inverse ? 2 : 1)))
-    fail(ErrorKind::kInvalidModel, "its signal's last axis may not have size {}", parts);
-  if (ir::always_at_most(kLongestTransform + 1, transform.length))
-    fail(ErrorKind::kUnsupported, "a transform of over {} points is not supported", kLongestTransform);
-  node.require_at_most(transform.length, kLongestTransform,
-                       fmt::format("a transform of over {} points is not supported", kLongestTransform));
-  node.require_at_most(1, transform.length, "the transform has no points");
-
-  // Zeros that would pad the signal add nothing.
+Value* fourier(NodeView& node, Value* x, const ir::Fourier& op) {
   const int64_t axis = std::ssize(x->shape()) - 2;
-  const Size used = min(x->shape()[axis], transform.takes_half() ? transform.half() : transform.length);
-  x = node.add(ir::Slice{axis, 0, used}, {x});
-
-  Value* angle = angles(node, transform, used, x->element());
-  Value* cosine = sine_of(node, with(node, kAdd, angle, 0.25));
-  Value* sine = with(node, kMul, sine_of(node, angle), transform.is_inverse ? 1 : -1);
-  const auto row = [&](Value* to_real, Value* to_imaginary) {
-    return transform.takes_half() ? to_real : node.add(ir::Concat{3}, {to_real, to_imaginary});
-  };
-  Value* matrix = row(cosine, sine);
-  if (parts == 2) matrix = node.add(ir::Concat{1}, {matrix, row(node.apply(kNeg, {sine}), cosine)});
-  if (transform.takes_half())
-    matrix =
-        node.apply(kMul, {matrix, node.cast(multiplicities(node, used, transform.length), x->element())});
-
-  Shape shape(x->shape().begin(), x->shape().begin() + axis);
-  Value* rows = node.reshape(x, {ir::product(shape), used * parts});
-  const std::span results = std::span(matrix->shape()).last(2);
-  shape.insert(shape.end(), results.begin(), results.end());
-  Value* product = node.add(ir::MatMul{}, {rows, node.reshape(matrix, {used * parts, ir::product(results)})});
-  if (transform.is_inverse)
-    product = node.apply(kDiv, {product, size_as(node, transform.length, x->element())});
-  return node.reshape(product, shape);
+  const Size samples = min(x->shape()[axis], op.input_count());
+  const Size parts = x->shape().back();
+  if (x->element() != ElementType::kFloat32 || !are_constant(std::array{op.length, samples, parts}) ||
+      op.length.constant_term() > kLongestMatrix) {
+    return node.add(op, {x});
+  }
+  node.check(op, {x});
+  Value* matrix = matrix_of(node, op, x->element(), samples.constant_term(), parts.constant_term());
+  const Shape batch(x->shape().begin(), x->shape().begin() + axis);
+  const Shape results(matrix->shape().begin() + 1, matrix->shape().end());
+  Value* rows =
+      node.reshape(node.add(ir::Slice{axis, 0, samples}, {x}), {ir::product(batch), samples * parts});
+  Value* product =
+      node.add(ir::MatMul{}, {rows, node.reshape(matrix, {samples * parts, ir::product(results)})});
+  return node.reshape(product, joined(batch, results));
 }
 
 Results dft(NodeView& node) {
@@ -130,8 +85,8 @@ Results dft(NodeView& node) {
   node.require_equal(flags.back(), 0, "its axis is that of the real and imaginary parts");
   const Shape around = around_axis(node, {x->shape().begin(), x->shape().end() - 1}, axis + is_less(axis, 0));
 
-  Transform transform{around[1], node.flag("inverse"), node.flag("onesided")};
-  if (transform.takes_half()) transform.length = max(2 * (around[1] - 1), 0);
+  ir::Fourier transform{around[1], node.flag("inverse"), node.flag("onesided")};
+  if (transform.gives_reals()) transform.length = max(2 * (around[1] - 1), 0);
   if (Value* length = node.optional_input(1)) transform.length = extent_in(node, length, "length");
   Value* rows = swap_axes(node, node.reshape(x, {around[0], around[1], around[2], x->shape().back()}), 1, 2);
   Value* result = swap_axes(node, fourier(node, rows, transform), 1, 2);
@@ -141,6 +96,26 @@ Results dft(NodeView& node) {
     shape.push_back(choose(flags[i], transform.output_count(), x->shape()[i]));
   shape.push_back(result->shape().back());
   return node.reshape(result, shape);
+}
+
+// As [batch, frames, length, parts]. Frames that overlap are gathered in blocks of one step, which takes far
+// fewer indices than single samples do.
+Value* frames_of(NodeView& node, Value* signal, const Size& length, const Size& step) {
+  const Size batch = signal->shape()[0];
+  const Size samples = signal->shape()[1];
+  const Size parts = signal->shape()[2];
+  const Size count = max(floor_div(samples - length, max(step, 1)) + 1, 0);
+  const Size block = max(choose(is_less(length, step), 1, step), 1);
+  const Size blocks_in_frame = floor_div(length + block - 1, block);
+  const Size blocks = floor_div(samples + block - 1, block);
+  const ir::Pad to_blocks{ir::Padding::kConstant, {0, 0, 0}, {0, blocks * block - samples, 0}};
+  Value* table =
+      node.reshape(node.add(to_blocks, {signal, node.scalar(0, signal)}), {batch, blocks, block, parts});
+  Value* firsts = with_size(node, kMul, positions(node, count, 1), floor_div(step, block));
+  Value* frames =
+      node.add(ir::Gather{1}, {table, node.apply(kAdd, {firsts, positions(node, blocks_in_frame)})});
+  return node.add(ir::Slice{2, 0, length},
+                  {node.reshape(frames, {batch, count, blocks_in_frame * block, parts})});
 }
 
 Results stft(NodeView& node) {
@@ -157,10 +132,7 @@ Results stft(NodeView& node) {
   node.require_at_most(1, step, "its step is 0");
   node.require_at_most(length, samples, "a frame is longer than the signal");
 
-  const Size count = max(floor_div(samples - length, max(step, 1)) + 1, 0);
-  Value* places =
-      node.apply(kAdd, {with_size(node, kMul, positions(node, count, 1), step), positions(node, length)});
-  Value* frames = node.add(ir::Gather{1}, {signal, places});
+  Value* frames = frames_of(node, signal, length, step);
   if (window) {
     require_shape(node, window, "window", {length});
     frames = node.apply(kMul, {frames, node.reshape(window, {length, 1})});

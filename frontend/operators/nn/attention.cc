@@ -3,6 +3,7 @@
 
 #include "frontend/operators/common/attention_heads.h"
 #include "frontend/operators/common/quantized_blocks.h"
+#include "frontend/operators/common/subgraphs.h"
 #include "frontend/operators/registry.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
@@ -82,6 +83,13 @@ Value* mask_as_bias(NodeView& node, Value* mask, const Value* q, const ir::Size&
                   {bias, node.add(ir::Broadcast{missing}, {node.scalar(-INFINITY, q)})});
 }
 
+// How many keys a query sees on one side of its own position, if there is a limit.
+std::optional<int64_t> window_size(NodeView& node, std::string_view name) {
+  const int64_t size = node.integer(name, -1);
+  if (size < -1) fail(ErrorKind::kInvalidModel, "its {} is {}, but must be at least -1", name, size);
+  return size < 0 ? std::nullopt : std::optional(std::min(size, ir::kMaxTensorBytes));
+}
+
 Results attention(NodeView& node) {
   const int64_t kv_heads = node.integer("kv_num_heads", 0);
   Value* q = by_head(node, node.input(0), "q_num_heads", node.integer("q_num_heads", 0));
@@ -109,11 +117,24 @@ Results attention(NodeView& node) {
   };
   const ir::Size queries = q->shape()[2];
   options.may_hide_all = options.bias || lengths;
+  const auto beyond_queries = [&](int64_t distance) {
+    Value* first = lengths ? back_from_end(queries - distance) : node.sizes({}, {keys - new_keys + distance});
+    return positions_from(node, first, queries);
+  };
+  const std::optional<int64_t> right = window_size(node, "right_window_size");
   if (node.flag("is_causal")) {
-    hide_after(
-        positions_from(node, lengths ? back_from_end(queries) : node.sizes({}, {keys - new_keys}), queries));
-  } else if (lengths) {
-    hide_after(positions_from(node, back_from_end(1), 1));
+    hide_after(beyond_queries(0));
+  } else {
+    if (lengths) hide_after(positions_from(node, back_from_end(1), 1));
+    if (right) hide_after(beyond_queries(*right));
+  }
+  if (const std::optional<int64_t> left = window_size(node, "left_window_size")) {
+    add_bias(as_bias(node, node.apply(kNot, {is_up_to(node, keys, beyond_queries(-*left - 1))}), q));
+    options.may_hide_all |= !ir::always_at_most(queries, new_keys + *left);
+  }
+  if (!options.scale && !q->shape()[3].constant()) {
+    q = node.apply(kMul, {q, inverse_root(node, q->shape()[3], q->element())});
+    options.scale = 1;
   }
 
   const auto [product, capped, biased, weights, result, joined] = attend(node, q, k, v, options);

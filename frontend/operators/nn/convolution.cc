@@ -4,8 +4,11 @@
 #include <fmt/format.h>
 
 #include "frontend/operators/common/quantized_blocks.h"
+#include "frontend/operators/common/subgraphs.h"
 #include "frontend/operators/common/window_attributes.h"
 #include "frontend/operators/registry.h"
+#include "ir/ops/indexing.h"
+#include "ir/ops/interpolate.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
@@ -18,17 +21,14 @@ using ir::Value;
 using enum ElementType;
 using enum ir::Function;
 
-std::optional<ir::Axes> optional_sizes(NodeView& node, std::string_view name, size_t count) {
-  if (!node.has_attribute(name)) return std::nullopt;
-  return numbers(node, name, count, 0);
-}
-
 // All of the op but its pads and lengths.
 ir::Conv window_of(NodeView& node, const Value* x, const Value* w) {
   if (x->rank() < 3 || w->rank() != x->rank())
     fail(ErrorKind::kInvalidModel, "{} cannot be convolved with {}", x->type(), w->type());
   const size_t axes = x->rank() - 2;
-  const std::optional<ir::Axes> declared = optional_sizes(node, "kernel_shape", axes);
+  const std::optional<ir::Axes> declared = node.has_attribute("kernel_shape")
+                                               ? std::optional(numbers(node, "kernel_shape", axes, 0))
+                                               : std::nullopt;
   ir::Conv op{.strides = numbers(node, "strides", axes, 1),
               .dilations = numbers(node, "dilations", axes, 1),
               .groups = node.integer("group", 1)};
@@ -54,7 +54,7 @@ Value* taps_first(NodeView& node, Value* w, const ir::Axes& channel_axes, const 
   return node.reshape(moved, {ir::product(std::span(moved->shape()).first(row_axes)), columns});
 }
 
-Value* convolve(NodeView& node, Value* x, Value* w) {
+ir::Conv convolution_of(NodeView& node, const Value* x, const Value* w) {
   ir::Conv op = window_of(node, x, w);
   const size_t axes = op.window.size();
   const Pads pads(node, axes);
@@ -69,7 +69,25 @@ Value* convolve(NodeView& node, Value* x, Value* w) {
       op.pads.emplace_back(pads.before(axis));
     }
   }
+  return op;
+}
+
+Value* convolve(NodeView& node, Value* x, Value* w) {
+  const ir::Conv op = convolution_of(node, x, w);
   return node.add(op, {x, taps_first(node, w, {1, 0}, w->shape()[0])});
+}
+
+// A transposed convolution's output_shape, which may begin with the batch and the channels.
+std::optional<ir::Axes> wanted_lengths(NodeView& node, const ir::Shape& leading, size_t axes) {
+  std::optional<ir::Axes> sizes = node.optional_attribute<ir::Axes>("output_shape");
+  if (!sizes) return sizes;
+  const auto is_valid = [](int64_t size) { return size >= 0 && size <= INT32_MAX; };
+  if ((sizes->size() != axes && sizes->size() != leading.size() + axes) ||
+      !std::ranges::all_of(*sizes, is_valid))
+    fail(ErrorKind::kInvalidModel, "{} is no output_shape for {} spatial axes", format_list(*sizes), axes);
+  for (size_t i = 0; sizes->size() > axes; ++i, sizes->erase(sizes->begin()))
+    node.require_equal(sizes->front(), leading[i], "its output_shape has another batch or other channels");
+  return sizes;
 }
 
 Value* convolve_transposed(NodeView& node, Value* x, Value* w) {
@@ -78,7 +96,8 @@ Value* convolve_transposed(NodeView& node, Value* x, Value* w) {
   const size_t axes = op.window.size();
   const Pads pads(node, axes);
   const ir::Axes extra = numbers(node, "output_padding", axes, 0);
-  const std::optional<ir::Axes> wanted = optional_sizes(node, "output_shape", axes);
+  const std::optional<ir::Axes> wanted =
+      wanted_lengths(node, {x->shape()[0], w->shape()[1] * op.groups}, axes);
   for (size_t axis = 0; axis < axes; ++axis) {
     const Size& length = x->shape()[axis + 2];
     const int64_t stride = op.strides[axis];
@@ -128,6 +147,68 @@ Results conv(NodeView& node) {
 Results conv_transpose(NodeView& node) {
   return plus_bias(node, convolve_transposed(node, float_input(node, 0, "input"), node.input(1)),
                    node.optional_input(2));
+}
+
+// Where the taps of each window lie, as [taps, spatial axes, windows].
+Value* tap_positions(NodeView& node, const ir::Conv& op, ElementType type) {
+  const int64_t axes = std::ssize(op.window);
+  const ir::Shape window(op.window.begin(), op.window.end());
+  const ir::Shape shape = joined(joined(window, {1}), op.lengths);
+  const auto steps = [&](int64_t axis, int64_t step) {
+    Value* counts = node.cast(positions(node, shape[axis], 2 * axes - axis), type);
+    return with(node, kMul, counts, static_cast<double>(step));
+  };
+  ir::Values coordinates;
+  for (int64_t axis = 0; axis < axes; ++axis) {
+    Value* starts =
+        node.apply(kSub, {steps(axes + 1 + axis, op.strides[axis]), size_as(node, op.pads[axis], type)});
+    Value* taps = node.apply(kAdd, {starts, steps(axis, op.dilations[axis])});
+    coordinates.push_back(node.add(ir::Broadcast{shape}, {taps}));
+  }
+  return node.reshape(node.add(ir::Concat{axes}, coordinates),
+                      {ir::product(window), axes, ir::product(op.lengths)});
+}
+
+// Reads the channels at each tap, once its offset has moved it, and multiplies those samples by the weight.
+Results deform_conv(NodeView& node) {
+  Value* x = float_input(node, 0, "input");
+  Value* w = node.input(1);
+  const ir::Conv op = convolution_of(node, x, w);
+  Value* matrix = taps_first(node, w, {1, 0}, w->shape()[0]);
+  node.check(op, {x, matrix});
+  const int64_t axes = std::ssize(op.window);
+  const int64_t parts = extent_attribute(node, "offset_group", 1);
+  const Size batch = x->shape()[0];
+  const Size windows = ir::product(op.lengths);
+  const Size taps = ir::product(ir::Shape(op.window.begin(), op.window.end()));
+  const auto by_tap = [&](Value* numbers, std::string_view role, int64_t count) {
+    require_shape(node, numbers, role, joined({batch, parts * taps * count}, op.lengths));
+    return node.reshape(numbers, {batch, parts, taps, count, windows});
+  };
+  // The coordinates stay apart in memory, since a copy with so short a last axis would be slow.
+  const ir::Shape each_point{batch, windows * taps, parts};
+  const auto by_point = [&](Value* numbers) {
+    numbers = node.add(ir::Transpose{{3, 0, 4, 2, 1}}, {numbers});
+    return node.add(ir::Transpose{{1, 2, 3, 0}},
+                    {node.reshape(numbers, joined({numbers->shape()[0]}, each_point))});
+  };
+  Value* points =
+      node.apply(kAdd, {by_tap(node.input(2), "offset", axes), tap_positions(node, op, x->element())});
+  Value* mask = node.optional_input(4);
+  mask = mask ? node.reshape(by_point(by_tap(mask, "mask", 1)), each_point)
+              : node.add(ir::Broadcast{each_point}, {node.scalar(1, x)});
+  Value* samples = node.add(ir::Interpolate{}, {x, by_point(points), mask});
+
+  // As one matrix for each group, with a row for each window.
+  const Size members = w->shape()[1];
+  const Size results = floor_div(w->shape()[0], op.groups);
+  samples = node.reshape(samples, {batch * windows, taps, op.groups, members});
+  samples = node.reshape(node.add(ir::Transpose{{2, 0, 1, 3}}, {samples}),
+                         {op.groups, batch * windows, taps * members});
+  matrix = swap_axes(node, node.reshape(matrix, {taps * members, op.groups, results}), 0, 1);
+  Value* y = node.reshape(node.add(ir::MatMul{}, {samples, matrix}), {op.groups, batch, windows, results});
+  y = node.reshape(node.add(ir::Transpose{{1, 0, 3, 2}}, {y}), joined({batch, w->shape()[0]}, op.lengths));
+  return plus_bias(node, y, node.optional_input(3));
 }
 
 Value* as_scalar(NodeView& node, Value* parameter, std::string_view role) {
@@ -236,6 +317,7 @@ OperatorTable convolution_operators() {
       {"Conv", conv},
       {"ConvInteger", conv_integer},
       {"ConvTranspose", conv_transpose},
+      {"DeformConv", in_float32(deform_conv)},
       {"QLinearConv", qlinear_conv},
   };
 }

@@ -5,7 +5,9 @@
 #include "frontend/operators/nn/images.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/interpolate.h"
 #include "ir/ops/roi_align.h"
+#include "ir/ops/roi_pool.h"
 #include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 
@@ -13,6 +15,7 @@ namespace tilefuse::frontend {
 namespace {
 
 using enum ir::Function;
+using ir::Padding;
 using ir::Shape;
 using ir::Size;
 using ir::Value;
@@ -55,15 +58,12 @@ struct Taps {
   Value* weights;    // Null if there is one tap.
 };
 
+// Of the nearest or the cubic filter.
 Taps taps_around(NodeView& node, Value* points, Filter filter) {
   if (filter == Filter::kNearest) return {node.apply(kRound, {points}), nullptr};
-  const int64_t radius = filter == Filter::kCubic ? 2 : 1;
-  Value* offsets = with(node, kSub, node.cast(frontend::positions(node, 2 * radius), points->element()),
-                        static_cast<double>(radius - 1));
+  Value* offsets = with(node, kSub, node.cast(frontend::positions(node, 4), points->element()), 1);
   Value* positions = node.apply(kAdd, {node.apply(kFloor, {points}), offsets});
   Value* distance = node.apply(kAbs, {node.apply(kSub, {positions, points})});
-  if (filter == Filter::kLinear) return {positions, node.apply(kSub, {node.scalar(1, distance), distance})};
-
   const auto cubic = [&](const std::array<double, 4>& coefficients) {
     Value* sum = node.scalar(coefficients[0], distance);
     for (const double next : coefficients | std::views::drop(1))
@@ -74,89 +74,130 @@ Taps taps_around(NodeView& node, Value* points, Filter filter) {
                                           cubic({-0.75, 3.75, -6, 3})})};
 }
 
-// Mirrors positions into an axis: about its end elements if `aligns_corners`, and else about their far edges.
-Value* reflected(NodeView& node, Value* positions, const Size& length, bool aligns_corners) {
-  const Size period = aligns_corners ? max(2 * length - 2, 1) : 2 * length;
-  Value* phase = node.apply(kMod, {positions, size_as(node, period, positions->element())});
-  Value* mirror = size_as(node, aligns_corners ? period : period - 1, positions->element());
-  return node.apply(kMin, {phase, node.apply(kSub, {mirror, phase})});
-}
+// How GridSample reads an image. Its places count in elements, as [batch, points, 1] for each spatial axis.
+class Sampler {
+ public:
+  explicit Sampler(NodeView& node)
+      : node_(node),
+        filter_(choice<Filter>(node, "mode", "linear",
+                               {{"nearest", Filter::kNearest},
+                                {"linear", Filter::kLinear},
+                                {"bilinear", Filter::kLinear},
+                                {"cubic", Filter::kCubic},
+                                {"bicubic", Filter::kCubic}})),
+        padding_(choice<Padding>(
+            node, "padding_mode", "zeros",
+            {{"zeros", Padding::kConstant}, {"border", Padding::kEdge}, {"reflection", Padding::kReflect}})),
+        aligns_corners_(node.flag("align_corners")) {}
 
-// Gathers all the channels at each tap of each point, and multiplies them by the taps' weights.
+  // From a coordinate that goes from -1 to 1 over the axis.
+  Value* place_of(Value* coordinate, const Size& length) const {
+    Value* twice =
+        node_.apply(kMul, {with(node_, kAdd, coordinate, 1),
+                           size_as(node_, aligns_corners_ ? length - 1 : length, coordinate->element())});
+    return with(node_, kDiv, aligns_corners_ ? twice : with(node_, kSub, twice, 1), 2);
+  }
+
+  // As [batch, points, channels].
+  Value* read(Value* image, const ir::Values& places) const {
+    if (filter_ != Filter::kNearest && !is_float(image->element()))
+      image = node_.cast(image, ElementType::kFloat64);
+    return filter_ == Filter::kLinear ? interpolated(image, places) : gathered(image, places);
+  }
+
+ private:
+  Value* clamped(Value* x, double least, const Size& most) const {
+    return node_.apply(kMin, {with(node_, kMax, x, least), size_as(node_, most, x->element())});
+  }
+
+  // Mirrors places into an axis: about its end elements if corners are aligned, and else about their far
+  // edges.
+  Value* reflected(Value* x, const Size& length) const {
+    if (padding_ != Padding::kReflect) return x;
+    const Size period = aligns_corners_ ? max(2 * length - 2, 1) : 2 * length;
+    Value* phase = node_.apply(kMod, {x, size_as(node_, period, x->element())});
+    Value* mirror = size_as(node_, aligns_corners_ ? period : period - 1, x->element());
+    return node_.apply(kMin, {phase, node_.apply(kSub, {mirror, phase})});
+  }
+
+  // Between two elements, padding the taps is the same as moving the place into the image.
+  Value* interpolated(Value* image, ir::Values places) const {
+    if (places[0]->element() == ElementType::kFloat64) image = node_.cast(image, ElementType::kFloat64);
+    for (const auto& [place, length] : std::views::zip(places, spatial_shape(image))) {
+      if (padding_ != Padding::kConstant) place = clamped(reflected(place, length), 0, length - 1);
+      place = node_.cast(place, image->element());
+    }
+    Value* ones = node_.add(ir::Broadcast{places[0]->shape()}, {node_.scalar(1, image)});
+    return node_.add(ir::Interpolate{}, {image, unsqueeze(node_, node_.add(ir::Concat{2}, places), 2), ones});
+  }
+
+  // Gathers all the channels at each tap of each point, and multiplies them by the taps' weights.
+  Value* gathered(Value* image, const ir::Values& places) const {
+    const Shape lengths = spatial_shape(image);
+    const Size batch = image->shape()[0];
+    const Size channels = image->shape()[kChannelAxis];
+    const Size points = places[0]->shape()[1];
+    // Zeros are the edge of an image that has a margin of them.
+    const int64_t margin = padding_ == Padding::kConstant ? 1 : 0;
+    if (margin > 0) {
+      const Shape margins = joined(Shape(kFirstSpatialAxis), Shape(lengths.size(), margin));
+      image = node_.add(ir::Pad{Padding::kConstant, margins, margins}, {image, node_.scalar(0, image)});
+    }
+    // Every tap so far with every tap of another axis.
+    const auto crossed = [&](ir::Function function, Value* outer, Value* inner) {
+      Value* pairs = node_.apply(function, {node_.reshape(outer, joined(outer->shape(), {1})),
+                                            node_.reshape(inner, {batch, points, 1, inner->shape().back()})});
+      return node_.reshape(pairs, {batch, points, outer->shape().back() * inner->shape().back()});
+    };
+    Value* rows = positions(node_, batch, 2);
+    Value* weights = nullptr;
+    for (const auto& [place, length] : std::views::zip(places, lengths)) {
+      // Further out, all taps meet the same edge. An infinite place would have no weights.
+      const Taps taps =
+          taps_around(node_, padding_ == Padding::kReflect ? place : clamped(place, -3, length + 2), filter_);
+      const Size stored = length + 2 * margin;
+      Value* shifted = with(node_, kAdd, reflected(taps.positions, length), static_cast<double>(margin));
+      rows = crossed(kAdd, with_size(node_, kMul, rows, stored),
+                     node_.cast(clamped(shifted, 0, stored - 1), ElementType::kInt64));
+      weights = weights ? crossed(kMul, weights, taps.weights) : taps.weights;
+    }
+
+    const Size area = ir::product(spatial_shape(image));
+    Value* table = swap_axes(node_, node_.reshape(image, {batch, channels, area}), 1, 2);
+    Value* samples = node_.add(ir::Gather{0}, {node_.reshape(table, {batch * area, channels}), rows});
+    if (weights)
+      samples =
+          node_.add(ir::MatMul{}, {unsqueeze(node_, node_.cast(weights, image->element()), 2), samples});
+    return node_.reshape(samples, {batch, points, channels});
+  }
+
+  NodeView& node_;
+  Filter filter_;
+  Padding padding_;
+  bool aligns_corners_;
+};
+
 Results grid_sample(NodeView& node) {
-  using ir::Padding;
   const ElementType type = node.input(0)->element();  // The grid's may differ.
   node.widen_half_inputs();
   Value* image = image_input(node);
   Value* grid = node.input(1);
-  const auto filter = choice<Filter>(node, "mode", "linear",
-                                     {{"nearest", Filter::kNearest},
-                                      {"linear", Filter::kLinear},
-                                      {"bilinear", Filter::kLinear},
-                                      {"cubic", Filter::kCubic},
-                                      {"bicubic", Filter::kCubic}});
-  const auto padding = choice<Padding>(
-      node, "padding_mode", "zeros",
-      {{"zeros", Padding::kConstant}, {"border", Padding::kEdge}, {"reflection", Padding::kReflect}});
-  const bool aligns_corners = node.flag("align_corners");
+  const Sampler sampler(node);
   const Shape lengths = spatial_shape(image);
   const int64_t rank = std::ssize(lengths);
   const Size batch = image->shape()[0];
   if (grid->rank() != image->rank() || !is_float(grid->element()))
     fail(ErrorKind::kInvalidModel, "{} is no grid for {}", grid->type(), image->type());
-  if (filter != Filter::kNearest && !is_float(image->element()))
-    fail(ErrorKind::kUnsupported, "it interpolates only floats, not {}", image->type());
   node.require_equal(grid->shape().front(), batch, "the grid and the input differ in their batch");
   node.require_equal(grid->shape().back(), rank, "the grid needs a coordinate for each spatial axis");
   const Shape result = with_spatial(image, {grid->shape().begin() + 1, grid->shape().end() - 1});
-  const Size points = ir::product(std::span(result).subspan(kFirstSpatialAxis));
-  grid = node.reshape(grid, {batch, points, rank});
+  grid = node.reshape(grid, {batch, ir::product(std::span(result).subspan(kFirstSpatialAxis)), rank});
 
-  // Zeros are the edge of an image that has a margin of them.
-  const int64_t margin = padding == Padding::kConstant ? 1 : 0;
-  if (margin > 0) {
-    const Shape margins = joined(Shape(kFirstSpatialAxis), Shape(rank, margin));
-    image = node.add(ir::Pad{Padding::kConstant, margins, margins}, {image, node.scalar(0, image)});
-  }
-  // Every tap so far with every tap of another axis.
-  const auto crossed = [&](ir::Function function, Value* outer, Value* inner) {
-    Value* pairs = node.apply(function, {node.reshape(outer, joined(outer->shape(), {1})),
-                                         node.reshape(inner, {batch, points, 1, inner->shape().back()})});
-    return node.reshape(pairs, {batch, points, outer->shape().back() * inner->shape().back()});
-  };
-  Value* rows = node.reshape(node.add(ir::Iota{batch}, {}), {batch, 1, 1});
-  Value* weights = nullptr;
-  for (int64_t i = 0; i < rank; ++i) {
-    Value* from_start = with(node, kAdd, node.add(ir::Slice{2, rank - 1 - i, 1}, {grid}), 1);
-    Value* twice = node.apply(
-        kMul, {from_start, size_as(node, aligns_corners ? lengths[i] - 1 : lengths[i], grid->element())});
-    Value* place = with(node, kDiv, aligns_corners ? twice : with(node, kSub, twice, 1), 2);
-    // Further out, all taps meet the same edge. An infinite place would have no weights.
-    if (padding != Padding::kReflect)
-      place = node.apply(kMin, {with(node, kMax, place, -3), size_as(node, lengths[i] + 2, grid->element())});
-    Taps taps = taps_around(node, place, filter);
-    if (padding == Padding::kReflect)
-      taps.positions = reflected(node, taps.positions, lengths[i], aligns_corners);
-    const Size stored = lengths[i] + 2 * margin;
-    Value* shifted = with(node, kMax, with(node, kAdd, taps.positions, static_cast<double>(margin)), 0);
-    Value* inside = node.apply(kMin, {shifted, size_as(node, stored - 1, grid->element())});
-    rows = crossed(kAdd, node.apply(kMul, {rows, node.sizes({}, {stored})}),
-                   node.cast(inside, ElementType::kInt64));
-    weights = weights ? crossed(kMul, weights, taps.weights) : taps.weights;
-  }
-
-  const Size area = ir::product(spatial_shape(image));
-  const ir::Transpose swap{{0, 2, 1}};
-  Value* table = node.reshape(node.add(swap, {node.reshape(image, with_spatial(image, {area}))}),
-                              {batch * area, result[kChannelAxis]});
-  Value* samples = node.add(ir::Gather{0}, {table, rows});
-  if (weights) {
-    Value* row =
-        node.reshape(node.cast(weights, image->element()), {batch, points, 1, weights->shape().back()});
-    samples = node.add(ir::MatMul{}, {row, samples});
-  }
-  samples = node.cast(samples, type);
-  return node.reshape(node.add(swap, {node.reshape(samples, {batch, points, result[kChannelAxis]})}), result);
+  // A point's first coordinate is that of the last axis.
+  ir::Values places;
+  for (int64_t i = 0; i < rank; ++i)
+    places.push_back(sampler.place_of(node.add(ir::Slice{2, rank - 1 - i, 1}, {grid}), lengths[i]));
+  return node.reshape(swap_axes(node, node.cast(sampler.read(image, places), type), 1, 2), result);
 }
 
 Results roi_align(NodeView& node) {
@@ -171,10 +212,22 @@ Results roi_align(NodeView& node) {
   return node.add(op, node.inputs());
 }
 
+Results max_roi_pool(NodeView& node) {
+  const auto bins = node.attribute<ir::Axes>("pooled_shape");
+  if (bins.size() != 2)
+    fail(ErrorKind::kInvalidModel, "its pooled_shape is {}, not two sizes", format_list(bins));
+  return node.add(ir::RoiPool{bins[0], bins[1], node.real("spatial_scale", 1)}, node.inputs());
+}
+
 }  // namespace
 
 OperatorTable grid_operators() {
-  return {{"AffineGrid", in_float32(affine_grid)}, {"GridSample", grid_sample}, {"RoiAlign", roi_align}};
+  return {
+      {"AffineGrid", in_float32(affine_grid)},
+      {"GridSample", grid_sample},
+      {"MaxRoiPool", max_roi_pool},
+      {"RoiAlign", roi_align},
+  };
 }
 
 }  // namespace tilefuse::frontend

@@ -78,12 +78,6 @@ struct Blocks {
   bool channels_come_first;  // In the depth, before the place in the block.
 };
 
-Size divided(NodeView& node, const Size& size, const Size& parts, std::string_view complaint) {
-  Size part = floor_div(size, parts);
-  node.require_equal(part * parts, size, complaint);
-  return part;
-}
-
 Value* rearranged(NodeView& node, const Shape& split, const ir::Axes& order, const Shape& merged) {
   return node.reshape(node.add(ir::Transpose{order}, {node.reshape(node.input(0), split)}), merged);
 }
@@ -146,16 +140,21 @@ Results group_normalization(NodeView& node) {
   return node.reshape(scaled_and_shifted(node, rows), x->shape());
 }
 
+ir::Axes normalized_axes(NodeView& node) {
+  if (node.opset() < 9) return node.flag("across_channels") ? ir::Axes{0, 1, 2, 3} : ir::Axes{0, 2, 3};
+  const ir::Axes listed = node.optional_attribute<ir::Axes>("axes").value_or(ir::Axes{0, 2, 3});
+  return listed.empty() ? ir::all_axes(node.input(0)->rank()) : listed;
+}
+
 Results mean_variance_normalization(NodeView& node) {
   using enum Function;
   constexpr double kLeastDeviation = 1e-9;
   Value* x = node.input(0);
-  const ir::Axes listed = node.optional_attribute<ir::Axes>("axes").value_or(ir::Axes{0, 2, 3});
-  ir::Reduce mean{ir::Reduction::kMean, listed.empty()
-                                            ? ir::all_axes(x->rank())
-                                            : resolve_axes(std::ranges::to<Shape>(listed), x->rank())};
+  ir::Reduce mean{ir::Reduction::kMean,
+                  resolve_axes(std::ranges::to<Shape>(normalized_axes(node)), x->rank())};
   std::ranges::sort(mean.axes);
   Value* centered = node.apply(kSub, {x, node.add(mean, {x})});
+  if (node.opset() < 9 && !node.flag("normalize_variance", true)) return centered;
   Value* deviation = node.apply(kSqrt, {node.add(mean, {node.apply(kMul, {centered, centered})})});
   return node.apply(kDiv, {centered, node.apply(kAdd, {deviation, node.scalar(kLeastDeviation, x)})});
 }

@@ -171,10 +171,8 @@ Value* scattered(NodeView& node, const Shape& shape, Value* positions, Value* up
                   {zeros, node.reshape(positions, {positions->type().count(), 1}), updates});
 }
 
+// The indices count in the result, whether the window or output_shape gives its size.
 Results max_unpool(NodeView& node) {
-  if (node.optional_input(2))
-    fail(ErrorKind::kUnsupported,
-         "ONNX and ONNX Runtime disagree on where its indices point in an output_shape");
   Value* x = image_input(node);
   Shape lengths = spatial_shape(x);
   const size_t rank = lengths.size();
@@ -183,6 +181,15 @@ Results max_unpool(NodeView& node) {
   const ir::Axes pads = numbers(node, "pads", 2 * rank, 0);
   for (size_t i = 0; i < rank; ++i)
     lengths[i] = (lengths[i] - 1) * strides[i] + taps[i] - pads[i] - pads[rank + i];
+  if (Value* given = node.optional_input(2)) {
+    const Shape wanted = node.extents_in(given, "output_shape");
+    if (wanted.size() != x->rank())
+      fail(ErrorKind::kInvalidModel, "its output_shape has {} sizes for {}", wanted.size(), x->type());
+    for (const int64_t axis : {int64_t{0}, kChannelAxis})
+      node.require_equal(wanted[axis], x->shape()[axis],
+                         "its output_shape has another batch or other channels");
+    lengths.assign(wanted.begin() + kFirstSpatialAxis, wanted.end());
+  }
   const Shape shape = with_spatial(x, lengths);
   Value* flat = scattered(node, {ir::product(shape)}, node.input(1), node.reshape(x, {x->type().count()}),
                           Function::kCast);

@@ -5,13 +5,13 @@
 #include <ranges>
 
 #include "frontend/operators/common/runtime_axes.h"
+#include "frontend/operators/common/subgraphs.h"
 #include "frontend/operators/registry.h"
 #include "ir/graph/folding.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/views.h"
 #include "ir/sizes/simplify.h"
 #include "support/error.h"
-#include "support/text.h"
 
 namespace tilefuse::frontend {
 namespace {
@@ -134,17 +134,20 @@ OperatorImporter along_axis() {
 }
 
 Results concat(NodeView& node) {
-  return node.add(ir::Concat{resolve_axis(node.attribute<int64_t>("axis"), node.input(0)->rank())},
-                  node.inputs());
+  const int64_t axis = node.opset() < 4 ? node.integer("axis", 1) : node.attribute<int64_t>("axis");
+  return node.add(ir::Concat{resolve_axis(axis, node.input(0)->rank())}, node.inputs());
 }
 
 Results scatter_nd(NodeView& node) {
   using enum ir::Function;
-  const std::map<std::string, ir::Function> known{
-      {"none", kCast}, {"add", kAdd}, {"mul", kMul}, {"max", kMax}, {"min", kMin}};
-  const std::string name = node.optional_attribute<std::string>("reduction").value_or("none");
-  if (!known.contains(name)) fail(ErrorKind::kInvalidModel, "there is no reduction {}", quote(name));
-  return node.add(ir::ScatterNd{known.at(name)}, node.inputs());
+  const bool is_bool = node.input(0)->element() == ElementType::kBool;
+  const auto combine = choice<ir::Function>(node, "reduction", "none",
+                                            {{"none", kCast},
+                                             {"add", is_bool ? kOr : kAdd},
+                                             {"mul", is_bool ? kAnd : kMul},
+                                             {"max", is_bool ? kOr : kMax},
+                                             {"min", is_bool ? kAnd : kMin}});
+  return node.add(ir::ScatterNd{combine}, node.inputs());
 }
 
 Results triangle(NodeView& node) {

@@ -75,7 +75,7 @@ def test_weights_in_a_body_are_quantized_or_excluded(branching):
 def test_a_condition_that_shapes_decide_leaves_no_if(build, random):
     nodes = """s = Shape<start = 1>(x)  c = Equal(s, one)
         y = If<then_branch = a () => (p) { p = Squeeze(x, one) },
-                      else_branch = b () => (q) { q = Det(x) }>(c)"""
+                      else_branch = b () => (q) { q = ImageDecoder(x) }>(c)"""
     x = normal(random, (4, 1))
     model = build(nodes, {"x": x, "one": np.array([1])}, shapes={"x": ["n", 1]})
     assert_gives(model, [x[:, 0]])
@@ -202,11 +202,12 @@ def test_scanned_outputs_must_keep_their_shape(build):
 
 
 def test_one_error_lists_what_is_unsupported_inside_and_after(build):
-    nodes = """t = If<then_branch = a () => (p) { p = Det(x) }, else_branch = b () => (q) { q = Neg(x) }>(c)
+    nodes = """t = If<then_branch = a () => (p) { p = ImageDecoder(x) },
+                      else_branch = b () => (q) { q = Neg(x) }>(c)
                y = If<then_branch = a () => (p) { p = StringSplit(t) },
                       else_branch = b () => (q) { q = Neg(t) }>(c)"""
     message = build(nodes, {"x": np.float32([[1]]), "c": np.array(True)}, "x c").refusal()
-    assert "Det: unknown" in message
+    assert "ImageDecoder: unknown" in message
     assert "StringSplit: unknown" in message
 
 

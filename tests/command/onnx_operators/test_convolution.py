@@ -354,3 +354,11 @@ def test_a_half_precision_weight_is_rounded_before_it_is_multiplied(build, rando
     assert_same_bits(
         build("w = DequantizeLinear(codes, scale) y = Conv(x, w)", tensors, "x scale").run(), expected
     )
+
+
+def test_an_output_shape_may_begin_with_the_batch_and_the_channels(build, random):
+    tensors = {"x": random.standard_normal((2, 4, 3), np.float32), "w": np.ones((4, 3, 3), np.float32)}
+    node = "ConvTranspose<group = 2, strides = [2], output_shape = {}>(x, w)".format
+    y, z = build(f"y = {node([2, 6, 6])} z = {node([6])}", tensors, outputs="y z").run()
+    np.testing.assert_array_equal(y, z, strict=True)
+    assert "other channels" in build(f"y = {node([2, 3, 6])}", tensors).refusal()

@@ -1,4 +1,4 @@
-"""Scalar functions over the whole of float32, operations on bits, and the forms of opset 6."""
+"""Scalar functions over the whole of float32, operations on bits, and the oldest and newest forms."""
 
 import numpy as np
 import pytest
@@ -68,6 +68,49 @@ def test_opset_6_broadcasts_from_an_axis(build, random):
     assert_close(in_opset(build(nodes, tensors, outputs="y z w"), 6).run(), expected)
 
 
+def test_the_defaults_of_opset_1(build):
+    x = np.float32([[-1], [2]])
+    model = in_opset(build("y = Selu(x) z = Concat(x, x)", {"x": x}, outputs="y z"), 1)
+    assert_close(model.run(), [1.0507 * np.where(x < 0, 1.6732 * np.expm1(x), x), np.hstack([x, x])], 5e-7)
+
+
+def test_signed_integers_shift_as_in_numpy(build):
+    tensors = {"x": np.int8([[-128], [-3], [0], [77]]), "n": np.int8([-1, 0, 1, 7, 8, 127])}
+    nodes = 'y = BitShift<direction = "LEFT">(x, n) z = BitShift<direction = "RIGHT">(x, n)'
+    x, n = tensors.values()
+    assert_close(in_opset(build(nodes, tensors, outputs="y z"), 28).run(), [x << n, x >> n])
+
+
+def test_a_modulus_of_floats_has_the_divisors_sign(build):
+    x, divisors = np.float32([[0], [-0.0], [6], [-6], [2.5], [-2.5]]), np.float32([2, -2, np.inf, -np.inf])
+    model = in_opset(build("y = Mod(x, d)", {"x": x, "d": divisors}, "x d"), 28)
+    assert_same_bits(model.run(), np.mod(x, divisors))
+
+
+def test_swiglu(build, random):
+    x, b = random.standard_normal((2, 3, 5), np.float32)
+    model = in_opset(build("y = SwiGLU<alpha = 1.5>(x, b)", {"x": x, "b": b}), 28)
+    assert_close(model.run(), x / (1 + np.exp(-1.5 * x)) * b)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("mode", "powers"), [("up", [4, 8, 8, 8, 8]), ("nearest", [4, 4, 4, 8, 8]), ("down", [4, 4, 4, 4, 4])]
+)
+def test_a_cast_to_e8m0_rounds_and_saturates_as_it_is_told(build, dtype, mode, powers):
+    four, six, eight = dtype([4, 6, 8])
+    inside = [four, np.nextafter(four, 9), np.nextafter(six, 0), six, np.nextafter(eight, 0)]
+    x = dtype([*inside, 0, 2.0**-130, 1.1 * 2.0**127, np.inf, np.nan])
+    nodes = " ".join(
+        f'p{i} = Cast<to = 24, round_mode = "{mode}", saturate = {i}>(x) y{i} = Cast<to = 11>(p{i})'
+        for i in (0, 1)
+    )
+    outside = [[np.nan] * 5, [2.0**-127] * 2 + [2.0**127] * 2 + [np.nan]]
+    np.testing.assert_array_equal(
+        build(nodes, {"x": x}, outputs="y0 y1").run(), [powers + end for end in outside]
+    )
+
+
 @pytest.mark.parametrize(
     ("node", "opset", "complaint"),
     [
@@ -75,7 +118,11 @@ def test_opset_6_broadcasts_from_an_axis(build, random):
         ("Add<broadcast = 1>(b, x)", 6, "does not broadcast"),
         ("Add<broadcast = 1>(x, b)", 7, "'broadcast' is not supported"),
         ("Gemm(x, x, b)", 6, "addend"),
-        ("Dropout(x)", 6, "training mode"),
+        ("Dropout<ratio = 1.0>(x)", 6, "its ratio must be"),
+        ("Relu<consumed_inputs = [0]>(x)", 5, "'consumed_inputs' is not supported"),
+        ("SwiGLU(x, b)", 28, "linear input"),
+        ("Cast<to = 27>(x)", 28, "floats of 6 bits"),
+        ('Cast<to = 24, round_mode = "even">(x)', 28, "round_mode cannot be"),
         ("Celu<alpha = 0.0>(x)", 12, "alpha is 0"),
         ("BitCast<to = 7>(x)", 26, "differ in width"),
         ("BitwiseNot(x)", 18, "does not take float32"),

@@ -11,8 +11,10 @@ from tools import onnx_suite
 from tools.environment import ROOT
 
 UPDATE = "run `./dev exec python -m tools.onnx_suite`"
-# Their expected values are wrong, as a test below shows.
-INEXACT = ["node/test_dft_inverse", "node/test_dft_inverse_opset19"]
+# Its expected values are wrong, as a test below shows.
+INEXACT = ["node/test_dft_inverse_opset19"]
+# Its indices count in another shape than the output's, a mistake that ONNX 1.24 has corrected.
+MISPLACED = ["node/test_maxunpool_export_with_output_shape"]
 # They put the last corner beyond the last element, a mistake that ONNX 1.24 has corrected.
 OUTDATED = [f"node/test_resize_downsample_scales_{mode}_align_corners" for mode in ("cubic", "linear")]
 
@@ -29,7 +31,7 @@ def verdicts(absolute):
 
 def test_each_gets_a_verdict_and_none_is_wrong(verdicts):
     assert list(verdicts) == onnx_suite.all_tests()
-    assert [test for test, one in verdicts.items() if one.outcome == "FAIL"] == INEXACT + OUTDATED
+    assert [test for test, one in verdicts.items() if one.outcome == "FAIL"] == INEXACT + MISPLACED + OUTDATED
 
 
 @pytest.mark.parametrize("test", INEXACT)
@@ -68,9 +70,9 @@ def test_fusion_changes_no_verdict(absolute, verdicts):
     assert onnx_suite.check(absolute, "--no-fuse") == verdicts
 
 
-def test_a_refusal_names_an_operator_a_type_or_an_opset(verdicts):
+def test_a_refusal_names_an_operator_or_a_type(verdicts):
     for test, (outcome, reasons) in verdicts.items():
-        if outcome == "UNSUPPORTED" and "it uses opset 1;" not in reasons[0]:
+        if outcome == "UNSUPPORTED":
             text = onnx.printer.to_text(onnx.load(onnx_suite.DATA / test / "model.onnx"))
             subjects = [reason.partition(":")[0].rpartition(".")[2] for reason in reasons]
             assert all(

@@ -117,3 +117,17 @@ def test_multinomial_draws_each_class_by_its_share(build):
 )
 def test_a_refusal(build, node, complaint):
     assert complaint in build(f"y = {node}", X).refusal()
+
+
+def test_dropout_drops_only_in_training(build):
+    tensors = {"x": X["x"] + 3, "ratio": np.float32(0.25), "trains": np.array(True)}
+    model = build(
+        "y, kept = Dropout<seed = 5>(x, ratio, trains)", tensors, "x ratio trains", "y kept", SHAPES
+    )
+    y, kept = model.run()
+    assert abs(kept.mean() - 0.75) < 0.01
+    np.testing.assert_allclose(y, 4 * kept, rtol=1e-6)
+    assert_same_bits(model.run(), [y, kept])
+    for idle in {"ratio": np.float32(0)}, {"trains": np.array(False)}:
+        assert_same_bits(model.run(**idle), [tensors["x"], np.ones_like(kept)])
+    assert "its ratio must be" in model.refusal(ratio=np.float32(1))

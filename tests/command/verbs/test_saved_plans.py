@@ -56,6 +56,17 @@ class AdvanceStep(OpRun):
         return sampled, lengths, lengths + 1, blocks * block_size + lengths % block_size
 
 
+class MaxRoiPool(OpRun):
+    op_domain = ""
+
+    def _run(self, x, boxes, pooled_shape, spatial_scale):
+        """For one box, whose bins are equal."""
+        image, left, top, right, bottom = (boxes[0] * spatial_scale).astype(int)
+        inside = x[image, :, top : bottom + 1, left : right + 1]
+        rows, columns = pooled_shape
+        return (inside.reshape(1, len(inside), rows, inside.shape[1] // rows, columns, -1).max((3, 5)),)
+
+
 class Gate(OpRun):
     op_domain = "example"
 
@@ -67,7 +78,8 @@ class Gate(OpRun):
 def evaluated(folder):
     """For a new plan, save this as its outputs.npz."""
     model = onnx.parser.parse_model((folder / "model.onnxtxt").read_text())
-    own = [AdvanceStep, AllReduce, DequantizeLinear, Gate, GroupQueryAttention, TRT_MXFP8DequantizeLinear]
+    own = [AdvanceStep, AllReduce, DequantizeLinear, Gate, GroupQueryAttention, MaxRoiPool]
+    own += [TRT_MXFP8DequantizeLinear]
     evaluator = ReferenceEvaluator(model, new_ops=own)
     return dict(zip(evaluator.output_names, evaluator.run(None, dict(np.load(INPUTS)))))
 
