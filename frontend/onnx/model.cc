@@ -142,8 +142,9 @@ class Converter {
     return StringTensor{std::ranges::to<std::vector>(source.dims()), noted(source.string_data())};
   }
 
-  StoredTensor tensor(const onnx::TensorProto& source) const {
-    return [proto = std::shared_ptr<const onnx::TensorProto>(proto_, &source), external = external_] {
+  template <class DenseOrSparse>
+  StoredTensor tensor(const DenseOrSparse& source) const {
+    return [proto = std::shared_ptr<const DenseOrSparse>(proto_, &source), external = external_] {
       return decode_tensor(proto, *external);
     };
   }
@@ -159,6 +160,7 @@ class Converter {
       case onnx::AttributeProto::TENSOR: return numbers_or_strings<OnnxAttribute>(source.t());
       case onnx::AttributeProto::TYPE_PROTO: return declaration("", source.tp());
       case onnx::AttributeProto::STRINGS: return noted(source.strings());
+      case onnx::AttributeProto::SPARSE_TENSOR: return tensor(source.sparse_tensor());
       case onnx::AttributeProto::GRAPH: return std::make_shared<const OnnxGraph>(nested(source.g()));
       default: return std::monostate();
     }
@@ -183,6 +185,10 @@ class Converter {
                               std::ranges::to<std::vector>(node.output()),
                               attributes(node.attribute())});
       OnnxNode& added = result.nodes.back();
+      // Decoding makes it dense, and so a value like any other.
+      if (added.op == OperatorId{"", "Constant"} && added.attributes.contains("sparse_value") &&
+          added.attributes.try_emplace("value", added.attributes["sparse_value"]).second)
+        added.attributes.erase("sparse_value");
       added.reads = added.inputs;
       for (const OnnxAttribute& value : std::views::values(added.attributes)) {
         if (const auto* graph = std::get_if<std::shared_ptr<const OnnxGraph>>(&value))
@@ -193,13 +199,13 @@ class Converter {
   }
 
   OnnxBody body(const onnx::GraphProto& graph, const Repeated<onnx::OperatorSetIdProto>& opsets) {
-    if (graph.sparse_initializer_size() > 0)
-      fail(ErrorKind::kUnsupported, "sparse initializers are not supported");
     OnnxBody result = body(graph.node(), opsets);
     for (const onnx::ValueInfoProto& value : graph.output()) result.outputs.push_back(value.name());
     for (const onnx::TensorProto& weight : graph.initializer())
       result.initializers[weight.name()] =
           numbers_or_strings<std::variant<StoredTensor, StringTensor>>(weight);
+    for (const onnx::SparseTensorProto& weight : graph.sparse_initializer())
+      result.initializers[weight.values().name()] = tensor(weight);
     return result;
   }
 
