@@ -82,6 +82,17 @@ Value* join_heads(NodeView& node, Value* x) {
   return node.reshape(node.add(swap_heads_and_positions(), {x}), {shape[0], shape[2], shape[1] * shape[3]});
 }
 
+Value* by_head(NodeView& node, Value* x, std::string_view heads_attribute, int64_t heads) {
+  if (x->rank() == 4) return x;
+  require_rank(x, "input, unless it has an axis of heads,", 3);
+  if (heads < 1) fail(ErrorKind::kInvalidModel, "it needs {} for an input of three axes", heads_attribute);
+  return split_heads(node, x, heads);
+}
+
+Value* shaped_like(NodeView& node, Value* by_head, const Value* input) {
+  return input->rank() == 4 ? by_head : join_heads(node, by_head);
+}
+
 Angles Angles::at(NodeView& node, Value* positions) const {
   require_rank(cos, "table of cosines", 2);
   return {node.add(ir::Gather{0}, {cos, positions}), node.add(ir::Gather{0}, {sin, positions})};
@@ -103,9 +114,22 @@ Value* rotate(NodeView& node, Value* x, const Angles& angles, bool is_interleave
   return node.reshape(turned, x->shape());
 }
 
+Value* rotate_first(NodeView& node, Value* x, const Angles& angles, int64_t width, bool is_interleaved) {
+  require_rank(angles.cos, "tensor of cosines", 3);
+  node.require_equal(width == 0 ? x->shape()[3] : width, 2 * angles.cos->shape()[2],
+                     "it needs an angle for each pair that it turns");
+  return rotate(node, x, angles, is_interleaved);
+}
+
 Value* positions_from(NodeView& node, Value* first, const ir::Size& count) {
   Value* column = node.reshape(node.cast(first, ElementType::kInt64), {first->type().count(), 1});
   return node.apply(kAdd, {column, node.add(ir::Iota{count}, {})});
+}
+
+Value* is_up_to(NodeView& node, const ir::Size& keys, Value* last) {
+  const ir::Shape& shape = last->shape();
+  return node.apply(kLessOrEqual,
+                    {node.add(ir::Iota{keys}, {}), node.reshape(last, {shape[0], 1, shape[1], 1})});
 }
 
 Value* as_bias(NodeView& node, Value* is_seen, const Value* like) {
@@ -130,12 +154,12 @@ AttentionStages attend(NodeView& node, Value* q, Value* k, Value* v, const Atten
   }
   Value* biased = capped;
   Value* is_blind = nullptr;
-  if (options.bias) {
-    node.require_broadcasts_to(options.bias, grouping.ungrouped(product));
-    ir::Shape shape = options.bias->shape();
+  for (Value* given : options.biases) {
+    node.require_broadcasts_to(given, grouping.ungrouped(product));
+    ir::Shape shape = given->shape();
     shape.insert(shape.begin(), 4 - shape.size(), 1);
-    Value* bias = grouping.of_queries(node.reshape(options.bias, shape));
-    biased = node.apply(kAdd, {capped, bias});
+    Value* bias = grouping.of_queries(node.reshape(given, shape));
+    biased = node.apply(kAdd, {biased, bias});
     if (options.may_hide_all) {
       Value* largest = node.add(ir::Reduce{ir::Reduction::kMax, {std::ssize(bias->shape()) - 1}}, {bias});
       is_blind = node.apply(kEqual, {largest, node.scalar(-INFINITY, largest)});

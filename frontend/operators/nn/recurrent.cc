@@ -20,6 +20,8 @@ using ir::Values;
 using enum ir::Function;
 
 enum Input : size_t { kX, kWeights, kRecurrence, kBias, kLengths, kFirstState, kPeepholes = kFirstState + 2 };
+// A quantized LSTM has these too, each with a zero point after it.
+enum Scale : size_t { kWeightScale = kPeepholes + 1, kRecurrenceScale = kWeightScale + 2 };
 enum Direction { kForward, kReverse, kBidirectional };
 
 struct Activation {
@@ -81,6 +83,23 @@ std::vector<Activation> read_activations(NodeView& node, const std::vector<std::
   return activations;
 }
 
+// The weights of all directions: floats as [directions, gates, depth], or codes as [directions, depth,
+// gates].
+struct Weights {
+  Value* stored = nullptr;
+  Value* scale = nullptr;  // These two are [directions, 1, gates or 1], and null for floats.
+  Value* zero_point = nullptr;
+
+  // As [directions, gates, depth].
+  Value* values(NodeView& node) const {
+    if (!scale) return stored;
+    // With a scale for each column, the directions can share one product.
+    Value* by_column = node.add(ir::Broadcast{{stored->shape()[2]}}, {scale});
+    const ir::Axes block(stored->rank(), kBroadcast);
+    return swap_axes(node, dequantize(node, {stored, by_column, zero_point}, block, scale->element()), 1, 2);
+  }
+};
+
 // What a cell is spelled from, for one time and direction. Gates lie side by side, along the last axis.
 struct Step {
   NodeView& node;
@@ -91,6 +110,7 @@ struct Step {
   Value* recurrence;  // [hidden, gates]
   Value* bias;        // Of the recurrence. This and the next may be null.
   Value* peepholes;
+  ir::MatMul matmul;
 
   Value* add(Value* a, Value* b) const { return node.apply(kAdd, {a, b}); }
   Value* times(Value* a, Value* b) const { return node.apply(kMul, {a, b}); }
@@ -101,7 +121,7 @@ struct Step {
   }
   // The state's share of some gates.
   Value* recur(Value* state, int64_t first, int64_t count = 1) const {
-    Value* product = node.add(ir::MatMul{}, {state, gates(recurrence, first, count)});
+    Value* product = node.add(matmul, {state, gates(recurrence, first, count)});
     return bias ? add(product, gates(bias, first, count)) : product;
   }
   Value* activate(size_t which, Value* x) const {
@@ -115,6 +135,7 @@ struct Cell {
   std::vector<std::string> activations;
   // The next states. The first is also the output.
   std::function<Values(const Step& step, const Values& states)> advance;
+  bool is_quantized = false;
 };
 
 Values advance_rnn(const Step& step, const Values& states) {
@@ -170,14 +191,15 @@ class Layer {
     require_rank(node.input(kX), "input", 3);
     require_rank(node.input(kRecurrence), "recurrence", 3);
     const std::optional<int64_t> hidden = node.optional_attribute<int64_t>("hidden_size");
-    hidden_ = hidden ? *hidden : require_constant(node.input(kRecurrence)->shape()[2], "hidden size");
+    const Size& depth = node.input(kRecurrence)->shape()[cell_.is_quantized ? 1 : 2];
+    hidden_ = hidden ? *hidden : require_constant(depth, "hidden size");
     if (hidden_ < 1 || hidden_ > INT32_MAX) fail(ErrorKind::kInvalidModel, "its hidden size is {}", hidden_);
     width_ = cell_.gate_count * hidden_;
 
     Value* x = relaid(node.input(kX));
     time_ = x->shape()[0];
     batch_ = x->shape()[1];
-    recurrence_ = shaped(node.input(kRecurrence), "recurrence", {directions_, width_, hidden_});
+    recurrence_ = read_weights(kRecurrence, kRecurrenceScale, "recurrence", hidden_);
     bias_ = shaped(node.optional_input(kBias), "bias", {directions_, 2 * width_});
     if (cell_.state_count > 1)
       peepholes_ = shaped(node.optional_input(kPeepholes), "peepholes", {directions_, 3 * hidden_});
@@ -213,6 +235,25 @@ class Layer {
     return x ? node_.reshape(x, shape) : nullptr;
   }
 
+  Weights read_weights(Input position, Scale scale, std::string_view role, const Size& depth) const {
+    Value* stored = node_.input(position);
+    require_shape(
+        node_, stored, role,
+        cell_.is_quantized ? ir::Shape{directions_, depth, width_} : ir::Shape{directions_, width_, depth});
+    if (!cell_.is_quantized) return {stored};
+    require_type(stored, role, {ElementType::kInt8, ElementType::kUint8});
+    const auto parameter = [&](Value* x, std::string_view kind, ElementType type) {
+      const std::string name = fmt::format("{}'s {}", role, kind);
+      require_type(x, name, {type});
+      require_shape(node_, x, name, x->rank() == 1 ? ir::Shape{directions_} : ir::Shape{directions_, width_});
+      return node_.reshape(x, {directions_, 1, x->rank() == 1 ? 1 : width_});
+    };
+    return {stored, parameter(node_.input(scale), "scale", ElementType::kFloat32),
+            parameter(node_.input(scale + 1), "zero point", stored->element())};
+  }
+
+  ir::MatMul matmul() const { return {.int8_activations = cell_.is_quantized}; }
+
   // x[direction]
   static Value* side(NodeView& node, Value* x, int64_t direction) {
     return node.reshape(node.add(ir::Slice{0, direction, 1}, {x}),
@@ -221,12 +262,10 @@ class Layer {
 
   // As [time, batch, direction and gate].
   Value* project(Value* x) const {
-    const Size depth = x->shape()[2];
     const int64_t columns = directions_ * width_;
-    Value* weights = node_.input(kWeights);
-    require_shape(node_, weights, "weight", {directions_, width_, depth});
+    Value* weights = read_weights(kWeights, kWeightScale, "weight", x->shape()[2]).values(node_);
     weights = swap_axes(node_, node_.reshape(weights, {columns, weights->shape()[2]}), 0, 1);
-    Value* product = node_.add(ir::MatMul{}, {x, weights});
+    Value* product = node_.add(matmul(), {x, weights});
     if (!bias_) return product;
     return node_.apply(kAdd,
                        {product, node_.reshape(node_.add(ir::Slice{1, 0, width_}, {bias_}), {columns})});
@@ -250,7 +289,7 @@ class Layer {
     const auto scanned = static_cast<int64_t>(inputs.size() - cell_.state_count);
     const int64_t is_backward = direction_ == kReverse || direction == 1 ? 1 : 0;
     // The weights go in whole, so that the body sees them as the constants that they are.
-    const Subgraph body{{recurrence_, bias_, peepholes_},
+    const Subgraph body{{bias_, peepholes_, recurrence_.stored, recurrence_.scale, recurrence_.zero_point},
                         std::bind_front(&Layer::spell_step, this, direction)};
     Values results = spell_all(node_, "Scan", inputs,
                                {{"body", body},
@@ -268,15 +307,18 @@ class Layer {
   Values spell_step(int64_t direction, ir::Graph& graph, const Values& inputs, const Values& weights) const {
     NodeView node = node_.within(graph);
     const size_t count = cell_.activations.size();
+    Value* recurrence = node.reshape(Weights{weights[2], weights[3], weights[4]}.values(node),
+                                     {directions_, width_, hidden_});
     const Step step{
         .node = node,
         .hidden = hidden_,
         .activations = std::span(activations_).subspan(direction * count, count),
         .clip = clip_,
         .projected = inputs[cell_.state_count],
-        .recurrence = swap_axes(node, side(node, weights[0], direction), 0, 1),
-        .bias = bias_ ? node.add(ir::Slice{0, width_, width_}, {side(node, weights[1], direction)}) : nullptr,
-        .peepholes = peepholes_ ? side(node, weights[2], direction) : nullptr};
+        .recurrence = swap_axes(node, side(node, recurrence, direction), 0, 1),
+        .bias = bias_ ? node.add(ir::Slice{0, width_, width_}, {side(node, weights[0], direction)}) : nullptr,
+        .peepholes = peepholes_ ? side(node, weights[1], direction) : nullptr,
+        .matmul = matmul()};
     Values results = cell_.advance(step, inputs);
     results.push_back(results.front());
     // Past its length, a sequence keeps its states and gives 0. So in reverse it starts at its own end.
@@ -299,7 +341,7 @@ class Layer {
   Size time_;
   Size batch_;
   Value* projected_ = nullptr;
-  Value* recurrence_ = nullptr;
+  Weights recurrence_;
   Value* bias_ = nullptr;  // This and the rest are null if they are not given.
   Value* peepholes_ = nullptr;
   Value* lengths_ = nullptr;
@@ -321,13 +363,23 @@ Results gru(NodeView& node) {
       node, {3, 1, {"Sigmoid", "Tanh"}, std::bind_front(advance_gru, node.flag("linear_before_reset"))});
 }
 
-Results lstm(NodeView& node) {
-  return recurrent(
-      node, {4, 2, {"Sigmoid", "Tanh", "Tanh"}, std::bind_front(advance_lstm, node.flag("input_forget"))});
+Results lstm(bool is_quantized, NodeView& node) {
+  return recurrent(node, {4,
+                          2,
+                          {"Sigmoid", "Tanh", "Tanh"},
+                          std::bind_front(advance_lstm, node.flag("input_forget")),
+                          is_quantized});
 }
 
 }  // namespace
 
-OperatorTable recurrent_operators() { return {{"GRU", gru}, {"LSTM", lstm}, {"RNN", rnn}}; }
+OperatorTable recurrent_operators() {
+  return {
+      {"GRU", gru},
+      {"LSTM", std::bind_front(lstm, false)},
+      {"RNN", rnn},
+      {"com.microsoft.DynamicQuantizeLSTM", std::bind_front(lstm, true)},
+  };
+}
 
 }  // namespace tilefuse::frontend
