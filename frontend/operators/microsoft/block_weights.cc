@@ -121,7 +121,8 @@ Results matmul_bnb4(NodeView& node) {
   require_type(x, "input", {kFloat32, kFloat16, kBfloat16});
   require_type(node.input(1), "weight", {kUint8});
   require_type(node.input(2), "absmax", {x->element()});
-  node.flag("training_mode");  // It counts only for gradients.
+  require_default(node, "training_mode");
+  require_default(node, "transB", 1);
   const ir::Shape shape{extent_attribute(node, "N"), extent_attribute(node, "K")};
   const int64_t block_size = extent_attribute(node, "block_size");
   const ir::Size count = ir::product(shape);
@@ -134,7 +135,7 @@ Results matmul_bnb4(NodeView& node) {
   Value* scales = as_matrix(node, node.input(2), "absmax", 1, blocks->shape()[0]);
   blocks = node.apply(kMul, {blocks, node.reshape(scales, {blocks->shape()[0], 1})});
   Value* weight = node.reshape(join_blocks(node, blocks, 0, count), shape);
-  return multiply(node, x, node.flag("transB", true) ? swap_axes(node, weight, 0, 1) : weight);
+  return multiply(node, x, swap_axes(node, weight, 0, 1));
 }
 
 Results gather_block_quantized(NodeView& node) {
