@@ -152,13 +152,17 @@ AttentionStages attend(NodeView& node, Value* q, Value* k, Value* v, const Atten
     Value* cap = node.scalar(options.softcap, q);
     capped = node.apply(kMul, {node.apply(kTanh, {node.apply(kDiv, {product, cap})}), cap});
   }
-  Value* biased = capped;
-  Value* is_blind = nullptr;
-  for (Value* given : options.biases) {
-    node.require_broadcasts_to(given, grouping.ungrouped(product));
-    ir::Shape shape = given->shape();
+  const auto like_scores = [&](Value* term) {
+    node.require_broadcasts_to(term, grouping.ungrouped(product));
+    ir::Shape shape = term->shape();
     shape.insert(shape.begin(), 4 - shape.size(), 1);
-    Value* bias = grouping.of_queries(node.reshape(given, shape));
+    return grouping.of_queries(node.reshape(term, shape));
+  };
+  Value* biased = capped;
+  for (Value* addend : options.addends) biased = node.apply(kAdd, {biased, like_scores(addend)});
+  Value* is_blind = nullptr;
+  if (options.bias) {
+    Value* bias = like_scores(options.bias);
     biased = node.apply(kAdd, {biased, bias});
     if (options.may_hide_all) {
       Value* largest = node.add(ir::Reduce{ir::Reduction::kMax, {std::ssize(bias->shape()) - 1}}, {bias});

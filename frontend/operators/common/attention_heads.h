@@ -42,10 +42,10 @@ ir::Value* as_bias(NodeView& node, ir::Value* is_seen, const ir::Value* like);
 struct AttentionOptions {
   std::optional<float> scale;  // By default, one over the root of the width.
   float softcap = 0;           // If positive, a score becomes softcap * tanh(score / softcap).
-  // Each broadcasts to [batch, heads, queries, keys]. They are added in turn, so their sum is never stored.
-  ir::Values biases;
+  ir::Value* bias = nullptr;   // Broadcasts to [batch, heads, queries, keys].
+  ir::Values addends;          // More of the same. They are added in turn, so their sum is never stored.
   std::optional<ElementType> softmax_type;
-  bool may_hide_all = false;  // If so, a query from which the last bias hides every key gives zeros, not NaN.
+  bool may_hide_all = false;  // If so, a query from which the bias hides every key gives zeros, not NaN.
 };
 
 // All but the last are by head.

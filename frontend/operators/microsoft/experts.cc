@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "frontend/operators/microsoft/operators.h"
+#include "ir/graph/folding.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/selection.h"
@@ -201,7 +202,9 @@ Value* mix_experts(NodeView& node, const Format& format) {
   const Value* second = node.input(format.layers[1].weights);
   require_rank(second, "second layer", 3);
   const int64_t experts = require_constant(second->shape()[0], "number of experts");
-  if (experts < 1) fail(ErrorKind::kInvalidModel, "it has no experts");
+  if (experts < 1 || experts > ir::kMaxTrackedElements)
+    fail(ErrorKind::kUnsupported, "it has {} experts, but 1 to {} are supported", experts,
+         ir::kMaxTrackedElements);
   const Size tokens = ir::product(std::span(input->shape()).first(input->rank() - 1));
   const Size width = input->shape().back();
   const Size inner = floor_div(second->shape()[1] * second->shape()[2] * format.packing, max(width, 1));

@@ -93,7 +93,7 @@ Value* rotary_positions(NodeView& node, Value* usual) {
 // How a cache stores keys or values: as they are, as int8, or as nibbles with 8 for zero.
 class CacheFormat {
  public:
-  CacheFormat(NodeView& node, const Value* x, std::string_view attribute, Input scale, int64_t bits)
+  CacheFormat(NodeView& node, const Value* x, std::string_view attribute, size_t scale, int64_t bits)
       : node_(node), values_(x->element()) {
     enum class Scales { kNone, kOne, kByChannel };
     const auto scales = choice<Scales>(
@@ -163,6 +163,8 @@ struct SlidingCache {
 std::optional<SlidingCache> sliding_cache(NodeView& node, int64_t window) {
   if (!node.flag("sliding_window_cache")) return std::nullopt;
   if (window < 1) fail(ErrorKind::kInvalidModel, "its cache slides, but it has no local window");
+  if (node.optional_input(kBias) || node.flag("qk_output"))
+    fail(ErrorKind::kUnsupported, "a sliding cache is not supported with an attention_bias or a qk_output");
   require_rank(node.input(kPastKey), "cache", 4);
   const Size& capacity = node.input(kPastKey)->shape()[2];
   node.require_at_most(window, capacity, "its cache is smaller than its local window");
@@ -191,28 +193,91 @@ Value* extended(NodeView& node, Value* x, size_t axis, const Size& size) {
   return node.add(pad, {x, node.scalar(0, x)});
 }
 
+// The keys and values of all positions so far, by head.
+struct History {
+  std::array<Value*, 2> parts{};
+  std::array<Value*, 2> present{};  // As the next run takes them.
+  Progress rows;                    // Counted from their first row.
+  Size total;                       // How many rows may be in use.
+};
+
+History append_to_cache(NodeView& node, const std::array<Value*, 2>& fresh, const Progress& progress,
+                        const std::optional<SlidingCache>& sliding) {
+  const Size& added = fresh[0]->shape()[2];
+  Value* length = with(node, kAdd, progress.last, 1);
+  Value* held = added == 0 ? length : progress.before;
+  Value* total_length = node.input(kTotalLength);
+  History history{
+      .rows = progress,
+      .total = sliding ? sliding->capacity + added : node.size_in(total_length, "total_sequence_length")};
+  Value* dropped = nullptr;
+  if (sliding) {
+    Value* oldest = sliding->oldest(node, held);
+    dropped = node.apply(kSub, {sliding->oldest(node, length), oldest});
+    for (Value** position : {&held, &history.rows.before, &history.rows.last})
+      *position = node.apply(kSub, {*position, oldest});
+  }
+
+  const int64_t bits = node.integer("kv_cache_bit_width", 0);
+  Size capacity = history.total;
+  for (size_t i = 0; i < fresh.size(); ++i) {
+    const CacheFormat format(node, fresh[i], i == 0 ? "k_quant_type" : "v_quant_type", kKeyScale + i, bits);
+    Value* encoded = format.encode(fresh[i]);
+    Value* past = node.optional_input(kPastKey + i);
+    if (!past) past = node.add(ir::Slice{2, 0, 0}, {encoded});
+    require_rank(past, "cache", 4);
+    if (i == 0) capacity = max(capacity, past->shape()[2]);
+    Value* cache = node.add(ir::Append{capacity}, {past, encoded, held});
+    history.parts[i] = format.decode(cache);
+    history.present[i] = sliding ? sliding->drop(node, cache, dropped) : cache;
+  }
+  return history;
+}
+
 // A sink is a logit that counts only in the softmax's denominator. That is one more key, with a value of
 // zeros and the logit as its bias, so the attention still fuses. A smooth softmax has sinks of 0.
-void add_sinks(NodeView& node, const Size& heads, Value*& k, Value*& v, ir::Values& biases) {
+void add_sinks(NodeView& node, const Size& heads, std::array<Value*, 2>& parts, AttentionOptions& options) {
   Value* sinks = node.optional_input(kSinks);
   if (node.integer("smooth_softmax", 0) != 1 && !sinks) return;
-  const Size keys = k->shape()[2];
-  for (Value** part : {&k, &v}) *part = extended(node, *part, 2, keys + 1);
-  for (Value*& bias : biases) bias = extended(node, bias, 3, keys + 1);
+  const Size keys = parts[0]->shape()[2];
+  for (Value*& part : parts) part = extended(node, part, 2, keys + 1);
+  for (Value*& addend : options.addends) addend = extended(node, addend, 3, keys + 1);
+  options.bias = extended(node, options.bias, 3, keys + 1);
   if (!sinks) return;
   require_shape(node, sinks, "head_sink", {heads});
   Value* is_sink = with_size(node, kEqual, positions(node, keys + 1), keys);
-  biases.push_back(node.apply(kSelect, {is_sink, node.reshape(sinks, {heads, 1, 1}), node.scalar(0, sinks)}));
+  options.addends.push_back(
+      node.apply(kSelect, {is_sink, node.reshape(sinks, {heads, 1, 1}), node.scalar(0, sinks)}));
+}
+
+// The result, and the scores if `qk_output` asks for them: 1 before the softmax, and 2 after it.
+std::pair<Value*, Value*> attend_to(NodeView& node, Value* q, History history, int64_t window) {
+  const Size keys = history.parts[0]->shape()[2];
+  Value* is_seen = visible_keys(node, keys, history.rows, q->shape()[2], window);
+  AttentionOptions options{attention_scale(node), node.real("softcap", 0), as_bias(node, is_seen, q)};
+  if (Value* bias = node.optional_input(kBias)) {
+    require_rank(bias, "attention_bias", 4);
+    node.require_at_most(history.total, bias->shape()[3], "its attention_bias is shorter than its sequences");
+    options.addends.push_back(extended(node, bias, 3, keys));
+  }
+  add_sinks(node, q->shape()[1], history.parts, options);
+  const AttentionStages stages = attend(node, q, history.parts[0], history.parts[1], options);
+
+  const int64_t shown = node.integer("qk_output", 0);
+  if (shown < 0 || shown > 2) fail(ErrorKind::kInvalidModel, "there is no qk_output {}", shown);
+  if (shown == 0) return {stages.joined, nullptr};
+  Value* scores = columns_of(node, shown == 1 ? stages.biased : stages.weights, 0, history.total);
+  return {stages.joined,
+          node.apply(kSelect, {columns_of(node, is_seen, 0, history.total), scores, node.scalar(0, scores)})};
 }
 
 Results group_query_attention(NodeView& node) {
   auto [q, k, v] = grouped_inputs(node);
   const Size added = q->shape()[2];
   // A layer that shares another's cache has no keys of its own.
-  const bool adds_keys = k->shape()[2] != 0 || added == 0;
+  const bool has_keys = k->shape()[2] != 0;
   for (const Value* part : {k, v})
-    node.require_equal(part->shape()[2], adds_keys ? added : 0,
-                       "it needs a new key and value for each query");
+    node.require_equal(part->shape()[2], has_keys ? added : 0, "it needs a new key and value for each query");
   const Progress progress = read_progress(node, q->shape()[0], added);
 
   const float epsilon = node.real("qk_norm_epsilon", 1e-6F);
@@ -226,61 +291,15 @@ Results group_query_attention(NodeView& node) {
       fail(ErrorKind::kInvalidModel, "it rotates, but lacks its cosines or sines");
     const Angles angles = tables.at(node, turns);
     q = rotate(node, q, angles, is_interleaved);
-    if (adds_keys) k = rotate(node, k, angles, is_interleaved);
+    if (has_keys) k = rotate(node, k, angles, is_interleaved);
   }
 
   const int64_t window = node.integer("local_window_size", -1);
   if (window == 0) fail(ErrorKind::kInvalidModel, "its local window is empty");
   const std::optional<SlidingCache> sliding = sliding_cache(node, window);
-  Value* length = with(node, kAdd, progress.last, 1);
-  Progress rows = progress;  // The same, in rows of the cache.
-  Value* oldest = sliding ? sliding->oldest(node, adds_keys ? progress.before : length) : nullptr;
-  if (sliding)
-    rows = {node.apply(kSub, {progress.before, oldest}), node.apply(kSub, {progress.last, oldest})};
-  Value* total_length = node.input(kTotalLength);
-  const Size total =
-      sliding ? sliding->capacity + added : node.size_in(total_length, "total_sequence_length");
-
-  const int64_t bits = node.integer("kv_cache_bit_width", 0);
-  Size keys = total;
-  ir::Values outputs{nullptr};
-  for (auto [part, position, attribute, scale] : {std::tuple{&k, kPastKey, "k_quant_type", kKeyScale},
-                                                  std::tuple{&v, kPastValue, "v_quant_type", kValueScale}}) {
-    const CacheFormat format(node, *part, attribute, scale, bits);
-    Value* fresh = format.encode(*part);
-    Value* past = node.optional_input(position);
-    if (!past) past = node.add(ir::Slice{2, 0, 0}, {fresh});
-    require_rank(past, "cache", 4);
-    if (part == &k) keys = max(keys, past->shape()[2]);
-    Value* cache =
-        node.add(ir::Append{keys}, {past, fresh, adds_keys ? rows.before : with(node, kAdd, rows.last, 1)});
-    outputs.push_back(
-        sliding ? sliding->drop(node, cache, node.apply(kSub, {sliding->oldest(node, length), oldest}))
-                : cache);
-    *part = format.decode(cache);
-  }
-
-  Value* is_seen = visible_keys(node, keys, rows, added, window);
-  AttentionOptions options{attention_scale(node), node.real("softcap", 0), {as_bias(node, is_seen, q)}};
-  const int64_t shown = node.integer("qk_output", 0);
-  if (shown < 0 || shown > 2) fail(ErrorKind::kInvalidModel, "there is no qk_output {}", shown);
-  if (sliding && (node.optional_input(kBias) || shown != 0))
-    fail(ErrorKind::kUnsupported, "a sliding cache is not supported with an attention_bias or a qk_output");
-  if (Value* bias = node.optional_input(kBias)) {
-    require_rank(bias, "attention_bias", 4);
-    node.require_at_most(total, bias->shape()[3], "its attention_bias is shorter than its sequences");
-    options.biases.push_back(extended(node, bias, 3, keys));
-  }
-  add_sinks(node, q->shape()[1], k, v, options.biases);
-
-  const AttentionStages stages = attend(node, q, k, v, options);
-  outputs.front() = stages.joined;
-  if (shown != 0) {
-    Value* scores = columns_of(node, shown == 1 ? stages.biased : stages.weights, 0, total);
-    outputs.push_back(
-        node.apply(kSelect, {columns_of(node, is_seen, 0, total), scores, node.scalar(0, scores)}));
-  }
-  return outputs;
+  const History history = append_to_cache(node, {k, v}, progress, sliding);
+  const auto [result, scores] = attend_to(node, q, history, window);
+  return ir::Values{result, history.present[0], history.present[1], scores};
 }
 
 }  // namespace

@@ -65,12 +65,10 @@ AttentionStages attend_masked(NodeView& node, const Triple& parts, const ir::Siz
     penalty = node.apply(kSelect, {is_seen, penalty ? penalty : node.scalar(0, q), node.scalar(lowest, q)});
   }
 
-  AttentionOptions options{.scale = attention_scale(node)};
   if (bias) require_rank(bias, "attention_bias", 4);
-  for (Value* term : {bias, penalty}) {
-    if (term) options.biases.push_back(term);
-  }
-  return attend(node, q, k, v, options);
+  return attend(
+      node, q, k, v,
+      {.scale = attention_scale(node), .bias = penalty, .addends = bias ? ir::Values{bias} : ir::Values{}});
 }
 
 // Attention and QAttention, once the input is projected. A cache holds the keys, and then the values.
@@ -151,18 +149,19 @@ Triple multi_head_inputs(NodeView& node) {
     const ir::Values both = unpack_members(node, node.input(1), heads, 2);
     return {split_heads(node, node.input(0), heads), both[0], both[1]};
   }
-  Value* bias = node.optional_input(3);
-  Triple parts{};
-  ir::Size first = 0;
-  for (size_t i = 0; i < parts.size(); ++i) {
-    Value* x = node.input(i);
+  Triple parts{node.input(0), node.input(1), node.input(2)};
+  ir::Shape widths;
+  for (const Value* x : parts) {
     if (x->rank() != 4) require_rank(x, "key or value, unless it has an axis of heads,", 3);
-    const ir::Size width = x->rank() == 4 ? heads * x->shape()[3] : x->shape()[2];
-    if (bias && x->rank() == 3) x = plus_bias(node, x, columns_of(node, bias, first, width));
-    parts[i] = by_head(node, x, "num_heads", heads);
-    first = first + width;
+    widths.push_back(x->rank() == 4 ? heads * x->shape()[3] : x->shape()[2]);
   }
-  if (bias) require_shape(node, bias, "bias", {first});
+  Value* bias = node.optional_input(3);
+  if (bias) require_shape(node, bias, "bias", {ir::sum(widths)});
+  ir::Size first = 0;
+  for (size_t i = 0; i < parts.size(); first = first + widths[i++]) {
+    Value* own_bias = bias && parts[i]->rank() == 3 ? columns_of(node, bias, first, widths[i]) : nullptr;
+    parts[i] = by_head(node, plus_bias(node, parts[i], own_bias), "num_heads", heads);
+  }
   return parts;
 }
 

@@ -49,9 +49,8 @@ Results attention(NodeView& node) {
   AttentionOptions options{.scale = node.optional_attribute<float>("scale"),
                            .softcap = node.real("softcap", 0),
                            .softmax_type = type_attribute(node, "softmax_precision")};
-  // As one sum, since it may take both to hide every key from a query.
   const auto add_bias = [&](Value* bias) {
-    options.biases = {options.biases.empty() ? bias : node.apply(kAdd, {options.biases.front(), bias})};
+    options.bias = options.bias ? node.apply(kAdd, {options.bias, bias}) : bias;
   };
   const auto hide_after = [&](Value* last) { add_bias(as_bias(node, is_up_to(node, keys, last), q)); };
   if (Value* mask = node.optional_input(3)) add_bias(mask_as_bias(node, mask, q, keys));
@@ -61,7 +60,7 @@ Results attention(NodeView& node) {
     return node.apply(kSub, {node.cast(lengths, ElementType::kInt64), node.sizes({}, {count})});
   };
   const ir::Size queries = q->shape()[2];
-  options.may_hide_all = !options.biases.empty() || lengths;
+  options.may_hide_all = options.bias || lengths;
   if (node.flag("is_causal")) {
     hide_after(
         positions_from(node, lengths ? back_from_end(queries) : node.sizes({}, {keys - new_keys}), queries));

@@ -83,8 +83,7 @@ std::vector<Activation> read_activations(NodeView& node, const std::vector<std::
   return activations;
 }
 
-// The weights of all directions: floats as [directions, gates, depth], or codes as [directions, depth,
-// gates].
+// Floats as [directions, gates, depth], or codes as [directions, depth, gates].
 struct Weights {
   Value* stored = nullptr;
   Value* scale = nullptr;  // These two are [directions, 1, gates or 1], and null for floats.
