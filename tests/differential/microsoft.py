@@ -90,7 +90,9 @@ class Draw:
                 inputs[name] = fed.array
         results = [f"y{i}" for i in range(outputs)]
         graph.node.append(
-            helper.make_node(self.operator, names, results, "node", domain="com.microsoft", **attributes or {})
+            helper.make_node(
+                self.operator, names, results, "node", domain="com.microsoft", **attributes or {}
+            )
         )
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in results)
         opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
@@ -147,7 +149,12 @@ def fused_conv(d):
     if d.chance():
         attributes = {"auto_pad": "SAME_UPPER", "group": attributes["group"]}
         residual = batch_of(d.normal(image[0], weight[0], *image[2:]))
-    operands = [batch_of(d.normal(*image)), d.normal(*weight, scale=0.3), d.maybe(d.normal(weight[0])), residual]
+    operands = [
+        batch_of(d.normal(*image)),
+        d.normal(*weight, scale=0.3),
+        d.maybe(d.normal(weight[0])),
+        residual,
+    ]
     return d.trial(operands, attributes | {"activation": activation, "activation_params": parameters})
 
 
@@ -267,7 +274,9 @@ def laid_out(image, has_channels_last):
 @generates("QLinearAveragePool", "QLinearGlobalAveragePool")
 def qlinear_pool(d):
     dtype, axes, attributes = byte_type(d), d.size(1, 3), {"channels_last": d.size(0, 1)}
-    image = laid_out([d.size(1, 2), d.size(), *(d.size(5, 8) for _ in range(axes))], attributes["channels_last"])
+    image = laid_out(
+        [d.size(1, 2), d.size(), *(d.size(5, 8) for _ in range(axes))], attributes["channels_last"]
+    )
     if d.operator == "QLinearAveragePool":
         attributes |= window(d, axes, has_dilations=False) | {"count_include_pad": d.size(0, 1)}
         if "pads" in attributes and not attributes["count_include_pad"]:
@@ -327,7 +336,11 @@ def matmul_n_bits(d):
     groups = d.pick(in_order, d.random.permutation(in_order), d.integers(0, blocks - 1, depth))
     operands = [batch_of(d.normal(*d.shape(1, 2), depth)), d.codes(np.uint8, columns, blocks, block // 2)]
     # Beside a g_idx, ONNX Runtime overlooks zero points that are packed.
-    operands += [d.scale(columns, blocks), d.maybe(d.integers(0, 15, columns, blocks, dtype=np.float32)), groups]
+    operands += [
+        d.scale(columns, blocks),
+        d.maybe(d.integers(0, 15, columns, blocks, dtype=np.float32)),
+        groups,
+    ]
     return d.trial([*operands, d.maybe(d.normal(columns))], {"K": depth, "N": columns, "block_size": block})
 
 
@@ -336,7 +349,11 @@ def matmul_bnb4(d):
     depth, columns, block = d.size(1, 70), d.size(1, 20), d.pick(16, 64)
     attributes = {"K": depth, "N": columns, "block_size": block, "quant_type": d.size(0, 1)}
     x = d.normal(*d.shape(1, 2), depth)
-    operands = [batch_of(x), d.codes(np.uint8, -(-depth * columns // 2)), d.scale(-(-depth * columns // block))]
+    operands = [
+        batch_of(x),
+        d.codes(np.uint8, -(-depth * columns // 2)),
+        d.scale(-(-depth * columns // block)),
+    ]
     return d.trial(operands, attributes)
 
 
@@ -384,7 +401,14 @@ def score_options(d, heads, batch, queries, keys, may_be_causal=True):
 
 @generates("Attention", "QAttention")
 def attention(d):
-    batch, length, heads, width, depth, held = d.size(), d.size(), d.size(), d.size(), d.size(2, 20), d.size(0, 3)
+    batch, length, heads, width, depth, held = (
+        d.size(),
+        d.size(),
+        d.size(),
+        d.size(),
+        d.size(2, 20),
+        d.size(0, 3),
+    )
     past = Fed(d.normal(2, batch, heads, held, width), (None, "batch", None, "past")) if held else None
     attributes, bias = score_options(d, heads, batch, length, held + length)
     mask = padding_mask(d, batch, length, held + length, has_starts=not attributes["unidirectional"])
@@ -434,7 +458,9 @@ def angle_tables(d, pairs):
 def rotary_embedding(d):
     batch, length, heads, pairs = d.size(), d.size(), d.size(), d.size(3, 8)
     width = 2 * pairs + d.pick(0, 4)
-    x = d.pick(sequences(d.normal(batch, length, heads * width)), batch_of(d.normal(batch, heads, length, width)))
+    x = d.pick(
+        sequences(d.normal(batch, length, heads * width)), batch_of(d.normal(batch, heads, length, width))
+    )
     attributes = {"num_heads": heads, "interleaved": d.size(0, 1), "is_packed_batching": d.maybe(1, 0.2)}
     attributes["rotary_embedding_dim"] = 2 * pairs if width > 2 * pairs else None
     positions = Fed(d.integers(0, 39, 3, batch, length, dtype=np.int64), (None, "batch"))
@@ -463,7 +489,11 @@ def group_query_attention(d):
     held = local + d.size(0, 3) if slides else total if step == "shared" else int(before.max()) + d.pick(0, 9)
     bits = d.pick(None, None, None, 4, 8)
     attributes = {"num_heads": heads, "kv_num_heads": kv_heads, "causal": int(is_causal)}
-    attributes |= {"local_window_size": local, "sliding_window_cache": int(slides), "kv_cache_bit_width": bits}
+    attributes |= {
+        "local_window_size": local,
+        "sliding_window_cache": int(slides),
+        "kv_cache_bit_width": bits,
+    }
     attributes |= {"scale": d.maybe(0.3), "softcap": d.maybe(2.0, 0.3), "smooth_softmax": d.maybe(1, 0.2)}
     attributes |= {"do_rotary": d.size(0, 1), "rotary_interleaved": d.size(0, 1)}
     attributes["qk_output"] = d.maybe(d.size(1, 2), 0 if slides or bits else 0.3)
@@ -508,7 +538,11 @@ def group_query_attention(d):
 def mixture_of_experts(d):
     experts, width, inner, tokens = d.size(1, 6), d.pick(32, 64), d.pick(32, 96), d.shape(1, 2)
     activation = d.pick("identity", "relu", "gelu", "silu", "swiglu", "swiglu")
-    attributes = {"k": d.size(1, experts), "activation_type": activation, "normalize_routing_weights": d.size(0, 1)}
+    attributes = {
+        "k": d.size(1, experts),
+        "activation_type": activation,
+        "normalize_routing_weights": d.size(0, 1),
+    }
     if activation == "swiglu":
         attributes |= {"swiglu_fusion": 1, "activation_alpha": d.maybe(1.7), "activation_beta": d.maybe(1.0)}
         attributes["swiglu_limit"] = d.maybe(0.7)
@@ -572,7 +606,10 @@ def main():
     parser.add_argument("count", type=int)
     parser.add_argument("operators", nargs="*", help="by default all")
     arguments = parser.parse_args()
-    seeds, operators = range(arguments.first, arguments.first + arguments.count), arguments.operators or GENERATORS
+    seeds, operators = (
+        range(arguments.first, arguments.first + arguments.count),
+        arguments.operators or GENERATORS,
+    )
     found = [failure for operator in operators for failure in failures(operator, seeds)]
     print(*found, f"{len(found)} of {len(seeds) * len(operators)} failed", sep="\n")
     sys.exit(bool(found))

@@ -14,11 +14,15 @@ NODES = {
     "y = com.microsoft.FastGelu(x, b)": [ROWS, ROW],
     "y = com.microsoft.QuickGelu<alpha = 1.5>(x)": [ROWS],
     "y = com.microsoft.FusedMatMul<alpha = 0.5, transA = 0, transB = 1>(a, b)": [ROWS, (5, 32)],
+    "y = com.microsoft.FusedMatMul<transBatchA = 1, transBatchB = 0>(a, b)": [ROWS, (3, 32, 5)],
     "y = SimplifiedLayerNormalization<axis = -1, epsilon = 0.1>(x, scale)": [ROWS, ROW],
     "y, , , sum = com.microsoft.SkipLayerNormalization(x, skip, g, b, bias)": [ROWS, ROWS, ROW, ROW, ROW],
     "y, , , sum = com.microsoft.SkipSimplifiedLayerNormalization(x, skip, scale)": [ROWS, ROWS, ROW],
     "y = com.microsoft.MatMulNBits<K = 32, N = 5, bits = 4, block_size = 16>(x, w, scale)": [
         ROWS, CODES.reshape(5, 2, 8), (5, 2),
+    ],
+    "y = com.microsoft.MatMulNBits<K = 32, N = 5, block_size = 16>(x, w, scale, zero, groups)": [
+        ROWS, CODES.reshape(5, 2, 8), (5, 2), (5, 2), np.arange(32, dtype=np.int32) % 2,
     ],
     "y = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 16>(w, rows, scale)": [
         CODES.reshape(5, 16), np.int64([[4, 0, -1]]), (5, 2),

@@ -48,6 +48,10 @@ def test_more_generated_graphs():
     subprocess.run([sys.executable, "-m", "tests.differential", "300", "2000"], cwd=ROOT, check=True)
 
 
+def test_more_generated_nodes_of_onnx_runtime():
+    subprocess.run([sys.executable, "-m", "tests.differential.microsoft", "30", "500"], cwd=ROOT, check=True)
+
+
 @pytest.mark.parametrize("name", FUZZERS)
 def test_a_fuzzer_finds_nothing(name):
     assert fuzz(name, seconds=30, seed=1)

@@ -251,7 +251,7 @@ GATHER = "com.microsoft.GatherBlockQuantized<block_size = 16"
         (f"{N_BITS}, bits = 8>(x, w, s)", "weight"),
         (f"{N_BITS}>(x, w, s3)", "scale"),
         (f"{N_BITS}>(x, w, s, q)", "zero point"),
-        (f"{N_BITS}>(x, w, s, , shuffled)", "g_idx"),
+        (f"{N_BITS}>(x, w, s, , short)", "g_idx"),
         (f"{N_BITS}>(x, w, s, , , s3)", "bias"),
         (f"{N_BITS}, novelty = 1>(x, w, s)", "novelty"),
         (f"{GATHER}>(q, size, s)", "scale"),
@@ -273,7 +273,7 @@ def test_errors_name_the_node(build, node, word):
         "s3": np.ones((4, 3), np.float32),
         "size": np.array([17, 8]),
     }
-    tensors |= {"nz": np.ones((1, 1, 16, 8), np.int8), "shuffled": np.arange(32, dtype=np.int32) % 2}
+    tensors |= {"nz": np.ones((1, 1, 16, 8), np.int8), "short": np.zeros(31, np.int32)}
     tensors |= {"signed": np.ones((32, 2), np.int8), "fp8": np.ones((4, 32), "float8_e4m3fn")}
     message = build(f"[culprit] y = {node}", tensors, "x q").refusal()
     assert "culprit" in message

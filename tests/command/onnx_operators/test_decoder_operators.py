@@ -54,8 +54,11 @@ def test_an_output_that_is_not_computed_is_refused(build, random):
 @pytest.mark.parametrize(
     ("keys", "attribute", "words"),
     [
-        (0, "scale = 1.0", "a new key and value for each query"),
-        (1, "smooth_softmax = 1", "'smooth_softmax'"),
+        (2, "scale = 1.0", "a new key and value for each query"),
+        (1, "causal = 0, local_window_size = 2", "is not causal"),
+        (1, "sliding_window_cache = 1", "no local window"),
+        (1, "kv_cache_bit_width = 8", "k_quant_type"),
+        (1, "qk_output = 3", "qk_output"),
         (1, "local_window_size = 0", "window is empty"),
     ],
 )
