@@ -34,7 +34,7 @@ Value* one_number(NodeView& node, Value* parameter, std::string_view role, Eleme
 }  // namespace
 
 Value* import_as(std::string_view type, NodeView& node) {
-  return (*find_operator(type))(node).values.front();
+  return (*find_operator(type))(node).tensors().front();
 }
 
 OnnxAttributes window_attributes(NodeView& node) {
