@@ -534,6 +534,46 @@ def group_query_attention(d):
     return d.trial(operands, attributes, 4 if attributes["qk_output"] else 3, specified=specified)
 
 
+@generates("CausalConvWithState")
+def causal_conv(d):
+    batch, channels, taps = d.size(), d.size(), d.size(2, 4)
+    operands = [
+        Fed(d.normal(batch, channels, d.size()), ("batch", None, "length")),
+        d.normal(channels, 1, taps),
+    ]
+    operands += [d.maybe(d.normal(channels)), d.maybe(batch_of(d.normal(batch, channels, taps - 1)))]
+    return d.trial(operands, {"activation": d.pick(None, "silu", "swish"), "ndim": d.maybe(1)}, 2)
+
+
+@generates("LinearAttention")
+def linear_attention(d):
+    batch, length, keys, values, heads = d.size(), d.size(), d.size(), d.size(), d.pick(1, 2, 4)
+    query_heads, key_heads = d.pick((heads, heads), (2 * heads, heads), (1, 1), (-(-heads // 2),) * 2)
+    rule = d.pick("linear", "gated", "delta", "gated_delta")
+    widths = query_heads * keys, key_heads * keys, heads * values
+    operands = [sequences(d.normal(batch, length, width, scale=0.5)) for width in widths]
+    operands.append(d.maybe(batch_of(d.normal(batch, heads, keys, values))))
+    decay = sequences(-d.scale(batch, length, d.pick(heads, heads * keys), around=0.3))
+    beta = sequences(d.scale(batch, length, d.pick(1, heads), around=0.4))
+    operands += [decay if "gated" in rule else None, beta if "delta" in rule else None]
+    attributes = {
+        "q_num_heads": query_heads,
+        "kv_num_heads": heads,
+        "update_rule": rule,
+        "scale": d.maybe(0.3),
+    }
+    return d.trial(operands, attributes, 2)
+
+
+@generates("LinearAttentionGate")
+def linear_attention_gate(d):
+    shape, outputs = d.shape(3, 3), d.size(1, 2)
+    rates = sequences(d.normal(*shape)) if outputs == 2 else None
+    return d.trial(
+        [sequences(d.normal(*shape)), d.normal(shape[2]), d.normal(shape[2]), rates], None, outputs
+    )
+
+
 @generates("MoE", "QMoE")
 def mixture_of_experts(d):
     experts, width, inner, tokens = d.size(1, 6), d.pick(32, 64), d.pick(32, 96), d.shape(1, 2)

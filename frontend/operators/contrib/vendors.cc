@@ -80,9 +80,10 @@ OperatorTable vendor_operators() {
       {"trt.TRT_MXFP8DequantizeLinear", trt_mxfp8_dequantize},
   };
   using namespace microsoft;
-  for (const auto group : {block_weight_operators, embedding_operators, expert_operators, fused_operators,
-                           grouped_attention_operators, integer_product_operators, multi_head_operators,
-                           norm_operators, qlinear_operators, rotary_operators}) {
+  for (const auto group :
+       {block_weight_operators, embedding_operators, expert_operators, fused_operators,
+        grouped_attention_operators, integer_product_operators, linear_recurrence_operators,
+        multi_head_operators, norm_operators, qlinear_operators, rotary_operators}) {
     all.merge(group());
   }
   return all;

@@ -15,6 +15,7 @@ OperatorTable expert_operators();
 OperatorTable fused_operators();
 OperatorTable grouped_attention_operators();
 OperatorTable integer_product_operators();
+OperatorTable linear_recurrence_operators();
 OperatorTable multi_head_operators();
 OperatorTable norm_operators();
 OperatorTable qlinear_operators();
