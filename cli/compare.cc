@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <functional>
 #include <future>
+#include <ranges>
 
 #include "cli/difference.h"
 #include "cli/display.h"
@@ -20,9 +21,17 @@ struct Trial {
   std::vector<Tensor> outputs;
 };
 
-Reference reference_for(const Arguments& arguments, const Plan& plan, uint64_t seed) {
+Reference reference_for(const Arguments& arguments, const Plan& plan, std::span<const Tensor> inputs,
+                        uint64_t seed) {
   ModelOptions options;
-  for (const TensorInfo& input : plan.inputs()) options.keep_inputs.insert(input.name);
+  for (const ValueInfo& input : plan.model().inputs) {
+    options.keep_inputs.insert(input.name);
+    if (input.shape) options.shapes[input.name] = *input.shape;
+  }
+  for (const auto& [info, tensor] : std::views::zip(plan.inputs(), inputs)) {
+    for (const auto& [axis, size] : std::views::zip(info.shape, tensor.shape()))
+      options.hints[axis.formula] = size;
+  }
   Reference reference(arguments.file, options, seed);
 
   const auto same_names = [](std::span<const TensorInfo> a, std::span<const TensorInfo> b) {
@@ -73,10 +82,10 @@ int compare(const Arguments& arguments) {
     const uint64_t seed = arguments.seed.value_or(0);
     SessionOptions options = rank.session_options();
     options.seed = seed;
-    std::optional<Reference> reference;
-    if (plan.ranks() == 1 || rank.is_first()) reference = reference_for(rank.arguments, plan, seed);
     // A batch of two shows up rows that leak into each other.
     const std::vector<Tensor> inputs = read_or_make_up_inputs(rank, plan, /*batch=*/2);
+    std::optional<Reference> reference;
+    if (plan.ranks() == 1 || rank.is_first()) reference = reference_for(rank.arguments, plan, inputs, seed);
     const Trial trial{rank.arguments, plan, Session(plan, options).run(inputs)};
     const std::vector<Tensor> expected = plan.ranks() == 1 && reference
                                              ? reference->run(inputs, rank.communicator)

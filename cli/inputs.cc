@@ -8,6 +8,7 @@
 #include "cli/display.h"
 #include "cli/npy.h"
 #include "support/error.h"
+#include "support/extension.h"
 #include "support/files.h"
 #include "support/text.h"
 #include "tilefuse/compile.h"
@@ -43,7 +44,7 @@ Tensor read_tensor(const std::filesystem::path& path, Strings* strings) {
     fail(ErrorKind::kInvalidArgument,
          "{} is an archive that names its own arrays: give it without NAME=", quote(path.string()));
   }
-  if (!is_npy(path) && path.extension() != ".npy") {
+  if (!is_npy(path) && !has_extension(path, ".npy")) {
     if (!strings) return read_onnx_tensor(path);
     return read_onnx_value(path, {.is_text = true}, std::bind_front(&Strings::number_of, strings))
         .value()

@@ -114,6 +114,8 @@ Json to_json(const Plan& plan, const PlanReport& report) {
   }
   return {{"inputs", to_json(plan.inputs())},
           {"outputs", to_json(plan.outputs())},
+          {"metadata", plan.model().metadata},
+          {"strings", plan.model().strings},
           {"symbols", symbols_of(plan)},
           {"steps", steps},
           {"arena_bytes", or_null(report.arena_bytes)},

@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "support/error.h"
+#include "support/extension.h"
 #include "support/text.h"
 
 namespace tilefuse::cli {
@@ -30,7 +31,7 @@ Plan compile_with_progress(const std::filesystem::path& model, const CompileOpti
 }
 
 bool is_meant_as_plan(const std::filesystem::path& file) {
-  return Plan::is_plan_file(file) || file.extension() == ".plan";
+  return Plan::is_plan_file(file) || has_extension(file, ".plan");
 }
 
 Plan open_plan(const Arguments& arguments) {

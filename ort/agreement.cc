@@ -99,6 +99,17 @@ Reason quantize(Ort::ConstNode node) {
                 "the host gives NaN the lowest code, and tilefuse the code 0");
 }
 
+Reason dropout(Ort::ConstNode node) {
+  constexpr size_t kTrainingMode = 2;
+  return unless(!input_of(node, kTrainingMode), "in training, the host's draws are not tilefuse's");
+}
+
+Reason blockwise_product(Ort::ConstNode node) {
+  enum Input : size_t { kZeroPoints = 3, kGroups = 4 };
+  return unless(!input_of(node, kZeroPoints) || !input_of(node, kGroups),
+                "with g_idx, the host may ignore the zero points");
+}
+
 Reason attention(Ort::ConstNode node) {
   const std::vector<Ort::ConstValueInfo> outputs = node.GetOutputs();
   return unless(outputs.size() < 4 || !outputs[3], "the host shows a hidden score as the lowest float");
@@ -147,7 +158,7 @@ Reason resize(Ort::ConstNode node) {
 constexpr auto kConditions = std::to_array<std::pair<std::string_view, Condition>>({
     {"Abs Acos Acosh Add And Asin Asinh Atan Atanh BatchNormalization BitwiseAnd BitwiseNot BitwiseOr "
      "BitwiseXor Ceil Celu Clip Concat ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumSum "
-     "DepthToSpace DequantizeLinear Div Dropout DynamicQuantizeLinear Elu Equal Exp Expand EyeLike Flatten "
+     "DepthToSpace DequantizeLinear Div DynamicQuantizeLinear Elu Equal Exp Expand EyeLike Flatten "
      "Floor Gather GatherElements GatherND Gelu GlobalAveragePool GlobalMaxPool Greater GreaterOrEqual "
      "GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN LRN "
      "LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul MatMulInteger Max Mean Min Mish "
@@ -155,15 +166,15 @@ constexpr auto kConditions = std::to_array<std::pair<std::string_view, Condition
      "ScatterElements ScatterND Selu Shape Sigmoid Sign SimplifiedLayerNormalization Sin Sinh Size Softmax "
      "Softplus Softsign SpaceToDepth Split Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Tile Transpose "
      "Trilu Unsqueeze Where Xor com.microsoft.BiasGelu com.microsoft.FastGelu com.microsoft.FusedMatMul "
-     "com.microsoft.GatherBlockQuantized com.microsoft.Gelu com.microsoft.MatMulNBits "
+     "com.microsoft.GatherBlockQuantized com.microsoft.Gelu "
      "com.microsoft.QuickGelu com.microsoft.RotaryEmbedding com.microsoft.SkipLayerNormalization "
      "com.microsoft.SkipSimplifiedLayerNormalization",
      any_node},
     {"Attention", attention},
     {"AveragePool LpPool MaxPool", pool},
     {"Cast", cast},
+    {"Dropout", dropout},
     {"Einsum Erf Gemm Pow Shrink", of_floats},
-
     {"QuantizeLinear", quantize},
     {"Range", range},
     {"ReduceL1 ReduceLogSum ReduceLogSumExp ReduceMean ReduceProd ReduceSum ReduceSumSquare",
@@ -172,6 +183,7 @@ constexpr auto kConditions = std::to_array<std::pair<std::string_view, Condition
     {"Resize Upsample", resize},
     {"Slice", slice},
     {"Squeeze", squeeze},
+    {"com.microsoft.MatMulNBits", blockwise_product},
 });
 
 std::map<std::string_view, Condition> conditions_by_operator() {

@@ -1,11 +1,11 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${PROJECT_BINARY_DIR}/python/tilefuse)
 
-nanobind_add_module(tilefuse_python NB_DOMAIN tilefuse NB_SUPPRESS_WARNINGS NOSTRIP
+nanobind_add_module(tilefuse_python STABLE_ABI NB_DOMAIN tilefuse NB_SUPPRESS_WARNINGS NOSTRIP
   native/generator.cc
   native/module.cc
   native/plan.cc

@@ -11,6 +11,7 @@
 #include <system_error>
 
 #include "support/error.h"
+#include "support/extension.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -111,7 +112,7 @@ void check_replaceable(const fs::path& path, const FileKind& kind, std::span<con
   const fs::path destination = destination_of(path);
   std::error_code ignored;
   if (!fs::exists(destination, ignored)) return;
-  if (destination.extension() != kind.extension && !fs::is_empty(destination, ignored) &&
+  if (!has_extension(destination, kind.extension) && !fs::is_empty(destination, ignored) &&
       (kind.magic.empty() || !file_starts_with(destination, kind.magic))) {
     fail(ErrorKind::kInvalidArgument, "will not overwrite {}, which is not {}", quote(path.string()),
          kind.name);

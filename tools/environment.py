@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 import re
@@ -16,6 +17,7 @@ BUILD = ROOT / "build"
 PREFIX = BUILD / "env"
 PEERS = BUILD / "peers"
 LLAMA = BUILD / "llama"
+CLIENTS = BUILD / "clients"
 # What the last run of the command's tests wrote. Its models seed the fuzzers.
 TEST_FILES = BUILD / "test-files"
 PYTHON = PREFIX / "bin" / "python"
@@ -39,7 +41,7 @@ def variables() -> dict[str, str]:
         **os.environ,
         **NO_TELEMETRY,
         "PATH": first("PATH", BUILD / "release" / "bin", PREFIX / "bin"),
-        "PYTHONPATH": first("PYTHONPATH", ROOT, BUILD / "release" / "python", PEERS, LLAMA),
+        "PYTHONPATH": first("PYTHONPATH", ROOT, BUILD / "release" / "python", PEERS, LLAMA, CLIENTS),
         "PYTHONNOUSERSITE": "1",
         # NumPy's idle threads spin, which takes the cores from the command that a test is waiting for.
         "OPENBLAS_NUM_THREADS": "1",
@@ -68,6 +70,31 @@ def ensure_arm_compiler() -> Path:
     return BUILD / "arm" / "bin" / "aarch64-conda-linux-gnu-g++"
 
 
+def ensure_python(version: str) -> Path:
+    """Another Python than the environment's, with what builds a wheel."""
+    folder = BUILD / f"python{version}"
+    pinned = re.findall(
+        r"  - (?:nanobind|pip|scikit-build-core)=.*\n", (ROOT / "environment.yml").read_text()
+    )
+    recipe = BUILD / f"python{version}.yml"
+    recipe.write_text(f"dependencies:\n  - python={version}\n" + "".join(pinned))
+    _keep_current(folder, recipe, _create_conda_environment)
+    return folder / "bin" / "python"
+
+
+def ensure_clients() -> None:
+    """Installs the libraries whose models or programs the real tests run."""
+    _keep_current(CLIENTS, ROOT / "tests" / "real" / "requirements.txt", _install_with_pip)
+
+
+def ensure_optimum() -> Path:
+    """With all that it depends on, since PyTorch's wheel does not load without NVIDIA's. That is 7 GB."""
+    folder = BUILD / "optimum"
+    install = functools.partial(_install_with_pip, follows_dependencies=True)
+    _keep_current(folder, ROOT / "tests" / "long" / "optimum.txt", install)
+    return folder
+
+
 def ensure_peers() -> None:
     """Installs the runtimes that tilefuse is compared with, apart from its own dependencies."""
     _keep_current(PEERS, ROOT / "bench" / "requirements.txt", _install_with_pip)
@@ -78,8 +105,8 @@ def ensure_llama_cpp() -> None:
     _keep_current(LLAMA, ROOT / "bench" / "llama-requirements.txt", _install_with_pip)
 
 
-def _install_with_pip(folder: Path, requirements: Path) -> None:
-    options = ["--quiet", "--no-deps", "--root-user-action=ignore"]
+def _install_with_pip(folder: Path, requirements: Path, follows_dependencies: bool = False) -> None:
+    options = ["--quiet", "--root-user-action=ignore", *([] if follows_dependencies else ["--no-deps"])]
     run(PYTHON, "-m", "pip", "install", *options, "--target", folder, "-r", requirements, progress=True)
     importlib.invalidate_caches()  # The folder is on this process's path, but did not exist when it started.
 

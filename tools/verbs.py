@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tools import environment, lint
 from tools.environment import BUILD, CORES, PYTHON, ROOT, TEST_FILES, announce, run
+from tools.wheels import make_wheel
 
 TILEFUSE = BUILD / "release" / "bin" / "tilefuse"
 PRODUCT = ("tilefuse", "tilefuse_devices", "tilefuse_ort", "tilefuse_python")
@@ -80,8 +81,7 @@ def package() -> None:
     build("all")
     folder = BUILD / "dist"
     shutil.rmtree(folder, ignore_errors=True)
-    run(PYTHON, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps", "-w", folder, ROOT, progress=True)
-    [wheel] = folder.iterdir()
+    wheel = make_wheel(folder)
     name = f"tilefuse-{wheel.name.split('-')[1]}-linux-{platform.machine()}"
     with tempfile.TemporaryDirectory() as staging:
         prefix = Path(staging, name)
@@ -136,6 +136,7 @@ def test(suite: str | None) -> None:
         pytest("tests/python", "tests/embedding")
     elif suite == "real":
         environment.ensure_peers()
+        environment.ensure_clients()
         build("all")
         pytest("tests/real")
     else:

@@ -19,7 +19,9 @@ def wheel_tag() -> str:
     [sysroot] = (environment.PREFIX / "conda-meta").glob("sysroot_linux-*.json")
     glibc = sysroot.name.split("-")[2].replace(".", "_")
     python = f"cp{sys.version_info.major}{sys.version_info.minor}"
-    return f"{python}-{python}{sys.abiflags}-manylinux_{glibc}_{platform.machine()}"
+    is_stable = sys.version_info >= (3, 12) and not sys.abiflags  # As nanobind decides.
+    interface = "cp312-abi3" if is_stable else f"{python}-{python}{sys.abiflags}"
+    return f"{interface}-manylinux_{glibc}_{platform.machine()}"
 
 
 def build_wheel(

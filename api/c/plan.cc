@@ -14,7 +14,9 @@ struct tilefuse_plan {
   };
 
   explicit tilefuse_plan(Plan compiled)
-      : plan(std::move(compiled)), inputs(describe(plan.inputs())), outputs(describe(plan.outputs())) {}
+      : plan(std::move(compiled)), inputs(describe(plan.inputs())), outputs(describe(plan.outputs())) {
+    for (const std::string& text : plan.model().strings) strings.push_back(text.c_str());
+  }
 
   std::vector<const tilefuse_tensor_info*> describe(const std::vector<TensorInfo>& tensors) {
     std::vector<const tilefuse_tensor_info*> infos;
@@ -36,6 +38,7 @@ struct tilefuse_plan {
   std::deque<Port> ports;
   std::vector<const tilefuse_tensor_info*> inputs;
   std::vector<const tilefuse_tensor_info*> outputs;
+  std::vector<const char*> strings;
 };
 
 tilefuse_plan* api::new_handle(const Plan& plan) { return new tilefuse_plan(plan); }
@@ -62,6 +65,18 @@ tilefuse_status tilefuse_plan_inputs(const tilefuse_plan* plan, const tilefuse_t
 tilefuse_status tilefuse_plan_outputs(const tilefuse_plan* plan, const tilefuse_tensor_info* const** outputs,
                                       size_t* count) {
   return status_of([&] { ArrayResult(outputs, count).set(not_null(plan, "the plan")->outputs); });
+}
+
+tilefuse_status tilefuse_plan_metadata(const tilefuse_plan* plan, const char* key, const char** value) {
+  return status_of([&] {
+    const auto& metadata = plan_of(plan).model().metadata;
+    const auto entry = metadata.find(not_null(key, "the key"));
+    *not_null(value, "the result") = entry == metadata.end() ? nullptr : entry->second.c_str();
+  });
+}
+
+tilefuse_status tilefuse_plan_strings(const tilefuse_plan* plan, const char* const** strings, size_t* count) {
+  return status_of([&] { ArrayResult(strings, count).set(not_null(plan, "the plan")->strings); });
 }
 
 void tilefuse_plan_free(tilefuse_plan* plan) { delete plan; }

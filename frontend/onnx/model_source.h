@@ -1,11 +1,10 @@
 #pragma once
 
-#include <strings.h>
-
 #include <filesystem>
 #include <string>
 
 #include "frontend/onnx/external_data.h"
+#include "support/extension.h"
 #include "support/files.h"
 #include "support/text.h"
 
@@ -14,9 +13,7 @@ namespace tilefuse::frontend {
 // A model that has not been parsed yet.
 struct ModelSource {
   static ModelSource of_file(const std::filesystem::path& path, const FileOpener& open = read_file) {
-    const std::string extension = path.extension();
-    const bool is_text =
-        strcasecmp(extension.c_str(), ".onnxtxt") == 0 || strcasecmp(extension.c_str(), ".onnxtext") == 0;
+    const bool is_text = has_extension(path, ".onnxtxt") || has_extension(path, ".onnxtext");
     return {quote(path.string()), open(path), ExternalData::beside(path), is_text};
   }
 

@@ -86,6 +86,10 @@ tilefuse_status tilefuse_plan_inputs(const tilefuse_plan* plan, const tilefuse_t
                                      size_t* count);
 tilefuse_status tilefuse_plan_outputs(const tilefuse_plan* plan, const tilefuse_tensor_info* const** outputs,
                                       size_t* count);
+/// The value of an entry of the model's metadata, or null if it has none. It belongs to the plan.
+tilefuse_status tilefuse_plan_metadata(const tilefuse_plan* plan, const char* key, const char** value);
+/// What the numbers in its tensors of strings stand for, as in model_info.h.
+tilefuse_status tilefuse_plan_strings(const tilefuse_plan* plan, const char* const** strings, size_t* count);
 void tilefuse_plan_free(tilefuse_plan* plan);
 
 typedef struct tilefuse_session tilefuse_session;

@@ -31,7 +31,8 @@ std::vector<Side> sides_of(const RoiAlign& op, double from, double to, int64_t c
   const double bin = (op.half_pixel ? extent : std::max(extent, 1.0F)) / static_cast<float>(count);
   const double samples = op.samples > 0 ? static_cast<double>(op.samples) : std::max(std::ceil(bin), 0.0);
   if (!std::isfinite(bin) || samples > kMostSamples)
-    fail(ErrorKind::kInvalidArgument, "a box from {} to {} is too large", from, to);
+    fail(ErrorKind::kInvalidArgument, "a box from {} to {} is too large: a bin may have {} samples a side",
+         from, to, kMostSamples);
 
   const auto last = static_cast<double>(length - 1);
   std::vector<Side> sides(count, {.samples = std::llround(samples)});
@@ -80,7 +81,8 @@ Types RoiAlign::infer(Inference& inference) const {
     fail(ErrorKind::kInvalidModel, "{}, {} and {} are not images, boxes and indices", images, boxes, owners);
   }
   if (rows < 1 || columns < 1 || samples < 0 || samples > kMostSamples)
-    fail(ErrorKind::kInvalidModel, "a box cannot have {} x {} bins of {} samples", rows, columns, samples);
+    fail(ErrorKind::kInvalidModel, "a box cannot have {} x {} bins of {} samples; the most is {}", rows,
+         columns, samples, kMostSamples);
   inference.require_equal(boxes.shape[1], 4, "a box needs four coordinates");
   inference.require_equal(boxes.shape[0], owners.shape[0], "each box needs one index");
   inference.require_at_most(min(boxes.shape[0], 1), min(images.shape[2], images.shape[3]),

@@ -64,8 +64,9 @@ Types Pool::infer(Inference& inference) const {
   Type output = inference.only_input();
   check_axis(axis, output);
   if (std::min({taps, stride, dilation}) < 1 || std::max({taps, stride, dilation}) > kLargestStep) {
-    fail(ErrorKind::kInvalidModel, "a window cannot have size {}, stride {} and dilation {}", taps, stride,
-         dilation);
+    fail(ErrorKind::kInvalidModel,
+         "a window cannot have size {}, stride {} and dilation {}; each must be from 1 to {}", taps, stride,
+         dilation, kLargestStep);
   }
   if (!is_float(output.element) && pooling != Pooling::kMax && pooling != Pooling::kArgMax)
     fail(ErrorKind::kInvalidModel, "it needs floats, not {}", output);

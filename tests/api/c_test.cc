@@ -47,6 +47,23 @@ class CApi : public testing::Test {
   size_t count = 0;
 };
 
+TEST_F(CApi, APlanHasItsModelsMetadataAndStrings) {
+  const Folder folder;
+  const auto file = folder.write("m.onnxtxt", R"(<opset_import: ["" : 21], metadata_props: ["stride": "32"]>
+      m (int64 i) => (y) <string[2] labels = {"cat", "dog"}> { y = Gather(labels, i) })");
+  tilefuse_plan_free(std::exchange(plan, nullptr));
+  ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_compile_file(file.c_str(), nullptr, &plan)));
+  for (const auto& [key, expected] :
+       {std::pair<const char*, const char*>{"stride", "32"}, {"other", nullptr}}) {
+    const char* value = "";
+    ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_plan_metadata(plan, key, &value)));
+    EXPECT_STREQ(value, expected);
+  }
+  const char* const* strings = nullptr;
+  ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_plan_strings(plan, &strings, &count)));
+  EXPECT_EQ(std::vector<std::string>(strings, strings + count), (std::vector<std::string>{"cat", "dog"}));
+}
+
 TEST_F(CApi, ASavedPlanDescribesItself) {
   const Folder folder;
   ASSERT_TRUE(is(TILEFUSE_OK, tilefuse_plan_save(plan, (folder / "m.plan").c_str())));

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,26 @@ def test_the_tests_for_a_gpu_are_skipped_or_fail_where_one_is_needed(command):
         words, capture_output=True, env=os.environ | {"TILEFUSE_NEEDS_GPU": "1"}, check=False
     )
     assert needed.returncode == 1
+
+
+CHOOSING_A_PROVIDER = f"""
+import numpy, tilefuse as ort
+session = ort.InferenceSession({str(MODEL)!r}, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
+feed = {{one.name: numpy.ones(one.shape, "f") for one in session.get_inputs()}}
+print(ort.get_device(), ort.get_available_providers()[0], session.get_providers()[0], session.run(None, feed)[0][0, 0])
+session.set_providers(["CPUExecutionProvider"])
+print(*session.get_providers(), session.run(None, feed)[0][0, 0])
+"""
+
+
+@pytest.mark.parametrize(
+    ("device", "provider"), [("CPU", "CPUExecutionProvider"), ("GPU", "CUDAExecutionProvider")]
+)
+def test_the_provider_for_cuda_means_the_gpu_where_there_is_one(command, device, provider):
+    emulator = {"LD_PRELOAD": str(command.parents[1] / "emulated" / "libtilefuse_runtime.so")}
+    environment = os.environ | (emulator if device == "GPU" else {})
+    printed = subprocess.check_output([sys.executable, "-c", CHOOSING_A_PROVIDER], env=environment, text=True)
+    assert printed.split() == [device, provider, provider, "256.0", "CPUExecutionProvider", "256.0"]
 
 
 def test_a_missing_module_is_named(real_command, tmp_path):

@@ -159,9 +159,8 @@ class Ranks(Graph):
             )
 
         def widened_by_data():
-            is_positive = self.add(
-                f"Greater({self.add(f'ReduceSum<keepdims = 0>({x})')}, {self.add('Constant<value_float = 0.0>()')})"
-            )
+            total, zero = self.add(f"ReduceSum<keepdims = 0>({x})"), self.add("Constant<value_float = 0.0>()")
+            is_positive = self.add(f"Greater({total}, {zero})")
             return self.branch(
                 is_positive, "float[]", lambda: self.add(f"Unsqueeze({x}, {self.integers(0)})"), lambda: x
             )

@@ -153,7 +153,11 @@ TEST(Files, WhatIsNoModelIsNamed) {
   for (const auto& [contents, word] : std::vector<std::pair<std::string, std::string>>{
            {"", "empty"},
            {whole.substr(0, 700), "cut short"},
-           {"<!doctype html>", "not an ONNX model"},
+           {"some text", "not an ONNX model"},
+           {"<!doctype html>", "a web page"},
+           {std::string("\x14\0\0\0ORTM", 8), ".ort format"},
+           {"GGUF\x03", "a GGUF file"},
+           {std::string("\x02\0\0\0\0\0\0\0{}", 10), "a safetensors file"},
            {"version https://git-lfs.github.com/spec/v1\n", "LFS"}}) {
     EXPECT_TRUE(fails([&] { compile(folder.write("m.onnx", contents)); }, kInvalidModel, {"m.onnx", word}));
   }

@@ -9,6 +9,7 @@ import pytest
 
 from tests.documented import PACKAGES, imitate_checkout, run_examples
 from tests.embedding.examples import Examples
+from tools import environment
 from tools.environment import BUILD, PREFIX, ROOT
 
 PATH = os.pathsep.join(
@@ -97,6 +98,17 @@ def test_the_wheel_stands_alone_and_builds_plugins(tmp_path):
     Examples(prefix, tmp_path, PLAIN).check_with("venv/bin/tilefuse")
     code = "import tilefuse as t; t.load_plugin('out/libgate_plugin.so'); t.compile('models/gate.onnxtxt')"
     run(tmp_path, "venv/bin/python", "-c", code, hidden=[ROOT])
+
+
+@pytest.mark.parametrize("version", ["3.10", "3.12", "3.14"])
+def test_the_wheel_serves_other_pythons(tmp_path, version):
+    [wheel] = BUILD.glob("dist/*.whl")
+    run(tmp_path, environment.ensure_python(version), "-m", "venv", "venv")
+    run(tmp_path, "venv/bin/pip", "install", wheel)
+    code = f"""import numpy, tilefuse
+session = tilefuse.InferenceSession({str(ROOT / "models" / "matmul_leaky_relu.onnxtxt")!r})
+print(session.run(None, {{one.name: numpy.ones(one.shape, "f") for one in session.get_inputs()}})[0][0, 0])"""
+    assert run(tmp_path, "venv/bin/python", "-c", code) == "256.0\n"
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")

@@ -3,12 +3,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import onnx
 import pytest
 import tilefuse
 
 ROOT = Path(__file__).parents[2]
 EXPORTS = ROOT / "tests" / "command" / "exports"
 DECODER = EXPORTS / "llama.onnx"
+
+
+def parsed(graph):
+    """From ONNX's text syntax, given from the inputs on."""
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 21]> model {graph}')
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from tests.documented import PACKAGES, PAGES, ROOT, examples_of, imitate_checkou
 EXPECTED = {
     "README.md": r"Paris",
     "docs/custom-operators.md": r"(?s)gate\.plan: 1 step.* a run ",
+    "docs/dynamic-models.md": r"^\(2, 3\)\n\(3,\)$",
     "docs/generation.md": r"(?s)Wrote build/int4\.plan.*^0: \d+$.*^1: \d+$",
     "docs/library.md": r"y\[0, 0\] = 256",
     "docs/onnxruntime.md": r"TilefuseExecutionProvider",

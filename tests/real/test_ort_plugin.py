@@ -1,6 +1,7 @@
 """The plugin inside ONNX Runtime, against ONNX Runtime alone."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -27,10 +28,10 @@ def host():
     onnxruntime.register_execution_provider_library("tilefuse", tilefuse.ort_plugin_path())
     devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == NAME]
 
-    def make(model, profile=None, **provider_options):
+    def make(model, profile=None, log_level=4, **provider_options):
         options = onnxruntime.SessionOptions()
         options.add_provider_for_devices(devices, provider_options)
-        options.log_severity_level = 4
+        options.log_severity_level = log_level
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, str(profile / "profile")
         return onnxruntime.InferenceSession(model, options, enable_fallback=False)
@@ -86,7 +87,42 @@ def test_the_host_runs_what_tilefuse_lacks(host, tmp_path):
         y = Mul(det, sums) }""")
     session = host(model, tmp_path)
     assert_agrees(session, model, {"x": np.random.default_rng(0).standard_normal((5, 2, 2), np.float32)})
+    assert steps_of(session) == {"tilefuse": 1, "Det": 1, "Mul": 1}
+    session = host(model, tmp_path, take_all="1")
+    assert_agrees(session, model, {"x": np.ones((1, 2, 2), np.float32)})
     assert steps_of(session) == {"tilefuse": 2, "Det": 1}
+
+
+def test_a_quantized_convolution_stays_with_the_host_which_can_still_fuse_it(host, tmp_path):
+    model = parsed("""(float[1, 1, 4, 4] x) => (y)
+        <float s = {0.25}, uint8 z = {128}, int8[1, 1, 1, 1] codes = {3}, int8 zero = {0}, float[4, 1] w = {1, 2, 3, 4}> {
+        first = MatMul(x, x)  q = QuantizeLinear(first, s, z)  d = DequantizeLinear(q, s, z)
+        k = DequantizeLinear(codes, s, zero)  c = Conv(d, k)
+        r = QuantizeLinear(c, s, z)  e = DequantizeLinear(r, s, z)  y = MatMul(e, w) }""")
+    session = host(model, tmp_path)
+    assert_agrees(session, model, {"x": np.eye(4, dtype=np.float32)[None, None] * 2})
+    steps = steps_of(session)
+    assert (steps["tilefuse"], steps["QLinearConv"], steps["Conv"]) == (2, 1, 0)
+
+
+def test_a_partition_is_compiled_once_and_then_cached(host, tmp_path, capfd):
+    def source_of_plan(weight=2, **options):
+        model = parsed(f"(float[n, 1] x) => (y) <float[1, 1] w = {{{weight}}}> {{ y = MatMul(x, w) }}")
+        session = host(model, log_level=1, **options)
+        assert session.run(None, {"x": np.float32([[3]])})[0].tolist() == [[3 * weight]]
+        return session, re.findall(r"tilefuse (compiles|shares|loads)", capfd.readouterr().err)
+
+    cached = {"cache_dir": str(tmp_path / "plans")}
+    first, source = source_of_plan()
+    assert source == ["compiles"]
+    assert source_of_plan(**cached)[1] == ["shares"]
+    del first
+    assert source_of_plan(**cached)[1] == ["loads"]
+    [file] = (tmp_path / "plans").iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert [source_of_plan(**cached)[1] for _ in range(2)] == [["compiles"], ["loads"]]
+    assert source_of_plan(5, **cached)[1] == source_of_plan(fuse="0", **cached)[1] == ["compiles"]
+    assert source_of_plan(cache_dir=str(file / "not a folder"))[1] == ["compiles"]
 
 
 def test_axes_of_one_name_may_differ_and_an_initializer_may_be_overridden(host):

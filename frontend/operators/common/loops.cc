@@ -53,6 +53,11 @@ std::optional<Growth> growth_of(const Value* before, const Value* after) {
   return growth.pieces.empty() ? std::nullopt : std::optional(growth);
 }
 
+// Thrown for a body that gives a carried value another rank.
+struct RankChange {
+  std::string complaint;
+};
+
 // Starts from the belief that each carried value keeps its first form, and spells the body again whenever
 // that proves wrong.
 class LoopBuilder {
@@ -140,11 +145,12 @@ class LoopBuilder {
 
   // Gives the body's output for one carried tensor.
   Value* carry(NodeView& inner, size_t i, const Value* before, Value* after, bool& is_settled) {
-    if (before->element() != after->element() || before->rank() != after->rank()) {
-      fail(before->element() == after->element() ? ErrorKind::kUnsupported : ErrorKind::kInvalidModel,
-           "a value that it carries is {} and {}, but must keep to one type and number of axes",
-           before->type(), after->type());
-    }
+    const auto complaint = [&] {
+      return fmt::format("a value that it carries is {} and {}", before->type(), after->type());
+    };
+    if (before->element() != after->element())
+      fail(ErrorKind::kInvalidModel, "{}, but must keep to one type", complaint());
+    if (before->rank() != after->rank()) throw RankChange{complaint()};
     int64_t& leading = leading_axes_[i];
     const std::optional<Growth> growth = growth_of(before, after);
     if (growth && leading == 0 && growth->axis != 0) {
@@ -213,8 +219,44 @@ class LoopBuilder {
   ir::Axes appended_;
 };
 
+// With the first turn before the loop. PyTorch's programs start a loop from an empty vector, which any tensor
+// may be joined to.
+OnnxValues add_peeled_loop(NodeView& node, const LoopSketch& sketch) {
+  using enum ir::Function;
+  Value* starts =
+      node.apply(kAnd, {sketch.condition, node.apply(kLess, {node.sizes({}, {0}), sketch.most_turns})});
+  if (!node.guard_rank(1, node.size_in(starts, "condition"), true, "the loop takes a turn"))
+    return sketch.carried;
+
+  Turn first{node, node.sizes({}, {0}), truth(node), sketch.carried, sketch.invariants};
+  const OnnxValues given = sketch.spell(first);
+  if (given.size() != 1 + sketch.carried.size())
+    fail(ErrorKind::kUnsupported, "a loop with scan outputs cannot change a carried value's number of axes");
+  const auto later_turn = [&](Turn& turn) {
+    turn.number = with(turn.node, kAdd, turn.number, 1);
+    return sketch.spell(turn);
+  };
+  const LoopSketch rest{with(node, kSub, sketch.most_turns, 1),
+                        node.reshape(as_tensor(given.front(), "its body's condition"), {}),
+                        {given.begin() + 1, given.end()},
+                        sketch.invariants,
+                        later_turn};
+  return LoopBuilder(node, rest).build();
+}
+
 }  // namespace
 
-OnnxValues add_loop(NodeView& node, const LoopSketch& sketch) { return LoopBuilder(node, sketch).build(); }
+OnnxValues add_loop(NodeView& node, const LoopSketch& sketch) {
+  try {
+    return LoopBuilder(node, sketch).build();
+  } catch (const RankChange& change) {
+    try {
+      return add_peeled_loop(node, sketch);
+    } catch (const RankChange&) {
+      fail(ErrorKind::kUnsupported, "{}, but may change its number of axes only in the first turn",
+           change.complaint);
+    }
+  }
+}
 
 }  // namespace tilefuse::frontend

@@ -15,10 +15,8 @@ using ir::Value;
 Value* modified(NodeView& node, std::string_view attribute, Value* x) {
   const std::optional<Subgraph> modifier = node.optional_attribute<Subgraph>(attribute);
   if (!modifier) return x;
-  const auto applied = [&](ir::Graph& graph, const ir::Values& /*inputs*/, const ir::Values& captures) {
-    return modifier->import(graph, {x}, captures);
-  };
-  const ir::Values results = node.inline_graph({modifier->captures, applied});
+  const ir::Values results =
+      as_tensors(node.inline_graph(*modifier, {x}, modifier->captures), "its graph's output");
   if (results.size() != 1 || results[0]->element() != x->element())
     fail(ErrorKind::kInvalidModel, "its {} must give one tensor of {}", attribute, x->element());
   require_shape(node, results[0], fmt::format("result of {}", attribute), x->shape());

@@ -132,9 +132,12 @@ Shape resolve_during_run(NodeView& node, const Value* input, const Shape& target
 
 Results reshape(NodeView& node) {
   Value* input = node.input(0);
-  Shape target = node.sizes_in(node.input(1), "shape");
+  constexpr int64_t kShapeIsInput = 5;
+  const std::optional<Shape> listed = node.list("shape", kShapeIsInput, 1);
+  if (!listed) fail(ErrorKind::kInvalidModel, "it has no shape");
+  Shape target = *listed;
   const bool zero_copies = !node.flag("allowzero");
-  if (!ir::known_sizes(*node.input(1)) && !are_constant(target))
+  if (!are_constant(target) && !ir::known_sizes(*node.input(1)))
     return node.reshape(input, resolve_during_run(node, input, target, zero_copies));
   for (size_t axis = 0; zero_copies && axis < std::min(target.size(), input->rank()); ++axis)
     target[axis] = size_or_copy(node, target[axis], input->shape()[axis]);

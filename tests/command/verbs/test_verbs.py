@@ -162,3 +162,25 @@ def test_passes_are_timed_and_the_graph_is_printed_after_any(tilefuse, save_mode
     assert "sigmoid" in before and "silu" not in before and before.count("= input") == 1
     assert "silu" in after and "sigmoid" not in after
     assert "'fuse_activations'" in printed("--print-after", "fuse_activation", status=1)
+
+
+def test_the_case_of_an_extension_does_not_matter(tilefuse, tmp_path):
+    (tmp_path / "M.ONNXTXT").write_text(
+        '<ir_version: 10, opset_import: ["" : 21]> m (float[1] x) => (y) { y = Neg(x) }'
+    )
+    assert "Wrote" in tilefuse("compile", "M.ONNXTXT", "-o", "m.plan").stdout
+
+
+def test_fusions_are_explained_when_compiling_fails(tilefuse, save_model):
+    model = save_model("(float[n] x) => (y) { [gate] g = Sigmoid(x)  y = Mul(x, g) }")
+    result = tilefuse("compile", model, "-o", "m.plan", "--paged-kv", "--explain", status=1)
+    assert "Fused:" in result.stdout and "'gate'" in result.stdout
+
+
+def test_a_model_is_compiled_for_the_inputs_of_its_run(tilefuse, save_model, tmp_path):
+    model = save_model("(float[] x) => (y) { y = Squeeze(x) }")
+    np.save(tmp_path / "x.npy", np.float32([[1, 2]]))
+    tilefuse("run", model, "-i", "x.npy", "-o", "direct")
+    tilefuse("compile", model, "-o", "m.plan", "--shape", "x=rows,?", "--hint", "rows=1")
+    tilefuse("run", "m.plan", "-i", "x.npy", "-o", "planned")
+    assert [np.load(tmp_path / folder / "y.npy").tolist() for folder in ("direct", "planned")] == [[1, 2]] * 2
