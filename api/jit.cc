@@ -100,7 +100,9 @@ class JitSession::Impl {
       if (!failed.insert(variant.number).second) return false;
       if (!fits(variant)) return true;
       // A check runs as early as it can, so it may fail before the guard that it rests on.
-      const auto is_decided = [&](const frontend::Guard& guard) { return guard.is_decided_by(sizes); };
+      const auto is_decided = [&](const frontend::Guard& guard) {
+        return !guard.can_be_probed || guard.is_decided_by(sizes);
+      };
       probes = !std::ranges::all_of(variant.guards, is_decided);
       return probes;
     }
@@ -155,8 +157,7 @@ class JitSession::Impl {
   }
 
   static bool is_doubtful(const Error& error, const frontend::ImportState& state) {
-    return !state.doubt.empty() &&
-           (error.kind() == ErrorKind::kInvalidModel || error.kind() == ErrorKind::kUnsupported);
+    return !state.doubt.empty() && error.kind() != ErrorKind::kIo;
   }
 
   Variant compile(const api::InputShapes& shapes, const frontend::Hints& sizes,

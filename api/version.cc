@@ -2,6 +2,7 @@
 
 #include "api/bridge.h"
 #include "backend/cpu/device.h"
+#include "runtime/communicator.h"
 #include "runtime/modules.h"
 #include "runtime/plan_file.h"
 #include "runtime/transports.h"
@@ -31,7 +32,9 @@ std::vector<std::string> modules() {
 
 bool is_target_usable(std::string_view target) {
   try {
-    return api::find_device(target).make_queue({.threads = 1}) != nullptr;
+    const auto alone = std::make_shared<runtime::Communicator>(std::move(runtime::connect_threads(1).front()),
+                                                               std::chrono::seconds(1));
+    return api::find_device(target).make_queue({.threads = 1, .communicator = alone}) != nullptr;
   } catch (const Error&) {
     return false;
   }

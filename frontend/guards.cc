@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "ir/sizes/atoms.h"
+#include "tilefuse/error.h"
 
 namespace tilefuse::frontend {
 namespace {
@@ -30,7 +31,11 @@ std::optional<int64_t> evaluate(const ir::Size& size, const Hints& hints) {
     if (hint == hints.end()) return std::nullopt;
     values[number] = hint->second;
   }
-  return size.evaluate(values);
+  try {
+    return size.evaluate(values);
+  } catch (const Error&) {
+    return std::nullopt;  // It divides by zero or overflows, so such a run fails for another reason.
+  }
 }
 
 std::vector<std::string> symbol_names(const ir::Size& size) {

@@ -17,7 +17,8 @@ struct ImportState {
   StringTable strings;
   Hints hints;
   std::vector<Guard> guards;
-  // The first rank that was guessed for want of a hint, or left unknown. A later failure may be due to it.
+  // The first rank that was guessed for want of a hint, or left unknown. A node that then fails may do so
+  // because of it.
   std::string doubt;
   // Asks for a probe in place of the first guess in the main graph: a graph that ends there, and whose run
   // binds the symbols that need hints. The import clears it if there is no such guess.

@@ -105,10 +105,12 @@ class Importer {
     try {
       const std::optional<OnnxValues> outputs = import_body(scope);
       if (!outputs || !refusals_.empty()) refuse();
+      state_.doubt.clear();
       boundary_.check_options(model_);
       boundary_.add_outputs(model_.outputs, *outputs);
       state_.probes = false;
     } catch (const ProbeEnd&) {
+      state_.doubt.clear();
       // The nodes that bind symbols stay without being read.
       graph_.add_output("nothing", graph_.add_constant(ir::Tensor::of_integers({})));
     }

@@ -164,7 +164,9 @@ bool NodeView::guard_rank(const ir::Size& a, const ir::Size& b, bool usually, st
     state_.doubt = fmt::format("node {} had to guess whether {}, so give a hint for {}", quote(name_),
                                question, quote_list(symbol_names(b - a)));
   }
-  return guard(a, b, usually, question);
+  const bool holds = guard(a, b, usually, question);
+  if (!is_decided(a, b)) state_.guards.back().can_be_probed = &graph_ == state_.main_graph;
+  return holds;
 }
 
 ir::Value* NodeView::reshape(ir::Value* value, const ir::Shape& shape) {

@@ -39,7 +39,7 @@ class JitSession {
   /// How many plans it has compiled.
   int64_t compilations() const;
 
-  /// As for a Session.
+  /// As for a Session, but a run that has to change its plan may ask for an output's memory again.
   std::vector<Tensor> run(std::span<const Tensor> inputs);
   void run_allocating(std::span<const Tensor> inputs, const OutputAllocator& allocate);
 

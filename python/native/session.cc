@@ -97,6 +97,14 @@ void bind_jit(nb::module_& module) {
                return session.model();
              }());
            })
+      .def("pools",
+           [](const JitSession& session) {
+             nb::list names;
+             for (const TensorInfo& input : session.inputs()) {
+               if (input.is_updated) names.append(to_str(input.name));
+             }
+             return names;
+           })
       .def("compilations", &JitSession::compilations)
       .def("run", [](JitSession& session, const nb::list& arrays) {
         return run_on(session, session.inputs(), arrays);

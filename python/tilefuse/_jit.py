@@ -8,7 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tilefuse import _native
-from tilefuse._arrays import to_numbered
+from tilefuse._arrays import check_writable, to_numbered
 from tilefuse._compile import Model, check_keywords, serialized, text_options
 from tilefuse._session import running_options
 from tilefuse._values import Interface
@@ -20,6 +20,7 @@ class JitRunner:
     def __init__(self, native: _native.JitSession) -> None:
         self._native = native
         self._compilations = native.compilations()
+        self._pools = native.pools()
         self._overriding: dict[frozenset[str], JitRunner] = {}
         self.interface = Interface(native.model())
         self._overridable = frozenset(value.name for value in self.interface.overridable)
@@ -57,7 +58,10 @@ class JitRunner:
                 self._overriding[names] = self.with_options({"keep_inputs": names})
             return self._overriding[names].run(feed)
         new_strings: dict[str, int] = {}
-        tensors = self._native.run(self.interface.encode(feed, new_strings))
+        arrays = self.interface.encode(feed, new_strings)
+        for name in self._pools:
+            check_writable(feed[name], name)
+        tensors = self._native.run(arrays)
         # Only a plan can tell all about the outputs.
         if (compilations := self._native.compilations()) != self._compilations:
             self.interface = Interface(self._native.model())

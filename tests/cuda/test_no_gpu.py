@@ -42,7 +42,8 @@ CHOOSING_A_PROVIDER = f"""
 import numpy, tilefuse as ort
 session = ort.InferenceSession({str(MODEL)!r}, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
 feed = {{one.name: numpy.ones(one.shape, "f") for one in session.get_inputs()}}
-print(ort.get_device(), ort.get_available_providers()[0], session.get_providers()[0], session.run(None, feed)[0][0, 0])
+print(ort.get_device(), ort.get_available_providers()[0], session.get_providers()[0])
+print(session.run(None, feed)[0][0, 0])
 session.set_providers(["CPUExecutionProvider"])
 print(*session.get_providers(), session.run(None, feed)[0][0, 0])
 """

@@ -75,9 +75,8 @@ class Sequences(Graph):
 
     def item(self, turn=None):
         if turn and self.pick(True, False):
-            return self.add(
-                f"Slice(x, {self.integers(0)}, {self.add(f'Unsqueeze({turn}, {self.integers(0)})')})"
-            )
+            end = self.add(f"Add({turn}, {self.integers(1)})")
+            return self.add(f"Slice(x, {self.integers(0)}, {end})")
         if self.pick(True, False, False):
             is_there = self.add("OptionalHasElement(maybe)")
             return self.branch(

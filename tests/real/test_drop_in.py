@@ -8,15 +8,16 @@ import onnxruntime
 import pytest
 import tilefuse
 
-TEXT = """<ir_version: 10, opset_import: ["" : 21], producer_name: "maker", domain: "example", model_version: 3,
-           doc_string: "Scales.", metadata_props: ["stride": "32", "labels": "猫,dog"]>
+TEXT = """<ir_version: 10, opset_import: ["" : 21], producer_name: "maker", domain: "example",
+           model_version: 3, doc_string: "Scales.", metadata_props: ["stride": "32", "labels": "猫,dog"]>
 scaler (float[batch, ?] x, float[1] w, seq(int64[2]) s) => (float[rows, columns] y, seq(int64[2]) t)
 <float[1] w = {10}, float[1] b = {1}> { p = Mul(x, w)  y = Add(p, b)  t = Identity(s) }"""
 MODEL = onnx.parser.parse_model(TEXT).SerializeToString()
 X = np.float32([[1, 2], [3, 4]])
 FEED = {"x": X, "s": [np.int64([5, 6])]}
 TENSORS = onnx.parser.parse_model(
-    '<ir_version: 10, opset_import: ["" : 21]> m (float[n, 2] x) => (float[n, 2] y, float[2, n] z) { y = Neg(x)  z = Transpose(x) }'
+    '<ir_version: 10, opset_import: ["" : 21]> m (float[n, 2] x) => (float[n, 2] y, float[2, n] z)'
+    "{ y = Neg(x)  z = Transpose(x) }"
 ).SerializeToString()
 
 

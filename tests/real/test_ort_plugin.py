@@ -95,7 +95,8 @@ def test_the_host_runs_what_tilefuse_lacks(host, tmp_path):
 
 def test_a_quantized_convolution_stays_with_the_host_which_can_still_fuse_it(host, tmp_path):
     model = parsed("""(float[1, 1, 4, 4] x) => (y)
-        <float s = {0.25}, uint8 z = {128}, int8[1, 1, 1, 1] codes = {3}, int8 zero = {0}, float[4, 1] w = {1, 2, 3, 4}> {
+        <float s = {0.25}, uint8 z = {128}, int8[1, 1, 1, 1] codes = {3}, int8 zero = {0},
+         float[4, 1] w = {1, 2, 3, 4}> {
         first = MatMul(x, x)  q = QuantizeLinear(first, s, z)  d = DequantizeLinear(q, s, z)
         k = DequantizeLinear(codes, s, zero)  c = Conv(d, k)
         r = QuantizeLinear(c, s, z)  e = DequantizeLinear(r, s, z)  y = MatMul(e, w) }""")

@@ -126,7 +126,9 @@ Results conditional(NodeView& node) {
           node.within(branch.body.graph).inline_graph(source, {}, branch.body.invariants(source.captures, 0));
     } catch (const Error& error) {
       // Exporters put a branch behind a test of the very sizes for which it makes no sense.
-      if (error.kind() != ErrorKind::kInvalidModel || (&branch == &second && !first.outputs)) throw;
+      const bool is_invalid =
+          error.kind() == ErrorKind::kInvalidModel || error.kind() == ErrorKind::kInvalidArgument;
+      if (!is_invalid || (&branch == &second && !first.outputs)) throw;
     }
     if (branch.outputs) counted(node, *branch.outputs);
   }

@@ -115,7 +115,8 @@ def test_a_loop_appends_in_place(name, steps_of):
     first, body, expected = APPENDING[name]
     graph = f"""(float[3, 2] x, int64 turns) => (y) <int64 two = {{2}}, int64 last = {{-1}}> {{
         first = {first}
-        y = Loop<body = b (int64 turn, bool on, whole) => (on, more) {{ {body} }}>(turns, "", first) }}"""
+        y = Loop<body = b (int64 turn, bool on, whole) => (on, more) {{
+            {body} }}>(turns, "", first) }}"""
     session = tilefuse.InferenceSession(parsed(graph))
     for turns in 5, 0, 1, 300:
         [y] = session.run(None, {"x": X, "turns": np.array(turns)})
@@ -126,7 +127,8 @@ def test_a_loop_appends_in_place(name, steps_of):
 
 def test_a_rank_may_change_only_in_the_first_turn():
     graph = """(float[2] x, int64 turns) => (y) <int64[1] axis = {0}> {
-        y = Loop<body = b (int64 turn, bool on, v) => (on, wider) { wider = Unsqueeze(v, axis) }>(turns, "", x) }"""
+        y = Loop<body = b (int64 turn, bool on, v) => (on, wider) {
+            wider = Unsqueeze(v, axis) }>(turns, "", x) }"""
     with raises("unsupported", "only in the first turn"):
         tilefuse.compile(parsed(graph))
 

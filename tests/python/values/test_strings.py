@@ -8,7 +8,8 @@ import tilefuse
 
 from tests.python.common import parsed, raises
 
-MODEL = """(string[n] words, int64[m] picks) => (is_cat, echo, labels) <string cat = {"cat"}, string[2] table = {"no", "sí"}> {
+MODEL = """(string[n] words, int64[m] picks) => (is_cat, echo, labels)
+    <string cat = {"cat"}, string[2] table = {"no", "sí"}> {
     is_cat = Equal(words, cat)  echo = Concat<axis = 0>(words, table)  labels = Gather(table, picks) }"""
 WORDS = ["dog", "cat", "", "猫", "dog"]
 EXPECTED = {
