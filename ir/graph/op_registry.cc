@@ -23,6 +23,7 @@
 #include "ir/ops/selection.h"
 #include "ir/ops/spatial.h"
 #include "ir/ops/transfer.h"
+#include "ir/ops/tree_ensemble.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -35,7 +36,7 @@
   X(Lookup) X(Loop) X(Map) X(MatMul) X(MatMulAllReduce) X(Measure) X(Normalize) X(Pad) X(PagedAttention) \
   X(Pool) X(Random) X(Reduce) X(Reinterpret) X(Reshape) X(Resize) X(RoiAlign) X(RoiPool) X(Rotary) \
   X(RowOrder) X(ScatterNd) X(Sizes) X(Slice) X(Softmax) X(SuppressBoxes) X(TopPositions) X(Transpose) \
-  X(TruePositions) X(Upload)
+  X(TreeEnsemble) X(TruePositions) X(Upload)
 // clang-format on
 
 namespace tilefuse::ir {

@@ -35,18 +35,19 @@ KernelPointer make_resize(const KernelContext& context);
 KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
+KernelPointer make_tree_ensemble(const KernelContext& context);
 
-inline constexpr std::array kKernelMakers{make_attention,    make_conv,
-                                          make_copy,         make_dequantize,
-                                          make_fourier,      make_gather,
-                                          make_interpolate,  make_linear_attention,
-                                          make_lookup,       make_map,
-                                          make_matmul,       make_normalize,
-                                          make_pad,          make_paged_attention,
-                                          make_pool,         make_random,
-                                          make_reduce,       make_resize,
-                                          make_rotary,       make_softmax,
-                                          make_top_positions};
+inline constexpr std::array kKernelMakers{make_attention,     make_conv,
+                                          make_copy,          make_dequantize,
+                                          make_fourier,       make_gather,
+                                          make_interpolate,   make_linear_attention,
+                                          make_lookup,        make_map,
+                                          make_matmul,        make_normalize,
+                                          make_pad,           make_paged_attention,
+                                          make_pool,          make_random,
+                                          make_reduce,        make_resize,
+                                          make_rotary,        make_softmax,
+                                          make_top_positions, make_tree_ensemble};
 
 // The user's kernel for a Custom, or that of the maker which takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);
