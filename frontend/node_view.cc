@@ -210,16 +210,25 @@ std::vector<NodeView::Difference> NodeView::measure(ir::Value* vector) {
   return elements;
 }
 
+// It decides a rank, or a number of axes, so the graph is specialized on it.
+int64_t NodeView::length_of_list(const ir::Size& length, std::string_view role) {
+  if (length.constant()) return length.constant_term();
+  // What has no hint is most often one index, sliced out of a vector.
+  const int64_t taken = evaluate(length, state_.hints).value_or(1);
+  guard_rank(1, is_equal(length, taken), true, fmt::format("its {} has {} entries", role, taken));
+  return taken;
+}
+
 std::vector<NodeView::Difference> NodeView::differences_in(ir::Value* value, std::string_view role) {
   std::vector<Difference> elements;
   if (const std::optional<ir::Shape> known = ir::known_sizes(*value)) {
     for (const ir::Size& size : *known) elements.emplace_back(size, 0);
     return elements;
   }
-  const std::optional<int64_t> count = value->type().count().constant();
-  if (is_float(value->element()) || !count || count > ir::kMaxTrackedElements) {
-    fail(ErrorKind::kUnsupported, "its {} is {}, where only a small, fixed number of integers is supported",
-         role, value->type());
+  const int64_t count = length_of_list(value->type().count(), role);
+  if (is_float(value->element()) || count > ir::kMaxTrackedElements) {
+    fail(ErrorKind::kUnsupported, "its {} is {}, where only up to {} integers are supported", role,
+         value->type(), ir::kMaxTrackedElements);
   }
   if (count == 0) return {};
   if (value->constant()) return differences_in(cast(value, ElementType::kInt64), role);
@@ -228,7 +237,8 @@ std::vector<NodeView::Difference> NodeView::differences_in(ir::Value* value, std
     ir::Value* source = value->producer()->input(0);
     if (ir::fixed(source->shape()) && source->rank() == 1) return differences_in(source, role);
   }
-  if (!value->producer_as<ir::Concat>() || value->rank() != 1) return measure(reshape(value, {*count}));
+  if (!value->producer_as<ir::Concat>() || value->rank() != 1 || !ir::fixed(value->shape()))
+    return measure(reshape(value, {count}));
   for (ir::Value* part : value->producer()->inputs())
     std::ranges::copy(differences_in(part, role), std::back_inserter(elements));
   return elements;

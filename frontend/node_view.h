@@ -151,6 +151,7 @@ class NodeView {
   using Difference = std::pair<ir::Size, ir::Size>;
 
   std::vector<Difference> differences_in(ir::Value* value, std::string_view role);
+  int64_t length_of_list(const ir::Size& length, std::string_view role);
   std::vector<Difference> measure(ir::Value* vector);
   ir::Inference inference() { return {{}, origins_, graph_.signature().checks}; }
   [[noreturn]] static void refuse_attribute(std::string_view name, std::string_view fault);

@@ -136,7 +136,8 @@ def test_a_rank_may_change_only_in_the_first_turn():
 def test_a_batch_of_sequences_with_their_own_lengths_is_scanned():
     model = parsed("""(int64[2] lengths, float[2, 1] start, float[2, 3, 1] x) => (last, sums) {
         last, sums = Scan<num_scan_inputs = 1, directions = [1],
-            body = b (float[1] s, float[1] v) => (t, u) { t = Add(s, v)  u = Identity(t) }>(lengths, start, x) }""")
+            body = b (float[1] s, float[1] v) => (t, u) { t = Add(s, v)  u = Identity(t) }
+        >(lengths, start, x) }""")
     model.opset_import[0].CopyFrom(onnx.helper.make_opsetid("", 8))
     feed = {"lengths": np.array([3, 2]), "start": np.float32([[0], [10]]), "x": X.reshape(2, 3, 1)}
     last, sums = tilefuse.InferenceSession(model).run(None, feed)

@@ -80,6 +80,13 @@ def test_a_size_of_zero_copies_the_axis():
         check(session, counting(2, 6).reshape(rows, -1), x=counting(2, 6), like=counting(length))
 
 
+def test_a_list_of_sizes_may_have_any_length():
+    session = InferenceSession(parsed("(float[6] x, int64[?] shape) => (y) { y = Reshape(x, shape) }"))
+    for shape in [2, 3], [6], [1, -1, 2], [3, 2]:
+        check(session, counting(6).reshape(shape), x=counting(6), shape=np.array(shape))
+    assert compilations(session) == 3
+
+
 def test_a_rank_may_depend_on_data_and_the_guess_may_be_invalid():
     """The first guess is the branch of lower rank, which the Transpose cannot take."""
     session = InferenceSession(
