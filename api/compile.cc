@@ -160,7 +160,6 @@ Plan api::compile_source(frontend::ModelSource model, const CompileOptions& opti
 ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open,
                           frontend::ImportState& state) {
   for (const Dims* sizes : {&options.dims, &options.optional_dims, &options.hints}) check_dims(*sizes);
-  state.hints = options.hints;
   if (!options.data_folder.empty()) {
     source.external = {};
     source.external.add_folder(options.data_folder);
@@ -171,6 +170,7 @@ ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& opti
   frontend::ImportOptions importing{options.dims, options.keep_inputs, options.shapes, options.optional_dims};
   for (const auto& [name, tensor] : options.initializers)
     importing.initializers[name] = {view_of(tensor), std::make_shared<const Tensor>(tensor)};
+  importing.hints = options.hints;
   return frontend::import_model(source, importing, state);
 }
 

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <list>
 #include <mutex>
+#include <ranges>
 #include <set>
 
 #include "api/input_shapes.h"
@@ -55,6 +56,7 @@ class JitSession::Impl {
   // The variant that ran last is tried first, so a model that needs only one pays nothing for the others.
   void run(std::span<const Tensor> inputs, const Run& run) {
     const std::scoped_lock lock(mutex_);
+    draw_.reset();
     std::optional<Search> search;
     if (variants_.empty()) advance(search.emplace(inputs, model_));
     for (;;) {
@@ -130,7 +132,7 @@ class JitSession::Impl {
         variants_.splice(variants_.begin(), variants_, known);
         return true;
       }
-      frontend::ImportState state{.probes = search.probes};
+      frontend::ImportState state{.wants_probe = search.probes};
       std::optional<Variant> variant;
       try {
         variant = compile(search.shapes, search.sizes, state);
@@ -138,7 +140,7 @@ class JitSession::Impl {
         if (!is_doubtful(error, state) || std::exchange(search.probes, true)) throw;
         continue;
       }
-      if (state.probes) {
+      if (state.is_probe) {
         variant->runner->run(search.inputs);
         search.learn_from(*variant->runner);
         continue;
@@ -150,10 +152,8 @@ class JitSession::Impl {
       keep(std::move(*variant));
       return true;
     }
-    if (variants_.empty())
-      fail(ErrorKind::kUnsupported, "the run takes over {} plans to settle its ranks",
-           kMostCompilationsInOneRun);
-    return false;
+    fail(ErrorKind::kUnsupported, "the run takes over {} plans to settle its ranks",
+         kMostCompilationsInOneRun);
   }
 
   static bool is_doubtful(const Error& error, const frontend::ImportState& state) {
@@ -164,15 +164,20 @@ class JitSession::Impl {
                   frontend::ImportState& state) {
     CompileOptions options = compiling_;
     for (const auto& [name, shape] : shapes) options.model.shapes[name] = shape;
-    for (const auto& [name, size] : sizes) options.model.hints[name] = size;
+    state.hints = sizes;
     for (const std::string& text : model_.strings) state.strings.intern(text);
     const Plan plan = source_->compile(options, state);
     return {compilations_, shapes, std::move(state.guards), plan,
-            std::make_unique<api::Runner>(api::Launch::of(plan, running_), series_)};
+            std::make_unique<api::Runner>(api::Launch::of(plan, running_), series_, &draw_)};
   }
 
   void keep(Variant variant) {
-    if (variants_.empty()) model_.outputs = variant.plan.model().outputs;
+    for (auto [known, compiled] : std::views::zip(model_.outputs, variant.plan.model().outputs)) {
+      // The shape of one variant says nothing of the others.
+      std::optional<std::vector<Dim>> shape = std::move(known.shape);
+      known = compiled;
+      known.shape = std::move(shape);
+    }
     model_.strings = variant.plan.model().strings;
     variants_.push_front(std::move(variant));
     if (variants_.size() > kMostVariants) variants_.pop_back();
@@ -188,7 +193,8 @@ class JitSession::Impl {
 
   mutable ForkSafeMutex mutex_;
   ModelInfo model_;
-  std::list<Variant> variants_;  // From the one that was used last.
+  std::optional<ir::RandomState> draw_;  // For all the attempts at one run, since a rank may depend on it.
+  std::list<Variant> variants_;          // From the one that was used last.
 };
 
 JitSession::JitSession(const std::filesystem::path& model, const CompileOptions& compiling,

@@ -46,11 +46,13 @@ void Runner::State::bind(std::span<const Tensor> input_tensors, std::span<const 
   ranks.guard([&] { ranks.bind(view_all(input_tensors, inputs), view_all(output_tensors, outputs)); });
 }
 
-Runner::Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series)
+Runner::Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series,
+               std::optional<ir::RandomState>* held_draw)
     : launch_(std::move(launch)),
       // Ranks with different plans cannot tell whether the others draw at all.
       draws_(std::move(series),
              launch_.queue.plan_checksum != 0 ? launch_.queue.communicator.get() : nullptr),
+      held_draw_(held_draw),
       has_random_steps_(std::ranges::any_of(*launch_.shards, has_random_steps)),
       state_(std::make_unique<State>(launch_)) {}
 
@@ -72,7 +74,12 @@ std::unique_lock<ForkSafeMutex> Runner::take_turn() {
 
 void Runner::advance_draws() {
   runtime::LocalRanks& ranks = state_->ranks;
-  if (has_random_steps_) ranks.guard([&] { ranks.set_random_state(draws_.next()); });
+  if (!has_random_steps_) return;
+  ranks.guard([&] {
+    const ir::RandomState draw = held_draw_ && *held_draw_ ? **held_draw_ : draws_.next();
+    if (held_draw_) *held_draw_ = draw;
+    ranks.set_random_state(draw);
+  });
 }
 
 size_t Runner::step_count() const { return count_steps(runtime::shard_of(*launch_.shards, first_rank())); }

@@ -32,7 +32,10 @@ struct Launch {
 // A plan on the ranks that one caller runs. Threads take turns.
 class Runner {
  public:
-  Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series);
+  // With a `held_draw`, runs repeat the random numbers in it, and take the next of the series only if it is
+  // empty.
+  Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series,
+         std::optional<ir::RandomState>* held_draw = nullptr);
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
   ~Runner();
@@ -83,6 +86,7 @@ class Runner {
 
   Launch launch_;
   runtime::RandomSource draws_;
+  std::optional<ir::RandomState>* held_draw_;
   bool has_random_steps_;
   std::optional<Captured> captured_;
   ForkSafeMutex mutex_;

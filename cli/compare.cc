@@ -29,8 +29,9 @@ Reference reference_for(const Arguments& arguments, const Plan& plan, std::span<
     if (input.shape) options.shapes[input.name] = *input.shape;
   }
   for (const auto& [info, tensor] : std::views::zip(plan.inputs(), inputs)) {
-    for (const auto& [axis, size] : std::views::zip(info.shape, tensor.shape()))
-      options.hints[axis.formula] = size;
+    for (const auto& [axis, size] : std::views::zip(info.shape, tensor.shape())) {
+      if (!axis.size) options.hints[axis.formula] = size;
+    }
   }
   Reference reference(arguments.file, options, seed);
 

@@ -168,6 +168,13 @@ std::vector<Tensor> read_or_make_up_inputs(const Rank& rank, const Plan& plan, i
   const std::span<const TensorInfo> wanted = plan.inputs();
   Strings strings(plan.model());
   const GivenInputs given = read_inputs(rank.arguments.inputs, wanted, strings);
+  for (const ValueInfo& input : plan.model().inputs) {
+    const auto index = std::ranges::find(wanted, input.name + ".index", &TensorInfo::name);
+    if ((input.is_optional || input.kind == ValueInfo::Kind::kSequence) && index != wanted.end() &&
+        !given[index - wanted.begin()])
+      fail(ErrorKind::kInvalidArgument,
+           "a sequence or an optional cannot be made up; give the tensors of input {}", quote(input.name));
+  }
   Dims dims = rank.arguments.dims;
   for (size_t i = 0; i < wanted.size(); ++i) {
     const std::optional<Tensor>& tensor = given[i];

@@ -99,6 +99,9 @@ Tensor number_strings(std::string_view descriptor, const std::vector<int64_t>& s
     std::u32string points(length, 0);
     data.remove_prefix(data.copy(reinterpret_cast<char*>(points.data()), length * sizeof(char32_t)));
     points.resize(points.find_last_not_of(U'\0') + 1);
+    if (std::ranges::any_of(points,
+                            [](char32_t point) { return point > 0x10FFFF || point >> 11 == 0xD800 >> 11; }))
+      refuse("one of its strings is not Unicode");
     number = strings.number_of(std::filesystem::path(points).native());
   }
   return numbers;

@@ -55,6 +55,14 @@ std::vector<Dim> output_shape(const ir::Shape& shape, const OnnxValueInfo& decla
   return axes;
 }
 
+bool has_symbol(const ir::Graph& graph, const std::string& name) {
+  return std::ranges::contains(graph.signature().symbols, name) ||
+         std::ranges::any_of(graph.controls(), [&](const ir::Node* node) {
+           return std::ranges::any_of(node->bodies,
+                                      [&](const ir::Graph& body) { return has_symbol(body, name); });
+         });
+}
+
 }  // namespace
 
 bool Boundary::takes(const OnnxModel& model, const OnnxValueInfo& input) const {
@@ -76,6 +84,7 @@ ValueInfo Boundary::input_info(const OnnxValueInfo& input) const {
 
 void Boundary::declare(const OnnxModel& model) {
   state_.model = model.info;
+  state_.hints.insert(options_.hints.begin(), options_.hints.end());
   for (const OnnxValueInfo& input : model.inputs) {
     const std::optional<ValueInfo> info = info_if_supported([&] { return input_info(input); });
     if (!info) continue;
@@ -166,6 +175,12 @@ void Boundary::check_options(const OnnxModel& model) const {
     if (axes_.contains(name)) continue;
     fail(ErrorKind::kInvalidArgument, "no input has an axis named {}; the names are {}", quote(name),
          quote_list(std::ranges::to<std::vector>(std::views::keys(axes_))));
+  }
+  // Another run's plan may have other symbols.
+  const bool follows_a_run = state_.hints != options_.hints;
+  for (const std::string& name : std::views::keys(options_.hints)) {
+    if (!follows_a_run && !has_symbol(graph_, name))
+      fail(ErrorKind::kInvalidArgument, "it has no symbol {} to take a hint", quote(name));
   }
   const auto require_input = [&](const std::string& name, std::string_view purpose) {
     if (!std::ranges::contains(model.inputs, name, &OnnxValueInfo::name))

@@ -20,9 +20,10 @@ struct ImportState {
   // The first rank that was guessed for want of a hint, or left unknown. A node that then fails may do so
   // because of it.
   std::string doubt;
-  // Asks for a probe in place of the first guess in the main graph: a graph that ends there, and whose run
-  // binds the symbols that need hints. The import clears it if there is no such guess.
-  bool probes = false;
+  // A probe is a graph that ends at the main graph's first guess. Its run binds the symbols that need hints.
+  bool wants_probe = false;
+  bool is_probe = false;
+  std::string graph_path;  // The nodes and attributes that lead to the graph which is being imported.
   const ir::Graph* main_graph = nullptr;
   int64_t collective_count = 0;
 };

@@ -86,12 +86,13 @@ struct Scope {
   std::string prefix;  // For the names of nodes.
   std::optional<int64_t> opset;
   int depth = 0;
+  std::string path = {};  // For the names of symbols.
 };
 
 class Importer {
  public:
   Importer(const OnnxModel& model, const ImportOptions& options, ImportState& state)
-      : model_(model), state_(state), boundary_(graph_, options, state) {}
+      : model_(model), options_(options), state_(state), boundary_(graph_, options, state) {}
 
   ir::Graph run() {
     if (model_.body.outputs.empty()) fail(ErrorKind::kInvalidModel, "it has no outputs");
@@ -108,9 +109,9 @@ class Importer {
       state_.doubt.clear();
       boundary_.check_options(model_);
       boundary_.add_outputs(model_.outputs, *outputs);
-      state_.probes = false;
     } catch (const ProbeEnd&) {
       state_.doubt.clear();
+      state_.is_probe = true;
       // The nodes that bind symbols stay without being read.
       graph_.add_output("nothing", graph_.add_constant(ir::Tensor::of_integers({})));
     }
@@ -145,8 +146,13 @@ class Importer {
       const std::string more = places.size() > 1 ? fmt::format(" and {} more", places.size() - 1) : "";
       list += fmt::format("\n  {} ({}{})", reason, places.front(), more);
     }
-    if (!searched_nodes_.empty())
+    if (!searched_nodes_.empty()) {
       list += "\nAs a plugin in ONNX Runtime, tilefuse leaves such operators to its host, and runs the rest.";
+    }
+    const auto is_taken = [&](const OnnxValueInfo& input) { return boundary_.takes(model_, input); };
+    const bool lacks_a_type =
+        std::ranges::count_if(model_.inputs, is_taken) > std::ssize(state_.model.inputs);
+    if (lacks_a_type || !searched_nodes_.empty()) state_.doubt.clear();  // No shape would cure those.
     fail(ErrorKind::kUnsupported, "it uses what tilefuse does not support:{}", list);
   }
 
@@ -174,7 +180,10 @@ class Importer {
     if (!imported) scope.unsupported.insert(input.name);
   }
 
-  OnnxValue import_initializer(const std::variant<StoredTensor, StringTensor>& stored, ir::Graph& graph) {
+  OnnxValue import_initializer(const std::string& name,
+                               const std::variant<StoredTensor, StringTensor>& stored, ir::Graph& graph) {
+    if (const auto given = options_.initializers.find(name); given != options_.initializers.end())
+      return graph.add_constant(given->second);
     if (const auto* tensor = std::get_if<StoredTensor>(&stored)) return graph.add_constant((*tensor)());
     return NodeView(graph, "", 0, {}, {}, {}, state_).text(std::get<StringTensor>(stored));
   }
@@ -190,7 +199,9 @@ class Importer {
         if (stored == scope.body.initializers.end()) {
           fail(ErrorKind::kInvalidModel, "{} reads {}, which nothing defines", reader, quote(name));
         }
-        const auto decode = [&] { scope.values[name] = import_initializer(stored->second, scope.graph); };
+        const auto decode = [&] {
+          scope.values[name] = import_initializer(name, stored->second, scope.graph);
+        };
         if (!attempt("an initializer", quote(name), decode)) scope.unsupported.insert(name);
       }
       if (!scope.unsupported.contains(name))
@@ -235,26 +246,29 @@ class Importer {
     return bound;
   }
 
-  OnnxAttributes bind_graphs(OnnxAttributes attributes, Scope& scope) {
-    for (OnnxAttribute& attribute : std::views::values(attributes)) {
+  OnnxAttributes bind_graphs(const std::string& node, OnnxAttributes attributes, Scope& scope) {
+    for (auto& [name, attribute] : attributes) {
       const auto* stored = std::get_if<std::shared_ptr<const OnnxGraph>>(&attribute);
       if (!stored) continue;
       const std::optional<OnnxValues> captures = look_up((*stored)->captures, scope, "a nested graph");
       if (!captures) fail(ErrorKind::kUnsupported, "its graph reads what is not supported");
-      attribute =
-          Subgraph{*captures, std::bind_front(&Importer::import_graph, this, *stored, std::cref(scope)),
-                   (*stored)->inputs, (*stored)->outputs};
+      attribute = Subgraph{*captures,
+                           std::bind_front(&Importer::import_graph, this, *stored,
+                                           fmt::format("{}{}.{}/", scope.path, node, name), std::cref(scope)),
+                           (*stored)->inputs, (*stored)->outputs};
     }
     return attributes;
   }
 
-  OnnxValues import_graph(const std::shared_ptr<const OnnxGraph>& source, const Scope& outer,
-                          ir::Graph& graph, const OnnxValues& inputs, const OnnxValues& captures) {
+  OnnxValues import_graph(const std::shared_ptr<const OnnxGraph>& source, const std::string& path,
+                          const Scope& outer, ir::Graph& graph, const OnnxValues& inputs,
+                          const OnnxValues& captures) {
     if (outer.depth >= kMaxGraphDepth)
       fail(ErrorKind::kUnsupported, "graphs and calls nest over {} deep", kMaxGraphDepth);
     if (inputs.size() != source->inputs.size())
       fail(ErrorKind::kInvalidModel, "its graph has {} inputs, not {}", source->inputs.size(), inputs.size());
-    Scope scope{graph, source->body, {}, {}, outer.arguments, outer.prefix, outer.opset, outer.depth + 1};
+    Scope scope{graph,       source->body,    {},  {}, outer.arguments, outer.prefix,
+                outer.opset, outer.depth + 1, path};
     for (const auto [input, value] : std::views::zip(source->inputs, inputs))
       scope.values[input.name] = value;
     for (const auto [name, value] : std::views::zip(source->captures, captures)) scope.values[name] = value;
@@ -305,8 +319,9 @@ class Importer {
         fail(ErrorKind::kInvalidModel, "the model does not say which ONNX opset it uses");
       std::vector<bool> named_outputs;
       for (const std::string& output : node.outputs) named_outputs.push_back(!output.empty());
+      state_.graph_path = scope.path;
       NodeView view(scope.graph, name, scope.opset.value_or(0), *inputs,
-                    bind_graphs(bind_attributes(node, scope), scope), std::move(named_outputs), state_);
+                    bind_graphs(name, bind_attributes(node, scope), scope), std::move(named_outputs), state_);
       const bool has_text = std::ranges::any_of(
           *inputs, [](const OnnxValue& input) { return std::holds_alternative<Text>(input); });
       OnnxValues values = (has_text ? on_text(name_of(node.op), importer) : importer)(view).values;
@@ -336,7 +351,8 @@ class Importer {
                 .arguments = bind_attributes(call, caller),
                 .prefix = caller.prefix + call.name + "/",
                 .opset = function.body.opset ? function.body.opset : caller.opset,
-                .depth = caller.depth + 1};
+                .depth = caller.depth + 1,
+                .path = caller.path};
     scope.arguments.insert(function.defaults.begin(), function.defaults.end());
     for (size_t i = 0; i < function.inputs.size(); ++i) {
       scope.values[function.inputs[i]] = i < inputs.size() ? inputs[i] : OnnxValue();
@@ -345,6 +361,7 @@ class Importer {
   }
 
   const OnnxModel& model_;
+  const ImportOptions& options_;
   ImportState& state_;
   ir::Graph graph_;
   Boundary boundary_;
@@ -359,13 +376,7 @@ class Importer {
 
 ir::Graph import_model(const ModelSource& source, const ImportOptions& options, ImportState& state) {
   try {
-    OnnxModel model = read_model(source);
-    for (const auto& [name, tensor] : options.initializers) {
-      if (!model.body.initializers.contains(name))
-        fail(ErrorKind::kInvalidArgument, "it has no initializer {} to replace", quote(name));
-      model.body.initializers[name] = [tensor] { return tensor; };
-    }
-    return Importer(model, options, state).run();
+    return Importer(read_model(source), options, state).run();
   } catch (const Error& error) {
     fail(error.kind(), "{}: {}{}", source.name, error.what(),
          state.doubt.empty() ? "" : "\nPossibly because " + state.doubt + ".");

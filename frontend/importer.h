@@ -19,7 +19,8 @@ struct ImportOptions {
   std::set<std::string> kept_inputs;                    // Initializers that stay inputs.
   std::map<std::string, std::vector<Dim>> shapes = {};  // In place of those that inputs declare.
   std::map<std::string, int64_t> optional_dims = {};    // As `dims`, but the model need not have them.
-  std::map<std::string, ir::Tensor> initializers = {};  // In place of the main graph's.
+  std::map<std::string, ir::Tensor> initializers = {};  // In place of any of the same names.
+  Hints hints = {};  // Each must name a symbol, unless the state has hints from a run.
 };
 
 // Reads an ONNX model, and spells what its outputs depend on in the IR's ops. Functions are inlined.

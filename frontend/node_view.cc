@@ -31,7 +31,22 @@ NodeView::NodeView(ir::Graph& graph, std::string name, int64_t opset, OnnxValues
       was_read_(inputs_.size()),
       attributes_(std::move(attributes)),
       named_outputs_(std::move(named_outputs)),
+      symbols_(std::make_shared<Symbols>(state.graph_path + name_)),
       state_(state) {}
+
+NodeView NodeView::delegate(int64_t opset, const ir::Values& inputs, OnnxAttributes attributes,
+                            size_t output_count) const {
+  NodeView view(graph_, name_, opset, as_values(inputs), std::move(attributes),
+                std::vector(output_count, true), state_);
+  view.symbols_ = symbols_;
+  return view;
+}
+
+NodeView NodeView::within(ir::Graph& body) const {
+  NodeView view(body, name_, opset_, {}, {}, {}, state_);
+  view.symbols_ = symbols_;
+  return view;
+}
 
 bool NodeView::has_optional_outputs() const {
   return std::ranges::contains(named_outputs_ | std::views::drop(1), true);
@@ -159,7 +174,7 @@ bool NodeView::guard(const ir::Size& a, const ir::Size& b, bool usually, std::st
 
 bool NodeView::guard_rank(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question) {
   const bool is_guess = !is_decided(a, b) && !evaluate(b - a, state_.hints);
-  if (is_guess && state_.probes && &graph_ == state_.main_graph) throw ProbeEnd();
+  if (is_guess && state_.wants_probe && &graph_ == state_.main_graph) throw ProbeEnd();
   if (is_guess && state_.doubt.empty()) {
     state_.doubt = fmt::format("node {} had to guess whether {}, so give a hint for {}", quote(name_),
                                question, quote_list(symbol_names(b - a)));
@@ -182,7 +197,7 @@ ir::Value* NodeView::sizes(const ir::Shape& shape, std::vector<ir::Size> element
 }
 
 ir::Size NodeView::new_symbol() {
-  return graph_.signature().add_symbol(fmt::format("{}[{}]", name(), symbol_count_++));
+  return graph_.signature().add_symbol(fmt::format("{}[{}]", symbols_->prefix, symbols_->count++));
 }
 
 ir::Values NodeView::add_control(const ir::Op& op, const ir::Values& inputs, std::vector<ir::Graph> bodies) {
@@ -215,7 +230,7 @@ int64_t NodeView::length_of_list(const ir::Size& length, std::string_view role) 
   if (length.constant()) return length.constant_term();
   // What has no hint is most often one index, sliced out of a vector.
   const int64_t taken = evaluate(length, state_.hints).value_or(1);
-  guard_rank(1, is_equal(length, taken), true, fmt::format("its {} has {} entries", role, taken));
+  guard_rank(1, is_equal(length, taken), true, fmt::format("its {} has the length {}", role, taken));
   return taken;
 }
 

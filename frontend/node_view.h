@@ -95,6 +95,8 @@ class NodeView {
   // Replaces each size that is neither a constant nor a symbol with new symbols, so that later products of it
   // stay short. This adds a stage too.
   ir::Shape named(ir::Shape sizes);
+  // What the names of its symbols start with. No other node of the model has the same.
+  std::string symbol_prefix() const { return symbols_->prefix; }
   // For a result of the control op that is added next.
   ir::Size new_symbol();
   ir::Values add_control(const ir::Op& op, const ir::Values& inputs, std::vector<ir::Graph> bodies);
@@ -103,12 +105,9 @@ class NodeView {
   }
   // For an operator that is spelled through another: a node of this name, with other operands.
   NodeView delegate(int64_t opset, const ir::Values& inputs, OnnxAttributes attributes,
-                    size_t output_count) const {
-    return {graph_, name(), opset, as_values(inputs), std::move(attributes), std::vector(output_count, true),
-            state_};
-  }
+                    size_t output_count) const;
   // A view of this node that adds its ops to `body`, such as a loop's.
-  NodeView within(ir::Graph& body) const { return {body, name(), opset_, {}, {}, {}, state_}; }
+  NodeView within(ir::Graph& body) const;
 
   // Throws kUnsupported if an input or an attribute was never asked for.
   void refuse_leftovers() const;
@@ -147,6 +146,11 @@ class NodeView {
   bool guard_rank(const ir::Size& a, const ir::Size& b, bool usually, std::string_view question);
 
  private:
+  struct Symbols {
+    std::string prefix;
+    int count = 0;
+  };
+
   // An integer as first - second, since it may be negative and a symbol may not.
   using Difference = std::pair<ir::Size, ir::Size>;
 
@@ -164,7 +168,7 @@ class NodeView {
   std::vector<bool> was_read_;
   OnnxAttributes attributes_;  // Those not yet asked for.
   std::vector<bool> named_outputs_;
-  int symbol_count_ = 0;  // That this node has added.
+  std::shared_ptr<Symbols> symbols_;  // With all the views of this node.
   ImportState& state_;
 };
 

@@ -5,12 +5,13 @@ Every setting and every tensor is either used, known not to change the logits, o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401 (It teaches NumPy bfloat16, which most checkpoints hold.)
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
@@ -102,14 +103,20 @@ class Checkpoint:
             config.choice(key, supported)
         config.refuse_unread(HARMLESS)
 
+    def _find(self, name: str) -> Path | None:
+        """By name, since a mirror of the hub may serve a repository's files and not list them."""
+        if self._folder:
+            return self._folder / name if (self._folder / name).exists() else None
+        try:
+            return fetch_file(self._repository, name)
+        except EntryNotFoundError:
+            return None
+
     def open_weights(self) -> None:
         """Fetches them, and checks that they are just the tensors that the configuration calls for."""
         if self._files:
             return
-        patterns = ["model*.safetensors", INDEX, ADAPTER]
-        files = open_tensors(
-            self._folder or Path(snapshot_download(self._repository, allow_patterns=patterns))
-        )
+        files = open_tensors(self._find)
         shapes = self._shapes()
         if self.is_tied and HEAD not in files:
             del shapes[HEAD]
@@ -185,22 +192,24 @@ def read_biased_layers(config: Settings, family: str) -> list[str]:
     return biased
 
 
-def open_tensors(folder: Path) -> dict[str, Any]:
+def open_tensors(find: Callable[[str], Path | None]) -> dict[str, Any]:
     """The open file of each tensor. As in transformers, shards count only where there is no single file."""
-    if (folder / ADAPTER).exists():
+    if find(ADAPTER):
         raise UnsupportedCheckpointError(f"it has an adapter, {ADAPTER}, which must be merged first")
-    if (folder / WEIGHTS).exists():
+    if find(WEIGHTS):
         names = {WEIGHTS}
-    elif (folder / INDEX).exists():
-        names = set(Settings.load(folder / INDEX).take("weight_map", {}).values())
+    elif index := find(INDEX):
+        names = set(Settings.load(index).take("weight_map", {}).values())
     else:
         raise UnsupportedCheckpointError(f"it has neither {WEIGHTS} nor {INDEX}")
     files: dict[str, Any] = {}
     for name in sorted(names):
         if Path(name).name != name:
             raise UnsupportedCheckpointError(f"its shard {name!r} is not beside {INDEX}")
+        if not (path := find(name)):
+            raise UnsupportedCheckpointError(f"its shard {name!r} is missing")
         try:
-            file: Any = safe_open(folder / name, "numpy")
+            file: Any = safe_open(path, "numpy")
         except SafetensorError as error:
             raise UnsupportedCheckpointError(f"its {name} is damaged: {error}") from error
         if repeated := files.keys() & file.keys():

@@ -125,10 +125,8 @@ class Partitioner {
       return std::ranges::none_of(partition.nodes,
                                   [&](Ort::ConstNode node) { return names(pattern, node.GetName()); });
     });
-    bool is_importing = false;
-    options.on_progress = [&](std::string_view stage, double) {
-      is_importing = stage == "reading the model";
-    };
+    bool is_imported = false;
+    options.on_pass = [&](const PassReport&) { is_imported = true; };  // Importing is the first.
     return try_both_models(partition.nodes, [&](const Submodel& model) {
       const std::string key = cache_.key_of(model);
       partition.plan = cache_.find(key);
@@ -138,7 +136,7 @@ class Partitioner {
       try {
         partition.plan = cache_.add(key, tilefuse::compile(model.bytes(), options));
       } catch (const Error&) {
-        if (std::exchange(is_importing, false)) throw;
+        if (!is_imported) throw;
         partition.failure = std::current_exception();
       }
     });

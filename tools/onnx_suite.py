@@ -80,8 +80,10 @@ def retyped(model: onnx.ModelProto, file: Path) -> Path:
     declared = onnx.defs.get_schema(node.op_type).inputs
     formals = {name: declared[min(position, len(declared) - 1)] for position, name in enumerate(node.input)}
     for value in model.graph.input:
-        if value.name in formals and "tensor(float)" in formals[value.name].types:
-            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+        item = value.type.sequence_type.elem_type if value.type.HasField("sequence_type") else value.type
+        allowed = formals[value.name].types if value.name in formals else ()
+        if item.HasField("tensor_type") and {"tensor(float)", "seq(tensor(float))"}.intersection(allowed):
+            item.tensor_type.elem_type = onnx.TensorProto.FLOAT
     onnx.save(model, file)
     return file
 
@@ -93,7 +95,8 @@ def models_by_operator(verdicts: dict[str, Verdict], scratch: Path) -> dict[str,
     for test, verdict in verdicts.items():
         file = DATA / test / "model.onnx"
         graph = onnx.load(file).graph
-        if verdict.outcome != "UNSUPPORTED" and test.startswith("node/") and len(graph.node) == 1:
+        is_one_node = test.startswith("node/") and [node.domain for node in graph.node] == [""]
+        if verdict.outcome != "UNSUPPORTED" and is_one_node:
             types = {value.type.tensor_type.elem_type for value in graph.input[:1]}
             (real if types == {onnx.TensorProto.FLOAT} else others)[graph.node[0].op_type].append(file)
     for name in others.keys() - real.keys():
@@ -107,7 +110,9 @@ def unknown_operators(command: str, folder: Path) -> set[str]:
     nodes = "".join(f"y{name} = {name}(x)\n" for name in names)
     outputs = ", ".join(f"y{name}" for name in names)
     model = folder / "all.onnxtxt"
-    model.write_text(f'<ir_version: 10, opset_import: ["" : 21]> all (string x) => ({outputs}) {{ {nodes} }}')
+    model.write_text(
+        f'<ir_version: 10, opset_import: ["" : 21]> all (complex64 x) => ({outputs}) {{ {nodes} }}'
+    )
     refusal = subprocess.run([command, "inspect", model], capture_output=True, text=True, check=False).stderr
     return set(re.findall(r"(\w+): unknown or unsupported operator", refusal))
 

@@ -140,6 +140,7 @@ def test(suite: str | None) -> None:
         build("all")
         pytest("tests/real")
     else:
+        environment.ensure_peers()
         package()
         # Protocol Buffers' headers mark spare capacity, which its uninstrumented library then rightly uses.
         os.environ["ASAN_OPTIONS"] = "detect_container_overflow=0"

@@ -36,7 +36,7 @@ struct ModelOptions {
   Dims hints = {};
   /// As `dims`, but a name that the model lacks is passed over.
   Dims optional_dims = {};
-  /// Values for initializers of the main graph, in place of the model's own.
+  /// Values for initializers, in place of the model's own. A name that it lacks is passed over.
   std::map<std::string, Tensor> initializers = {};
 };
 

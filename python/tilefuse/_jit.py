@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from tilefuse._compile import Model, check_keywords, serialized, text_options
 from tilefuse._session import running_options
 from tilefuse._values import Interface
 
+_MOST_OVERRIDES = 8
+
 
 class JitRunner:
     """As PlanRunner, for a model: it compiles again when a run needs another plan."""
@@ -21,7 +24,10 @@ class JitRunner:
         self._native = native
         self._compilations = native.compilations()
         self._pools = native.pools()
-        self._overriding: dict[frozenset[str], JitRunner] = {}
+        # It does not refer to this object, which would then outlive its last user until a collection.
+        self._overriding = functools.lru_cache(_MOST_OVERRIDES)(
+            lambda names: JitRunner(native.with_options(text_options({"keep_inputs": names})))
+        )
         self.interface = Interface(native.model())
         self._overridable = frozenset(value.name for value in self.interface.overridable)
 
@@ -54,9 +60,7 @@ class JitRunner:
             and isinstance(feed, Mapping)
             and (names := self._overridable.intersection(feed))
         ):
-            if names not in self._overriding:
-                self._overriding[names] = self.with_options({"keep_inputs": names})
-            return self._overriding[names].run(feed)
+            return self._overriding(names).run(feed)
         new_strings: dict[str, int] = {}
         arrays = self.interface.encode(feed, new_strings)
         for name in self._pools:

@@ -97,8 +97,12 @@ class Interface:
         raise Error("invalid_argument", problem)
 
     def _numbered(self, given: object, name: str, new_strings: dict[str, int]) -> NDArray[np.int64]:
+        holds_objects = getattr(given, "dtype", None) == np.dtype(object)
+
         def number(item: object) -> int:
             text = item.decode(errors="backslashreplace") if isinstance(item, bytes) else item
+            if holds_objects:
+                text = str(text)  # As ONNX Runtime does, which a table's missing values rely on.
             if not isinstance(text, str):
                 raise Error("invalid_argument", f"input {name!r} holds {item!r}, but the model takes strings")
             if text in self._ids:

@@ -7,6 +7,7 @@ One session gets several shapes in turn. Whatever ONNX Runtime runs, tilefuse mu
 
 import itertools
 import sys
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -210,6 +211,18 @@ class Ranks(Graph):
         return {"x": x, "other": other, "turns": np.array(self.pick(0, 1, 3))}
 
 
+class Generated(NamedTuple):
+    graph: Graph
+    text: str
+    model: onnx.ModelProto
+
+
+def generate(seed):
+    graph = (Sequences, Ranks)[seed % 2](seed)
+    text = graph.text()
+    return Generated(graph, text, onnx.parser.parse_model(text))
+
+
 def assert_equal(actual, expected):
     if isinstance(expected, list):
         for one, other in zip(actual, expected, strict=True):
@@ -220,9 +233,8 @@ def assert_equal(actual, expected):
 
 def compare(seed):
     """Gives the number of runs that ONNX Runtime could make."""
-    graph = (Sequences, Ranks)[seed % 2](seed)
-    text = graph.text()
-    model = onnx.parser.parse_model(text).SerializeToString()
+    graph, text, proto = generate(seed)
+    model = proto.SerializeToString()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1

@@ -228,9 +228,10 @@ TEST(Functions, MayNotCallThemselves) {
 }
 
 TEST(Refusals, AllThatIsUnsupportedIsListedAtOnce) {
-  EXPECT_TRUE(is_refused(R"((float[2] x, int64[n] shape, string[1] text) => (b, c, d, text) {
+  EXPECT_TRUE(is_refused(R"((float[2] x, int64[2000] shape, complex64[1] z) => (b, c, d, z) {
       a = acme.Frobnicate(x)  b = acme.Wobble(a)  c = Relu<slope = 1>(x)  [shaper] d = Reshape(x, shape) })",
-                         kUnsupported, {"acme.Frobnicate", "acme.Wobble", "'slope'", "'shaper'", "STRING"}));
+                         kUnsupported,
+                         {"acme.Frobnicate", "acme.Wobble", "'slope'", "'shaper'", "COMPLEX64"}));
   EXPECT_TRUE(is_refused("(float[2] x) => (y) { y = Relu(x, x) }", kUnsupported, {"input 1"}));
   EXPECT_TRUE(is_refused("(float[2] x) => (y) { y, z = Relu(x) }", kUnsupported, {"output 1"}));
 }

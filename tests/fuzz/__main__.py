@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from tests.differential import dynamic, microsoft
 from tests.differential.patterns import generate
 from tools.environment import BUILD, ROOT, TEST_FILES
 
@@ -25,6 +26,8 @@ FUZZERS = ("model", "plan", "npy")
 def model_seeds():
     """From the generator, and from what the last run of the command's tests has left."""
     models = [generate(seed).model for seed in range(300)]
+    models += [dynamic.generate(seed).model for seed in range(200)]
+    models += [microsoft.generate(name, seed).model for name in microsoft.GENERATORS for seed in range(8)]
     models += [onnx.load(file) for file in ROOT.glob("tests/runtime/plans/*/model.onnxtxt")]
     seeds = [model.SerializeToString() for model in models]
     seeds += [file.read_bytes() for file in TEST_FILES.rglob("model.onnx") if file.is_file()]

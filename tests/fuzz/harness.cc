@@ -13,8 +13,19 @@ namespace {
 
 constexpr int64_t kSymbolSize = 3;
 
+// Of a loop in the outermost plan, whose inputs are small numbers.
+bool takes_few_turns(const runtime::Plan& plan, const runtime::Step& loop) {
+  constexpr int64_t kMostTurns = 8;
+  const runtime::Value& turns = plan.values[loop.inputs[ir::Loop::kTurns]];
+  if (turns.buffer.kind != runtime::Buffer::Kind::kWeight)
+    return turns.buffer.kind == runtime::Buffer::Kind::kInput;
+  const runtime::Weight& weight = plan.weights[turns.buffer.index];
+  return weight.shape.empty() &&
+         ir::TensorView::dense(weight.type, {}, weight.data.bytes.data()).get({}).as_integer() <= kMostTurns;
+}
+
 // A valid plan may take any time, and a loop for ever.
-bool is_light(const runtime::Plan& plan) {
+bool is_light(const runtime::Plan& plan, bool is_outermost) {
   constexpr double kMostElements = 20'000;
   const std::vector<int64_t> symbols(plan.signature.symbols.size(), kSymbolSize);
   for (const runtime::Value& value : plan.values) {
@@ -23,8 +34,9 @@ bool is_light(const runtime::Plan& plan) {
       count *= std::max(1.0, static_cast<double>(size.evaluate(symbols)));
     if (count > kMostElements) return false;
   }
-  return std::ranges::all_of(plan.steps, [](const runtime::Step& step) {
-    return !step.op.as<ir::Loop>() && std::ranges::all_of(step.bodies, is_light);
+  return std::ranges::all_of(plan.steps, [&](const runtime::Step& step) {
+    return (!step.op.as<ir::Loop>() || (is_outermost && takes_few_turns(plan, step))) &&
+           std::ranges::all_of(step.bodies, std::bind_back(is_light, false));
   });
 }
 
@@ -52,7 +64,7 @@ void exercise(const runtime::Shards& shards) {
   Dims dims;
   for (const std::string& symbol : shards.front().signature.symbols) dims[symbol] = kSymbolSize;
   allowing_refusal([&] { plan.report(dims); });
-  if (shards.size() > 2 || !std::ranges::all_of(shards, is_light)) return;
+  if (shards.size() > 2 || !std::ranges::all_of(shards, std::bind_back(is_light, true))) return;
   std::vector<Tensor> inputs;
   std::ranges::transform(plan.inputs(), std::back_inserter(inputs), example_of);
   Session(plan, {.threads = 1}).run(inputs);

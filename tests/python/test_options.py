@@ -52,6 +52,13 @@ CASES = [
     ),
     (DECODER, {"paged_kv": True, "kv_type": "f16"}, "--paged-kv --kv-type float16", "paged_kv:1 kv_type:f16"),
     ("model.onnx", {"keep_inputs": ["bias"]}, "--keep-input bias", "keep_input:bias"),
+    ("model.onnx", {"shapes": {"x": ["n", 2]}}, "--shape x=n,2", "shape:x=n,2"),
+    (
+        "model.onnx",
+        {"shapes": {"x": ["n"]}, "hints": {"n": 1}},
+        "--shape x=n --hint n=1",
+        "shape:x=n hint:n=1",
+    ),
     ("model.onnx", {"data_folder": "other"}, "--data-folder other", "data_folder:other"),
 ]
 
@@ -62,7 +69,7 @@ def small_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for folder, bias in (tmp_path / "other", 2), (tmp_path, 1):
         folder.mkdir(exist_ok=True)
-        graph = "m (float[1] x, float[1] bias) => (y) { y = Add(x, bias) }"
+        graph = "m (float[1] x, float[1] bias) => (y) { sum = Add(x, bias)  y = Squeeze(sum) }"
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 17]> {graph}')
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([bias]), "bias"))
         onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)

@@ -56,7 +56,8 @@ def options(ort):
     own.add_free_dimension_override_by_name("batch", 2)
     own.add_free_dimension_override_by_name("unheard_of", 2)
     bias = ort.OrtValue.ortvalue_from_numpy(np.float32([100]))
-    own.add_initializer("b", bias)
+    for name in "b", "unheard_of":
+        own.add_initializer(name, bias)
     session = ort.InferenceSession(MODEL, own)
     with pytest.raises(AttributeError):
         own.intra_op_threads = 1
@@ -106,6 +107,15 @@ def values(ort):
     ]
 
 
+def pointers(ort):
+    session, x = ort.InferenceSession(TENSORS), ort.OrtValue.ortvalue_from_numpy(X.T)
+    bound = session.io_binding()
+    bound.bind_input("x", "cpu", 0, x.element_type(), x.shape(), x.data_ptr())
+    bound.bind_output("y")
+    session.run_with_iobinding(bound)
+    return bound.copy_outputs_to_cpu()[0].tolist()
+
+
 def running_later(ort):
     own, results = ort.SessionOptions(), queue.Queue()
     own.intra_op_num_threads = 2
@@ -117,7 +127,7 @@ def running_later(ort):
 
 
 @pytest.mark.parametrize(
-    "program", [descriptions, overriding, options, terminating, binding, values, running_later]
+    "program", [descriptions, overriding, options, terminating, binding, values, pointers, running_later]
 )
 def test_a_program_cannot_tell(program):
     assert program(tilefuse) == program(onnxruntime)
@@ -128,7 +138,3 @@ def test_what_cannot_be_honoured_is_refused():
         tilefuse.SessionOptions().register_custom_ops_library("ops.so")
     with pytest.raises(tilefuse.Error, match="only the host's"):
         tilefuse.InferenceSession(TENSORS).io_binding().bind_input("x", "cuda", 0, np.float32, [1, 2], 64)
-    own = tilefuse.SessionOptions()
-    own.add_initializer("unheard_of", tilefuse.OrtValue.ortvalue_from_numpy(X))
-    with pytest.raises(tilefuse.Error, match="no initializer 'unheard_of'"):
-        tilefuse.InferenceSession(TENSORS, own)

@@ -33,15 +33,15 @@ void append_variables(ir::Values& inputs, size_t first, const OnnxValues& values
   }
 }
 
-Body::Body(const ir::Values& outer, const Varying& varying) : outer_(outer) {
+Body::Body(const ir::Values& outer, const Varying& varying, std::string_view prefix) : outer_(outer) {
   std::map<Size, Size> inner_sizes;
   for (size_t input = 0; input < outer.size(); ++input) {
     ir::Type type = outer[input]->type();
     for (size_t axis = 0; axis < type.rank(); ++axis) {
       Size& size = type.shape[axis];
       if (varying.contains({input, axis})) {
-        size =
-            graph.signature().add_symbol(fmt::format("carried{}[{}]", input - ir::Loop::kFirstCarried, axis));
+        size = graph.signature().add_symbol(
+            fmt::format("{}.carried{}[{}]", prefix, input - ir::Loop::kFirstCarried, axis));
       } else if (!size.constant()) {
         const auto [entry, is_new] = inner_sizes.try_emplace(size);
         if (is_new) {

@@ -18,7 +18,8 @@ class Body {
   // The axes of a loop's inputs whose sizes change from turn to turn, as (input, axis).
   using Varying = std::set<std::pair<size_t, size_t>>;
 
-  explicit Body(const ir::Values& outer, const Varying& varying = {});
+  // The symbols of the axes that vary have names that start with `prefix`.
+  explicit Body(const ir::Values& outer, const Varying& varying = {}, std::string_view prefix = {});
 
   // What stands inside for values that are the same in every turn, which are the inputs from `first` on.
   OnnxValues invariants(const OnnxValues& outer, size_t first);

@@ -4,11 +4,11 @@
 #include <ranges>
 
 #include "frontend/operators/common/body.h"
+#include "frontend/operators/common/growth.h"
 #include "frontend/operators/common/sequences.h"
 #include "frontend/operators/common/subgraphs.h"
 #include "ir/graph/folding.h"
 #include "ir/ops/control.h"
-#include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
 #include "support/error.h"
 
@@ -33,28 +33,8 @@ CommonShape* items_in(OnnxValue& value) {
   return sequence ? &std::get<Packed>(sequence->parts.front()).items : nullptr;
 }
 
-// How a value is made by appending to another.
-struct Growth {
-  int64_t axis;
-  Values pieces;
-};
-
-// Nothing if the body reads the result too, since it must then be joined in any case.
-std::optional<Growth> growth_of(const Value* before, const Value* after) {
-  const auto* last = after->producer_as<ir::Concat>();
-  if (!last || !after->uses().empty() || ir::is_sub_byte(after->element())) return std::nullopt;
-  Growth growth{last->axis};
-  for (; after != before; after = after->producer()->input(0)) {
-    const auto* concat = after->producer_as<ir::Concat>();
-    if (!concat || concat->axis != growth.axis) return std::nullopt;
-    const Values& inputs = after->producer()->inputs();
-    growth.pieces.insert(growth.pieces.begin(), inputs.begin() + 1, inputs.end());
-  }
-  return growth.pieces.empty() ? std::nullopt : std::optional(growth);
-}
-
-// Thrown for a body that gives a carried value another rank.
-struct RankChange {
+// Thrown where a carried value starts in another form than it has after the first turn.
+struct FormChange {
   std::string complaint;
 };
 
@@ -73,7 +53,7 @@ class LoopBuilder {
   OnnxValues build() {
     for (;;) {
       const Values inputs = gather_inputs();
-      Body body(inputs, varying_);
+      Body body(inputs, varying_, node_.symbol_prefix());
       try {
         if (spell(body)) return add(inputs, std::move(body));
       } catch (const Error& error) {
@@ -150,11 +130,16 @@ class LoopBuilder {
     };
     if (before->element() != after->element())
       fail(ErrorKind::kInvalidModel, "{}, but must keep to one type", complaint());
-    if (before->rank() != after->rank()) throw RankChange{complaint()};
+    if (before->rank() != after->rank()) throw FormChange{complaint()};
     int64_t& leading = leading_axes_[i];
-    const std::optional<Growth> growth = growth_of(before, after);
-    if (growth && leading == 0 && growth->axis != 0) {
-      leading = growth->axis;
+    const Growth growth = growth_of(after, before);
+    const bool grows = growth.base == before && growth.axis;
+    for (int64_t axis = 0; grows && axis < std::ssize(before->shape()); ++axis) {
+      if (axis != growth.axis && first_[i]->shape()[axis] == 0 && growth.pieces.front()->shape()[axis] != 0)
+        throw FormChange{complaint()};
+    }
+    if (grows && leading == 0 && growth.axis != 0) {
+      leading = *growth.axis;
       std::erase_if(varying_, [&](const auto& entry) { return entry.first == Loop::kFirstCarried + i; });
       is_settled = false;
     }
@@ -163,10 +148,11 @@ class LoopBuilder {
       const int64_t stored = axis == leading ? 0 : axis == 0 ? leading : axis;
       is_settled &= !varying_.emplace(Loop::kFirstCarried + i, stored).second;
     }
-    if (growth && growth->axis == leading) {
+    // One that stays as it is gains nothing, and so is not copied either.
+    const bool stays = after == before && !ir::fixed(before->shape()) && !ir::is_sub_byte(before->element());
+    if (stays || (grows && growth.axis == leading)) {
       appended_.push_back(static_cast<int64_t>(i));
-      after = growth->pieces.size() == 1 ? growth->pieces.front()
-                                         : inner.add(ir::Concat{leading}, growth->pieces);
+      after = growth.gain(inner, leading);
     }
     return swap_axes(inner, after, 0, leading);
   }
@@ -249,10 +235,10 @@ OnnxValues add_peeled_loop(NodeView& node, const LoopSketch& sketch) {
 OnnxValues add_loop(NodeView& node, const LoopSketch& sketch) {
   try {
     return LoopBuilder(node, sketch).build();
-  } catch (const RankChange& change) {
+  } catch (const FormChange& change) {
     try {
       return add_peeled_loop(node, sketch);
-    } catch (const RankChange&) {
+    } catch (const FormChange&) {
       fail(ErrorKind::kUnsupported, "{}, but may change its number of axes only in the first turn",
            change.complaint);
     }

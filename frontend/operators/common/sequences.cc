@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "frontend/operators/common/subgraphs.h"
 #include "ir/graph/folding.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/views.h"
@@ -53,6 +54,28 @@ Value* known_item(const Sequence& sequence, int64_t position) {
   return std::get<Value*>(position < 0 ? passed.front() : passed.back());
 }
 
+// From the first part or from the others, whichever has it. Packing them together would copy the first, which
+// in a loop that appends is all the items so far.
+Value* item_of_either(NodeView& node, const Sequence& sequence, Value* position) {
+  using enum ir::Function;
+  const Sequence head{sequence.element, {sequence.parts.front()}};
+  const Sequence tail{sequence.element, {sequence.parts.begin() + 1, sequence.parts.end()}};
+  const auto read = [&](const Sequence& part, Value* at) {
+    return Subgraph{
+        {part, at}, [&](ir::Graph& graph, const OnnxValues& /*inputs*/, const OnnxValues& captures) {
+          NodeView inner = node.within(graph);
+          return OnnxValues{item_at(inner, std::get<Sequence>(captures[0]), std::get<Value*>(captures[1]))};
+        }};
+  };
+  // The head counts from its end and the tail from its start, so a position outside the whole is outside
+  // either.
+  Value* from_start = node.apply(kSelect, {with(node, kLess, position, 0),
+                                           with_size(node, kAdd, position, length_of(sequence)), position});
+  Value* past_head = with_size(node, kSub, from_start, length_of(head));
+  return spell(node, "If", {with(node, kLess, past_head, 0)},
+               {{"then_branch", read(head, past_head)}, {"else_branch", read(tail, past_head)}});
+}
+
 }  // namespace
 
 Packed pack(NodeView& node, const Sequence& sequence) {
@@ -89,6 +112,11 @@ Value* item_at(NodeView& node, const Sequence& sequence, Value* position) {
   if (const std::optional<ir::Shape> known = ir::known_sizes(*position); known && known->front().constant()) {
     if (Value* item = known_item(sequence, known->front().constant_term())) return item;
   }
+  const auto* head = sequence.parts.size() > 1 ? std::get_if<Packed>(&sequence.parts.front()) : nullptr;
+  const auto has_rank = [](const Sequence::Part& part) {
+    return is_item(part) || std::get<Packed>(part).items.sizes;
+  };
+  if (head && std::ranges::all_of(sequence.parts, has_rank)) return item_of_either(node, sequence, position);
   const auto [data, index, items] = pack(node, sequence);
   if (items.is_of_nothing) fail(ErrorKind::kInvalidModel, "it reads from a sequence that is empty");
   if (!items.sizes) fail(ErrorKind::kUnsupported, "it reads from a sequence whose items may differ in rank");

@@ -4,11 +4,13 @@
 #include <ranges>
 
 #include "frontend/operators/common/body.h"
+#include "frontend/operators/common/growth.h"
 #include "frontend/operators/common/quantized_blocks.h"
 #include "frontend/operators/common/sequences.h"
 #include "frontend/operators/registry.h"
 #include "ir/graph/folding.h"
 #include "ir/ops/control.h"
+#include "ir/ops/indexing.h"
 #include "support/error.h"
 
 namespace tilefuse::frontend {
@@ -57,8 +59,25 @@ Sequence take_shared_start(const std::array<Branch, 2>& branches, Sequence& a, S
   return shared;
 }
 
-// Gives the same form to an output of each branch, and gives what precedes it if it is a sequence.
-std::optional<Sequence> conform(NodeView& node, std::array<Branch, 2>& branches, OnnxValue& a, OnnxValue& b) {
+// The same for two tensors that only append to one from outside. The growth has no pieces yet.
+std::optional<Growth> take_shared_start(std::array<NodeView, 2>& inner, const std::array<Branch, 2>& branches,
+                                        Value*& a, Value*& b) {
+  const std::array growths{growth_of(a), growth_of(b)};
+  Value* base = branches[0].body.outside(growths[0].base);
+  const std::optional<int64_t> axis = growths[0].axis ? growths[0].axis : growths[1].axis;
+  if (!axis || !base || base != branches[1].body.outside(growths[1].base) ||
+      growths[1].axis.value_or(*axis) != axis)
+    return std::nullopt;
+  a = growths[0].gain(inner[0], *axis);
+  b = growths[1].gain(inner[1], *axis);
+  return Growth{base, axis};
+}
+
+// What precedes a result of the If.
+using Start = std::variant<std::monostate, Growth, Sequence>;
+
+// Gives the same form to an output of each branch.
+Start conform(NodeView& node, std::array<Branch, 2>& branches, OnnxValue& a, OnnxValue& b) {
   std::array inner{node.within(branches[0].body.graph), node.within(branches[1].body.graph)};
   if (std::holds_alternative<Optional>(a) || std::holds_alternative<Optional>(b)) {
     a = as_optional(inner[0], a);
@@ -69,7 +88,11 @@ std::optional<Sequence> conform(NodeView& node, std::array<Branch, 2>& branches,
   if (std::holds_alternative<Maps>(a)) fail(ErrorKind::kUnsupported, "a branch cannot give maps");
   Sequence* first = sequence_in(a);
   Sequence* second = sequence_in(b);
-  if (!first) return std::nullopt;
+  if (auto* tensor = std::get_if<Value*>(&a)) {
+    if (const std::optional<Growth> start = take_shared_start(inner, branches, *tensor, std::get<Value*>(b)))
+      return *start;
+  }
+  if (!first) return {};
 
   Sequence start = take_shared_start(branches, *first, *second);
   const std::optional<Values> items = items_of(*first);
@@ -134,7 +157,7 @@ Results conditional(NodeView& node) {
   }
   if (!first.outputs || !second.outputs) return specialize(first.outputs.has_value());
 
-  std::vector<std::optional<Sequence>> starts;
+  std::vector<Start> starts;
   for (auto [a, b] : std::views::zip(*first.outputs, *second.outputs))
     starts.push_back(conform(node, branches, a, b));
   const std::array ranks{ranks_of(tensors_in(*first.outputs)), ranks_of(tensors_in(*second.outputs))};
@@ -143,9 +166,12 @@ Results conditional(NodeView& node) {
 
   OnnxValues results = with_tensors(*first.outputs, add_if(node, inputs, branches));
   for (auto [result, start] : std::views::zip(results, starts)) {
-    if (!start) continue;
-    std::vector<Sequence::Part>& parts = sequence_in(result)->parts;
-    parts.insert(parts.begin(), start->parts.begin(), start->parts.end());
+    if (const auto* growth = std::get_if<Growth>(&start)) {
+      result = node.add(ir::Concat{growth->axis.value()}, {growth->base, std::get<Value*>(result)});
+    } else if (const auto* sequence = std::get_if<Sequence>(&start)) {
+      std::vector<Sequence::Part>& parts = sequence_in(result)->parts;
+      parts.insert(parts.begin(), sequence->parts.begin(), sequence->parts.end());
+    }
   }
   return results;
 }

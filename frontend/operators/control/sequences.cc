@@ -141,7 +141,10 @@ Results split(NodeView& node) {
   const int64_t axis = resolve_axis(node.integer("axis", 0), input->rank());
   const Size total = input->shape()[axis];
   Value* given = node.optional_input(1);
-  const bool drops_axis = !node.flag("keepdims", true) && !given;
+  // ONNX ignores keepdims beside a split, but ONNX Runtime does not for a scalar, and exports of unbind rely
+  // on that.
+  const bool drops_axis =
+      !node.flag("keepdims", true) && (!given || (given->rank() == 0 && given->scalar() == 1));
   Value* lengths = given ? require_integers(node, given, "split") : node.sizes({}, {1});
   if (lengths->rank() > 1)
     fail(ErrorKind::kInvalidModel, "its split is {}, but must be a vector", lengths->type());

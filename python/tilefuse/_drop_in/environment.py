@@ -34,6 +34,10 @@ def get_device() -> str:
     return "GPU" if _has_gpu() else "CPU"
 
 
+def get_version_string() -> str:
+    return _native.version
+
+
 def set_seed(seed: int) -> None:
     """For the random operators of each later InferenceSession that is given no seed."""
     global default_seed

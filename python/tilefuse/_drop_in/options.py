@@ -41,7 +41,7 @@ def _entry(entries: dict[str, str], key: str) -> str:
     return entries[key]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class SessionOptions:
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -91,7 +91,7 @@ class SessionOptions:
         )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class RunOptions:
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

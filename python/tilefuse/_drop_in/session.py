@@ -50,6 +50,7 @@ class InferenceSession:
         self._model_path = os.fspath(model) if isinstance(model, (str, os.PathLike)) else None
         self._sess_options = sess_options or session_options.SessionOptions()
         threads = getattr(sess_options, "intra_op_num_threads", None)
+        threads = None if threads == -1 else threads  # Many callers write this for the default.
         seed = environment.default_seed if seed is None else seed
         asked = session_options.compile_options(sess_options)
         replacements = session_options.replacements(sess_options)

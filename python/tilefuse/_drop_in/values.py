@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tilefuse._arrays import dtype_numbered
+from tilefuse._arrays import dtype_numbered, to_numbered
 from tilefuse._error import Error
 from tilefuse._values import Value
 
@@ -32,7 +32,7 @@ class NodeArg:
 
     name: str
     type: str
-    shape: list[int | str | None]
+    shape: list[int | str | None] = field(hash=False)
 
 
 def describe(value: Value) -> NodeArg:
@@ -66,12 +66,12 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: NDArray[Any], /, device_type: str = "cpu", device_id: int = 0
     ) -> OrtValue:
-        """For the CPU it shares the array's memory."""
-        return cls(numpy_obj if device_type == "cpu" else numpy_obj.copy())
+        """For the CPU it shares the memory of a dense array."""
+        return cls(np.asarray(numpy_obj, order="C") if device_type == "cpu" else numpy_obj.copy())
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: NDArray[Any], /, onnx_element_type: int) -> OrtValue:
-        return cls(data.view(as_dtype(onnx_element_type)))
+        return cls(np.asarray(data, order="C").view(as_dtype(onnx_element_type)))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -81,7 +81,7 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
-        return cls(np.from_dlpack(data))
+        return cls(np.asarray(np.from_dlpack(data), order="C"))
 
     def numpy(self) -> NDArray[Any]:
         if not isinstance(self._content, np.ndarray):
@@ -102,6 +102,9 @@ class OrtValue:
 
     def data_type(self) -> str:
         return type_name(self.numpy().dtype)
+
+    def element_type(self) -> int:
+        return to_numbered(self.numpy(), "the value")[0]
 
     def data_ptr(self) -> int:
         return self.numpy().ctypes.data

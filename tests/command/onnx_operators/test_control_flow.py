@@ -198,7 +198,7 @@ def test_scanned_outputs_must_keep_their_shape(build):
         nodes,
         {"x": np.array(3), "zero": np.array(0), "one": np.array(1), "go": np.array(True)},
     )
-    assert "[0] in the first turn, but is now [1]" in model.refusal()
+    assert "gives int64[1, 1], which cannot follow the int64[1, 0]" in model.refusal()
 
 
 def test_one_error_lists_what_is_unsupported_inside_and_after(build):
@@ -211,11 +211,16 @@ def test_one_error_lists_what_is_unsupported_inside_and_after(build):
     assert "StringSplit: unknown" in message
 
 
-def test_branches_of_different_ranks_are_refused(build):
+def test_a_plan_takes_only_the_branch_of_lower_rank(build, tilefuse, tmp_path):
     nodes = (
         "y = If<then_branch = a () => (p) { p = Flatten(x) }, else_branch = b () => (q) { q = Neg(x) }>(c)"
     )
-    assert "number of axes" in build(nodes, {"x": np.float32([1]), "c": np.array(True)}, "x c").refusal()
+    build(nodes, {"x": np.float32([1]), "c": np.array(True)}, "x c")
+    np.savez(tmp_path / "in.npz", x=np.float32([1]), c=True)
+    assert "float32[1, 1]" in tilefuse("run", "model.onnx", "-i", "in.npz").stdout
+    tilefuse("compile", "model.onnx", "-o", "model.plan")
+    refusal = tilefuse("run", "model.plan", "-i", "in.npz", status=1).stderr
+    assert "specialized on whether its condition" in refusal
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Sequences and optionals, against Python's lists."""
 
+import functools
 import json
 import subprocess
 
@@ -39,6 +40,11 @@ def test_a_sequence_that_is_known_while_importing_leaves_no_trace(steps_of):
         a = SequenceAt(parts, first)  b = SequenceAt(parts, last)  y = Sub(a, b) }"""
     assert run(graph, x=X)[0].tolist() == [-1, -1, -1]
     assert not {"Measure", "Loop", "Concat"} & set(steps_of(graph))
+
+
+def test_a_split_of_one_drops_its_axis_as_exporters_expect():
+    graph = "(float[n, 2] x) => (y) <int64 one = {1}> { y = SplitToSequence<keepdims = 0>(x, one) }"
+    assert listed(run(graph, x=X)[0]) == X.tolist()
 
 
 def test_a_saved_plan_takes_and_gives_items_of_any_ranks(tmp_path):
@@ -99,6 +105,24 @@ APPENDING = {
         "SequenceConstruct(x)",
         "item = SequenceAt(whole, last)  next = Neg(item)  more = SequenceInsert(whole, next)",
         lambda n: [X * (-1) ** turn for turn in range(n + 1)],
+    ),
+    "what it then reads": (
+        "SequenceConstruct(x)",
+        """longer = SequenceInsert(whole, x)  item = SequenceAt(longer, turn)  next = Neg(item)
+           more = SequenceInsert(longer, next)""",
+        lambda n: functools.reduce(lambda items, turn: [*items, X, -[*items, X][turn]], range(n), [X]),
+    ),
+    "rows in some turns": (
+        "Identity(x)",
+        """rest = Mod(turn, two)  is_odd = Cast<to = 9>(rest)
+           more = If<then_branch = a () => (longer) { longer = Concat<axis = 0>(whole, x) },
+                     else_branch = b () => (same) { same = Identity(whole) }>(is_odd)""",
+        lambda n: np.tile(X, (1 + n // 2, 1)),
+    ),
+    "to an empty matrix": (
+        "Constant<value = float[0, 0] {}>()",
+        "more = Concat<axis = 0>(whole, x)",
+        lambda n: np.tile(X, (n, 1)),
     ),
     "rows": ("Identity(x)", "more = Concat<axis = 0>(whole, x, x)", lambda n: np.tile(X, (1 + 2 * n, 1))),
     "columns": ("Identity(x)", "more = Concat<axis = 1>(whole, x)", lambda n: np.tile(X, (1, 1 + n))),

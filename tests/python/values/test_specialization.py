@@ -101,6 +101,40 @@ def test_a_rank_may_depend_on_data_and_the_guess_may_be_invalid():
             session.run(None, {"x": counting(2), "widens": np.array(False)})
 
 
+def test_branches_that_use_the_same_names_are_specialized_apart():
+    def branch(x):
+        hits = f"z = NonZero({x})  s = Squeeze(z)  shape = Shape(s)  rank = Size(shape)"
+        return f"""If<then_branch = t () => (rank) {{ {hits} }},
+                      else_branch = e () => (n) {{ n = Size({x}) }}>(on)"""
+
+    session = InferenceSession(
+        parsed(f"(float[2] a, float[2] b, bool on) => (p, q) {{ p = {branch('a')}  q = {branch('b')} }}")
+    )
+    ranks = session.run(None, {"a": np.float32([1, 0]), "b": np.float32([1, 1]), "on": np.array(True)})
+    assert ranks == [0, 1]
+
+
+def test_a_run_keeps_its_random_numbers_while_it_changes_its_plan():
+    def lengths(last):
+        session = InferenceSession(
+            parsed(f"""(float[3] x) => (y) {{
+            r = RandomUniformLike(x)  m = Round(r)  z = NonZero(m)  y = {last}(z) }}"""),
+            seed=1,
+        )
+        return [session.run(None, {"x": counting(3)})[0].size for _ in range(40)]
+
+    assert lengths("Squeeze") == lengths("Identity")
+
+
+def test_what_no_shape_would_cure_is_refused_at_once():
+    with raises("unsupported", "Unheard"):
+        InferenceSession(parsed("(float[] x) => (y) { y = Unheard(x) }"))
+    with raises("unsupported", "input 'm'"):
+        InferenceSession(parsed("(float[] x, map(int64, float) m) => (y) { y = Neg(x) }"))
+    with raises("invalid_argument", "no symbol 'c'"):
+        InferenceSession(parsed(SQUEEZE), hints={"c": 1})
+
+
 def test_turns_that_need_different_ranks_are_refused():
     session = InferenceSession(
         parsed("""(float[3] x) => (y) <int64 turns = {3}, int64[1] zero = {0}> {
