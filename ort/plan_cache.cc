@@ -71,7 +71,8 @@ std::string PlanCache::key_of(const Submodel& model) const {
 PlanCache::SharedPlan PlanCache::find(const std::string& key) const {
   if (SharedPlan live = LivePlans::instance().find(key)) {
     log(logger_, "shares a plan with another session");
-    if (!options_.cache_folder.empty() && !Plan::is_plan_file(options_.cache_folder / key)) save(key, *live);
+    std::error_code ignored;
+    if (!options_.cache_folder.empty() && !fs::exists(options_.cache_folder / key, ignored)) save(key, *live);
     return live;
   }
   if (options_.cache_folder.empty()) return nullptr;
