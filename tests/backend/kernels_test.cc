@@ -97,6 +97,96 @@ TEST_P(Kernels, GatherAlongEitherAxis) {
   }
 }
 
+TEST_P(Kernels, IntegersWrapInEachType) {
+  for (const ElementType type : {kInt8, kUint8, kInt16, kUint16, kInt32, kUint32, kInt64}) {
+    for (const std::string body :
+         {"a = Mul(x, row)  b = Mul(a, a)  c = Mul(b, b)  d = Sub(c, column)  e = Neg(d)  y = Add(e, x)",
+          "a = Abs(x)  b = Sign(row)  c = Min(a, column)  d = Max(c, b)  y = BitwiseXor(d, row)",
+          "p = Less(x, row)  q = Equal(x, column)  r = Or(p, q)  f = Cast<to = 9>(x)  s = And(r, f)  y = "
+          "Where(s, x, row)",
+          "one = BitwiseAnd(row, row)  odd = BitwiseOr(one, first)  a = Div(x, odd)  b = Mod(x, odd)  y = "
+          "Add(a, b)"}) {
+      const std::string graph =
+          fmt::format("({0}[m, n] x, {0}[n] row, {0}[m, 1] column) => (y) <{0} first = {{1}}> {{ {1} }}",
+                      onnx_type(type), body);
+      expect_tuned_and_right(graph, kInt64, [&](int64_t m, int64_t n) {
+        const auto draw = [&](const Shape& shape) {
+          return normal(shape, kFloat32, 300).cast(kInt64).cast(type);
+        };
+        return Tensors{draw({m, n}), draw({n}), draw({m, 1})};
+      });
+    }
+  }
+}
+
+// Positions in an axis of this size, of which half count from the end.
+Tensor positions_in(int64_t size, const Shape& shape, ElementType type) {
+  const Tensor positions(kInt64, shape);
+  for (int64_t next = 0; int64_t& position : positions.elements<int64_t>())
+    position = (next += 7) % (2 * size) - size;
+  return positions.cast(type);
+}
+
+TEST_P(Kernels, GathersAndScattersByElementAndBySlice) {
+  for (const auto& [data, indices] :
+       {std::pair{kFloat32, kInt64}, {kUint8, kInt32}, {kFloat16, kInt32}, {kInt64, kInt64}}) {
+    const auto expect = [&](std::string_view shape, std::string_view body, const auto& shape_of_indices) {
+      const std::string graph = fmt::format(
+          "({}[m, n] x, {}[{}] i) => (y) <int64[1] nine = {{9}}, int64[1] last = {{-1}}, int64[1] before = "
+          "{{-10}}, int64[1] first = {{0}}> {{ t = Transpose(x)  {} }}",
+          onnx_type(data), onnx_type(indices), shape, body);
+      expect_tuned_and_right(graph, kInt64, [&](int64_t m, int64_t n) {
+        return Tensors{normal({m, n}, kFloat32, 50).cast(data),
+                       positions_in(n, shape_of_indices(m), indices)};
+      });
+    };
+    expect("m, 9", "y = GatherElements<axis = 1>(x, i)", [](int64_t m) { return Shape{m, 9}; });
+    expect("3, m", "y = GatherElements<axis = 0>(t, i)", [](int64_t m) { return Shape{3, m}; });
+    expect("2, 3, 1", "y = GatherND(t, i)", [](int64_t) { return Shape{2, 3, 1}; });
+    expect("m, 5, 1", "y = GatherND<batch_dims = 1>(x, i)", [](int64_t m) { return Shape{m, 5, 1}; });
+    // Some places get several updates, which differ.
+    expect("9, 1",
+           "j = Reshape(i, nine)  u = Gather(t, j)  v = Slice(u, last, before, first, last)  y = "
+           "ScatterND(t, i, v)",
+           [](int64_t) { return Shape{9, 1}; });
+  }
+}
+
+TEST_P(Kernels, AClipAfterAProductStaysInRegisters) {
+  expect_tuned_and_right(
+      "(float[m, 3] x, float[3, n] w) => (y) <float low = {-0.5}, float high = {0.75}> {"
+      "  p = MatMul(x, w)  r = LeakyRelu<alpha = 0.5>(p)  y = Clip(r, low, high) }",
+      kFloat32, [](int64_t m, int64_t n) { return Tensors{normal({m, 3}), normal({3, n})}; });
+}
+
+TEST(Boxes, AreSuppressedAsByThePlainDefinition) {
+  const Model model(
+      "(float[2, n, 4] boxes, float[2, 3, n] scores, int64 most, float overlap, float least) => (y) {"
+      "  y = NonMaxSuppression(boxes, scores, most, overlap, least) }");
+  Session session(model.compile());
+  for (const int64_t count : {0, 1, 63, 64, 65, 400}) {
+    for (const double overlap : {0.0, 0.3, 1.0}) {
+      // Scores in whole numbers have many ties.
+      const Tensors inputs{normal({2, count, 4}),
+                           normal({2, 3, count}, kFloat32, 3).cast(kInt32).cast(kFloat32),
+                           tensor_of({}, {200}, kInt64), tensor_of({}, {overlap}), tensor_of({}, {-3})};
+      EXPECT_TRUE(is_close(session.run(inputs)[0], model.reference(inputs)[0], 0)) << count << " boxes";
+    }
+  }
+}
+
+TEST_P(Kernels, RoiAlignWithChannelsFirstAndLast) {
+  for (const std::string image : {"Identity(x)", "Transpose<perm = [0, 3, 1, 2]>(x)"}) {
+    const Model model(
+        "(float[2, ?, ?, ?] x, float[n, 4] boxes, int64[n] owners) => (y) { image = " + image +
+        "  y = RoiAlign<output_height = 2, output_width = 3, spatial_scale = 0.5>(image, boxes, owners) }");
+    const Tensors inputs{normal({2, 7, 5, 19}), normal({40, 4}, kFloat32, 12), positions_in(2, {40}, kInt64)};
+    ASSERT_TRUE(model.compile().report().steps.back().is_tuned);
+    EXPECT_TRUE(
+        is_close(Compiled(model, simd()).run(inputs), model.reference(inputs)[0], tolerance_for(kFloat32)));
+  }
+}
+
 TILEFUSE_ON_EACH_INSTRUCTION_SET(Kernels);
 
 }  // namespace

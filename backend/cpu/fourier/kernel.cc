@@ -11,7 +11,7 @@ namespace tilefuse::cpu {
 namespace {
 
 template <class T>
-constexpr int64_t kLanes = sizeof(T) / sizeof(float);
+constexpr int64_t kLanes = int64_t{sizeof(T)} / kFloatBytes;
 
 // One signal of a tensor for each lane of T.
 template <class T>

@@ -20,6 +20,8 @@ KernelPointer make_custom(const KernelContext& context);
 KernelPointer make_dequantize(const KernelContext& context);
 KernelPointer make_fourier(const KernelContext& context);
 KernelPointer make_gather(const KernelContext& context);
+KernelPointer make_indexed(const KernelContext& context);
+KernelPointer make_integer_map(const KernelContext& context);
 KernelPointer make_interpolate(const KernelContext& context);
 KernelPointer make_linear_attention(const KernelContext& context);
 KernelPointer make_lookup(const KernelContext& context);
@@ -32,22 +34,20 @@ KernelPointer make_pool(const KernelContext& context);
 KernelPointer make_random(const KernelContext& context);
 KernelPointer make_reduce(const KernelContext& context);
 KernelPointer make_resize(const KernelContext& context);
+KernelPointer make_roi_align(const KernelContext& context);
 KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
+KernelPointer make_suppress_boxes(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
 KernelPointer make_tree_ensemble(const KernelContext& context);
 
-inline constexpr std::array kKernelMakers{make_attention,     make_conv,
-                                          make_copy,          make_dequantize,
-                                          make_fourier,       make_gather,
-                                          make_interpolate,   make_linear_attention,
-                                          make_lookup,        make_map,
-                                          make_matmul,        make_normalize,
-                                          make_pad,           make_paged_attention,
-                                          make_pool,          make_random,
-                                          make_reduce,        make_resize,
-                                          make_rotary,        make_softmax,
-                                          make_top_positions, make_tree_ensemble};
+inline constexpr std::array kKernelMakers{
+    make_attention,       make_conv,    make_copy,        make_dequantize,     make_fourier,
+    make_gather,          make_indexed, make_integer_map, make_interpolate,    make_linear_attention,
+    make_lookup,          make_map,     make_matmul,      make_normalize,      make_pad,
+    make_paged_attention, make_pool,    make_random,      make_reduce,         make_resize,
+    make_roi_align,       make_rotary,  make_softmax,     make_suppress_boxes, make_top_positions,
+    make_tree_ensemble};
 
 // The user's kernel for a Custom, or that of the maker which takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);

@@ -39,12 +39,9 @@ bool adds_side_input(const Step& step) {
   return step.function == Function::kAdd && step.other.kind == Kind::kInput && step.other.input != 0;
 }
 
-std::optional<PostOps::Rectifier> as_rectifier(const Step& step) {
-  const auto number = static_cast<float>(step.other.literal);
-  if (step.other.kind != Kind::kLiteral || !step.is_product_first || std::isnan(number)) return std::nullopt;
-  if (step.function == Function::kLeakyRelu) return PostOps::Rectifier{.slope = number};
-  if (step.function == Function::kMax) return PostOps::Rectifier{.floor = number};
-  return std::nullopt;
+bool applies_number(const Step& step, Function function) {
+  return step.function == function && step.other.kind == Kind::kLiteral && step.is_product_first &&
+         !std::isnan(step.other.literal);
 }
 
 }  // namespace
@@ -56,9 +53,16 @@ RegisterEpilogue::RegisterEpilogue(const ir::Program& epilogue) : rest_(epilogue
     rest_ = rest_.bypassing(step->result, step->product);
     step = first_step(rest_.instructions());
   }
-  if (!step) return;
-  rectifier_ = as_rectifier(*step);
-  if (rectifier_) rest_ = rest_.bypassing(step->result, step->product);
+  using Rectifier = PostOps::Rectifier;
+  for (const auto& [function, field] : {std::pair{Function::kLeakyRelu, &Rectifier::slope},
+                                        {Function::kMax, &Rectifier::floor},
+                                        {Function::kMin, &Rectifier::ceiling}}) {
+    if (!step || !applies_number(*step, function)) continue;
+    if (!rectifier_) rectifier_.emplace();
+    (*rectifier_).*field = static_cast<float>(step->other.literal);
+    rest_ = rest_.bypassing(step->result, step->product);
+    step = first_step(rest_.instructions());
+  }
 }
 
 bool RegisterEpilogue::suit(const ProgramInputs& inputs, int64_t columns) const {

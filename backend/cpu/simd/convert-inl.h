@@ -118,6 +118,17 @@ inline void copy_panels(const Matrix& from, int64_t rows, int64_t columns, float
   }
 }
 
+// The same for rows that end inside a panel. Going through an array would stall each load on its stores.
+inline void copy_ragged(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  const int64_t from_stride = from.row_stride;
+  for (const float* row = from.floats(); rows > 0; --rows, row += from_stride, to += to_stride) {
+    int64_t column = 0;
+    for (; column + kLanes <= columns; column += kLanes) write(pinned(read(row + column)), to + column);
+    for (; column < padded(columns); column += kLanes)
+      write(column < columns ? hn::LoadN(kFloats, row + column, columns - column) : splat(0), to + column);
+  }
+}
+
 inline auto loader_of(ElementType type) -> decltype(VectorLoops::load) {
   switch (type) {
     using enum ElementType;
@@ -155,6 +166,7 @@ inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, i
   // A packed panel is as good as one long row.
   if (from.column_stride == 1 && from.row_stride == columns && to_stride == columns)
     return load_rows(from, 1, rows * columns, to, 0);
+  if (from.has_float_rows()) return copy_ragged(from, rows, columns, to, to_stride);
   if (from.row_stride != 1 || from.column_stride == 1) return load_rows(from, rows, columns, to, to_stride);
 
   // The columns are the dense axis. Other types than float32 are decoded along it first, a piece at a time.
@@ -203,6 +215,10 @@ void store_as(const float* from, int64_t from_stride, int64_t rows, int64_t colu
     int64_t column = 0;
     for (; column < dense_columns; column += kPanel) {
       for (int64_t i = column; i < column + kPanel; i += kLanes) narrow(read(from + i), target + i);
+    }
+    if constexpr (std::is_same_v<T, float>) {
+      for (; step == 1 && column < columns; column += kLanes)
+        hn::StoreN(read(from + column), kFloats, target + column, columns - column);
     }
     for (; column < columns; column += kPanel) {
       std::array<T, kPanel> narrowed;

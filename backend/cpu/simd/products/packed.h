@@ -71,10 +71,11 @@ struct PostOps {
     const float* data;
     int64_t row_stride;
   };
-  // What is negative is multiplied by the slope, and what is then below the floor is raised to it.
+  // What is negative is multiplied by the slope, and the result is then held between floor and ceiling.
   struct Rectifier {
     float slope = 1;
     float floor = -std::numeric_limits<float>::infinity();
+    float ceiling = std::numeric_limits<float>::infinity();
   };
 
   float* to = nullptr;  // If null, the sums go to c.

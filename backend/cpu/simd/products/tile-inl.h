@@ -127,13 +127,14 @@ class Tile {
   HWY_INLINE void rectify(const PostOps::Rectifier& rectifier) {
     const Vector slope = splat(rectifier.slope);
     const Vector floor = splat(rectifier.floor);
+    const Vector ceiling = splat(rectifier.ceiling);
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
         const Vector x =
             hn::MaskedMulOr(sums_[row][v], hn::Lt(sums_[row][v], splat(0)), sums_[row][v], slope);
-        sums_[row][v] = hn::IfThenElse(hn::IsNaN(x), x, hn::Max(floor, x));
+        sums_[row][v] = hn::IfThenElse(hn::IsNaN(x), x, hn::Min(ceiling, hn::Max(floor, x)));
       }
     }
   }
