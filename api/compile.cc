@@ -75,7 +75,8 @@ runtime::Tuning tuning_of(const CompileOptions& options) {
           tile(options.tile_columns),
           tile(options.tile_depth),
           in_range("the number of turns", options.comm_turns, runtime::Tuning::kMaxTurns),
-          options.tf32};
+          options.tf32,
+          options.winograd};
 }
 
 passes::PassManager::Observer observer_of(const CompileOptions& options) {

@@ -108,6 +108,8 @@ constexpr std::array kRows{
     Row{{"tf32", kOffByDefault, "", "Let a GPU round the operands of dense float32 matmuls to 11 bits"},
         [](CompileOptions& o, Text v) { flag_into(o.tf32)(v); }},
     Row{{"tile", kValue, "MxNxK", "The tile of every matmul; 0 leaves a size to the device", true}, set_tile},
+    Row{{"winograd", kOnByDefault, "", "Sum 3x3 convolutions tap by tap, which is slower and rounds less"},
+        [](CompileOptions& o, Text v) { flag_into(o.winograd)(v); }},
 };
 
 }  // namespace

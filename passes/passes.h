@@ -18,10 +18,10 @@ bool merge_common_nodes(PassContext& context);
 bool fuse_dequantize(PassContext& context);
 // The same, but only where the dequantization and its reader came from one ONNX operator.
 bool rejoin_quantized_operators(PassContext& context);
-// Turns the codes of a convolution's constant weight into values, once.
-bool decode_convolution_weights(PassContext& context);
-// Sums in float32 where only a cast reads an integer convolution, and spells out the dequantizing of images.
-bool convolve_codes_as_floats(PassContext& context);
+// Has convolutions of codes sum them as integers, and pools and concatenations between them take codes.
+bool keep_images_in_codes(PassContext& context);
+// Turns what is left of the dequantizing of images into elementwise ops, which fuse.
+bool spell_out_image_scales(PassContext& context);
 // Folds a constant per-channel scale and shift, such as a batch norm, into a convolution's weight and bias.
 bool fold_into_convolutions(PassContext& context);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.

@@ -48,7 +48,6 @@ void quantize(ir::Graph& model, const Options& options, PassManager& passes) {
   passes.stage("quantize", model, [&](ir::Graph& graph) {
     passes.step("choose_activations", graph, [&] { choose_activations(graph, precision); });
     passes.step("quantize_weights", graph, [&] { quantize_weights(graph, precision); });
-    passes.run(graph, {PASS(decode_convolution_weights), kFold});
     passes.run(graph, {take_codes, kFold, kSimplify, kMerge});
     passes.step("settle_activations", graph, [&] { settle_activations(graph, passes.remarks()); });
     passes.run(graph, {PASS(tie_embeddings)});
@@ -59,8 +58,9 @@ void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
   passes.stage("fuse", model, [&](ir::Graph& graph) {
     // From the most specific to the most general: a Map would hide the patterns from the others.
     if (options.fuse) {
+      passes.run(graph, {PASS(keep_images_in_codes), kFold});
       passes.run(graph,
-                 {PASS(convolve_codes_as_floats), PASS(fold_into_convolutions), kFold, kSimplify, kMerge});
+                 {PASS(spell_out_image_scales), PASS(fold_into_convolutions), kFold, kSimplify, kMerge});
       passes.run(graph, {PASS(fuse_activations), PASS(fuse_normalization), PASS(fuse_rotary)});
     }
     if (options.fuse || options.pages_cache) passes.run(graph, {PASS(fuse_attention)});

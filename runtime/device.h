@@ -60,6 +60,11 @@ enum class Affinity {
   kHeavy,
 };
 
+struct TypedOp {
+  const ir::Op& op;
+  ir::Types inputs;
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -80,6 +85,12 @@ class Device {
   // Tiles depend on the sizes, so they are told only for `symbols` that have passed the plan's checks.
   virtual KernelSummary summarize(const Plan& plan, const Step& step,
                                   std::optional<ir::Bindings> symbols) const = 0;
+
+  // These two decide what a step's Tuning records. The producer's result has its channels last.
+  virtual bool suits_winograd(const TypedOp& /*step*/) const { return false; }
+  virtual bool can_inline(const TypedOp& /*producer*/, const TypedOp& /*reader*/, size_t /*operand*/) const {
+    return false;
+  }
 
   // Whether an op can read a constant operand in a layout besides kRowMajor, which all can. Saved plans rely
   // on this, so a later release may accept more, but never less.

@@ -51,6 +51,7 @@ struct Tuning {
   static constexpr int64_t kMaxSplits = 256;
   static constexpr int64_t kMaxTileSize = 1 << 16;
   static constexpr int64_t kMaxTurns = 256;
+  static constexpr size_t kMaxInlined = 2;  // In a row.
 
   // K is summed in this many equal parts, which are then added in order. It decides the result's bits.
   int64_t k_splits = 1;
@@ -61,6 +62,11 @@ struct Tuning {
   int64_t turns = 0;  // The chunks in which a product is reduced over the ranks.
   // The user lets a device that has TensorFloat-32 round float32 operands to it.
   bool allows_tf32 = false;
+  // A 3 x 3 convolution goes by Winograd's algorithm. It decides the result's bits.
+  bool uses_winograd = false;
+  // Only the next step reads the result, and may compute it piece by piece instead. So the inputs outlive
+  // that step.
+  bool is_inlinable = false;
 };
 
 struct Plan;

@@ -112,6 +112,21 @@ void PlanBuilder::check_placement(const Step& step, const ir::Types& results) co
   }
 }
 
+// The steps that this one may compute need their inputs still, and may leave their results unwritten.
+void PlanBuilder::check_inlining(const Step& step) {
+  for (const size_t earlier : inlinable_) {
+    for (const ValueId id : plan_.steps[earlier].inputs) check_intact(id);
+  }
+  if (step.tuning.is_inlinable) {
+    expect(step.destinations.size() == 1 && step.destinations[0].buffer.kind == Buffer::Kind::kSlot &&
+               inlinable_.size() < Tuning::kMaxInlined,
+           "a step cannot be inlined");
+    return inlinable_.push_back(plan_.steps.size());
+  }
+  for (const size_t earlier : std::exchange(inlinable_, {}))
+    last_written_[plan_.steps[earlier].destinations[0].buffer] = static_cast<ValueId>(plan_.values.size());
+}
+
 void PlanBuilder::open_stage(const Step& step, const ir::Types& results) {
   for (const Plan& body : step.bodies) {
     expect(collectives_of(body).empty() && body.updated_inputs().empty(),
@@ -175,6 +190,7 @@ std::vector<ValueId> PlanBuilder::add_step(Step step) {
   // After the results are placed, since no kernel works in place.
   for (const ValueId id : step.inputs) check_intact(id);
   for (const ValueId id : step.outputs) check_intact(id);
+  if (!step.is_view()) check_inlining(step);
   return plan_.steps.emplace_back(std::move(step)).outputs;
 }
 

@@ -28,6 +28,7 @@ class PlanBuilder {
   const Value& value(ValueId id) const;
   void check_intact(ValueId id) const;
   void check_operands(const Step& step) const;
+  void check_inlining(const Step& step);
   void check_placement(const Step& step, const ir::Types& results) const;
   void open_stage(const Step& step, const ir::Types& results);
   ValueId add_view(const Step& step, ir::Type type);
@@ -36,6 +37,7 @@ class PlanBuilder {
   const Device& device_;
   Plan plan_;
   std::map<Buffer, ValueId> last_written_;
+  std::vector<size_t> inlinable_;  // The last steps, if each may be inlined in the next.
 };
 
 // Throws kInvalidPlan unless the ranks have the same inputs and outputs, and meet at the same collectives.

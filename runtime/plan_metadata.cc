@@ -170,6 +170,8 @@ class Encoder {
     target.set_tile_depth(source.tuning.tile_depth);
     target.set_turns(source.tuning.turns);
     target.set_allows_tf32(source.tuning.allows_tf32);
+    target.set_uses_winograd(source.tuning.uses_winograd);
+    target.set_is_inlinable(source.tuning.is_inlinable);
     target.set_on_device(source.is_on_device);
     for (const Plan& body : source.bodies) *target.add_bodies() = Encoder().encode(body, offset_of);
   }
@@ -305,7 +307,7 @@ class Decoder {
             std::move(destinations),
             ir::Origins(std::ranges::to<std::vector>(source.nodes())),
             Tuning{source.k_splits(), source.tile_rows(), source.tile_columns(), source.tile_depth(),
-                   source.turns(), source.allows_tf32()},
+                   source.turns(), source.allows_tf32(), source.uses_winograd(), source.is_inlinable()},
             source.on_device()};
   }
 

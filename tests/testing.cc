@@ -191,7 +191,12 @@ struct Compiled::Impl {
                          {.precision = {.int8_activations = options.int8_activations}}, manager);
     const auto [rows, columns, depth] = options.tile;
     return schedule::make_plans(std::move(optimized.shards), device,
-                                {.tuning = {options.k_splits, rows, columns, depth}}, remarks)
+                                {.tuning = {.k_splits = options.k_splits,
+                                            .tile_rows = rows,
+                                            .tile_columns = columns,
+                                            .tile_depth = depth,
+                                            .uses_winograd = true}},
+                                remarks)
         .front();
   }
 

@@ -4,10 +4,12 @@
 #include <utility>
 
 #include "backend/cpu/collectives/steps.h"
+#include "backend/cpu/conv/forms.h"
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/microkernels/panels.h"
 #include "backend/cpu/queue.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/indexing.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -77,20 +79,40 @@ runtime::KernelSummary Device::summarize(const runtime::Plan& plan, const runtim
   return {true, std::ranges::max(kernel->work().tiles) > 0 ? kernel->describe_tile() : ""};
 }
 
+bool Device::suits_winograd(const runtime::TypedOp& step) const {
+  const std::optional<ConvForm> form = ConvForm::of(step.op, step.inputs);
+  return form && form->suits_winograd(step.inputs);
+}
+
+// A convolution gains from this only beside one that does little arithmetic for each element, or before a
+// pool.
+bool Device::can_inline(const runtime::TypedOp& producer, const runtime::TypedOp& reader,
+                        size_t operand) const {
+  const std::optional<ConvForm> before = ConvForm::of(producer.op, producer.inputs);
+  const std::optional<ConvForm> after = ConvForm::of(reader.op, reader.inputs);
+  const bool streams = streams_images(producer.op, producer.inputs);
+  if (after) {
+    const bool is_light =
+        before && (after->is_depthwise() || (before->is_depthwise() && after->is_pointwise()));
+    return operand == 0 && (streams || is_light);
+  }
+  if (pools_images(reader.op, reader.inputs, simd_))
+    return streams || before || pools_images(producer.op, producer.inputs, simd_);
+  return streams && !reader.op.as<ir::Concat>() && streams_images(reader.op, reader.inputs);
+}
+
 bool Device::accepts_layout(const ir::Op& op, std::span<const ir::Type> inputs, size_t operand,
                             std::string_view layout) const {
   const std::optional<PackableWeight> weight = weight_holding(op, inputs, operand);
   if (!weight) return false;
-  return layout == kPanelLayout ||
-         (layout == kQuadLayout && weight->reads_quads && holds_codes(*weight, operand) &&
-          ir::has_integer_products(inputs[operand].element));
+  return layout == kPanelLayout || (layout == weight->other_layout && holds_codes(*weight, operand));
 }
 
 std::string_view Device::preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,
                                           size_t operand) const {
   const std::optional<PackableWeight> weight = weight_holding(op, inputs, operand);
   if (!weight) return runtime::kRowMajor;
-  return holds_codes(*weight, operand) ? weight->preferred_layout(inputs[operand].element) : kPanelLayout;
+  return holds_codes(*weight, operand) ? weight->preferred_layout : kPanelLayout;
 }
 
 SharedBytes Device::pack(std::string_view layout, const ir::TensorView& weight) const {

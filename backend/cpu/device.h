@@ -18,6 +18,10 @@ class Device : public runtime::Device {
   runtime::KernelSummary summarize(const runtime::Plan& plan, const runtime::Step& step,
                                    std::optional<ir::Bindings> symbols) const override;
 
+  bool suits_winograd(const runtime::TypedOp& step) const override;
+  bool can_inline(const runtime::TypedOp& producer, const runtime::TypedOp& reader,
+                  size_t operand) const override;
+
   bool accepts_layout(const ir::Op& op, std::span<const ir::Type> inputs, size_t operand,
                       std::string_view layout) const override;
   std::string_view preferred_layout(const ir::Op& op, std::span<const ir::Type> inputs,

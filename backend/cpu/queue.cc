@@ -1,6 +1,7 @@
 #include "backend/cpu/queue.h"
 
 #include "backend/cpu/collectives/steps.h"
+#include "backend/cpu/image/image_kernel.h"
 #include "backend/cpu/kernels/kernels.h"
 #include "ir/ops/collective.h"
 
@@ -9,14 +10,20 @@ namespace {
 
 class LocalStep final : public LoadedStep {
  public:
-  explicit LocalStep(const KernelContext& context) : kernel_(make_kernel(context)) {}
+  explicit LocalStep(const KernelContext& context)
+      : kernel_(make_kernel(context)), image_kernel_(dynamic_cast<ImageKernel*>(kernel_.get())) {}
+
+  ImageKernel* image_kernel() const { return image_kernel_; }
 
   void bind(const ir::Evaluation& tensors) override { kernel_->bind(tensors); }
   void prepare(TileRunner& workers, std::byte* /*staging*/) override { workers.reserve(kernel_->work()); }
-  void run(TileRunner& workers, const runtime::Tracer& tracer) override { workers.run(*kernel_, tracer); }
+  void run(TileRunner& workers, const runtime::Tracer& tracer) override {
+    if (!image_kernel_ || !image_kernel_->is_inlined()) workers.run(*kernel_, tracer);
+  }
 
  private:
   KernelPointer kernel_;
+  ImageKernel* image_kernel_;
 };
 
 LoadedStep& as_step(const std::unique_ptr<runtime::Kernel>& kernel) {
@@ -33,8 +40,15 @@ class Queue final : public runtime::Queue {
 
   std::unique_ptr<runtime::Kernel> load(const runtime::Plan& plan, const runtime::Step& step) override {
     const KernelContext context{plan, step, simd_, workers_.count()};
-    if (!ir::is_collective(step.op)) return std::make_unique<LocalStep>(context);
-    return (step.op.as<ir::AllGather>() ? make_all_gather : make_all_reduce)(context, group_);
+    const Inlinable before = std::exchange(inlinable_, {});
+    if (ir::is_collective(step.op))
+      return (step.op.as<ir::AllGather>() ? make_all_gather : make_all_reduce)(context, group_);
+    auto loaded = std::make_unique<LocalStep>(context);
+    if (ImageKernel* kernel = loaded->image_kernel()) {
+      if (before.plan == &plan) kernel->follow(*before.kernel);
+      if (step.tuning.is_inlinable) inlinable_ = {&plan, kernel};
+    }
+    return loaded;
   }
 
   void prepare(Kernels kernels) override {
@@ -55,10 +69,17 @@ class Queue final : public runtime::Queue {
   }
 
  private:
+  // The step that was loaded last, if the next may inline it.
+  struct Inlinable {
+    const runtime::Plan* plan;
+    ImageKernel* kernel;
+  };
+
   const InstructionSet& simd_;
   ProcessGroup group_;
   TileRunner workers_;
   GrowingBuffer staging_;
+  Inlinable inlinable_{};
 };
 
 }  // namespace

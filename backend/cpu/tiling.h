@@ -13,6 +13,12 @@
 
 namespace tilefuse::cpu {
 
+// The positions that two ranges share.
+inline Range overlap(Range a, Range b) {
+  const int64_t begin = std::max(a.begin, b.begin);
+  return {begin, std::max<int64_t>(std::min(a.begin + a.size, b.begin + b.size) - begin, 0)};
+}
+
 // An axis cut into pieces of one size, of which the last may be short.
 struct Partition {
   int64_t extent = 0;
@@ -63,11 +69,12 @@ struct MatMulShape {
 
 // What a microkernel, once bound, asks of the tiles and blocks that it is given.
 struct MicrokernelTraits {
-  int64_t row_unit;       // Strips of rows are best a multiple of this.
-  int64_t split_unit;     // K may be split among tiles at multiples of this,
-  int64_t depth_unit;     // and a tile's part of it into blocks at multiples of this.
-  int64_t cached_depth;   // The deepest block that its caches hold.
-  int64_t element_bytes;  // Of the rows of a, as its inner loop reads them.
+  int64_t row_unit;         // Strips of rows are best a multiple of this.
+  int64_t split_unit;       // K may be split among tiles at multiples of this,
+  int64_t depth_unit;       // and a tile's part of it into blocks at multiples of this.
+  int64_t cached_depth;     // The deepest block that its caches hold.
+  int64_t element_bytes;    // Of the rows of a, as its inner loop reads them.
+  int64_t strip_rows = 48;  // Of a convolution.
   // Operands that are not in the form that the inner loop reads are converted again by each tile.
   bool converts_a = false;
   bool converts_b = false;

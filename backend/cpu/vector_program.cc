@@ -1,73 +1,213 @@
 #include "backend/cpu/vector_program.h"
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 
 namespace tilefuse::cpu {
 namespace {
 
+using ir::Function;
+using ir::Register;
+using Code = ChainStep::Code;
 using Kind = ir::Instruction::Kind;
 
-void apply_scalar(const ir::Instruction& instruction, const std::array<Lanes, ir::kMaxArity>& operands,
-                  int64_t rows, int64_t columns, float* out, int64_t out_stride) {
+// The step that applies a function to the accumulator, which holds the operand at this position.
+std::optional<Code> code_of(Function function, size_t held) {
+  switch (function) {
+    case Function::kAdd: return Code::kAdd;
+    case Function::kMul: return Code::kMul;
+    case Function::kSub: return held == 0 ? Code::kSub : Code::kSubFrom;
+    case Function::kDiv: return held == 0 ? Code::kDiv : Code::kDivInto;
+    default: break;
+  }
+  if (held != 0) return std::nullopt;  // Even for Min and Max, the order decides the sign of a zero.
+  switch (function) {
+    case Function::kMin: return Code::kMin;
+    case Function::kMax: return Code::kMax;
+    case Function::kLeakyRelu: return Code::kLeakyRelu;
+    case Function::kRound: return Code::kRound;
+    default: return std::nullopt;
+  }
+}
+
+// A lane holds any value that a cast to float32 gives, and storing the result casts it to 8 bits.
+bool changes_no_lane(const ir::Instruction& instruction) {
+  return instruction.kind == Kind::kApply && instruction.function == Function::kCast &&
+         bits_of(instruction.type) != 16 && instruction.type != ElementType::kBool;
+}
+
+ChainOperand operand_of(const Matrix& matrix) {
+  const int64_t bytes = matrix.element_bits / 8;
+  return {matrix.data, matrix.row_stride * bytes, matrix.column_stride * bytes, matrix.type};
+}
+
+void apply_scalar(Function function, const std::array<Lanes, ir::kMaxArity>& operands, int64_t rows,
+                  int64_t columns, float* out, int64_t out_stride) {
   ir::Arguments arguments;
-  const size_t arity = instruction.operands().size();
+  const size_t arity = ir::arity(function);
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t column = 0; column < columns; ++column) {
       for (size_t i = 0; i < arity; ++i) {
         arguments[i] = ir::Scalar::real(
             operands[i].data[row * operands[i].row_stride + (column & operands[i].column_mask)]);
       }
-      out[row * out_stride + column] =
-          static_cast<float>(ir::apply(instruction.function, arguments).as_real());
+      out[row * out_stride + column] = static_cast<float>(ir::apply(function, arguments).as_real());
     }
   }
-}
-
-// Storing the result does such a cast by itself.
-bool ends_in_narrowing(std::span<const ir::Instruction> all) {
-  if (all.empty()) return false;
-  const ir::Instruction& last = all.back();
-  return last.kind == Kind::kApply && last.function == ir::Function::kCast && bits_of(last.type) == 8 &&
-         last.type != ElementType::kBool && last.arguments[0] == std::ssize(all) - 2;
 }
 
 }  // namespace
 
-VectorProgram::VectorProgram(const ir::Program& program, const InstructionSet& simd) : simd_(simd) {
-  for (const ir::Instruction& instruction : program.instructions()) operations_.push_back({instruction});
-  if (program.empty()) operations_.push_back({{.kind = Kind::kInput, .type = ElementType::kFloat32}});
-  if (ends_in_narrowing(program.instructions())) operations_.pop_back();
-
-  std::vector<size_t> last_reader(operations_.size());
-  for (size_t i = 0; i < operations_.size(); ++i) {
-    for (const ir::Register operand : operations_[i].instruction.operands()) last_reader[operand] = i;
+// Groups the instructions into stages, and gives a slot to each result that the accumulator cannot hand on.
+class VectorProgram::Compiler {
+ public:
+  Compiler(const ir::Program& program, VectorProgram& target) : target_(target) {
+    read(program);
+    plan_accumulator();
+    target_.accesses_.resize(target_.slot_count_);
+    for (const Register one : computed_) emit(one);
+    if (!computed_.empty() && computed_.back() == result_) return;
+    add_step(Code::kLoad, result_);
+    store_to(kOutput);
   }
 
-  // Buffers are reused to keep the block in L1, but never by an operand's own reader: a repeated
-  // row or panel must outlast the writes.
-  std::vector<int64_t> free_buffers;
-  for (size_t i = 0; i < operations_.size(); ++i) {
-    auto& [instruction, loop, buffer, literal] = operations_[i];
-    if (free_buffers.empty()) free_buffers.push_back(buffer_count_++);
-    buffer = free_buffers.back();
-    free_buffers.pop_back();
-    for (const ir::Register operand : instruction.operands()) {
-      const int64_t spent = operations_[operand].buffer;
-      if (last_reader[operand] == i && !std::ranges::contains(free_buffers, spent))
-        free_buffers.push_back(spent);
+ private:
+  struct Value {
+    ir::Instruction instruction;
+    std::optional<size_t> held{};  // Which of its operands the accumulator holds already.
+    int reads_from_memory = 0;
+    int slot = ChainStep::kLiteral;
+  };
+
+  void read(const ir::Program& program) {
+    target_.slot_count_ = 2;
+    if (program.empty()) values_.push_back({.instruction = {.kind = Kind::kInput}, .slot = 1});
+    std::vector<Register> same_as;
+    for (ir::Instruction instruction : program.instructions()) {
+      const auto own = static_cast<Register>(values_.size());
+      for (size_t i = 0; i < instruction.operands().size(); ++i)
+        instruction.arguments[i] = same_as[instruction.arguments[i]];
+      result_ = same_as.emplace_back(changes_no_lane(instruction) ? instruction.arguments[0] : own);
+      Value& value = values_.emplace_back(instruction);
+      if (instruction.kind == Kind::kApply && result_ == own) computed_.push_back(own);
+      if (instruction.kind == Kind::kInput) value.slot = 1 + instruction.input;
+      target_.slot_count_ = std::max(target_.slot_count_, value.slot + 1);
     }
-    if (instruction.kind == Kind::kApply) loop = simd.find_loop(instruction.function, instruction.type);
-    literal.fill(static_cast<float>(ir::Scalar::real(instruction.literal).cast(instruction.type).as_real()));
   }
+
+  void plan_accumulator() {
+    std::optional<Register> accumulator;
+    for (const Register one : computed_) {
+      Value& value = values_[one];
+      const std::span<const Register> operands = value.instruction.operands();
+      for (size_t i = 0; i < operands.size(); ++i) {
+        if (!value.held && operands[i] == accumulator && code_of(value.instruction.function, i)) {
+          value.held = i;
+        } else {
+          ++values_[operands[i]].reads_from_memory;
+        }
+      }
+      accumulator = code_of(value.instruction.function, 0) ? std::optional(one) : std::nullopt;
+    }
+    if (computed_.empty() || computed_.back() != result_) ++values_[result_].reads_from_memory;
+  }
+
+  void emit(Register one) {
+    const auto& [instruction, held, reads, slot] = values_[one];
+    const std::optional<Code> code = code_of(instruction.function, held.value_or(0));
+    if (!code) return emit_call(one);
+    if (!held) add_step(Code::kLoad, instruction.arguments[0]);
+    if (code == Code::kRound) {
+      chain().push_back({*code, ChainStep::kLiteral, 0});
+    } else {
+      add_step(*code, instruction.arguments[1 - held.value_or(0)]);
+    }
+    if (reads > 0 || is_final(one)) store_to(take_slot(one));
+  }
+
+  void emit_call(Register one) {
+    const ir::Instruction& instruction = values_[one].instruction;
+    Call call{instruction.function, target_.simd_.find_loop(instruction.function, instruction.type)};
+    for (size_t i = 0; i < instruction.operands().size(); ++i) {
+      call.operands[i] = use(instruction.arguments[i], Access::kWholePanels);
+      call.literals[i].fill(literal_of(instruction.arguments[i]));
+    }
+    call.result = take_slot(one);
+    require(call.result, Access::kWholePanels);
+    target_.stages_.emplace_back(call);
+  }
+
+  Chain& chain() {
+    auto& stages = target_.stages_;
+    if (stages.empty() || !std::holds_alternative<Chain>(stages.back())) stages.emplace_back(Chain());
+    return std::get<Chain>(stages.back());
+  }
+
+  void add_step(Code code, Register operand) {
+    ChainStep step{code, use(operand, code == Code::kLoad ? Access::kCodesOrFloats : Access::kFloats),
+                   literal_of(operand)};
+    if (step.operand == ChainStep::kLiteral && !std::isnan(step.literal))
+      step.code = code == Code::kMin ? Code::kAtMost : code == Code::kMax ? Code::kAtLeast : code;
+    chain().push_back(step);
+  }
+
+  void store_to(int slot) {
+    require(slot, Access::kCodesOrFloats);
+    chain().push_back({Code::kStore, slot, 0});
+  }
+
+  float literal_of(Register one) const {
+    const ir::Instruction& instruction = values_[one].instruction;
+    if (instruction.kind != Kind::kLiteral) return 0;
+    return static_cast<float>(ir::Scalar::real(instruction.literal).cast(instruction.type).as_real());
+  }
+
+  void require(int slot, Access access) {
+    std::vector<Access>& accesses = target_.accesses_;
+    if (slot >= 0 && slot < std::ssize(accesses)) accesses[slot] = std::max(accesses[slot], access);
+  }
+
+  // Slots are reused, to keep the block in L1.
+  int use(Register one, Access access) {
+    Value& value = values_[one];
+    require(value.slot, access);
+    if (--value.reads_from_memory == 0 && value.instruction.kind == Kind::kApply)
+      free_slots_.push_back(value.slot);
+    return value.slot;
+  }
+
+  bool is_final(Register one) const { return one == result_ && one == computed_.back(); }
+
+  int take_slot(Register one) {
+    if (is_final(one)) return kOutput;
+    if (free_slots_.empty()) free_slots_.push_back(target_.slot_count_++);
+    values_[one].slot = free_slots_.back();
+    free_slots_.pop_back();
+    return values_[one].slot;
+  }
+
+  VectorProgram& target_;
+  std::vector<Value> values_;
+  std::vector<Register> computed_;
+  Register result_ = 0;
+  std::vector<int> free_slots_;
+};
+
+VectorProgram::VectorProgram(const ir::Program& program, const InstructionSet& simd) : simd_(simd) {
+  Compiler(program, *this);
 }
 
 void VectorProgram::run(const ProgramInputs& inputs, int64_t rows, int64_t columns, const Matrix& output,
                         float* scratch) const {
+  constexpr int64_t kChainRows = 8;
+  // Where whole panels are needed, a ragged end is a block of its own, so that only it goes by copy.
+  const bool needs_panels = std::ranges::contains(accesses_, Access::kWholePanels) && columns > 2 * kPanel;
   for (int64_t column = 0, width = 0; column < columns; column += width) {
-    // Whole panels are read and written in place. A ragged end is a block of its own, and goes by copy.
-    const int64_t remaining = columns - column;
-    width = remaining < kPanel ? remaining : std::min(kBlock, remaining / kPanel * kPanel);
-    const int64_t height = kBlock / padded(width);
+    width = std::min(kBlock, columns - column);
+    if (needs_panels && width > kPanel) width -= width % kPanel;
+    int64_t height = kBlock / padded(width);
+    if (height > kChainRows) height -= height % kChainRows;
     for (int64_t row = 0; row < rows; row += height) {
       run_block(inputs, {row, std::min(height, rows - row)}, {column, width}, output.at(row, column),
                 scratch);
@@ -75,53 +215,62 @@ void VectorProgram::run(const ProgramInputs& inputs, int64_t rows, int64_t colum
   }
 }
 
-Lanes VectorProgram::fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const {
-  if (input.has_float_rows() && columns % kPanel == 0) return Lanes::of(input.floats(), input.row_stride);
+bool VectorProgram::can_use(int slot, const Matrix& matrix, int64_t columns) const {
+  if (matrix.has_float_rows()) return accesses_[slot] != Access::kWholePanels || columns % kPanel == 0;
+  return accesses_[slot] == Access::kCodesOrFloats && matrix.column_stride == 1 &&
+         (matrix.type == ElementType::kInt8 || matrix.type == ElementType::kUint8);
+}
+
+ChainOperand VectorProgram::fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const {
   const bool repeats_row = input.row_stride == 0;
   const bool repeats_column = input.column_stride == 0;
   const int64_t stride = repeats_column ? kPanel : padded(columns);
   simd_.load(input, repeats_row ? 1 : rows, repeats_column ? kPanel : columns, buffer, stride);
-  return {buffer, repeats_row ? 0 : stride, repeats_column ? 0 : Lanes::kAllColumns};
+  Matrix fetched = Matrix::of_floats(buffer, repeats_row ? 0 : stride);
+  fetched.column_stride = repeats_column ? 0 : 1;
+  return operand_of(fetched);
+}
+
+void VectorProgram::call(const Call& call, const Slots& slots, int64_t rows, int64_t columns) {
+  std::array<Lanes, ir::kMaxArity> operands;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    operands[i] = {call.literals[i].data(), 0, 0};
+    if (call.operands[i] <= kOutput) continue;
+    const auto& [data, row_stride, column_stride, type] = slots[call.operands[i]];
+    operands[i] = {reinterpret_cast<float*>(data), row_stride / kFloatBytes,
+                   column_stride == 0 ? 0 : Lanes::kAllColumns};
+  }
+  auto* out = reinterpret_cast<float*>(slots[call.result].data);
+  const int64_t stride = slots[call.result].row_stride / kFloatBytes;
+  call.loop ? call.loop(operands[0], operands[1], operands[2], rows, padded(columns), out, stride)
+            : apply_scalar(call.function, operands, rows, columns, out, stride);
 }
 
 void VectorProgram::run_block(const ProgramInputs& inputs, Range rows, Range columns, const Matrix& output,
                               float* scratch) const {
   const int64_t width = padded(columns.size);
-  const bool writes_in_place = output.has_float_rows() && width == columns.size;
-  std::array<Lanes, ir::Program::kMaxInstructions> registers;
-
-  for (size_t i = 0; i < operations_.size(); ++i) {
-    const auto& [instruction, loop, buffer, literal] = operations_[i];
-    float* target = scratch + buffer * kBlock;
-    if (instruction.kind == Kind::kLiteral) {
-      registers[i] = {literal.data(), 0, 0};
-    } else if (instruction.kind == Kind::kInput) {
-      registers[i] =
-          fetch(inputs[instruction.input].at(rows.begin, columns.begin), rows.size, columns.size, target);
-    } else {
-      const bool is_final = writes_in_place && i + 1 == operations_.size();
-      const int64_t stride = is_final ? output.row_stride : width;
-      if (is_final) target = output.floats();
-      const auto [x, y, z] = instruction.arguments;
-
-      if (loop) {
-        loop(registers[x], registers[y], registers[z], rows.size, width, target, stride);
-      } else {
-        apply_scalar(instruction, {registers[x], registers[y], registers[z]}, rows.size, columns.size, target,
-                     stride);
-      }
-      if (is_final) return;
-      registers[i] = Lanes::of(target, stride);
+  const auto buffer_of = [&](int slot) { return Matrix::of_floats(scratch + slot * kBlock, width); };
+  const bool writes_in_place = can_use(kOutput, output, columns.size);
+  Slots slots;
+  slots[kOutput] = operand_of(writes_in_place ? output : buffer_of(kOutput));
+  for (int slot = 1; slot < slot_count_; ++slot) {
+    if (slot >= std::ssize(accesses_)) {
+      slots[slot] = operand_of(buffer_of(slot));
+    } else if (accesses_[slot] != Access::kNone) {
+      const Matrix input = inputs[slot - 1].at(rows.begin, columns.begin);
+      slots[slot] = can_use(slot, input, columns.size)
+                        ? operand_of(input)
+                        : fetch(input, rows.size, columns.size, buffer_of(slot).floats());
     }
   }
-
-  // A repeated panel, as from a literal, is stored once for each panel of the output.
-  const Lanes& result = registers[operations_.size() - 1];
-  const int64_t step = result.column_mask == 0 ? kPanel : columns.size;
-  for (int64_t column = 0; column < columns.size; column += step) {
-    simd_.store(result.data, result.row_stride, rows.size, std::min(step, columns.size - column),
-                output.at(0, column));
+  for (const std::variant<Chain, Call>& stage : stages_) {
+    if (const Chain* chain = std::get_if<Chain>(&stage)) {
+      simd_.run_chain(*chain, slots.data(), rows.size, columns.size);
+    } else {
+      call(std::get<Call>(stage), slots, rows.size, columns.size);
+    }
   }
+  if (!writes_in_place) simd_.store(scratch, width, rows.size, columns.size, output);
 }
 
 }  // namespace tilefuse::cpu

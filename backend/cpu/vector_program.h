@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "backend/cpu/tiling.h"
@@ -23,6 +24,7 @@ class ProgramInputs {
   void add(std::span<const ir::TensorView> views, const Grid::Cell& cell) {
     for (const ir::TensorView& view : views) matrices_[count_++] = matrix_at(view, cell);
   }
+  void add(const Matrix& matrix) { matrices_[count_++] = matrix; }
   std::span<Matrix> matrices() { return std::span(matrices_).first(count_); }
   const Matrix& operator[](size_t position) const { return matrices_[position]; }
 
@@ -31,36 +33,51 @@ class ProgramInputs {
   size_t count_ = 0;
 };
 
-// Runs an ir::Program that fits float lanes. It goes through a block small enough for L1 one instruction
-// at a time, so the cost of interpreting is spread over a thousand elements, and no combination of
-// functions needs a kernel of its own.
+// Runs an ir::Program that fits float lanes. It goes through a block small enough for L1 one stage at a time.
+// A stage is a chain of cheap functions, which stay in registers, or one costly function. So no combination
+// of functions needs a kernel of its own.
 class VectorProgram {
  public:
   VectorProgram(const ir::Program& program, const InstructionSet& simd);
 
-  int64_t scratch_floats() const { return buffer_count_ * kBlock; }
+  int64_t scratch_floats() const { return slot_count_ * kBlock; }
 
   // `output` may be the very same matrix as an input.
   void run(const ProgramInputs& inputs, int64_t rows, int64_t columns, const Matrix& output,
            float* scratch) const;
 
  private:
-  static constexpr int64_t kBlock = 1536;
+  class Compiler;
 
-  struct Operation {
-    ir::Instruction instruction;
-    Loop loop = nullptr;  // If null, a kApply goes by its scalar definition.
-    int64_t buffer = 0;
-    std::array<float, kPanel> literal{};
+  static constexpr int64_t kBlock = 1536;
+  // The operands of stages lie in slots: the output, then the inputs, then intermediate results. Each has a
+  // block of scratch memory, which the first two kinds use only if they must be converted.
+  static constexpr int kOutput = 0;
+  static constexpr size_t kMostSlots = 1 + ir::Program::kMaxInputs + ir::Program::kMaxInstructions;
+  using Slots = std::array<ChainOperand, kMostSlots>;
+
+  // The forms in which all that read or write a slot can use a matrix where it lies, from the most lenient.
+  enum class Access { kNone, kCodesOrFloats, kFloats, kWholePanels };
+
+  struct Call {
+    ir::Function function;
+    Loop loop;  // If null, the function goes by its scalar definition.
+    std::array<int, ir::kMaxArity> operands;
+    std::array<std::array<float, kPanel>, ir::kMaxArity> literals;
+    int result;
   };
+  using Chain = std::vector<ChainStep>;
 
   void run_block(const ProgramInputs& inputs, Range rows, Range columns, const Matrix& output,
                  float* scratch) const;
-  Lanes fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const;
+  bool can_use(int slot, const Matrix& matrix, int64_t columns) const;
+  ChainOperand fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const;
+  static void call(const Call& call, const Slots& slots, int64_t rows, int64_t columns);
 
   const InstructionSet& simd_;
-  std::vector<Operation> operations_;
-  int64_t buffer_count_ = 0;
+  std::vector<std::variant<Chain, Call>> stages_;
+  std::vector<Access> accesses_;  // For the output and the inputs.
+  int slot_count_ = 0;
 };
 
 }  // namespace tilefuse::cpu

@@ -25,7 +25,10 @@ int64_t choose_k_splits(const ir::Node& matmul) {
   return std::clamp<int64_t>(b[b.size() - 2].constant().value_or(0) / kPartDepth, 1, kMostSplits);
 }
 
-runtime::Tuning tuning_of(const ir::Node& node, runtime::Tuning wanted) {
+runtime::Tuning tuning_of(const ir::Node& node, runtime::Tuning wanted, const runtime::Device& device) {
+  if (std::exchange(wanted.uses_winograd, false) &&
+      device.suits_winograd({node.op(), ir::types_of(node.inputs())}))
+    return {.uses_winograd = true};
   if (node.op().as<ir::MatMul>()) {
     wanted.turns = 0;
   } else if (!node.op().as<ir::MatMulAllReduce>()) {
@@ -60,7 +63,8 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const ru
                         WeightPool& pool, ir::Remarks& remarks) {
   const Offload offload(graph, device);
   const Placement placement = place_values(graph);
-  const std::unordered_map<const ir::Value*, uint32_t> slots = assign_slots(placement, offload);
+  const NodeSet inlinable = choose_inlinable(placement, offload, device);
+  const std::unordered_map<const ir::Value*, uint32_t> slots = assign_slots(placement, offload, inlinable);
 
   runtime::PlanBuilder builder(device, graph.signature());
   const WeightIds weights = pool.add_weights(graph, placement.order, offload, builder);
@@ -70,8 +74,9 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const ru
   for (ir::Node* node : placement.order) {
     runtime::Step step{.op = node->op(),
                        .nodes = node->origins,
-                       .tuning = tuning_of(*node, tuning),
+                       .tuning = tuning_of(*node, tuning, device.executor(offload.runs_on_device(*node))),
                        .is_on_device = offload.runs_on_device(*node)};
+    step.tuning.is_inlinable = inlinable.contains(node);
     for (ir::Graph& body : node->bodies)
       step.bodies.push_back(make_plan(std::move(body), device, tuning, pool, remarks));
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {

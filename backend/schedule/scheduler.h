@@ -8,8 +8,8 @@
 namespace tilefuse::schedule {
 
 struct Options {
-  // For every matmul. A k_splits of 0 leaves that to the scheduler.
-  runtime::Tuning tuning{.k_splits = 0};
+  // For every step that it suits. A k_splits of 0 leaves that to the scheduler.
+  runtime::Tuning tuning{.k_splits = 0, .uses_winograd = true};
   PackingProgress progress;
 };
 

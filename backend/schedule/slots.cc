@@ -64,9 +64,14 @@ class SlotPool {
 }  // namespace
 
 std::unordered_map<const ir::Value*, uint32_t> assign_slots(const Placement& placement,
-                                                            const Offload& offload) {
-  const auto buffers_of = [&](const ir::Node* node) {
+                                                            const Offload& offload,
+                                                            const NodeSet& inlinable) {
+  // With those of the steps that it may inline.
+  const auto buffers_of = [&](this const auto& self, const ir::Node* node) -> std::vector<const ir::Value*> {
     std::vector<const ir::Value*> owners;
+    for (const ir::Value* input : node->inputs()) {
+      if (inlinable.contains(input->producer())) owners = self(input->producer());
+    }
     for (const ir::Values* values : {&node->inputs(), &node->outputs()}) {
       for (const ir::Value* value : *values) owners.push_back(placement.owner(value));
     }

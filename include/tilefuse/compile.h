@@ -132,6 +132,10 @@ struct CompileOptions {
   bool tf32 = false;
 
   std::function<void(const PassReport&)> on_pass;
+
+  /// Lets 3 x 3 convolutions go by Winograd's algorithm, which is faster and has a few times the rounding
+  /// error.
+  bool winograd = true;
 };
 
 /// An option that set_option takes. The command's flag is its name, with dashes for underscores.

@@ -45,6 +45,11 @@ struct StepReport {
   std::optional<size_t> parent;  ///< The If or Loop in whose body it is. A body's steps follow that step.
   size_t body = 0;               ///< Which of the parent's bodies: 1 is an If's else.
   std::string device;            ///< What runs it: the plan's target, or "cpu" if that does not take it.
+  bool is_inlinable =
+      false;  ///< Whether the next step may compute its result, tile by tile, where the sizes favour that.
+  std::optional<int64_t> multiply_adds;  ///< Of a matmul, a convolution or attention, by its definition.
+  bool multiplies_integers = false;
+  std::optional<int64_t> input_bytes;  ///< Weights included.
 };
 
 /// The optional byte counts and the tiles are known only when every symbol has a size, and never after a step

@@ -22,6 +22,11 @@ class Match {
 
   // New nodes take the names of all the matched ones.
   ir::Value* add(const ir::Op& op, const ir::Values& inputs);
+  // The op of a node outside the pattern, with that node's names too.
+  ir::Value* add_in_place_of(const ir::Node& node, const ir::Values& inputs) {
+    origins_.merge(node.origins);
+    return add(node.op(), inputs);
+  }
   ir::Value* apply(ir::Function function, const ir::Values& inputs);
   ir::Value* constant(const ir::Tensor& tensor) { return graph_.add_constant(tensor); }
 

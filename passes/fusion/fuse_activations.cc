@@ -8,6 +8,7 @@ namespace tilefuse::passes {
 
 bool fuse_activations(PassContext& context) {
   using ir::Function;
+  using ir::Value;
   using std::numbers::pi;
   using std::numbers::sqrt2;
 
@@ -28,7 +29,17 @@ bool fuse_activations(PassContext& context) {
   const Pattern leaky = one_of({select(exactly(0) <= x, x, x * slope), select(x < exactly(0), x * slope, x),
                                 call(Function::kMax, {x, x * gentle})});
 
-  const std::array<Rule, 4> rules{{
+  // A division takes as long as all the rest of it.
+  const Pattern six =
+      such_that(exactly(6), [](const ir::Value& value) { return value.element() == ElementType::kFloat32; });
+  const Pattern gate = call(Function::kMin, {call(Function::kMax, {x + exactly(3), exactly(0)}), exactly(6)});
+  const auto hard_swish = [=](Match& m) {
+    Value* sixth = m.constant(ir::Tensor::scalar(ElementType::kFloat32, ir::Scalar::real(1.0 / 6)));
+    return m.apply(Function::kMul, {m.apply(Function::kMul, {m[gate], m[x]}), sixth});
+  };
+
+  const std::array<Rule, 5> rules{{
+      {x * gate / six, hard_swish, "HardSwish"},
       {gelu, becomes(Function::kGelu), "GELU"},
       {gelu_tanh, becomes(Function::kGeluTanh), "GELU"},
       {x * sigmoid(x), becomes(Function::kSilu), "SiLU"},

@@ -114,7 +114,22 @@ bool fold_into_convolutions(PassContext& context) {
     if (!m[bias]) return m.apply(Function::kAdd, {m[conv], m.apply(Function::kNeg, {m[change]})});
     return m.apply(Function::kAdd, {m[conv], m.apply(function_of(m), {m[bias], m[change]})});
   };
-  const std::array<Rule, 2> rules{{
+  // An integer convolution has its scale after it already.
+  const Pattern sums = cast(op<ir::Conv>({any(), any()}, [](const ir::Conv& op, const ir::Node&) {
+    return op.b.has_scale && op.b.decoded == ElementType::kInt32;
+  }));
+  const Pattern factor =
+      such_that(any_constant(), [](const Value& value) { return value.element() == ElementType::kFloat32; });
+  const Pattern scaled = one_of({sums * factor + bias, sums * factor});
+  const auto rescale = [=](Match& m) {
+    const Function function = function_of(m);
+    if (!is_by_channel(*m[change], *m[sums])) return m.decline("the scale is not one for each channel");
+    if (!is_finite_scaling(function, *m[change]->constant())) return m.decline("the scale is not finite");
+    Value* result = m.apply(Function::kMul, {m[sums], m.apply(function, {m[factor], m[change]})});
+    return m[bias] ? m.apply(Function::kAdd, {result, m.apply(function, {m[bias], m[change]})}) : result;
+  };
+  const std::array<Rule, 3> rules{{
+      {one_of({scaled * change, scaled / change}), rescale, "scale in an integer Conv's scale"},
       {one_of({biased * change, biased / change}), scale, "scale in a Conv's weight"},
       {one_of({conv + bias + change, biased - change}), shift, "shift in a Conv's bias"},
   }};

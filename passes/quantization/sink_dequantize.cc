@@ -99,11 +99,9 @@ bool sink_dequantize(PassContext& context) {
       sinker.sink_into(node->input(0));
       sinker.sink_into(node->input(1));
     } else if (node->op().as<ir::Conv>()) {
-      // A weight that is constant, or only widened, is folded instead.
+      // A weight that is only widened is folded instead.
       const Node* source = viewed_by(node->input(1))->producer();
-      if (source && source->op().as<ir::Dequantize>() &&
-          !std::ranges::all_of(source->inputs(), &Value::constant))
-        of_convolutions.sink_into(node->input(1));
+      if (source && source->op().as<ir::Dequantize>()) of_convolutions.sink_into(node->input(1));
     } else if (node->op().as<ir::Gather>()) {
       sinker.sink_into(node->input(0)->rank() == 2 ? node->input(0) : node->output());
     } else if (node->op().as<ir::Dequantize>()) {

@@ -98,6 +98,7 @@ def compile(
     comm_turns: int | None = None,
     target: Literal["cpu", "cuda"] = "cpu",
     tf32: bool = False,
+    winograd: bool = True,
 ) -> Plan:
     """Compiles an ONNX model. External data lies beside its file, or in `data_folder`.
 

@@ -1,54 +1,40 @@
 #include "backend/cpu/conv/patch.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace tilefuse::cpu {
 
-// A VectorProgram converts its inputs as it reads them, so declaring them as float32 saves the casts.
-ir::Program patch_program(const ir::Conv& op) {
-  using enum ElementType;
-  using enum ir::Function;
-  const ir::Encoding& encoding = op.a;
-  if (!encoding.has_scale) return op.prologue;
-  ir::Program program;
-  std::vector<ir::Register> inputs;
-  while (inputs.size() <= encoding.parameter_count())
-    inputs.push_back(program.input(static_cast<int>(inputs.size()), kFloat32));
+Patch::Patch(const InstructionSet& simd, const ConvForm& form, const ByAxis<WindowAxis>& axes,
+             const InputDecoder& decoder)
+    : simd_(simd),
+      form_(form),
+      axes_(axes),
+      decoder_(decoder),
+      tap_depth_(form.has_codes ? ceil_div(form.tap_depth, 4) * simd.codes.code_bytes : form.tap_depth) {}
 
-  auto [value, scale, zero_point, outer_scale] =
-      encoding.parts<ir::Register>(inputs[0], std::span(inputs).subspan(1));
-  if (encoding.has_zero_point) value = program.apply(kSub, std::array{value, zero_point}, kFloat32);
-  if (encoding.has_outer_scale) scale = program.apply(kMul, std::array{scale, outer_scale}, kFloat32);
-  value = program.apply(kMul, std::array{value, scale}, kFloat32);
-  for (const ElementType type : {encoding.rounded, encoding.decoded}) {
-    if (program.instructions()[value].type != type) value = program.apply(kCast, std::array{value}, type);
-  }
-  program.splice(op.prologue, std::array{value});
-  return program;
+bool Patch::is_in_place() const {
+  return !decoder_.is_needed && std::ranges::none_of(axes_, &WindowAxis::reads_padding);
 }
 
-Patch::Patch(const KernelContext& context, const ir::Conv& op, const ByAxis<WindowAxis>& axes)
-    : op_(op), axes_(axes), program_(patch_program(op), context.simd), parameters_(op.a.parameter_count()) {}
-
-void Patch::bind(std::span<const ir::TensorView> inputs, bool must_copy) {
-  x_ = by_pixel(inputs[0]);
-  for (size_t i = 0; i < parameters_.size(); ++i)
-    parameters_[i] = by_pixel(op_.parameters(inputs)[i].broadcast_to(inputs[0].shape));
-  const bool has_float_pixels = op_.prologue.empty() && !op_.a.has_scale &&
-                                x_.type == ElementType::kFloat32 &&
-                                (x_.strides.back() == 1 || x_.shape.back() == 1);
-  is_in_place_ = has_float_pixels && !must_copy && std::ranges::none_of(axes_, &WindowAxis::reads_padding);
-}
-
-void Patch::lay_out(int64_t channels) {
-  floats_ = channels;
+void Patch::lay_out(const Pixel& input_strides) {
+  is_in_place_ = is_in_place();
+  words_ = tap_depth_;
+  row_step_ = 0;
   for (size_t axis = kPixelAxes; axis-- > 0;) {
     const WindowAxis& along = axes_[axis];
-    slot_strides_[axis] = is_in_place_ ? x_.strides[axis] : floats_;
+    slot_strides_[axis] = is_in_place_ ? input_strides[axis] : words_;
+    if (row_step_ == 0 && along.longest_piece() > 1)
+      row_step_ = along.slots_per_place() * slot_strides_[axis];
     // In place, only what the taps read takes room in the cache.
-    floats_ *= is_in_place_ ? std::min(along.slots(), along.pieces().piece * std::ssize(along.taps()))
-                            : along.slots();
+    words_ *= is_in_place_ ? std::min(along.slots(), along.longest_piece() * std::ssize(along.taps()))
+                           : along.slots();
   }
+}
+
+void Patch::plan(ScratchLayout& scratch) {
+  const int64_t overrun = form_.has_codes ? CodeLoops::kOverrunRows * row_step_ + kPanel : 0;
+  offset_ = scratch.take(is_in_place_ ? 0 : words_ + overrun);
 }
 
 int64_t Patch::offset_of_tap(const ir::Extents& tap) const {
@@ -58,56 +44,75 @@ int64_t Patch::offset_of_tap(const ir::Extents& tap) const {
   return offset;
 }
 
-std::span<const int64_t> Patch::locate_windows(const Box& places, std::span<int64_t> offsets) const {
-  if (std::ranges::contains(places, 0, &Range::size)) return {};
+std::span<const int64_t> Patch::locate_windows(const Box& places, int64_t* offsets) const {
   offsets[0] = 0;
   int64_t count = 1;
   for (size_t axis = kPixelAxes; axis-- > 0;) {
     const int64_t stride = axes_[axis].slots_per_place() * slot_strides_[axis];
-    for (int64_t place = 1; place < places[axis].size; ++place) {
-      for (int64_t row = 0; row < count; ++row) offsets[place * count + row] = offsets[row] + place * stride;
+    const int64_t all = count * places[axis].size;
+    if (count == 1) {
+      for (int64_t row = 1; row < all; ++row) offsets[row] = row * stride;
+    } else {
+      for (int64_t row = count; row < all; ++row) offsets[row] = offsets[row - count] + stride;
     }
-    count *= places[axis].size;
+    count = all;
   }
-  return offsets.first(count);
+  return {offsets, offsets + count};
 }
 
-const float* Patch::fill(const Box& places, Range channels, float* scratch) const {
-  Matrix source = matrix_at(x_, ir::Extents()).at(0, channels.begin);
-  if (!is_in_place_) {
-    copy(places, 0, source, channels, scratch + offset_, scratch);
-    return scratch + offset_;
-  }
-  for (size_t axis = 0; axis < kPixelAxes; ++axis)
-    source = source.moved(axes_[axis].run(0, places[axis]).first * x_.strides[axis]);
-  return source.floats();
+uint8_t Patch::zero(const Image& input) const {
+  if (!form_.has_codes) return 0;
+  const uint8_t flip = input.memory.type == ElementType::kInt8 ? 0x80 : 0;
+  return form_.op.a.has_zero_point ? std::to_integer<uint8_t>(*decoder_.parameters[1].memory.data) ^ flip
+                                   : flip;
 }
 
-// Fills the slots along `axis` and the axes after it. `source` is the input at position 0 of all those.
-void Patch::copy(const Box& places, size_t axis, const Matrix& source, Range channels, float* patch,
-                 float* scratch) const {
+const float* Patch::fill(const Box& places, const Image& input, Range channels, float* scratch) const {
+  if (is_in_place_) {
+    Pixel corner;
+    for (size_t axis = 0; axis < kPixelAxes; ++axis) corner[axis] = axes_[axis].run(0, places[axis]).first;
+    return input.at(corner, channels.begin).floats();
+  }
+  const uint8_t code = zero(input);
+  const uint32_t word = code * (simd_.codes.code_bytes == 1 ? 0x01010101U : 0x00010001U);
+  copy({places, input, channels, code, std::bit_cast<float>(word), scratch}, 0, {}, scratch + offset_);
+  return scratch + offset_;
+}
+
+// Fills the slots along `axis` and the axes after it. `pixel` has the positions along those before.
+void Patch::copy(const Source& source, size_t axis, Pixel pixel, float* patch) const {
   const int64_t stride = slot_strides_[axis];
   for (size_t index = 0; index < axes_[axis].run_count(); ++index) {
-    const auto [slots, first, step, inside] = axes_[axis].run(index, places[axis]);
+    const auto [slots, first, step, inside] = axes_[axis].run(index, source.places[axis]);
     float* start = patch + slots.begin * stride;
-    float* to = std::fill_n(start, inside.begin * stride, 0.0F);
-    std::fill(to + inside.size * stride, start + slots.size * stride, 0.0F);
+    float* to = std::fill_n(start, inside.begin * stride, source.padding);
+    std::fill(to + inside.size * stride, start + slots.size * stride, source.padding);
     if (inside.size == 0) continue;
 
-    Matrix from = source.moved((first + inside.begin * step) * x_.strides[axis]);
-    from.row_stride = step * x_.strides[axis];
+    pixel[axis] = first + inside.begin * step;
     if (axis == kLineAxis) {
-      Rectangle line{{from, parameters_, {.columns = channels}},
-                     Matrix::of_floats(to, stride),
-                     inside.size,
-                     channels.size};
-      if (channels.size < kPanel && from.row_stride == 1) line.transpose();
-      line.run(program_, scratch);
-    } else {
-      for (int64_t slot = 0; slot < inside.size; ++slot)
-        copy(places, axis + 1, from.at(slot, 0), channels, to + slot * stride, scratch);
+      Matrix from = source.input.at(pixel, source.channels.begin);
+      from.row_stride *= step;
+      copy_line(source, from, inside.size, to);
+      continue;
     }
+    for (int64_t slot = 0; slot < inside.size; ++slot, pixel[axis] += step)
+      copy(source, axis + 1, pixel, to + slot * stride);
   }
+}
+
+void Patch::copy_line(const Source& source, const Matrix& from, int64_t count, float* to) const {
+  const int64_t channels = source.channels.size;
+  if (form_.has_codes) return simd_.codes.encode_pixels(from, count, channels, source.zero, to);
+  ProgramInputs inputs;
+  inputs.add(from);
+  for (const Image& parameter : decoder_.parameters) inputs.add(parameter.at({}, source.channels.begin));
+  const Matrix output = Matrix::of_floats(to, tap_depth_);
+  if (channels >= kPanel || from.row_stride != 1)
+    return decoder_.program.run(inputs, count, channels, output, source.scratch);
+  for (Matrix& input : inputs.matrices())
+    input = input.transposed();  // The pixels are dense, and so go in the lanes.
+  decoder_.program.run(inputs, channels, count, output.transposed(), source.scratch);
 }
 
 }  // namespace tilefuse::cpu

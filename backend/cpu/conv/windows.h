@@ -19,6 +19,11 @@ class WindowAxis {
     int64_t residue;
     int64_t shift;
   };
+  // Outputs that sum the same taps: those of some places, at one residue.
+  struct Zone {
+    Range places;
+    int64_t residue;
+  };
   // Consecutive slots of a patch, which hold the inputs `first`, `first + step`, and so on.
   struct Run {
     Range slots;
@@ -31,22 +36,41 @@ class WindowAxis {
   WindowAxis() = default;
   WindowAxis(const ir::Conv& op, size_t axis);
 
-  // If `repeats`, every output is the first one, which an epilogue broadcasts.
+  // If `repeats`, every output is the first one, which an epilogue broadcasts. It leaves one zone for each
+  // residue.
   void bind(int64_t input_length, int64_t output_length, int64_t pad, bool repeats);
+
+  const std::vector<Tap>& taps() const { return taps_; }
+  int64_t places() const { return places_; }
+  int64_t step() const { return step_; }
+  int64_t period() const { return period_; }
+  // From the first input that so many places read to the last, and how much of that their neighbours read
+  // too.
+  int64_t span(int64_t places) const { return (places - 1) * step_ + highest_ - lowest_ + 1; }
+  int64_t halo() const { return std::max<int64_t>(span(1) - step_, 0); }
+  // The same, less the padding.
+  Range reach_of(Range places) const {
+    return overlap({places.begin * step_ + lowest_, span(places.size)}, {0, input_length_});
+  }
+
+  const std::vector<Zone>& zones() const { return zones_; }
+  bool sums(const Zone& zone, size_t tap) const;
+  // The share of all taps that meet the input, and the number of zones that skipping the others takes.
+  std::pair<double, int64_t> gain_from_skipping();
+  // Starts a zone wherever a tap enters or leaves the input, so that no zone sums any padding.
+  void skip_padding();
+  bool reads_padding() const {
+    return !skips_padding_ && (lowest_ < 0 || lowest_ + span(places_) > input_length_);
+  }
+
   // Cuts the places into pieces, one for each tile. A piece's patch holds all inputs from the first that it
   // reads to the last or, if that is smaller, a separate run of inputs for each tap. An input that is read in
   // place is a patch of the first kind.
   void cut(int64_t most_places, int64_t unit, bool in_place);
+  const std::vector<Range>& pieces() const { return pieces_; }
+  int64_t longest_piece() const { return longest_piece_; }
 
-  const std::vector<Tap>& taps() const { return taps_; }
-  const Partition& pieces() const { return pieces_; }
-  int64_t period() const { return period_; }
-  int64_t residues() const { return std::min(period_, output_length_); }
-  // Those of the places that have an output with this residue.
-  Range with_residue(Range places, int64_t residue) const;
-  bool reads_padding() const { return lowest_ < 0 || lowest_ + span(pieces_.extent) > input_length_; }
-
-  int64_t slots() const { return is_by_tap_ ? slot_of_tap(taps_.size()) : span(pieces_.piece); }
+  int64_t slots() const { return is_by_tap_ ? slot_of_tap(taps_.size()) : span(longest_piece_); }
   // A tap of a piece's nth place reads slot n * slots_per_place() + slot_of_tap(tap).
   int64_t slots_per_place() const { return is_by_tap_ ? std::min<int64_t>(step_, 1) : step_; }
   int64_t slot_of_tap(size_t tap) const;
@@ -54,8 +78,9 @@ class WindowAxis {
   Run run(size_t index, Range places) const;
 
  private:
-  int64_t span(int64_t places) const { return (places - 1) * step_ + highest_ - lowest_ + 1; }
   int64_t inputs_per_tap(int64_t places) const { return step_ == 0 ? 1 : places; }
+  // The places for which a tap meets the input.
+  Range inside(const Tap& tap) const;
 
   int64_t stride_ = 1;
   int64_t dilation_ = 1;
@@ -63,12 +88,16 @@ class WindowAxis {
   std::vector<Tap> taps_{Tap{}};
 
   int64_t input_length_ = 0;
-  int64_t output_length_ = 0;
+  int64_t places_ = 0;
   int64_t step_ = 1;
   int64_t period_ = 1;
   int64_t lowest_ = 0;  // Of the shifts.
   int64_t highest_ = 0;
-  Partition pieces_;
+  std::vector<Zone> zones_;
+  std::vector<int64_t> borders_;  // Where a tap enters or leaves the input, with both ends.
+  bool skips_padding_ = false;
+  std::vector<Range> pieces_;
+  int64_t longest_piece_ = 1;
   bool is_by_tap_ = false;
 };
 

@@ -120,8 +120,8 @@ std::optional<PackableWeight> lookup_weight(const ir::Op& op, std::span<const ir
   if (!lookup) return std::nullopt;
   return PackableWeight{.encoding = lookup->encoding,
                         .positions = lookup->table<int64_t>(ir::all_axes(inputs.size())),
-                        .preferred_layout = kDenseMicrokernel.preferred_layout,
-                        .reads_quads = true};
+                        .preferred_layout = dense_layout(inputs[0].element),
+                        .other_layout = dense_layout(inputs[0].element)};
 }
 
 KernelPointer make_lookup(const KernelContext& context) {

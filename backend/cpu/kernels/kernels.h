@@ -20,6 +20,8 @@ KernelPointer make_custom(const KernelContext& context);
 KernelPointer make_dequantize(const KernelContext& context);
 KernelPointer make_fourier(const KernelContext& context);
 KernelPointer make_gather(const KernelContext& context);
+KernelPointer make_image_pool(const KernelContext& context);
+KernelPointer make_image_stream(const KernelContext& context);
 KernelPointer make_indexed(const KernelContext& context);
 KernelPointer make_integer_map(const KernelContext& context);
 KernelPointer make_interpolate(const KernelContext& context);
@@ -41,13 +43,21 @@ KernelPointer make_suppress_boxes(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
 KernelPointer make_tree_ensemble(const KernelContext& context);
 
-inline constexpr std::array kKernelMakers{
-    make_attention,       make_conv,    make_copy,        make_dequantize,     make_fourier,
-    make_gather,          make_indexed, make_integer_map, make_interpolate,    make_linear_attention,
-    make_lookup,          make_map,     make_matmul,      make_normalize,      make_pad,
-    make_paged_attention, make_pool,    make_random,      make_reduce,         make_resize,
-    make_roi_align,       make_rotary,  make_softmax,     make_suppress_boxes, make_top_positions,
-    make_tree_ensemble};
+// The first that takes a step wins, so the two for images come before the general ones.
+inline constexpr std::array kKernelMakers{make_image_pool,    make_image_stream,
+                                          make_attention,     make_conv,
+                                          make_copy,          make_dequantize,
+                                          make_fourier,       make_gather,
+                                          make_indexed,       make_integer_map,
+                                          make_interpolate,   make_linear_attention,
+                                          make_lookup,        make_map,
+                                          make_matmul,        make_normalize,
+                                          make_pad,           make_paged_attention,
+                                          make_pool,          make_random,
+                                          make_reduce,        make_resize,
+                                          make_roi_align,     make_rotary,
+                                          make_softmax,       make_suppress_boxes,
+                                          make_top_positions, make_tree_ensemble};
 
 // The user's kernel for a Custom, or that of the maker which takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);
@@ -57,12 +67,21 @@ KernelPointer make_kernel(const KernelContext& context);
 KernelPointer make_program_kernel(const KernelContext& context, const ir::Program& program,
                                   size_t input_count);
 
+// Whether the two makers for images take an op, if its channels lie last.
+bool pools_images(const ir::Op& op, std::span<const ir::Type> inputs, const InstructionSet& simd);
+bool streams_images(const ir::Op& op, std::span<const ir::Type> inputs);
+
+// Whether elements come out of float32 lanes as they went in.
+inline bool passes_through_lanes(ElementType type) {
+  return ir::is_float32_or_half(type) || type == ElementType::kInt8 || type == ElementType::kUint8;
+}
+
 // The operand of a step that its kernel can read packed.
 struct PackableWeight {
   ir::Encoding encoding;
   ir::QuantizedTensor<int64_t> positions;  // Among the step's inputs.
-  std::string_view (*preferred_layout)(ElementType codes);
-  bool reads_quads;  // All read panels.
+  std::string_view preferred_layout;       // Of the codes.
+  std::string_view other_layout;           // What it reads besides panels.
 };
 
 // These give nothing for an op that their kernel does not take.

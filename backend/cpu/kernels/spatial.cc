@@ -305,10 +305,8 @@ class PadKernel final : public TiledKernel {
   Grid grid_;
 };
 
-// Whether the step's elements pass through float32 lanes unchanged.
 bool fits_float_lanes(const KernelContext& context) {
-  const ElementType type = context.plan.values[context.step.inputs.front()].type.element;
-  return ir::is_float32_or_half(type) || type == ElementType::kInt8 || type == ElementType::kUint8;
+  return passes_through_lanes(context.plan.values[context.step.inputs.front()].type.element);
 }
 
 }  // namespace

@@ -152,7 +152,8 @@ class MatMulKernel final : public TiledKernel {
     ProgramInputs inputs(as_matrix(sums), views_.sides(), cell);
     Matrix output = output_at(cell);
     const std::span<Matrix> side_inputs = inputs.matrices().subspan(1);
-    const bool has_post_ops = traits_.takes_post_ops && !repeats_column_ && leading_.suit(inputs, columns);
+    const bool has_post_ops =
+        traits_.takes_post_ops && !repeats_column_ && columns % kPanel == 0 && leading_.suit(inputs);
     const bool is_final = has_post_ops && leading_.finish(output);
     for (int64_t index = 0; index < strips.count(); ++index) {
       const int64_t rows = strips[index].size;
@@ -213,8 +214,8 @@ std::optional<PackableWeight> matmul_weight(const ir::Op& op, std::span<const ir
   const ir::MatMul& matmul = *op.as<ir::MatMul>();
   return PackableWeight{.encoding = matmul.b,
                         .positions = matmul.right<int64_t>(ir::all_axes(inputs.size())),
-                        .preferred_layout = choose_microkernel(product_kind(matmul, inputs)).preferred_layout,
-                        .reads_quads = true};
+                        .preferred_layout = dense_layout(inputs[1].element),
+                        .other_layout = dense_layout(inputs[1].element)};
 }
 
 KernelPointer make_matmul(const KernelContext& context) {

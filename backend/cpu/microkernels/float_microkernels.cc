@@ -51,13 +51,9 @@ class DenseMicrokernel final : public FloatMicrokernel {
  public:
   explicit DenseMicrokernel(const MicrokernelContext& context) : FloatMicrokernel(context), a_(*context.a) {}
 
-  static std::string_view preferred_layout(ElementType codes) {
-    return ir::has_integer_products(codes) ? kQuadLayout : kPanelLayout;
-  }
-
   MicrokernelTraits bind(const ProductShape& shape) override {
     is_a_ready_ = a_.is_plain_float() && a_.at({}).codes().first.has_float_rows();
-    const bool suits_registers = b_.layout() == preferred_layout(b_.codes()) && shape.rows <= kFewRows &&
+    const bool suits_registers = b_.layout() == dense_layout(b_.codes()) && shape.rows <= kFewRows &&
                                  shape.depth > 0 && shape.depth % kStep == 0 && b_.block_rows % kStep == 0 &&
                                  b_.encoding().rounded == ElementType::kFloat32;
     in_registers_ =
@@ -151,18 +147,14 @@ class DenseMicrokernel final : public FloatMicrokernel {
   int64_t a_offset_ = 0;
 };
 
-// kLoop is the member of FloatLoops that sums the windows.
-template <auto kLoop>
 class WindowMicrokernel final : public FloatMicrokernel {
  public:
   explicit WindowMicrokernel(const MicrokernelContext& context) : FloatMicrokernel(context) {}
 
-  // A block may start at any k, which quads do not allow.
-  static std::string_view preferred_layout(ElementType /*codes*/) { return kPanelLayout; }
-
   MicrokernelTraits bind(const ProductShape& /*shape*/) override {
     MicrokernelTraits own = traits();
-    if (kLoop == &FloatLoops::multiply_depthwise) own.label = ", depthwise";
+    own.cached_depth = 2 * kSumLength;  // The same on every CPU, since it decides the bits.
+    own.row_unit = 24;                  // Whole bands, for any number of panels.
     return own;
   }
 
@@ -210,7 +202,7 @@ class WindowMicrokernel final : public FloatMicrokernel {
     const Range bytes = strip.share_of(next_bytes);
     prefetch<Intent::kRead>(Matrix::of_bytes(next.data + bytes.begin, next.panel_bytes), whole.panels,
                             bytes.size);
-    (simd_.floats.*kLoop)(part);
+    simd_.floats.multiply_gathered(part);
   }
 
  private:
@@ -221,7 +213,7 @@ class WindowMicrokernel final : public FloatMicrokernel {
     int64_t next_bytes = 0;
   };
 
-  // Each residue of a transposed convolution has only some of the taps, so its rows of b have gaps.
+  // A zone may have only some of the taps, so its rows of b have gaps.
   static void decode_segments(const OperandMatrix& b, const ProductBlock& block, const Panels& panels,
                               float* scratch) {
     const std::span<const Segment> segments = block.windows.segments;
@@ -240,16 +232,12 @@ class WindowMicrokernel final : public FloatMicrokernel {
 template <class T, Rows kRows>
 constexpr MicrokernelKind kKindFor{
     .takes = [](const ProductKind& product) { return product.rows == kRows; },
-    .preferred_layout = T::preferred_layout,
     .make = make_as<T>,
 };
 
 }  // namespace
 
 const MicrokernelKind kDenseMicrokernel = kKindFor<DenseMicrokernel, Rows::kDense>;
-const MicrokernelKind kWindowMicrokernel =
-    kKindFor<WindowMicrokernel<&FloatLoops::multiply_gathered>, Rows::kWindows>;
-const MicrokernelKind kDepthwiseMicrokernel =
-    kKindFor<WindowMicrokernel<&FloatLoops::multiply_depthwise>, Rows::kDepthwise>;
+const MicrokernelKind kWindowMicrokernel = kKindFor<WindowMicrokernel, Rows::kWindows>;
 
 }  // namespace tilefuse::cpu

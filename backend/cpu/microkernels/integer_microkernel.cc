@@ -273,7 +273,6 @@ const MicrokernelKind kIntegerMicrokernel{
           return product.rows == ProductKind::Rows::kDense &&
                  (product.has_integer_codes || product.rounding_block > 0);
         },
-    .preferred_layout = [](ElementType /*codes*/) { return kQuadLayout; },
     .make = make_as<IntegerMicrokernel>,
 };
 

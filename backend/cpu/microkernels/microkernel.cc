@@ -6,9 +6,9 @@
 namespace tilefuse::cpu {
 
 const MicrokernelKind& choose_microkernel(const ProductKind& product) {
-  // The first that takes the product wins. The last three take all products between them.
-  static constexpr std::array kKinds{&kIntegerMicrokernel, &kDenseMicrokernel, &kWindowMicrokernel,
-                                     &kDepthwiseMicrokernel};
+  // The first that takes the product wins. The last two take all products between them.
+  static constexpr std::array kKinds{&kIntegerMicrokernel, &kCodeMicrokernel, &kDenseMicrokernel,
+                                     &kWindowMicrokernel};
   return **std::ranges::find_if(kKinds, [&](const MicrokernelKind* kind) { return kind->takes(product); });
 }
 

@@ -16,9 +16,8 @@ namespace tilefuse::cpu {
 // What a step multiplies, as far as its op and its types tell.
 struct ProductKind {
   enum class Rows {
-    kDense,      // Those of the operand a.
-    kWindows,    // A convolution's, which lie in a patch of its input.
-    kDepthwise,  // The same, where each column reads a channel of its own.
+    kDense,    // Those of the operand a.
+    kWindows,  // A convolution's, which lie in a patch of its input.
   };
 
   Rows rows = Rows::kDense;
@@ -26,6 +25,7 @@ struct ProductKind {
   int64_t rounding_block = 0;      // This and the next are as in ir::MatMul.
   bool is_rotated = false;
   bool gives_int32 = false;  // The exact sums, in place of floats.
+  int64_t tap_depth = 0;     // The rows of b for each tap of a window.
 };
 
 // A product's sizes, once the batch has been merged into the rows as far as it can be.
@@ -41,6 +41,9 @@ struct Windows {
   const float* patch = nullptr;
   std::span<const int64_t> offsets;
   std::span<const Segment> segments;  // Their offsets into b count from the start of the block.
+  int64_t row_step =
+      0;  // These two are for codes: see CodeProduct. A tap is padded to a multiple of four codes.
+  uint8_t zero = 0;
 };
 
 // A tile's part of the product, for one range of K.
@@ -93,8 +96,6 @@ struct MicrokernelContext {
 
 struct MicrokernelKind {
   bool (*takes)(const ProductKind& product);
-  // The layout of b's codes that it reads fastest. It must read the others too, which saved plans may hold.
-  std::string_view (*preferred_layout)(ElementType codes);
   std::unique_ptr<Microkernel> (*make)(const MicrokernelContext& context);
 };
 
@@ -103,8 +104,8 @@ std::unique_ptr<Microkernel> make_as(const MicrokernelContext& context) {
   return std::make_unique<T>(context);
 }
 
+extern const MicrokernelKind kCodeMicrokernel;
 extern const MicrokernelKind kDenseMicrokernel;
-extern const MicrokernelKind kDepthwiseMicrokernel;
 extern const MicrokernelKind kIntegerMicrokernel;
 extern const MicrokernelKind kWindowMicrokernel;
 

@@ -25,16 +25,19 @@ void copy_panel(const ir::TensorView& columns, const ir::TensorView& panel) {
 
 ir::TensorView panel_view(std::string_view layout, ElementType type, const ir::Extents& shape,
                           const std::byte* data) {
-  const bool is_known = layout == kPanelLayout || (layout == kQuadLayout && ir::has_integer_products(type));
+  const bool is_known =
+      layout == kPanelLayout || (layout == kQuadLayout && ir::has_integer_products(type)) ||
+      (layout == kSignedQuadLayout && (type == ElementType::kInt8 || type == ElementType::kUint8));
   if (!is_known || shape.size() < 2) {
     fail(ErrorKind::kInvalidPlan, "the CPU has no layout {} for {}{}", quote(layout), type,
          format_list(shape));
   }
   ir::TensorView view = ir::TensorView::dense(type, shape, data);
   const size_t k_axis = shape.size() - 2;
-  if (layout == kQuadLayout) {
+  if (layout != kPanelLayout) {
     view.type = ElementType::kUint32;
-    view.shape[k_axis] = quad_rows(type, shape[k_axis]);
+    view.shape[k_axis] =
+        layout == kQuadLayout ? quad_rows(type, shape[k_axis]) : 1 + ceil_div(shape[k_axis], 4);
   }
   view.strides = ir::row_major_strides(with_whole_panels(view.shape));
   view.strides[k_axis] = kPanel;
@@ -59,6 +62,9 @@ SharedBytes pack(std::string_view layout, const ir::TensorView& weight, const In
       const ir::TensorView panel = panels.moved(column * panels.shape[0]);
       if (layout == kPanelLayout) {
         copy_panel(columns, panel);
+      } else if (layout == kSignedQuadLayout) {
+        pack_signed_panel(matrix_at(columns, ir::Extents()), columns.shape[0], columns.shape[0],
+                          columns.shape[1], panel.data);
       } else {
         pack_quad_panel(simd, matrix_at(columns, ir::Extents()), columns.shape[0], columns.shape[1],
                         reinterpret_cast<uint32_t*>(panel.data));
@@ -72,6 +78,25 @@ void PanelRow::load(const InstructionSet& simd, int64_t depth, int64_t columns, 
   for (int64_t column = 0; column < columns; column += kPanel, to += depth * kPanel) {
     simd.load(at(0, column), depth, std::min(kPanel, columns - column), to, kPanel);
   }
+}
+
+void pack_signed_panel(const Matrix& codes, int64_t depth, int64_t run_depth, int64_t columns,
+                       std::byte* to) {
+  constexpr int64_t kRowBytes = 4 * kPanel;
+  const std::byte flip{static_cast<uint8_t>(codes.type == ElementType::kUint8 ? 0x80 : 0)};
+  std::array<uint32_t, kPanel> sums{};
+  std::byte* row = to;
+  for (int64_t run = 0; run < depth; run += run_depth) {
+    for (int64_t k = 0; k < run_depth; ++k) {
+      if (k % 4 == 0) std::memset(row += kRowBytes, 0, kRowBytes);
+      const std::byte* from = codes.at(run + k, 0).data;
+      for (int64_t column = 0, step = codes.column_stride; column < columns; ++column) {
+        const std::byte code = row[4 * column + k % 4] = from[column * step] ^ flip;
+        sums[column] += static_cast<uint32_t>(std::to_integer<int8_t>(code));
+      }
+    }
+  }
+  std::memcpy(to, sums.data(), sizeof sums);
 }
 
 void pack_quad_panel(const InstructionSet& simd, const Matrix& codes, int64_t depth, int64_t columns,

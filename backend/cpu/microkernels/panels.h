@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "backend/cpu/simd/instruction_set.h"
+#include "ir/element_type.h"
 #include "ir/tensor.h"
 
 namespace tilefuse::cpu {
@@ -13,6 +14,14 @@ namespace tilefuse::cpu {
 inline constexpr std::string_view kPanelLayout = "panels16";
 // The same, of the 32-bit words that QuadFormat describes. K is padded to a multiple of kStep.
 inline constexpr std::string_view kQuadLayout = "quads16";
+// Codes of 8 bits as [ceil(N / 16), 1 + ceil(K / 4), 16] words. The first row has the sums of the columns.
+// The others hold four consecutive k each, as int8, to which uint8 is moved by taking off 128.
+inline constexpr std::string_view kSignedQuadLayout = "signed_quads16";
+
+// The layout of a MatMul's weight that is fastest to read.
+inline std::string_view dense_layout(ElementType codes) {
+  return ir::has_integer_products(codes) ? kQuadLayout : kPanelLayout;
+}
 
 // A tensor of this type and shape, as `layout` holds it at `data`: its strides are those within a panel.
 // Throws kInvalidPlan if the layout cannot hold it.
@@ -39,6 +48,8 @@ struct PanelRow {
 // Packs [depth, columns] of codes with integer products into one panel of quads.
 void pack_quad_panel(const InstructionSet& simd, const Matrix& codes, int64_t depth, int64_t columns,
                      uint32_t* to);
+// The same into a panel of signed quads, with each run of `run_depth` rows padded to whole quads.
+void pack_signed_panel(const Matrix& codes, int64_t depth, int64_t run_depth, int64_t columns, std::byte* to);
 inline int64_t quad_rows(ElementType codes, int64_t depth) {
   return round_up(depth, kStep) / QuadFormat::of(codes).depth_per_word;
 }

@@ -65,9 +65,8 @@ RegisterEpilogue::RegisterEpilogue(const ir::Program& epilogue) : rest_(epilogue
   }
 }
 
-bool RegisterEpilogue::suit(const ProgramInputs& inputs, int64_t columns) const {
-  return columns % kPanel == 0 &&
-         std::ranges::all_of(addends_, [&](int position) { return inputs[position].has_float_rows(); });
+bool RegisterEpilogue::suit(const ProgramInputs& inputs) const {
+  return std::ranges::all_of(addends_, [&](int position) { return inputs[position].has_float_rows(); });
 }
 
 PostOps RegisterEpilogue::post_ops(const ProgramInputs& inputs, const Matrix& to) const {

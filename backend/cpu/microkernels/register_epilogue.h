@@ -17,8 +17,8 @@ class RegisterEpilogue {
 
   // With the same inputs, of which the first is now the result of the post-ops.
   const ir::Program& rest() const { return rest_; }
-  // Whether an inner loop can read so many columns of these inputs of the epilogue.
-  bool suit(const ProgramInputs& inputs, int64_t columns) const;
+  // Whether an inner loop can read these inputs of the epilogue.
+  bool suit(const ProgramInputs& inputs) const;
   // Whether post-ops that write to this output leave nothing to do.
   bool finish(const Matrix& output) const { return rest_.empty() && output.has_float_rows(); }
   PostOps post_ops(const ProgramInputs& inputs, const Matrix& to) const;

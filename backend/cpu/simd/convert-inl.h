@@ -190,6 +190,13 @@ inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, i
   load_rows(from.at(whole_rows, 0), rows - whole_rows, columns, to + whole_rows * to_stride, to_stride);
 }
 
+// The low byte of each lane's whole part. What is too large to convert is a multiple of 256.
+HWY_INLINE auto low_bytes(Vector value) {
+  const auto whole =
+      hn::ConvertInRangeTo(kWords, hn::IfThenElseZero(hn::Lt(hn::Abs(value), splat(0x1p31F)), value));
+  return hn::TruncateTo(hn::Rebind<uint8_t, Floats>(), hn::BitCast(hn::RebindToUnsigned<Floats>(), whole));
+}
+
 // uint8_t stands for both integers of 8 bits, which wrap alike, and for bool.
 template <class T>
 HWY_INLINE void narrow(Vector value, T* to) {
@@ -198,11 +205,7 @@ HWY_INLINE void narrow(Vector value, T* to) {
   } else if constexpr (hwy::IsSpecialFloat<T>()) {
     hn::StoreU(to_half<T>(value), Halves<T>(), to);
   } else {
-    // What is too large to convert is a multiple of 256.
-    const auto whole =
-        hn::ConvertInRangeTo(kWords, hn::IfThenElseZero(hn::Lt(hn::Abs(value), splat(0x1p31F)), value));
-    const hn::Rebind<uint8_t, Floats> bytes;
-    hn::StoreU(hn::TruncateTo(bytes, hn::BitCast(hn::RebindToUnsigned<Floats>(), whole)), bytes, to);
+    hn::StoreU(low_bytes(value), hn::Rebind<uint8_t, Floats>(), to);
   }
 }
 

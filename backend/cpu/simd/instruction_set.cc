@@ -4,6 +4,8 @@
 
 #include <vector>
 
+#include "backend/cpu/simd/amx.h"
+
 namespace tilefuse::cpu {
 namespace {
 
@@ -34,8 +36,14 @@ std::span<const InstructionSet> supported_instruction_sets() {
     for (const auto& [target, integers] : integer_variants()) {  // No family has more.
       if ((hwy::SupportedTargets() & target) == 0) continue;
       supported.push_back({best_for(target, vector_variants()), name_of(target),
-                           best_for(target, float_variants()), best_for(target, decode_variants()),
-                           *integers});
+                           best_for(target, float_variants()), best_for(target, decode_variants()), *integers,
+                           best_for(target, conv_variants()), best_for(target, code_variants())});
+    }
+    if (supported.front().name == name_of(HWY_AVX3_DL) && amx::is_available()) {
+      InstructionSet tiled = supported.front();
+      tiled.name = "amx";
+      tiled.codes = with_tiles(tiled.codes);
+      supported.insert(supported.begin(), tiled);
     }
     return supported;
   }();

@@ -5,6 +5,8 @@
 #include <span>
 #include <string_view>
 
+#include "backend/cpu/simd/conv/code_loops.h"
+#include "backend/cpu/simd/conv/conv_loops.h"
 #include "backend/cpu/simd/products/decode_loops.h"
 #include "backend/cpu/simd/products/float_loops.h"
 #include "backend/cpu/simd/products/integer_loops.h"
@@ -19,6 +21,8 @@ struct InstructionSet : VectorLoops {
   FloatLoops floats;
   DecodeLoops decoding;
   IntegerLoops integers;
+  ConvLoops convolving;
+  CodeLoops codes;
 };
 
 // Those that this CPU can run, from the fastest to the baseline.

@@ -55,6 +55,25 @@ HWY_INLINE void write_some(Vector value, float* to, int64_t left) {
   left >= kLanes ? write(value, to) : hn::StoreN(value, kFloats, to, std::max<int64_t>(left, 0));
 }
 
+// The same where the caller knows at compile time whether the vector is whole.
+template <bool kIsWhole, class Tag>
+HWY_INLINE hn::Vec<Tag> read_first(Tag tag, const hn::TFromD<Tag>* from, int64_t count) {
+  return kIsWhole ? hn::LoadU(tag, from) : hn::LoadN(tag, from, count);
+}
+template <bool kIsWhole, class Tag>
+HWY_INLINE void write_first(hn::Vec<Tag> value, Tag tag, hn::TFromD<Tag>* to, int64_t count) {
+  kIsWhole ? hn::StoreU(value, tag, to) : hn::StoreN(value, tag, to, count);
+}
+
+// These keep NaN, and their bound is never NaN. x86's instructions give their second operand if they are
+// unordered.
+HWY_INLINE Vector at_least(Vector x, Vector floor) {
+  return HWY_ARCH_X86 ? hn::Max(floor, x) : hn::IfThenElse(hn::Lt(x, floor), floor, x);
+}
+HWY_INLINE Vector at_most(Vector x, Vector ceiling) {
+  return HWY_ARCH_X86 ? hn::Min(ceiling, x) : hn::IfThenElse(hn::Gt(x, ceiling), ceiling, x);
+}
+
 // Where vector v of some panels starts, if their lanes are of type Lane.
 template <class Lane, class T>
 HWY_INLINE const T* vector_at(const T* first, int64_t panel_stride, int64_t v) {

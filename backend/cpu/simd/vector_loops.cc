@@ -16,8 +16,10 @@
 
 #include <hwy/highway.h>
 
+#include "backend/cpu/simd/chain-inl.h"
 #include "backend/cpu/simd/convert-inl.h"
 #include "backend/cpu/simd/functions-inl.h"
+#include "backend/cpu/simd/pool-inl.h"
 #include "backend/cpu/simd/rows-inl.h"
 
 namespace tilefuse::cpu::HWY_NAMESPACE {
@@ -26,6 +28,8 @@ constexpr VectorLoops kLoops{
     .load = load,
     .store = store,
     .find_loop = find_loop,
+    .run_chain = chain::run,
+    .find_pool = find_pool,
     .find_fold = find_fold,
     .exponentiate = exponentiate,
     .softmax = softmax,

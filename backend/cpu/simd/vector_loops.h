@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/simd/variants.h"
 #include "ir/function.h"
@@ -76,6 +77,43 @@ struct Lanes {
 using Loop = void (*)(const Lanes& x, const Lanes& y, const Lanes& z, int64_t rows, int64_t padded_columns,
                       float* out, int64_t out_stride);
 
+// A chain is a program for a machine with one accumulator, which holds several vectors. So a run of cheap
+// functions costs one pass over its operands, and choosing each instruction costs little for each element.
+struct ChainStep {
+  enum class Code : uint8_t {
+    // clang-format off
+    kLoad, kStore, kAdd, kSub, kSubFrom, kMul, kDiv, kDivInto, kMin, kMax, kAtMost, kAtLeast, kLeakyRelu, kRound,
+    // clang-format on
+  };
+  static constexpr int kLiteral = -1;
+
+  Code code;
+  int operand;
+  float literal;
+};
+
+// Rows of float32 or, for kLoad and kStore alone, of integers of 8 bits. Strides count bytes, and columns are
+// dense or repeat one panel.
+struct ChainOperand {
+  std::byte* data;
+  int64_t row_stride;
+  int64_t column_stride;
+  ElementType type;
+};
+
+// Each row of `to` combines `taps` rows of the input: that of `from`, and those `tap_stride` elements apart.
+// Both have dense columns of one type.
+struct PooledRows {
+  Matrix from;
+  Matrix to;
+  int64_t rows;
+  int64_t columns;
+  int64_t taps;
+  int64_t tap_stride;
+  float factor;  // Of a sum.
+};
+using PoolLoop = void (*)(const PooledRows& pooled);
+
 // Combines `count` floats into one. `identity` is what changes nothing when it is combined with them.
 using Fold = float (*)(const float* values, int64_t count, float identity);
 
@@ -86,6 +124,10 @@ struct VectorLoops {
   void (*store)(const float* from, int64_t from_stride, int64_t rows, int64_t columns, const Matrix& to);
   // Null for a function that has no vector form. `result` matters only to kCast, which rounds to it.
   Loop (*find_loop)(ir::Function function, ElementType result);
+  void (*run_chain)(std::span<const ChainStep> steps, const ChainOperand* operands, int64_t rows,
+                    int64_t columns);
+  // For kAdd of float32, and kMax of that or of integers of 8 bits. Null for any other.
+  PoolLoop (*find_pool)(ir::Function function, ElementType type);
   // For the function of a reduction.
   Fold (*find_fold)(ir::Function function);
 

@@ -23,8 +23,7 @@ constexpr FloatLoops kLoops{
     .tile_rows = kTileRows,
     .multiply = dense::multiply,
     .multiply_cached = cached::multiply,
-    .multiply_gathered = gathered::multiply,
-    .multiply_depthwise = gathered::multiply_depthwise,
+    .multiply_gathered = gathered::multiply<>,
 };
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

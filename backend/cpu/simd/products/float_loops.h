@@ -58,6 +58,8 @@ struct Segment {
 // c = a · b, or c += a · b, where the rows of a start anywhere and may overlap, as a convolution's windows
 // do. Each element is one running sum over all the segments, so its bits do not depend on where they are cut.
 struct GatheredProduct {
+  static constexpr int64_t kMostPanels = 4;
+
   const float* a;
   std::span<const int64_t> rows;  // Offsets into a.
   std::span<const Segment> segments;
@@ -79,8 +81,6 @@ struct FloatLoops {
   void (*multiply)(const Product& product);
   void (*multiply_cached)(const CachedProduct& product);
   void (*multiply_gathered)(const GatheredProduct& product);
-  // The same where each column has its own lane of a, and each segment is one term.
-  void (*multiply_depthwise)(const GatheredProduct& product);
 };
 
 Variants<FloatLoops> float_variants();

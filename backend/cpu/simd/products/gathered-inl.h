@@ -51,20 +51,13 @@ HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const Starts<kRows>& window
   keep_until_here(weights);
 }
 
+// All of a product's panels, kPanels at a time.
 template <int64_t kRows, int64_t kPanels>
-HWY_INLINE void finish(Tile<kRows, kPanels>& tile, const GatheredProduct& product, int64_t row,
-                       int64_t panel) {
-  float* c = product.c + row * product.c_stride + panel * kPanel;
-  if (product.accumulate) tile.add_rows(c, product.c_stride);
-  tile.finish(product.post_ops, row, panel, c, product.c_stride);
-}
-
-// All the panels from `panel` on: kPanels at a time, then fewer.
-template <int64_t kRows, int64_t kPanels = kTilePanels>
-HWY_NOINLINE void multiply_band(const GatheredProduct& product, const Band& band, int64_t panel) {
+HWY_NOINLINE void multiply_band(const GatheredProduct& product, const Band& band) {
   const Starts<kRows> windows = windows_of<kRows>(product, band.row);
   const int64_t b_stride = product.b_stride;
-  for (; panel + kPanels <= product.panels; panel += kPanels) {
+  const PostOps& post_ops = product.post_ops;
+  for (int64_t panel = 0; panel < product.panels; panel += kPanels) {
     const float* next = band.next + panel * b_stride;
     Tile<kRows, kPanels> tile;
     for (const Segment& segment : product.segments) {
@@ -80,39 +73,24 @@ HWY_NOINLINE void multiply_band(const GatheredProduct& product, const Band& band
 #pragma GCC unroll 1
       for (; k < end; ++k, b += kPanel) add_term(tile, windows, k, b, b_stride);
     }
-    finish(tile, product, band.row, panel);
-  }
-  if constexpr (kPanels > 1) {
-    if (panel < product.panels) multiply_band<kRows, kPanels / 2>(product, band, panel);
+    float* c = product.c + band.row * product.c_stride + panel * kPanel;
+    if (product.accumulate) tile.add_rows(c, product.c_stride);
+    tile.finish(post_ops, band.row, panel, c, product.c_stride);
   }
 }
 
-template <size_t... kRowsLessOne>
+template <int64_t kPanels, size_t... kRowsLessOne>
 constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
-  return std::array{multiply_band<kRowsLessOne + 1>...};
+  return std::array{multiply_band<kRowsLessOne + 1, kPanels>...};
 }
 
-template <int64_t kRows>
-void multiply_lanes(const GatheredProduct& product, int64_t first) {
-  const Starts<kRows> windows = windows_of<kRows>(product, first);
-  for (int64_t panel = 0; panel < product.panels; ++panel) {
-    Tile<kRows, 1> tile;
-    for (const Segment& segment : product.segments) {
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kPanelVectors; ++v) {
-        const Vector weights = read(product.b + panel * product.b_stride + segment.b_offset + v * kLanes);
-        const int64_t lane = segment.a_offset + panel * kPanel + v * kLanes;
-#pragma GCC unroll 8
-        for (int64_t row = 0; row < kRows; ++row) tile.add_at(row, v, read(windows[row] + lane), weights);
-      }
-    }
-    finish(tile, product, first, panel);
+template <int64_t kPanels = kTilePanels>
+void multiply(const GatheredProduct& product) {
+  if constexpr (kPanels > 1) {
+    if (product.panels < kPanels) return multiply<kPanels - 1>(product);
   }
-}
-
-inline void multiply(const GatheredProduct& product) {
-  static constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
-  const EvenBands bands(std::ssize(product.rows), kTileRows);
+  static constexpr auto kByRowCount = by_row_count<kPanels>(std::make_index_sequence<window_rows(kPanels)>());
+  const EvenBands bands(std::ssize(product.rows), window_rows(kPanels));
   int64_t turns = 0;
   for (const Segment& segment : product.segments) turns += segment.depth / kTurn;
   const int64_t step = bands.fetch_step(product.next_floats * kFloatBytes, turns);
@@ -120,14 +98,7 @@ inline void multiply(const GatheredProduct& product) {
   Band band{0, product.next, (step + kFloatBytes - 1) / kFloatBytes};
   for (int64_t index = 0; index < bands.count;
        band.row += bands.height(index++), band.next += turns * band.step)
-    kByRowCount[bands.height(index) - 1](product, band, 0);
-}
-
-inline void multiply_depthwise(const GatheredProduct& product) {
-  int64_t row = 0;
-  for (; row + kTileRows <= std::ssize(product.rows); row += kTileRows)
-    multiply_lanes<kTileRows>(product, row);
-  for (; row < std::ssize(product.rows); ++row) multiply_lanes<1>(product, row);
+    kByRowCount[bands.height(index) - 1](product, band);
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::gathered

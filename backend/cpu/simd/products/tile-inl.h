@@ -20,6 +20,10 @@ namespace tilefuse::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kTileRows = HWY_ARCH_X86 && kLanes == 4 ? 2 : 6;
 inline constexpr int64_t kTilePanels = kLanes == kPanel ? 4 : 1;
 
+// Fewer panels leave room for more rows, which keep the multipliers busier. Each window takes a register for
+// its address, so there are never more than eight.
+constexpr int64_t window_rows(int64_t panels) { return panels < kTilePanels ? 8 : kTileRows; }
+
 // Rows are shared out evenly, since a last band of one or two could not keep the multipliers busy.
 struct EvenBands {
   HWY_INLINE EvenBands(int64_t rows, int64_t most)
@@ -40,13 +44,33 @@ struct EvenBands {
   int64_t taller;
 };
 
+HWY_INLINE Vector leaky(Vector x, Vector slope) { return hn::MaskedMulOr(x, hn::Lt(x, splat(0)), x, slope); }
+
+template <auto kFunction, int64_t kRows, int64_t kVectors>
+HWY_INLINE void apply_to(Registers<Registers<Vector, kVectors>, kRows>& sums, float number) {
+  const Vector operand = splat(number);
+#pragma GCC unroll 16
+  for (int64_t row = 0; row < kRows; ++row) {
+#pragma GCC unroll 4
+    for (int64_t v = 0; v < kVectors; ++v) sums[row][v] = kFunction(sums[row][v], operand);
+  }
+}
+
+template <class Sums>
+HWY_INLINE void rectify(const PostOps::Rectifier& rectifier, Sums& sums) {
+  constexpr PostOps::Rectifier kNone;
+  if (rectifier.slope != kNone.slope) apply_to<leaky>(sums, rectifier.slope);
+  if (rectifier.floor != kNone.floor) apply_to<at_least>(sums, rectifier.floor);
+  if (rectifier.ceiling != kNone.ceiling) apply_to<at_most>(sums, rectifier.ceiling);
+}
+
 template <int64_t kRows, int64_t kPanels>
 class Tile {
  public:
   static constexpr int64_t kVectors = kPanels * kPanelVectors;
 
   HWY_INLINE Tile() {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = splat(0);
@@ -62,7 +86,7 @@ class Tile {
   }
 
   HWY_INLINE void add(const float* a, int64_t a_stride, const Registers<Vector, kVectors>& weights) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_stride]);
 #pragma GCC unroll 4
@@ -73,7 +97,7 @@ class Tile {
 
   // The same for one vector of that row.
   HWY_INLINE void add(const float* a, int64_t a_stride, int64_t v, Vector weights) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row)
       sums_[row][v] = hn::MulAdd(splat(a[row * a_stride]), weights, sums_[row][v]);
   }
@@ -84,7 +108,7 @@ class Tile {
   }
 
   HWY_INLINE void load(const float* c, int64_t c_stride) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = read(c + v * kLanes);
@@ -92,7 +116,7 @@ class Tile {
   }
 
   HWY_INLINE void add_rows(const float* c, int64_t c_stride) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = hn::Add(read(c + v * kLanes), sums_[row][v]);
@@ -101,7 +125,7 @@ class Tile {
 
   HWY_INLINE void store(float* c, int64_t c_stride, bool accumulate) {
     if (accumulate) add_rows(c, c_stride);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int64_t row = 0; row < kRows; ++row, c += c_stride) {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) write(sums_[row][v], c + v * kLanes);
@@ -115,7 +139,7 @@ class Tile {
       const auto [data, row_stride] = post_ops.addends[i];
       add_rows(data + row * row_stride + panel * kPanel, row_stride);
     }
-    if (post_ops.rectifier) rectify(*post_ops.rectifier);
+    if (post_ops.rectifier) rectify(*post_ops.rectifier, sums_);
     if (post_ops.to) {
       c = post_ops.to + row * post_ops.to_stride + panel * kPanel;
       c_stride = post_ops.to_stride;
@@ -124,21 +148,6 @@ class Tile {
   }
 
  private:
-  HWY_INLINE void rectify(const PostOps::Rectifier& rectifier) {
-    const Vector slope = splat(rectifier.slope);
-    const Vector floor = splat(rectifier.floor);
-    const Vector ceiling = splat(rectifier.ceiling);
-#pragma GCC unroll 8
-    for (int64_t row = 0; row < kRows; ++row) {
-#pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) {
-        const Vector x =
-            hn::MaskedMulOr(sums_[row][v], hn::Lt(sums_[row][v], splat(0)), sums_[row][v], slope);
-        sums_[row][v] = hn::IfThenElse(hn::IsNaN(x), x, hn::Min(ceiling, hn::Max(floor, x)));
-      }
-    }
-  }
-
   Registers<Registers<Vector, kVectors>, kRows> sums_;
 };
 

@@ -1,0 +1,48 @@
+#include "backend/cpu/simd/conv/code_loops.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <utility>
+
+#define TILEFUSE_COMPUTES_ON_BYTES
+#include "backend/cpu/simd/targets.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/simd/conv/code_loops.cc"
+#include <hwy/foreach_target.h>  // Includes this file once more for each target.
+
+#include <hwy/highway.h>
+
+#include "backend/cpu/simd/conv/code_tiles-inl.h"
+#include "backend/cpu/simd/conv/codes-inl.h"
+
+namespace tilefuse::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr CodeLoops kLoops{
+    .code_bytes = sizeof(codes::Code),
+    .strip_rows = 48,
+    .encode_pixels = codes::encode_pixels,
+    .widen_quads = codes::widen_quads,
+    .multiply = codes::multiply<>,
+};
+
+}  // namespace
+}  // namespace tilefuse::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace tilefuse::cpu {
+
+Variants<CodeLoops> code_variants() { return {HWY_VISIT_TARGETS(TILEFUSE_VARIANT)}; }
+
+CodeLoops with_tiles(CodeLoops loops) {
+#if HWY_TARGETS & HWY_AVX3_DL
+  loops.strip_rows = 112;
+  loops.multiply = N_AVX3_DL::code_tiles::multiply;
+#endif
+  return loops;
+}
+
+}  // namespace tilefuse::cpu
+#endif
