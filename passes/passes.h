@@ -24,6 +24,8 @@ bool keep_images_in_codes(PassContext& context);
 bool spell_out_image_scales(PassContext& context);
 // Folds a constant per-channel scale and shift, such as a batch norm, into a convolution's weight and bias.
 bool fold_into_convolutions(PassContext& context);
+// Spells a transposed convolution with few output channels as a pointwise one and a rearrangement.
+bool widen_transposed_convolutions(PassContext& context);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.
 bool fuse_activations(PassContext& context);
 // Recognises LayerNorm and RMSNorm where they are spelled out.

@@ -6,6 +6,8 @@ target_link_libraries(tilefuse_simd PRIVATE hwy::hwy)
 # At -O2, GCC keeps the accumulators in memory.
 set(TILEFUSE_SIMD_OPTIONS -O3 CACHE STRING "Compiler options for the inner loops, but in a debug build")
 target_compile_options(tilefuse_simd PRIVATE "$<$<NOT:$<CONFIG:Debug>>:${TILEFUSE_SIMD_OPTIONS}>")
+# GCC would compute pairs of addresses in vectors, which is several times slower.
+target_compile_options(tilefuse_simd PRIVATE -fno-tree-slp-vectorize)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 list(REMOVE_ITEM sources ${inner_loops})

@@ -37,9 +37,27 @@ bool changes_no_lane(const ir::Instruction& instruction) {
          bits_of(instruction.type) != 16 && instruction.type != ElementType::kBool;
 }
 
+// Makes one step of what ends a QuantizeLinear: round, add the zero point, clamp and store.
+void fuse_quantizing(std::vector<ChainStep>& steps) {
+  const auto is_small_integer = [](float number) {
+    return std::abs(number) <= 256 && std::trunc(number) == number;
+  };
+  if (steps.size() < 4) return;
+  const ChainStep& clamp = steps[steps.size() - 2];
+  const ChainStep& shift = steps[steps.size() - 3];
+  const bool has_zero = shift.code == Code::kAdd && shift.operand == ChainStep::kLiteral;
+  const float zero = has_zero ? shift.literal : 0;
+  const size_t first = steps.size() - (has_zero ? 4 : 3);
+  if (steps[first].code != Code::kRound || clamp.code != Code::kClamp ||
+      !std::ranges::all_of(std::array{zero, clamp.low, clamp.high}, is_small_integer))
+    return;
+  steps[first] = {Code::kStoreCodes, steps.back().operand, zero, clamp.low - zero, clamp.high - zero};
+  steps.resize(first + 1);
+}
+
 ChainOperand operand_of(const Matrix& matrix) {
   const int64_t bytes = matrix.element_bits / 8;
-  return {matrix.data, matrix.row_stride * bytes, matrix.column_stride * bytes, matrix.type};
+  return {matrix.data, matrix.row_stride * bytes, matrix.column_stride * bytes, matrix.type, false};
 }
 
 void apply_scalar(Function function, const std::array<Lanes, ir::kMaxArity>& operands, int64_t rows,
@@ -67,9 +85,13 @@ class VectorProgram::Compiler {
     plan_accumulator();
     target_.accesses_.resize(target_.slot_count_);
     for (const Register one : computed_) emit(one);
-    if (!computed_.empty() && computed_.back() == result_) return;
-    add_step(Code::kLoad, result_);
-    store_to(kOutput);
+    if (computed_.empty() || computed_.back() != result_) {
+      add_step(Code::kLoad, result_);
+      store_to(kOutput);
+    }
+    const ElementType result = program.empty() ? ElementType::kFloat32 : program.instructions().back().type;
+    Chain* last = std::get_if<Chain>(&target_.stages_.back());
+    if (last && (result == ElementType::kInt8 || result == ElementType::kUint8)) fuse_quantizing(*last);
   }
 
  private:
@@ -119,7 +141,7 @@ class VectorProgram::Compiler {
     if (!code) return emit_call(one);
     if (!held) add_step(Code::kLoad, instruction.arguments[0]);
     if (code == Code::kRound) {
-      chain().push_back({*code, ChainStep::kLiteral, 0});
+      chain().push_back({*code});
     } else {
       add_step(*code, instruction.arguments[1 - held.value_or(0)]);
     }
@@ -147,14 +169,18 @@ class VectorProgram::Compiler {
   void add_step(Code code, Register operand) {
     ChainStep step{code, use(operand, code == Code::kLoad ? Access::kCodesOrFloats : Access::kFloats),
                    literal_of(operand)};
-    if (step.operand == ChainStep::kLiteral && !std::isnan(step.literal))
-      step.code = code == Code::kMin ? Code::kAtMost : code == Code::kMax ? Code::kAtLeast : code;
-    chain().push_back(step);
+    Chain& steps = chain();
+    if (step.operand != ChainStep::kLiteral || std::isnan(step.literal) ||
+        (code != Code::kMin && code != Code::kMax))
+      return steps.push_back(step);
+    if (code == Code::kMax) return steps.push_back({.code = Code::kClamp, .low = step.literal});
+    if (steps.back().code != Code::kClamp) steps.push_back({Code::kClamp});
+    steps.back().high = std::min(steps.back().high, step.literal);
   }
 
   void store_to(int slot) {
     require(slot, Access::kCodesOrFloats);
-    chain().push_back({Code::kStore, slot, 0});
+    chain().push_back({Code::kStore, slot});
   }
 
   float literal_of(Register one) const {
@@ -200,7 +226,8 @@ VectorProgram::VectorProgram(const ir::Program& program, const InstructionSet& s
 
 void VectorProgram::run(const ProgramInputs& inputs, int64_t rows, int64_t columns, const Matrix& output,
                         float* scratch) const {
-  constexpr int64_t kChainRows = 8;
+  if (run_whole(inputs, rows, columns, output, scratch)) return;
+  constexpr int64_t kChainRows = 4;
   // Where whole panels are needed, a ragged end is a block of its own, so that only it goes by copy.
   const bool needs_panels = std::ranges::contains(accesses_, Access::kWholePanels) && columns > 2 * kPanel;
   for (int64_t column = 0, width = 0; column < columns; column += width) {
@@ -215,6 +242,27 @@ void VectorProgram::run(const ProgramInputs& inputs, int64_t rows, int64_t colum
   }
 }
 
+// One chain whose operands all suit it needs no blocks.
+bool VectorProgram::run_whole(const ProgramInputs& inputs, int64_t rows, int64_t columns,
+                              const Matrix& output, float* scratch) const {
+  const Chain* chain = std::get_if<Chain>(&stages_.front());
+  if (!chain || stages_.size() > 1 || !can_use(kOutput, output, columns)) return false;
+  Slots slots;
+  slots[kOutput] = operand_of(output);
+  const int64_t first_local = std::ssize(accesses_);
+  for (int slot = 1; slot < first_local; ++slot) {
+    if (accesses_[slot] == Access::kNone) continue;
+    const Matrix& input = inputs[slot - 1];
+    const bool is_usable = can_use(slot, input, columns);
+    if (!is_usable && (input.row_stride != 0 || input.column_stride != 0)) return false;
+    slots[slot] = is_usable ? operand_of(input) : fetch(input, rows, columns, scratch + slot * kBlock);
+  }
+  for (int64_t slot = first_local; slot < slot_count_; ++slot)
+    slots[slot] = {reinterpret_cast<std::byte*>(scratch + slot * kBlock), 0, 0, ElementType::kFloat32, true};
+  simd_.run_chain(*chain, slots.data(), rows, columns);
+  return true;
+}
+
 bool VectorProgram::can_use(int slot, const Matrix& matrix, int64_t columns) const {
   if (matrix.has_float_rows()) return accesses_[slot] != Access::kWholePanels || columns % kPanel == 0;
   return accesses_[slot] == Access::kCodesOrFloats && matrix.column_stride == 1 &&
@@ -224,8 +272,9 @@ bool VectorProgram::can_use(int slot, const Matrix& matrix, int64_t columns) con
 ChainOperand VectorProgram::fetch(const Matrix& input, int64_t rows, int64_t columns, float* buffer) const {
   const bool repeats_row = input.row_stride == 0;
   const bool repeats_column = input.column_stride == 0;
-  const int64_t stride = repeats_column ? kPanel : padded(columns);
-  simd_.load(input, repeats_row ? 1 : rows, repeats_column ? kPanel : columns, buffer, stride);
+  const int64_t stride =
+      repeats_column ? std::min(padded(columns), ChainOperand::kRepeated) : padded(columns);
+  simd_.load(input, repeats_row ? 1 : rows, repeats_column ? stride : columns, buffer, stride);
   Matrix fetched = Matrix::of_floats(buffer, repeats_row ? 0 : stride);
   fetched.column_stride = repeats_column ? 0 : 1;
   return operand_of(fetched);
@@ -236,9 +285,9 @@ void VectorProgram::call(const Call& call, const Slots& slots, int64_t rows, int
   for (size_t i = 0; i < operands.size(); ++i) {
     operands[i] = {call.literals[i].data(), 0, 0};
     if (call.operands[i] <= kOutput) continue;
-    const auto& [data, row_stride, column_stride, type] = slots[call.operands[i]];
-    operands[i] = {reinterpret_cast<float*>(data), row_stride / kFloatBytes,
-                   column_stride == 0 ? 0 : Lanes::kAllColumns};
+    const auto& operand = slots[call.operands[i]];
+    operands[i] = {reinterpret_cast<float*>(operand.data), operand.row_stride / kFloatBytes,
+                   operand.column_stride == 0 ? 0 : Lanes::kAllColumns};
   }
   auto* out = reinterpret_cast<float*>(slots[call.result].data);
   const int64_t stride = slots[call.result].row_stride / kFloatBytes;

@@ -50,6 +50,7 @@ class VectorProgram {
   class Compiler;
 
   static constexpr int64_t kBlock = 1536;
+  static_assert(kBlock >= ChainOperand::kLocalFloats);
   // The operands of stages lie in slots: the output, then the inputs, then intermediate results. Each has a
   // block of scratch memory, which the first two kinds use only if they must be converted.
   static constexpr int kOutput = 0;
@@ -68,6 +69,8 @@ class VectorProgram {
   };
   using Chain = std::vector<ChainStep>;
 
+  bool run_whole(const ProgramInputs& inputs, int64_t rows, int64_t columns, const Matrix& output,
+                 float* scratch) const;
   void run_block(const ProgramInputs& inputs, Range rows, Range columns, const Matrix& output,
                  float* scratch) const;
   bool can_use(int slot, const Matrix& matrix, int64_t columns) const;

@@ -11,6 +11,18 @@ namespace {
 using ir::channels_last;
 using AxisOrder = ir::OpTraits::AxisOrder;
 
+// Whether a convolution reads the value, or what a few steps that keep its order make of it.
+bool leads_to_convolution(const ir::Value& value, int reach = 4) {
+  return reach > 0 && std::ranges::any_of(value.uses(), [&](const ir::Use& use) {
+           const ir::Op& op = use.node->op();
+           const AxisOrder order = op.traits().axis_order;
+           if (order == AxisOrder::kChannelsLast) return use.operand == 0;
+           return (order == AxisOrder::kSameAsInputs || op.as<ir::Slice>()) &&
+                  use.node->outputs().size() == 1 && use.node->output()->rank() == value.rank() &&
+                  leads_to_convolution(*use.node->output(), reach - 1);
+         });
+}
+
 bool prefers_channels_last(const ir::Value& result, const Placement& placement) {
   if (result.rank() < 3 || result.shape()[1] == 1 || ir::is_sub_byte(result.element())) return false;
   const ir::Node& node = *result.producer();
@@ -18,9 +30,7 @@ bool prefers_channels_last(const ir::Value& result, const Placement& placement) 
   if (wanted != AxisOrder::kSameAsInputs) return wanted == AxisOrder::kChannelsLast;
 
   // A transposed matrix has its channels last too, which matters only if it is on its way to a convolution.
-  const bool is_convolved = std::ranges::any_of(result.uses(), [](const ir::Use& use) {
-    return use.operand == 0 && use.node->op().traits().axis_order == AxisOrder::kChannelsLast;
-  });
+  const bool is_convolved = leads_to_convolution(result);
   return std::ranges::any_of(node.inputs(), [&](const ir::Value* input) {
     const auto& [owner, layout] = placement.places.at(input);
     if (input->rank() != result.rank() || layout.strides[1] != 1 || input->shape()[1] == 1 ||
@@ -43,6 +53,20 @@ bool needs_copy(const ir::Value& value, const ir::Layout& layout) {
 }
 
 }  // namespace
+
+ir::Axes choose_order_for_view(const ir::Node& view) {
+  const ir::Value& source = *view.input(0);
+  const ir::Value& result = *view.output();
+  ir::Axes order = ir::all_axes(source.rank());
+  if (result.rank() < 3 || source.rank() < 3 || !leads_to_convolution(result)) return order;
+  for (size_t turn = 2; turn < order.size(); ++turn) {
+    std::rotate(order.begin() + 1, order.begin() + 2, order.end());
+    const std::optional<ir::Layout> layout =
+        view.op().view(source.type(), ir::Layout::in_order(source.shape(), order));
+    if (layout && layout->strides[1] == 1 && !needs_copy(result, *layout)) return order;
+  }
+  return ir::all_axes(source.rank());
+}
 
 ir::Axes choose_axis_order(const ir::Value& result, const Placement& placement) {
   const ir::Axes row_major = ir::all_axes(result.rank());

@@ -60,9 +60,11 @@ class Placer {
     for (const Value* result : node->outputs()) own_buffer(result, ir::all_axes(result->rank()));
   }
 
-  Value* dense_copy(Value* value) {
+  Value* dense_copy(Value* value) { return copy_in_order(value, ir::all_axes(value->rank())); }
+
+  Value* copy_in_order(Value* value, const ir::Axes& order) {
     Value* copy = graph_.add(ir::Copy{}, {value});
-    own_buffer(copy, ir::all_axes(copy->rank()));
+    own_buffer(copy, order);
     return copy;
   }
 
@@ -71,7 +73,7 @@ class Placer {
     if (std::optional<ir::Layout> layout = node->op().view(node->input(0)->type(), source.layout)) {
       placement_.places[node->output()] = {source.owner, std::move(*layout)};
     } else {
-      graph_.set_input(node, 0, dense_copy(node->input(0)));
+      graph_.set_input(node, 0, copy_in_order(node->input(0), choose_order_for_view(*node)));
       place_view(node);
     }
   }

@@ -136,6 +136,45 @@ bool fold_into_convolutions(PassContext& context) {
   return apply_rules(context, rules);
 }
 
+// With a few output channels, most lanes would idle. But where windows do not overlap, all their taps can be
+// columns.
+bool widen_transposed_convolutions(PassContext& context) {
+  const auto suits = [](const ir::Conv& op, const ir::Node& node) {
+    constexpr int64_t kMostColumns = 4;
+    const ir::Shape& input = node.input(0)->shape();
+    bool tiles = op.transposed && op.groups == 1 && op.window == op.strides && op.window.size() <= 3;
+    for (size_t axis = 0; tiles && axis < op.window.size(); ++axis)
+      tiles = op.dilations[axis] == 1 && op.pads[axis] == 0 &&
+              op.lengths[axis] == input[axis + 2] * op.window[axis];
+    return tiles && has_adjustable_weight(op, node) &&
+           ir::always_at_most(node.input(1)->shape()[1], kMostColumns);
+  };
+  const auto rewrite = [](Match& m) {
+    const ir::Node& node = *m.root()->producer();
+    ir::Conv conv = *node.op().as<ir::Conv>();
+    const ir::Shape& input = node.input(0)->shape();
+    const ir::Shape window = ir::shape_of(ir::Extents(conv.window));
+    const ir::Size taps = ir::product(window);
+    const ir::Size columns = node.input(1)->shape()[1];
+    ir::Values inputs = node.inputs();
+    inputs[1] = m.add(ir::Transpose{{1, 2, 0}}, {m.add(ir::Reshape{{taps, input[1], columns}}, {inputs[1]})});
+    inputs[1] = m.add(ir::Reshape{{input[1], columns * taps}}, {inputs[1]});
+    conv.window = conv.strides = conv.dilations;
+    conv.lengths = {input.begin() + 2, input.end()};
+    conv.transposed = false;
+
+    ir::Shape split{input[0], columns};
+    split.insert(split.end(), window.begin(), window.end());
+    split.insert(split.end(), conv.lengths.begin(), conv.lengths.end());
+    ir::Axes order{0, 1};
+    for (int64_t axis = 0; axis < std::ssize(window); ++axis)
+      order.insert(order.end(), {2 + std::ssize(window) + axis, 2 + axis});
+    Value* spread = m.add(ir::Transpose{order}, {m.add(ir::Reshape{split}, {m.add(conv, inputs)})});
+    return m.add(ir::Reshape{m.root()->shape()}, {spread});
+  };
+  return apply_rules(context, std::array{Rule{op<ir::Conv>({any(), any()}, suits), rewrite}});
+}
+
 bool fuse_prologues(PassContext& context) {
   bool changed = false;
   for (const ir::Node* node : context.worklist) {

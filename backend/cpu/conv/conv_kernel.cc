@@ -102,6 +102,21 @@ PixelRuns ConvKernel::results_of(const Box& places, const Image& to, const Pixel
   return {places, to, sides_, period, residue};
 }
 
+EpilogueRows ConvKernel::upcoming_for(const PixelRuns& results, Range rows, Range channels) const {
+  EpilogueRows upcoming{};
+  if (result_bytes_ <= region_bytes() || is_inlined()) return upcoming;
+  const PixelRuns::Run run = results.first_run(rows);
+  ProgramInputs tensors;
+  tensors.add(results.output(run, channels.begin));
+  results.add_inputs(run, channels.begin, tensors);
+  for (size_t count = 0; const Matrix& tensor : tensors.matrices()) {
+    const int64_t bytes = tensor.element_bits / 8;
+    if (tensor.column_stride == 1 && tensor.row_stride != 0 && count < upcoming.size())
+      upcoming[count++] = {tensor.data, tensor.row_stride * bytes, channels.size * bytes};
+  }
+  return upcoming;
+}
+
 PostOps ConvKernel::post_ops_for(const PixelRuns& results, Range rows, Range channels) const {
   if (!leading_.rest().empty()) return {};
   const PixelRuns::Run run = results.first_run(rows);

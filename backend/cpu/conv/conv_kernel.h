@@ -40,6 +40,8 @@ class ConvKernel : public ImageKernel {
   PixelRuns results_of(const Box& places, const Image& to, const Pixel& residue = {}) const;
   // What does the whole epilogue of some rows in registers, if anything can. Otherwise its `to` is null.
   PostOps post_ops_for(const PixelRuns& results, Range rows, Range channels) const;
+  // What to fetch while some rows are summed: nothing, unless the tensors are too large to be in the cache.
+  EpilogueRows upcoming_for(const PixelRuns& results, Range rows, Range channels) const;
   void run_epilogue(const PixelRuns& results, Range rows, Range channels, const Matrix& sums,
                     const Tile& tile) const {
     results.apply(epilogue_, rows, channels, &sums, tile.scratch);

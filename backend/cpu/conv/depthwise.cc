@@ -50,6 +50,8 @@ class DepthwiseKernel final : public ConvKernel {
     for (const WindowAxis& axis : axes_) pixels /= std::max<int64_t>(axis.step(), 1);
     grid_ = share_out(place_counts(), channels, pixels, block, kLeastElements);
     plan_pixels(reading_for(grid_.piece(), std::min(block, channels)), scratch);
+    is_input_far_ = !input_.is_computed() && !decoder_.is_needed &&
+                    tensors.inputs[0].count() * kFloatBytes > 2 * region_bytes();
 
     // The lines under one line of windows stay in L1 for the next.
     const int64_t lines = std::ssize(axes_[1].taps()) * std::ssize(axes_[2].taps());
@@ -65,10 +67,33 @@ class DepthwiseKernel final : public ConvKernel {
 
   void choose_loop() {
     const WindowAxis& line = axes_[kLineAxis];
-    const bool is_one_run = !form_.op.transposed && form_.op.dilations.back() == 1;
-    run_taps_ = is_one_run ? std::ssize(line.taps()) : 1;
-    if (!simd().convolving.find_depthwise(run_taps_, line.step(), form_.columns)) run_taps_ = 1;
-    loop_ = simd().convolving.find_depthwise(run_taps_, line.step(), form_.columns);
+    const auto find = [&] { return simd().convolving.find_depthwise(run_taps_, line.step(), form_.columns); };
+    phases_ = form_.op.dilations.back();
+    run_taps_ = std::ssize(line.taps());
+    const bool has_long_phases = phases_ == 1 || (line.step() == 1 && line.places() >= 4 * phases_);
+    if (form_.op.transposed || !has_long_phases || !find()) phases_ = run_taps_ = 1;
+    loop_ = find();
+  }
+
+  // With a dilation of d, every d'th output and every d'th pixel make a line with none.
+  void convolve_phases(const DepthwiseLine& line, std::span<TapRun> runs) const {
+    const int64_t first = runs.empty() ? 0 : runs.front().first;
+    int64_t moved = 0;
+    for (int64_t phase = 0; phase < std::min(phases_, line.outputs); ++phase) {
+      const int64_t start = ((first + phase) % phases_ + phases_) % phases_;
+      for (TapRun& run : runs)
+        run = {run.line + (start - moved) * line.pixel_stride, (first + phase - start) / phases_,
+               run.weights};
+      moved = start;
+      DepthwiseLine own = line;
+      own.length = ceil_div(std::max<int64_t>(line.length - start, 0), phases_);
+      own.outputs = ceil_div(line.outputs - phase, phases_);
+      own.pixel_stride *= phases_;
+      own.c += phase * std::exchange(own.c_stride, own.c_stride * phases_);
+      own.post_ops = line.post_ops.of_rows(phase, phases_);
+      if (phase > 0) own.upcoming = {}, own.next_inputs = {};
+      loop_(own);
+    }
   }
 
   void convolve(const Region& places, const Image& to, const Tile& tile) const {
@@ -120,18 +145,39 @@ class DepthwiseKernel final : public ConvKernel {
                        .group = form_.columns,
                        .weight_stride = operands.weight_stride,
                        .c_stride = sums.row_stride};
+    const int64_t rows = results.count();
+    const PostOps of_all = post_ops_for(results, {0, rows}, channels);
+    const bool has_post_ops = of_all.to || post_ops_for(results, {0, width}, channels).to;
     Pixel place = corner_of(places);
     Range waiting{0, 0};  // The rows whose sums wait for the epilogue.
-    for (int64_t row = 0, rows = results.count(); row < rows; row += width) {
-      line.runs = {runs, list_runs(place, residue, operands, runs)};
+    for (int64_t row = 0; row < rows; row += width) {
+      const std::span own(runs, list_runs(place, residue, operands, runs));
+      line.runs = own;
       line.c = sums.at(waiting.size, 0).floats();
-      if (waiting.size == 0) line.post_ops = post_ops_for(results, {row, width}, channels);
-      loop_(line);
-      waiting = line.post_ops.to ? Range{row + width, 0} : Range{waiting.begin, waiting.size + width};
-      if (waiting.size > 0 && (waiting.size + width > kStripPixels || row + width == rows))
+      if (has_post_ops)
+        line.post_ops = of_all.to ? of_all.of_rows(row) : post_ops_for(results, {row, width}, channels);
+      if (is_input_far_) fetch_next_inputs(operands, line);
+      line.upcoming = upcoming_for(results, {row, width}, channels);
+      phases_ == 1 ? loop_(line) : convolve_phases(line, own);
+      if (!has_post_ops) waiting.size += width;
+      if (!has_post_ops && (waiting.size + width > kStripPixels || row + width == rows))
         run_epilogue(results, std::exchange(waiting, {row + width, 0}), channels, sums, tile);
       for (size_t axis = kLineAxis; axis-- > 0 && ++place[axis] == places[axis].begin + places[axis].size;)
         place[axis] = places[axis].begin;
+    }
+  }
+
+  // The pixels that only the next line of windows reads, for steps of up to 2.
+  void fetch_next_inputs(const Operands& operands, DepthwiseLine& line) const {
+    if (line.runs.empty()) return;
+    const TapRun& last = line.runs.back();
+    const int64_t down = std::min<int64_t>(axes_[2].step(), 2);
+    const int64_t across = std::min<int64_t>(line.step, 2);
+    for (int64_t i = 0; i < down * across; ++i) {
+      const float* first = last.line + (1 + i / across) * operands.input.strides[2] +
+                           (last.first + run_taps_ / 2 + i % across) * line.pixel_stride;
+      line.next_inputs[i] = {reinterpret_cast<const std::byte*>(first),
+                             line.step * line.pixel_stride * kFloatBytes, line.columns * kFloatBytes};
     }
   }
 
@@ -168,6 +214,8 @@ class DepthwiseKernel final : public ConvKernel {
   bool is_weight_ready_;
   DepthwiseLoop loop_ = nullptr;
   int64_t run_taps_ = 1;
+  int64_t phases_ = 1;
+  bool is_input_far_ = false;  // Read where it lies, and too large to be in the cache.
   RegionGrid grid_;
   int64_t most_outputs_ = 0;  // Of one call of the loop.
   int64_t sums_offset_ = 0;

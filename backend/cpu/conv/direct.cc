@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include "backend/cpu/conv/depth_blocks.h"
-#include "backend/cpu/prefetch.h"
 
 namespace tilefuse::cpu {
 namespace {
@@ -208,13 +207,15 @@ class DirectKernel final : public ConvKernel {
                                                                    : PostOps();
     };
     if (const PostOps all = post_ops(cell.rows); all.to)
-      return microkernel_->multiply({cell.rows, all_sums.floats(), all}, tile);
+      return microkernel_->multiply(
+          {cell.rows, all_sums.floats(), all, 0, 1, upcoming_for(results, cell.rows, channels)}, tile);
 
     const Partition strips = Partition::even(cell.rows.size, traits_.strip_rows, traits_.row_unit);
     for (int64_t index = 0, count = strips.count(); index < count; ++index) {
       const Range rows = strips[index];
       const Matrix sums = all_sums.at(has_earlier_sums ? rows.begin : 0, 0);  // Else it reuses the first's.
-      const Strip strip{rows, sums.floats(), post_ops(rows), index, count};
+      const Strip strip{rows,  sums.floats(), post_ops(rows),
+                        index, count,         upcoming_for(results, rows, channels)};
       microkernel_->multiply(strip, tile);
       if (!strip.post_ops.to) run_epilogue(results, rows, channels, sums, tile);
     }

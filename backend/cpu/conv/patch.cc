@@ -104,6 +104,14 @@ void Patch::copy(const Source& source, size_t axis, Pixel pixel, float* patch) c
 void Patch::copy_line(const Source& source, const Matrix& from, int64_t count, float* to) const {
   const int64_t channels = source.channels.size;
   if (form_.has_codes) return simd_.codes.encode_pixels(from, count, channels, source.zero, to);
+  const bool is_plain =
+      from.type == ElementType::kFloat32 && form_.op.prologue.empty() && !form_.op.a.has_scale;
+  if (is_plain && from.row_stride == 1 && channels >= 2 && channels <= 4)
+    return simd_.interleave({from.floats(), 0, from.column_stride, channels, to, 0, 1, count});
+  if (is_plain && from.column_stride == 1 && from.row_stride == channels) {
+    std::copy_n(from.floats(), count * channels, to);
+    return;
+  }
   ProgramInputs inputs;
   inputs.add(from);
   for (const Image& parameter : decoder_.parameters) inputs.add(parameter.at({}, source.channels.begin));

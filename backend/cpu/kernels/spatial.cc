@@ -1,6 +1,7 @@
 // Pool, Resize and Pad, for tensors with their axes in any order in memory.
 #include "ir/ops/spatial.h"
 
+#include <cstring>
 #include <optional>
 
 #include "backend/cpu/kernels/kernels.h"
@@ -82,13 +83,13 @@ class AxisKernel : public TiledKernel {
     simd().store(transposed, height, cell.columns.size, cell.rows.size, output.transposed());
   }
 
- private:
   enum View : size_t { kOutput, kInput };
 
   Matrix matrix(View view, const Grid::Cell& cell, int64_t row) const {
     return matrix_at(views_[view], cell.batch).transposed().at(row, cell.columns.begin);
   }
 
+ private:
   std::array<ir::TensorView, 2> views_;  // As [batch..., lanes, axis].
   Grid grid_;
   bool is_transposed_ = false;
@@ -160,55 +161,46 @@ class ResizeKernel final : public AxisKernel {
 
   // The workspace holds the taps of all samples, and then their weights.
   static ir::Interval* taps_in(const Tile& tile) { return reinterpret_cast<ir::Interval*>(tile.workspace); }
-  double* weights_in(const Tile& tile, int64_t sample) const {
-    return reinterpret_cast<double*>(taps_in(tile) + samples_.extent) + sample * most_taps_;
+  float* weights_in(const Tile& tile, int64_t sample) const {
+    return reinterpret_cast<float*>(taps_in(tile) + samples_.extent) + sample * most_taps_;
   }
 
   void find_taps(const Tile& tile) const {
     const ir::Sampler sampler(op_, tensors_);
     const Range samples = samples_[tile.index];
-    for (int64_t sample = samples.begin; sample < samples.begin + samples.size; ++sample)
-      taps_in(tile)[sample] = sampler.taps(sample, weights_in(tile, sample));
+    for (int64_t sample = samples.begin; sample < samples.begin + samples.size; ++sample) {
+      auto* exact = reinterpret_cast<double*>(tile.scratch);
+      const ir::Interval taps = taps_in(tile)[sample] = sampler.taps(sample, exact);
+      std::transform(exact, exact + taps.size(), weights_in(tile, sample),
+                     [](double weight) { return static_cast<float>(weight); });
+    }
   }
 
   void blend(const Tile& tile) const {
     const Grid::Cell cell = grid()[tile.index];
     const int64_t width = padded(cell.columns.size);
     const int64_t reach = taps_in(tile)[cell.rows.begin + cell.rows.size - 1].end;
-    const float* block = nullptr;
-    ir::Interval loaded;
+    const Matrix input = matrix(kInput, cell, 0);
+    const Matrix output = matrix(kOutput, cell, cell.rows.begin);
+    const Matrix sums = output.has_float_rows() ? output : Matrix::of_floats(results(tile), width);
+    Matrix block = input;
+    ir::Interval loaded{0, input.has_float_rows() ? length() : 0};
     for (int64_t row = 0; row < cell.rows.size; ++row) {
       const int64_t sample = cell.rows.begin + row;
       const ir::Interval taps = taps_in(tile)[sample];
-      float* sum = results(tile) + row * width;
       if (taps.size() == 0) {
-        std::fill_n(sum, width, static_cast<float>(op_.fill));
+        std::fill_n(sums.at(row, 0).floats(), cell.columns.size, static_cast<float>(op_.fill));
         continue;
       }
       // One block serves the whole tile, unless a region runs backwards or leaves the input.
       if (taps.begin < loaded.begin || taps.end > loaded.end) {
         loaded = {taps.begin, std::min(taps.begin + block_rows(), std::max(taps.end, reach))};
-        block = load(tile, cell, loaded);
+        block = Matrix::of_floats(load(tile, cell, loaded), width);
       }
-      weigh(block + (taps.begin - loaded.begin) * width,
-            {weights_in(tile, sample), static_cast<size_t>(taps.size())}, width, sum);
+      simd().blend({block.at(taps.begin - loaded.begin, 0), sums.at(row, 0), 1, cell.columns.size,
+                    taps.size(), block.row_stride, 1, weights_in(tile, sample)});
     }
-    store_results(tile, cell);
-  }
-
-  // The sum of consecutive rows, each times its weight.
-  static void weigh(const float* rows, std::span<const double> weights, int64_t width, float* sum) {
-    for (int64_t column = 0; column < width; column += kPanel) {
-      std::array<float, kPanel> panel;
-      panel.fill(-0.0F);  // Adding to it changes nothing, not even a zero's sign.
-      for (const float* row = rows + column; const double weight : weights) {
-#pragma GCC unroll 16
-        for (int64_t lane = 0; lane < kPanel; ++lane) panel[lane] += static_cast<float>(weight) * row[lane];
-        row += width;
-      }
-#pragma GCC unroll 16
-      for (int64_t lane = 0; lane < kPanel; ++lane) sum[column + lane] = panel[lane];
-    }
+    if (!output.has_float_rows()) store_results(tile, cell);
   }
 
   Work divide(const ir::Evaluation& tensors) override {
@@ -218,10 +210,9 @@ class ResizeKernel final : public AxisKernel {
     most_taps_ = ir::Sampler::most_taps(op_, tensors);
     const int64_t scratch =
         arrange(tensors, op_.axis, ceil_div(tensors.inputs[0].shape[op_.axis], count), most_taps_);
-    const auto sample_floats =
-        static_cast<int64_t>((sizeof(ir::Interval) + most_taps_ * sizeof(double)) / sizeof(float));
+    const int64_t sample_floats = int64_t{sizeof(ir::Interval)} / kFloatBytes + most_taps_;
     return {.tiles = {samples_.count(), grid().count()},
-            .scratch_floats = scratch,
+            .scratch_floats = std::max(scratch, 2 * most_taps_),
             .workspace_floats = count * sample_floats};
   }
 
@@ -256,9 +247,24 @@ class PadKernel final : public TiledKernel {
       const int64_t boundary = is_interior               ? interior.end
                                : column < interior.begin ? interior.begin
                                                          : columns.end;
-      const int64_t count = is_interior || is_constant ? std::min(boundary, columns.end) - column : 1;
-      (is_constant ? constant_ : ir::Row(input_, source)).copy_to({output_, target}, count);
+      const int64_t count = std::min(boundary, columns.end) - column;
+      if (is_interior || is_constant) {
+        (is_constant ? constant_ : ir::Row(input_, source)).copy_to({output_, target}, count);
+      } else {
+        copy_border(source, target, count);
+      }
       column += count;
+    }
+  }
+
+  void copy_border(ir::Extents source, const ir::Extents& target, int64_t count) const {
+    const int64_t width = ir::bytes_of(output_.type);
+    source.back() = 0;
+    const std::byte* row = input_.data + input_.offset_of(source) * width;
+    std::byte* to = output_.data + output_.offset_of(target) * width;
+    for (int64_t i = 0; i < count; ++i, to += output_.strides.back() * width) {
+      const std::byte* from = row + axes_.back().source(target.back() + i) * input_.strides.back() * width;
+      width == kFloatBytes ? std::memcpy(to, from, kFloatBytes) : std::memcpy(to, from, width);
     }
   }
 

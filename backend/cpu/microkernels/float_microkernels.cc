@@ -196,6 +196,7 @@ class WindowMicrokernel final : public FloatMicrokernel {
     part.rows = whole.rows.subspan(strip.rows.begin, strip.rows.size);
     part.c = strip.sums;
     part.post_ops = strip.post_ops;
+    part.upcoming = strip.upcoming;
     const Range floats = strip.share_of(whole.next_floats);
     part.next += floats.begin;
     part.next_floats = floats.size;

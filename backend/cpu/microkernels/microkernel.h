@@ -66,6 +66,7 @@ struct Strip {
   // It is strip `index` of `count`, and prefetches that share of the next block.
   int64_t index = 0;
   int64_t count = 1;
+  EpilogueRows upcoming{};
 
   Range share_of(int64_t size) const { return Range{0, size}.share(index, count); }
 };

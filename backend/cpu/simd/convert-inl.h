@@ -129,6 +129,39 @@ inline void copy_ragged(const Matrix& from, int64_t rows, int64_t columns, float
   }
 }
 
+inline void repeat_columns(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
+  const int64_t from_stride = from.row_stride;
+  for (const float* row = from.floats(); rows > 0; --rows, row += from_stride, to += to_stride) {
+    for (int64_t column = 0; column < columns; column += kLanes) write(splat(*row), to + column);
+  }
+}
+
+template <int64_t kPlanes>
+void interleave_as(const Interleaving& given) {
+  const auto [first, from_stride, step, planes, target, to_stride, rows, columns] = given;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t next = 0; next < columns && columns >= kLanes; next += kLanes) {
+      const int64_t column = std::min(next, columns - kLanes);  // The last vector overlaps the one before.
+      const float* from = first + row * from_stride + column;
+      float* to = target + row * to_stride + column * kPlanes;
+      if constexpr (kPlanes == 2) {
+        hn::StoreInterleaved2(read(from), read(from + step), kFloats, to);
+      } else if constexpr (kPlanes == 3) {
+        hn::StoreInterleaved3(read(from), read(from + step), read(from + 2 * step), kFloats, to);
+      } else {
+        hn::StoreInterleaved4(read(from), read(from + step), read(from + 2 * step), read(from + 3 * step),
+                              kFloats, to);
+      }
+    }
+    for (int64_t i = 0; i < columns * kPlanes && columns < kLanes; ++i)
+      target[row * to_stride + i] = first[row * from_stride + i % kPlanes * step + i / kPlanes];
+  }
+}
+
+inline void interleave(const Interleaving& planes) {
+  (planes.planes == 2 ? interleave_as<2> : planes.planes == 3 ? interleave_as<3> : interleave_as<4>)(planes);
+}
+
 inline auto loader_of(ElementType type) -> decltype(VectorLoops::load) {
   switch (type) {
     using enum ElementType;
@@ -162,6 +195,8 @@ inline auto loader_of(ElementType type) -> decltype(VectorLoops::load) {
 
 inline void load(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t to_stride) {
   if (from.has_float_rows() && columns % kPanel == 0) return copy_panels(from, rows, columns, to, to_stride);
+  if (from.type == ElementType::kFloat32 && from.column_stride == 0 && columns % kPanel == 0)
+    return repeat_columns(from, rows, columns, to, to_stride);
   const auto load_rows = loader_of(from.type);
   // A packed panel is as good as one long row.
   if (from.column_stride == 1 && from.row_stride == columns && to_stride == columns)

@@ -13,14 +13,18 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-template <class T, bool kSums>
+enum class Combining { kMax, kSum, kBlend };
+
+template <class T, Combining kHow>
 struct RowPool {
   using Tag = hn::Repartition<T, Floats>;
   static constexpr int64_t kWidth = hn::MaxLanes(Tag());
 
-  static HWY_INLINE hn::Vec<Tag> combine(hn::Vec<Tag> x, hn::Vec<Tag> y) {
-    if constexpr (std::is_same_v<T, float>) {
-      return kSums ? hn::Add(x, y) : maximum(x, y);
+  static HWY_INLINE hn::Vec<Tag> combine(hn::Vec<Tag> x, hn::Vec<Tag> y, const float* weights, int64_t tap) {
+    if constexpr (kHow == Combining::kBlend) {
+      return hn::MulAdd(y, splat(weights[tap]), x);
+    } else if constexpr (std::is_same_v<T, float>) {
+      return kHow == Combining::kSum ? hn::Add(x, y) : maximum(x, y);
     } else {
       return hn::Max(x, y);
     }
@@ -30,14 +34,18 @@ struct RowPool {
   static HWY_INLINE void pool_vectors(const PooledRows& pooled, const T* from, T* to, int64_t left) {
     const Tag tag;
     Registers<hn::Vec<Tag>, kCount> totals;
-    for (int64_t v = 0; v < kCount; ++v) totals[v] = read_first<kIsWhole>(tag, from + v * kWidth, left);
+    for (int64_t v = 0; v < kCount; ++v) {
+      totals[v] = read_first<kIsWhole>(tag, from + v * kWidth, left);
+      if constexpr (kHow == Combining::kBlend) totals[v] = hn::Mul(totals[v], splat(pooled.weights[0]));
+    }
     for (int64_t tap = 1; tap < pooled.taps; ++tap) {
       from += pooled.tap_stride;
       for (int64_t v = 0; v < kCount; ++v)
-        totals[v] = combine(totals[v], read_first<kIsWhole>(tag, from + v * kWidth, left));
+        totals[v] =
+            combine(totals[v], read_first<kIsWhole>(tag, from + v * kWidth, left), pooled.weights, tap);
     }
     for (int64_t v = 0; v < kCount; ++v) {
-      if constexpr (kSums) totals[v] = hn::Mul(totals[v], splat(pooled.factor));
+      if constexpr (kHow == Combining::kSum) totals[v] = hn::Mul(totals[v], splat(pooled.factor));
       write_first<kIsWhole>(totals[v], tag, to + v * kWidth, left);
     }
   }
@@ -62,9 +70,9 @@ inline PoolLoop find_pool(ir::Function function, ElementType type) {
   if (!sums && function != ir::Function::kMax) return nullptr;
   switch (type) {
     using enum ElementType;
-    case kFloat32: return sums ? RowPool<float, true>::run : RowPool<float, false>::run;
-    case kInt8: return sums ? nullptr : RowPool<int8_t, false>::run;
-    case kUint8: return sums ? nullptr : RowPool<uint8_t, false>::run;
+    case kFloat32: return sums ? RowPool<float, Combining::kSum>::run : RowPool<float, Combining::kMax>::run;
+    case kInt8: return sums ? nullptr : RowPool<int8_t, Combining::kMax>::run;
+    case kUint8: return sums ? nullptr : RowPool<uint8_t, Combining::kMax>::run;
     default: return nullptr;
   }
 }

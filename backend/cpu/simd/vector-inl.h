@@ -90,6 +90,14 @@ HWY_INLINE V pinned(V sum) {
   return sum;
 }
 
+// GCC would compute every row's address ahead of a branch, and then has no registers to keep them in.
+template <class T>
+HWY_INLINE T* advanced(T* address, int64_t step) {
+  address += step;
+  asm volatile("" : "+r"(address));
+  return address;
+}
+
 // GCC likes to give a result the register of an operand that dies with it, and must then move the sum back.
 template <class V, int64_t kCount>
 HWY_INLINE void keep_until_here([[maybe_unused]] const Registers<V, kCount>& operands) {

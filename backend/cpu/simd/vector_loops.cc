@@ -30,6 +30,8 @@ constexpr VectorLoops kLoops{
     .find_loop = find_loop,
     .run_chain = chain::run,
     .find_pool = find_pool,
+    .blend = RowPool<float, Combining::kBlend>::run,
+    .interleave = interleave,
     .find_fold = find_fold,
     .exponentiate = exponentiate,
     .softmax = softmax,

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "backend/cpu/simd/variants.h"
@@ -82,23 +83,44 @@ using Loop = void (*)(const Lanes& x, const Lanes& y, const Lanes& z, int64_t ro
 struct ChainStep {
   enum class Code : uint8_t {
     // clang-format off
-    kLoad, kStore, kAdd, kSub, kSubFrom, kMul, kDiv, kDivInto, kMin, kMax, kAtMost, kAtLeast, kLeakyRelu, kRound,
+    kLoad, kStore, kAdd, kSub, kSubFrom, kMul, kDiv, kDivInto, kMin, kMax, kLeakyRelu, kRound,
+    kClamp,       // Between `low` and `high`, which are not NaN.
+    kStoreCodes,  // Clamps, rounds, and adds `literal`, which gives integers of 8 bits. NaN gives 0.
     // clang-format on
   };
   static constexpr int kLiteral = -1;
 
   Code code;
-  int operand;
-  float literal;
+  int operand = kLiteral;
+  float literal = 0;
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
 };
 
-// Rows of float32 or, for kLoad and kStore alone, of integers of 8 bits. Strides count bytes, and columns are
-// dense or repeat one panel.
+// Rows of float32 or, for loads and stores alone, of integers of 8 bits. Strides count bytes. Columns are
+// dense, or with a stride of 0 repeat the first kRepeated.
 struct ChainOperand {
+  static constexpr int64_t kRepeated = 4 * kPanel;
+  static constexpr int64_t kLocalFloats = 16 * kPanel;
+
   std::byte* data;
   int64_t row_stride;
   int64_t column_stride;
   ElementType type;
+  bool is_local;  // It has no rows, and only keeps what the accumulator holds for a later step of the same
+                  // chain.
+};
+
+// Row by row, to[column * planes + plane] = from[plane * plane_stride + column], for two to four planes.
+struct Interleaving {
+  const float* from;
+  int64_t from_stride;
+  int64_t plane_stride;
+  int64_t planes;
+  float* to;
+  int64_t to_stride;
+  int64_t rows;
+  int64_t columns;
 };
 
 // Each row of `to` combines `taps` rows of the input: that of `from`, and those `tap_stride` elements apart.
@@ -110,7 +132,8 @@ struct PooledRows {
   int64_t columns;
   int64_t taps;
   int64_t tap_stride;
-  float factor;  // Of a sum.
+  float factor;                    // Of a sum.
+  const float* weights = nullptr;  // Of its taps, for `blend`.
 };
 using PoolLoop = void (*)(const PooledRows& pooled);
 
@@ -128,6 +151,8 @@ struct VectorLoops {
                     int64_t columns);
   // For kAdd of float32, and kMax of that or of integers of 8 bits. Null for any other.
   PoolLoop (*find_pool)(ir::Function function, ElementType type);
+  PoolLoop blend;
+  void (*interleave)(const Interleaving& planes);
   // For the function of a reduction.
   Fold (*find_fold)(ir::Function function);
 

@@ -62,7 +62,7 @@ class Slider {
       const auto [data, stride] = post_ops.addends[side];
       const float* addend = data + output_ * stride + column_;
 #pragma GCC unroll 8
-      for (int64_t i = 0; i < kOutputs; ++i, addend += stride) {
+      for (int64_t i = 0; i < kOutputs; ++i, addend = advanced(addend, stride)) {
         if (i < count_) sums_[i][0] = hn::Add(read_first<kIsWhole>(kFloats, addend, lanes_), sums_[i][0]);
       }
     }
@@ -70,7 +70,7 @@ class Slider {
     const int64_t stride = post_ops.to ? post_ops.to_stride : line_.c_stride;
     float* to = (post_ops.to ? post_ops.to : line_.c) + output_ * stride + column_;
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < kOutputs; ++i, to += stride) {
+    for (int64_t i = 0; i < kOutputs; ++i, to = advanced(to, stride)) {
       if (i < count_) write_first<kIsWhole>(sums_[i][0], kFloats, to, lanes_);
     }
   }
@@ -85,7 +85,8 @@ class Slider {
     const int64_t advance = kTaps == 1 ? step_ : 1;
     const int64_t stride = advance * line_.pixel_stride;
 #pragma GCC unroll 32
-    for (int64_t x = 0; x < (kOutputs - 1) * kHop + kTaps; ++x, pixel += stride, position += advance) {
+    for (int64_t x = 0; x < (kOutputs - 1) * kHop + kTaps;
+         ++x, pixel = advanced(pixel, stride), position += advance) {
       if (kChecks && static_cast<uint64_t>(position) >= static_cast<uint64_t>(end)) continue;
       Vector values = read_first<kIsWhole>(kFloats, pixel, lanes_);
       if constexpr (kIsGrouped) values = hn::TableLookupLanes(values, lanes);
@@ -110,6 +111,10 @@ class Slider {
 template <int64_t kTaps, int64_t kStep, bool kIsGrouped, bool kIsWhole>
 HWY_NOINLINE void convolve_columns(const DepthwiseLine& line, int64_t begin, int64_t end) {
   for (int64_t output = 0; output < line.outputs; output += kOutputs) {
+    if (begin == 0) {
+      for (const UpcomingRows& upcoming : line.upcoming) upcoming.fetch(output, kOutputs);
+      for (const UpcomingRows& upcoming : line.next_inputs) upcoming.fetch(output, kOutputs);
+    }
     for (int64_t column = begin; column < end; column += kLanes) {
       Slider<kTaps, kStep, kIsGrouped, kIsWhole> slider(line, output, column);
       for (const TapRun& run : line.runs) slider.add(run);

@@ -125,24 +125,33 @@ inline void transform_inputs(const Cells& given, float* terms, int64_t term_stri
   }
 }
 
+inline constexpr std::array<float, kSide> kPoints{0, kNear, -kNear, kFar, -kFar, 0};
+
+// The first and the last row of the terms come from one line of the window alone.
+HWY_INLINE const float* first_tap(const Weights& weights, int64_t panel, int64_t row) {
+  return weights.data + panel * weights.panel_stride + (row == kSide - 1 ? 6 * weights.tap_stride : 0);
+}
+
+HWY_INLINE Terms row_of_terms(const float* taps, int64_t stride, float point) {
+  Registers<Vector, 3> line;
+#pragma GCC unroll 3
+  for (int64_t x = 0; x < 3; ++x, taps += stride) {
+    line[x] = point == 0
+                  ? read(taps)
+                  : plus(read(taps), point, plus(read(taps + 3 * stride), point, read(taps + 6 * stride)));
+  }
+  return terms_of_weights(line);
+}
+
 // Writes one row of the terms, as [kSide][panels][kDepth][kPanel].
 inline void transform_weights(const Weights& weights, int64_t depth, int64_t row, float* terms) {
-  constexpr std::array<float, kSide> kPoints{0, kNear, -kNear, kFar, -kFar, 0};
   const float point = kPoints[row];
   const int64_t stride = weights.tap_stride;
   for (int64_t panel = 0; panel < weights.panels; ++panel) {
-    const float* from = weights.data + panel * weights.panel_stride + (row == kSide - 1 ? 6 * stride : 0);
+    const float* from = first_tap(weights, panel, row);
     float* to = terms + panel * kDepth * kPanel;
     for (int64_t i = 0; i < depth * kPanel; i += kLanes) {
-      Registers<Vector, 3> line;
-#pragma GCC unroll 3
-      for (int64_t x = 0; x < 3; ++x) {
-        const float* top = from + x * stride + i;
-        line[x] = point == 0
-                      ? read(top)
-                      : plus(read(top), point, plus(read(top + 3 * stride), point, read(top + 6 * stride)));
-      }
-      const Terms own = terms_of_weights(line);
+      const Terms own = row_of_terms(from + i, stride, point);
 #pragma GCC unroll 6
       for (int64_t x = 0; x < kSide; ++x) write(own[x], to + x * kDepth * kColumns + i);
     }
@@ -219,7 +228,51 @@ constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
   return std::array{multiply_band<kRowsLessOne + 1, kPanels>...};
 }
 
+// With so few cells, a row of terms has all its sums in registers, and its weights never pass through memory.
+inline constexpr int64_t kFewCells = kLanes == kPanel ? 4 : 0;
+
+template <int64_t kCells>
+HWY_NOINLINE void multiply_few(const Block& block, int64_t panel, int64_t row, Fetcher& fetcher) {
+  const int64_t term_stride = block.term_stride;
+  const int64_t tap_stride = block.weights.tap_stride;
+  const float point = kPoints[row];
+  const float* taps = first_tap(block.weights, panel, row);
+  const float* a = block.inputs + row * kSide * term_stride;
+  float* c = block.sums + row * kSide * term_stride + panel * kPanel;
+  Registers<Tile<kCells, 1>, kSide> tiles;
+#pragma GCC unroll 6
+  for (int64_t x = 0; x < kSide; ++x) {
+    if (block.continues) tiles[x].load(c + x * term_stride, kColumns);
+  }
+  std::array fetches{fetcher.take(), fetcher.take()};
+  for (const float* end = a + block.depth; a < end; ++a, taps += kPanel) {
+    for (Fetch& fetch : fetches) __builtin_prefetch(std::exchange(fetch.next, fetch.next + fetch.step), 0, 2);
+    const Terms terms = row_of_terms(taps, tap_stride, point);
+    const float* inputs = a;
+#pragma GCC unroll 6
+    for (int64_t x = 0; x < kSide; ++x, inputs = advanced(inputs, term_stride)) {
+#pragma GCC unroll 4
+      for (int64_t cell = 0; cell < kCells; ++cell)
+        tiles[x].add_at(cell, 0, splat(inputs[cell * kDepth]), terms[x]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int64_t x = 0; x < kSide; ++x) tiles[x].store(c + x * term_stride, kColumns, /*accumulate=*/false);
+}
+
+template <int64_t kCells = kFewCells>
+void multiply_few_cells(const Block& block) {
+  if constexpr (kCells > 0) {
+    if (block.cells < kCells) return multiply_few_cells<kCells - 1>(block);
+    Fetcher fetcher(block.upcoming[0], 2 * kSide * block.weights.panels, block.depth, block.scratch);
+    for (int64_t panel = 0; panel < block.weights.panels; ++panel) {
+      for (int64_t row = 0; row < kSide; ++row) multiply_few<kCells>(block, panel, row, fetcher);
+    }
+  }
+}
+
 inline void multiply_terms(const Block& block) {
+  if (block.cells <= kFewCells) return multiply_few_cells(block);
   static constexpr auto kWide = by_row_count<kBandPanels>(std::make_index_sequence<kBandRows>());
   static constexpr auto kNarrow = by_row_count<1>(std::make_index_sequence<kBandRows>());
   const int64_t panels = block.weights.panels;

@@ -73,6 +73,7 @@ struct GatheredProduct {
   const float* next;
   int64_t next_floats;
   PostOps post_ops{};
+  EpilogueRows upcoming{};
 };
 
 struct FloatLoops {

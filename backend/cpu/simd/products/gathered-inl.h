@@ -57,6 +57,7 @@ HWY_NOINLINE void multiply_band(const GatheredProduct& product, const Band& band
   const Starts<kRows> windows = windows_of<kRows>(product, band.row);
   const int64_t b_stride = product.b_stride;
   const PostOps& post_ops = product.post_ops;
+  for (const UpcomingRows& upcoming : product.upcoming) upcoming.fetch(band.row, kRows);
   for (int64_t panel = 0; panel < product.panels; panel += kPanels) {
     const float* next = band.next + panel * b_stride;
     Tile<kRows, kPanels> tile;

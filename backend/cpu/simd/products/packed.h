@@ -63,6 +63,23 @@ struct Scales {
   int64_t upcoming_row_bytes = 0;
 };
 
+// Rows of a tensor that an epilogue will touch, for a product to fetch while it sums the same rows.
+struct UpcomingRows {
+  const std::byte* data = nullptr;
+  int64_t stride = 0;  // These two count bytes.
+  int64_t length = 0;
+
+  void fetch(int64_t first, int64_t count) const {
+    const std::byte* row = data + first * stride;
+    for (; count > 0 && length > 0; --count, row += stride) {
+      for (int64_t byte = 0; byte < length; byte += 64)
+        __builtin_prefetch(row + byte, 0, /*to the L2 cache*/ 2);
+    }
+  }
+};
+// The output, and a residual.
+using EpilogueRows = std::array<UpcomingRows, 2>;
+
 // What a product does to its finished sums while they are in registers: the addends are added in order, the
 // rectifier is applied, and the result goes to `to`. All are whole panels wide.
 struct PostOps {
@@ -83,6 +100,16 @@ struct PostOps {
   size_t addend_count = 0;
   std::array<Addend, kMostAddends> addends{};
   std::optional<Rectifier> rectifier{};
+
+  // The same for every step'th row from `first` on.
+  PostOps of_rows(int64_t first, int64_t step = 1) const {
+    PostOps part = *this;
+    if (to) part.to += first * to_stride;
+    part.to_stride *= step;
+    for (size_t i = 0; i < addend_count; ++i)
+      part.addends[i] = {addends[i].data + first * addends[i].row_stride, addends[i].row_stride * step};
+    return part;
+  }
 };
 
 }  // namespace tilefuse::cpu
