@@ -45,6 +45,8 @@ bool group_heads(PassContext& context);
 bool scale_integer_products(PassContext& context);
 // Turns products of one value with several weights, such as Q, K and V, into one wider product.
 bool merge_projections(PassContext& context);
+// Turns comparisons of integers with a table of constants into ones of floats, which can fuse.
+bool compare_in_floats(PassContext& context);
 // Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
 bool fuse_elementwise(PassContext& context);
 // Has convolutions apply a cheap function of their input as they read it, where no epilogue could take it.

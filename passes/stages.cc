@@ -25,6 +25,7 @@ void fuse_within_shard(ir::Graph& graph, const Options& options, PassManager& pa
     passes.run(graph, {PASS(scale_integer_products), kFold, kSimplify, kMerge});
   passes.run(graph, {PASS(hoist_all_reduce)});
   passes.run(graph, {PASS(merge_projections)});
+  passes.run(graph, {PASS(compare_in_floats), kFold});
   passes.run(graph, {PASS(fuse_elementwise), kFold, kSimplify});
   passes.run(graph, {PASS(fuse_prologues)});
   passes.run(graph, {PASS(fuse_all_reduce)});

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/ops/convolution.h"
+#include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
 
 namespace tilefuse::schedule {
@@ -23,9 +24,22 @@ bool leads_to_convolution(const ir::Value& value, int reach = 4) {
          });
 }
 
+bool lies_channels_last(const ir::Value* owner, const Placement& placement) {
+  const auto order = placement.axis_orders.find(owner);
+  return order != placement.axis_orders.end() && owner->rank() >= 3 &&
+         order->second == channels_last(owner->rank());
+}
+
 bool prefers_channels_last(const ir::Value& result, const Placement& placement) {
   if (result.rank() < 3 || result.shape()[1] == 1 || ir::is_sub_byte(result.element())) return false;
   const ir::Node& node = *result.producer();
+  if (const auto* norm = node.op().as<ir::Normalize>()) {  // Of each channel, after a convolution.
+    const ir::Value* input = node.input(0);
+    const auto& [owner, layout] = placement.places.at(input);
+    return norm->centered && input->element() == ElementType::kFloat32 && input->rank() == 3 &&
+           result.rank() == 3 && input->shape()[1] == result.shape()[1] && layout.strides[1] == 1 &&
+           input->shape()[2] != 1 && lies_channels_last(owner, placement);
+  }
   const AxisOrder wanted = node.op().traits().axis_order;
   if (wanted != AxisOrder::kSameAsInputs) return wanted == AxisOrder::kChannelsLast;
 
@@ -36,9 +50,7 @@ bool prefers_channels_last(const ir::Value& result, const Placement& placement) 
     if (input->rank() != result.rank() || layout.strides[1] != 1 || input->shape()[1] == 1 ||
         ir::product(std::span(input->shape()).subspan(2)) == 1)
       return false;
-    const auto order = placement.axis_orders.find(owner);
-    return is_convolved || (order != placement.axis_orders.end() && owner->rank() >= 3 &&
-                            order->second == channels_last(owner->rank()));
+    return is_convolved || lies_channels_last(owner, placement);
   });
 }
 

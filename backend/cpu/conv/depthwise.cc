@@ -46,12 +46,22 @@ class DepthwiseKernel final : public ConvKernel {
     choose_loop();
     const int64_t channels = tensors.output().shape[1];
     const int64_t block = Partition::even(channels, kBlockColumns, kPanel).piece;
-    int64_t pixels = region_bytes() / (block * kFloatBytes);
-    for (const WindowAxis& axis : axes_) pixels /= std::max<int64_t>(axis.step(), 1);
-    grid_ = share_out(place_counts(), channels, pixels, block, kLeastElements);
-    plan_pixels(reading_for(grid_.piece(), std::min(block, channels)), scratch);
-    is_input_far_ = !input_.is_computed() && !decoder_.is_needed &&
-                    tensors.inputs[0].count() * kFloatBytes > 2 * region_bytes();
+    const auto cut = [&](int64_t pixels) {
+      for (const WindowAxis& axis : axes_) pixels /= std::max<int64_t>(axis.step(), 1);
+      grid_ = share_out(place_counts(), channels, pixels, block, kLeastElements);
+      return reading_for(grid_.piece(), std::min(block, channels));
+    };
+    // Each block of channels has an inlined step read its own input again, so that must stay in the cache
+    // too.
+    const int64_t block_bytes = block * kFloatBytes;
+    Reading reading = cut(
+        std::min(region_bytes() / block_bytes, 2 * region_bytes() / (block_bytes + input_.bytes_behind())));
+    // In memory, the CPU fetches all of a pixel's channels at once, and the other blocks should come before
+    // they leave.
+    const int64_t fewest_pixels = 4 * std::min(input_.extents()[kLineAxis], kStripPixels);
+    if (!input_.would_inline(reading))
+      reading = cut(std::max(region_bytes() / ir::bytes_of(tensors.inputs[0].type, channels), fewest_pixels));
+    plan_pixels(reading, scratch);
 
     // The lines under one line of windows stay in L1 for the next.
     const int64_t lines = std::ssize(axes_[1].taps()) * std::ssize(axes_[2].taps());
@@ -91,7 +101,6 @@ class DepthwiseKernel final : public ConvKernel {
       own.pixel_stride *= phases_;
       own.c += phase * std::exchange(own.c_stride, own.c_stride * phases_);
       own.post_ops = line.post_ops.of_rows(phase, phases_);
-      if (phase > 0) own.upcoming = {}, own.next_inputs = {};
       loop_(own);
     }
   }
@@ -156,28 +165,12 @@ class DepthwiseKernel final : public ConvKernel {
       line.c = sums.at(waiting.size, 0).floats();
       if (has_post_ops)
         line.post_ops = of_all.to ? of_all.of_rows(row) : post_ops_for(results, {row, width}, channels);
-      if (is_input_far_) fetch_next_inputs(operands, line);
-      line.upcoming = upcoming_for(results, {row, width}, channels);
       phases_ == 1 ? loop_(line) : convolve_phases(line, own);
       if (!has_post_ops) waiting.size += width;
       if (!has_post_ops && (waiting.size + width > kStripPixels || row + width == rows))
         run_epilogue(results, std::exchange(waiting, {row + width, 0}), channels, sums, tile);
       for (size_t axis = kLineAxis; axis-- > 0 && ++place[axis] == places[axis].begin + places[axis].size;)
         place[axis] = places[axis].begin;
-    }
-  }
-
-  // The pixels that only the next line of windows reads, for steps of up to 2.
-  void fetch_next_inputs(const Operands& operands, DepthwiseLine& line) const {
-    if (line.runs.empty()) return;
-    const TapRun& last = line.runs.back();
-    const int64_t down = std::min<int64_t>(axes_[2].step(), 2);
-    const int64_t across = std::min<int64_t>(line.step, 2);
-    for (int64_t i = 0; i < down * across; ++i) {
-      const float* first = last.line + (1 + i / across) * operands.input.strides[2] +
-                           (last.first + run_taps_ / 2 + i % across) * line.pixel_stride;
-      line.next_inputs[i] = {reinterpret_cast<const std::byte*>(first),
-                             line.step * line.pixel_stride * kFloatBytes, line.columns * kFloatBytes};
     }
   }
 
@@ -215,7 +208,6 @@ class DepthwiseKernel final : public ConvKernel {
   DepthwiseLoop loop_ = nullptr;
   int64_t run_taps_ = 1;
   int64_t phases_ = 1;
-  bool is_input_far_ = false;  // Read where it lies, and too large to be in the cache.
   RegionGrid grid_;
   int64_t most_outputs_ = 0;  // Of one call of the loop.
   int64_t sums_offset_ = 0;

@@ -34,6 +34,10 @@ class DirectKernel final : public ConvKernel {
            pays_to_inline(reading, form_.tap_depth);
   }
 
+  int64_t bytes_per_pixel() const override {
+    return ir::bytes_of(input_.layout().memory.type, form_.tap_depth);
+  }
+
   void produce(const Region& region, const Image& to, const Tile& tile) const override {
     RegionGrid own{.channels = {.piece = padded(region.channels.size)}};
     for (size_t axis = 0; axis < kPixelAxes; ++axis) own.pixels[axis].piece = axes_[axis].longest_piece();

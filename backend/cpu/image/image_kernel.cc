@@ -27,6 +27,8 @@ bool ImageInput::would_inline(const Reading& reading) const {
   return is_its_result_ && producer_->gains_from_inlining(reading);
 }
 
+int64_t ImageInput::bytes_behind() const { return is_its_result_ ? producer_->bytes_per_pixel() : 0; }
+
 void ImageInput::plan(const Reading* reading, ScratchLayout& scratch) {
   is_computed_ = reading && would_inline(*reading);
   if (producer_) producer_->is_inlined_ = is_computed_;

@@ -32,6 +32,8 @@ class ImageInput {
   void bind(const ir::TensorView& view);
   // Whether the step before would be inlined.
   bool would_inline(const Reading& reading) const;
+  // What it would then read itself, for each pixel and whatever the channels.
+  int64_t bytes_behind() const;
   // Decides on that, and with it on the strides. A null `reading` rules it out.
   void plan(const Reading* reading, ScratchLayout& scratch);
 
@@ -60,8 +62,9 @@ class ImageKernel : public TiledKernel {
   // If so, its own tiles need not run.
   bool is_inlined() const { return is_inlined_; }
 
-  // Once bound. A kernel that can only inline others leaves both as they are.
+  // Once bound. A kernel that can only inline others leaves these as they are.
   virtual bool gains_from_inlining(const Reading& /*reading*/) const { return false; }
+  virtual int64_t bytes_per_pixel() const { return 0; }
   virtual void produce(const Region& /*region*/, const Image& /*to*/, const Tile& /*tile*/) const {
     std::unreachable();
   }

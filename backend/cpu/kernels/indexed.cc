@@ -1,4 +1,4 @@
-// GatherElements, GatherNd and ScatterNd. Each pairs an element of one tensor, the result or the updates,
+// The gathers and ScatterNd. Each pairs an element of one tensor, the result or the updates,
 // with the element of the data that some indices name.
 #include <cstring>
 
@@ -41,31 +41,61 @@ class IndexedKernel final : public TiledKernel {
 
   template <int64_t kBytes, class Index>
   void move_by(const Grid::Cell& cell) const {
+    if (sizes_.size() != 1)
+      return move_with<kBytes, Index>(cell, [&](const Index* tuple) { return offset_of(tuple); });
+    move_with<kBytes, Index>(cell, [size = sizes_[0], stride = strides_[0]](const Index* index) {
+      return resolved(*index, size) * stride;
+    });
+  }
+
+  template <int64_t kBytes, class Index>
+  void move_with(const Grid::Cell& cell, const auto offset_of) const {
     const Matrix own = matrix_at(views_[kOwn], cell);
     const Matrix indices = matrix_at(views_[kIndices], cell);
     const Matrix data = matrix_at(views_[kData], cell);
+    const int64_t columns = cell.columns.size;
+    const bool moves_slices = indices.column_stride == 0 && own.column_stride == 1 && data.column_stride == 1;
+    const auto move = [scatters = scatters_](std::byte* one, std::byte* named, int64_t bytes) {
+      std::memcpy(scatters ? named : one, scatters ? one : named, bytes);
+    };
     for (int64_t row = 0; row < cell.rows.size; ++row) {
       const Index* tuple = reinterpret_cast<const Index*>(indices.data) + row * indices.row_stride;
-      int64_t offset = 0;
-      for (int64_t column = 0; column < cell.columns.size; ++column) {
-        if (column == 0 || indices.column_stride != 0)
-          offset = offset_of(tuple + column * indices.column_stride);
-        std::byte* one = own.data + (row * own.row_stride + column * own.column_stride) * kBytes;
-        std::byte* named =
-            data.data + (row * data.row_stride + column * data.column_stride + offset) * kBytes;
-        std::memcpy(scatters_ ? named : one, scatters_ ? one : named, kBytes);
+      std::byte* one = own.data + row * own.row_stride * kBytes;
+      std::byte* first = data.data + row * data.row_stride * kBytes;
+      if (moves_slices) {
+        move(one, first + offset_of(tuple) * kBytes, columns * kBytes);
+        continue;
       }
+      for (int64_t column = 0; column < columns; ++column, tuple += indices.column_stride)
+        move(one + column * own.column_stride * kBytes,
+             first + (column * data.column_stride + offset_of(tuple)) * kBytes, kBytes);
     }
+  }
+
+  static int64_t resolved(int64_t index, int64_t size) {
+    const int64_t position = index < 0 ? index + size : index;
+    if (position < 0 || position >= size) ir::refuse_index(index, size);
+    return position;
   }
 
   int64_t offset_of(const auto* tuple) const {
     int64_t offset = 0;
-    for (size_t axis = 0; axis < sizes_.size(); ++axis, tuple += tuple_stride_) {
-      const int64_t position = *tuple < 0 ? *tuple + sizes_[axis] : *tuple;
-      if (position < 0 || position >= sizes_[axis]) ir::refuse_index(*tuple, sizes_[axis]);
-      offset += position * strides_[axis];
-    }
+    for (size_t axis = 0; axis < sizes_.size(); ++axis, tuple += tuple_stride_)
+      offset += resolved(*tuple, sizes_[axis]) * strides_[axis];
     return offset;
+  }
+
+  // The indices' axes take the place of one of the data's.
+  void pair_along(const ir::TensorView& data, const ir::TensorView& indices, int64_t axis) {
+    sizes_ = {data.shape[axis]};
+    strides_ = {data.strides[axis]};
+    views_[kIndices].strides = ir::Extents::zeros(axis);
+    for (const int64_t stride : indices.strides) views_[kIndices].strides.push_back(stride);
+    views_[kIndices].strides.resize(views_[kOwn].rank());
+    views_[kData].strides = data.strides.first(axis);
+    views_[kData].strides.resize(axis + indices.rank());
+    for (const int64_t stride : std::span(data.strides).subspan(axis + 1))
+      views_[kData].strides.push_back(stride);
   }
 
   void pair_elements(const ir::TensorView& data, int64_t axis) {
@@ -96,6 +126,8 @@ class IndexedKernel final : public TiledKernel {
     views_ = {scatters_ ? tensors.inputs[2] : output_, tensors.inputs[1], data};
     if (const auto* op = step().op.as<ir::GatherElements>()) {
       pair_elements(data, op->axis);
+    } else if (const auto* gather = step().op.as<ir::Gather>()) {
+      pair_along(data, tensors.inputs[1], gather->axis);
     } else {
       pair_slices(data, tensors.inputs[1], scatters_ ? 0 : step().op.as<ir::GatherNd>()->batch_axes);
     }
@@ -125,7 +157,7 @@ KernelPointer make_indexed(const KernelContext& context) {
   const ir::Op& op = context.step.op;
   const auto* scatter = op.as<ir::ScatterNd>();
   if (scatter ? scatter->combine != ir::Function::kCast
-              : !op.as<ir::GatherElements>() && !op.as<ir::GatherNd>())
+              : !op.as<ir::Gather>() && !op.as<ir::GatherElements>() && !op.as<ir::GatherNd>())
     return nullptr;
   const ElementType indices = context.plan.values[context.step.inputs[1]].type.element;
   if (indices != ElementType::kInt64 && indices != ElementType::kInt32) return nullptr;

@@ -1,6 +1,7 @@
 // Programs on integers and bools, in lanes of int64. As in a VectorProgram, each instruction goes over a
 // whole block, so that interpreting costs little for each element.
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/native_types.h"
 #include "backend/cpu/tiling.h"
 #include "ir/ops/elementwise.h"
 
@@ -12,28 +13,8 @@ using Operands = std::array<const int64_t*, ir::kMaxArity>;
 
 constexpr int64_t kBlock = 512;
 
-// Calls `visit` with a value of the C++ type. Gives false if int64 cannot hold all of the type's values.
-bool with_type(ElementType type, const auto& visit) {
-  switch (type) {
-    using enum ElementType;
-    case kBool: return visit(bool()), true;
-    case kInt8: return visit(int8_t()), true;
-    case kInt16: return visit(int16_t()), true;
-    case kInt32: return visit(int32_t()), true;
-    case kInt64: return visit(int64_t()), true;
-    case kUint8: return visit(uint8_t()), true;
-    case kUint16: return visit(uint16_t()), true;
-    case kUint32: return visit(uint32_t()), true;
-    default: return false;
-  }
-}
-
-// A caller's bool may be any byte.
-template <class T>
-using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
-
 void load(const Matrix& from, int64_t rows, int64_t columns, int64_t* to) {
-  with_type(from.type, [&]<class T>(T) {
+  with_integer_type(from.type, [&]<class T>(T) {
     for (int64_t row = 0; row < rows; ++row) {
       const auto* source = reinterpret_cast<const Stored<T>*>(from.data) + row * from.row_stride;
       for (int64_t column = 0; column < columns; ++column)
@@ -44,7 +25,7 @@ void load(const Matrix& from, int64_t rows, int64_t columns, int64_t* to) {
 }
 
 void store(const int64_t* from, int64_t rows, int64_t columns, const Matrix to) {
-  with_type(to.type, [=]<class T>(T) {
+  with_integer_type(to.type, [=]<class T>(T) {
     for (int64_t row = 0; row < rows; ++row) {
       auto* target = reinterpret_cast<Stored<T>*>(to.data) + row * to.row_stride;
       for (int64_t column = 0; column < columns; ++column)
@@ -60,6 +41,10 @@ void apply(ir::Function function, const Operands& operands, int64_t count, int64
     for (int64_t i = 0; i < count; ++i) out[i] = static_cast<int64_t>(result(i));
   };
   const auto wrapping = [](int64_t value) { return static_cast<uint64_t>(value); };
+  const auto by_definition = [=](int64_t i) {
+    return static_cast<int64_t>(
+        ir::apply(function, {ir::Scalar::integer(x[i]), ir::Scalar::integer(y[i])}).as_integer());
+  };
   switch (function) {
     using enum ir::Function;
     case kCast: return each([=](int64_t i) { return x[i]; });
@@ -82,16 +67,18 @@ void apply(ir::Function function, const Operands& operands, int64_t count, int64
     case kBitOr: return each([=](int64_t i) { return x[i] | y[i]; });
     case kXor:
     case kBitXor: return each([=](int64_t i) { return x[i] ^ y[i]; });
-    default:
-      return each([=](int64_t i) {
-        return ir::apply(function, {ir::Scalar::integer(x[i]), ir::Scalar::integer(y[i])}).as_integer();
-      });
+    // The ways to round a quotient agree where nothing is negative.
+    case kDiv: return each([=](int64_t i) { return x[i] >= 0 && y[i] > 0 ? x[i] / y[i] : by_definition(i); });
+    case kMod:
+    case kRemainder:
+      return each([=](int64_t i) { return x[i] >= 0 && y[i] > 0 ? x[i] % y[i] : by_definition(i); });
+    default: return each(by_definition);
   }
 }
 
 void wrap(ElementType type, std::span<int64_t> values) {
   if (type == ElementType::kInt64) return;
-  with_type(type, [=]<class T>(T) {
+  with_integer_type(type, [=]<class T>(T) {
     for (int64_t& value : values) value = static_cast<T>(value);  // NOLINT(bugprone-signed-char-misuse)
   });
 }
@@ -157,7 +144,7 @@ KernelPointer make_integer_map(const KernelContext& context) {
   std::optional<ir::Program> program =
       ir::program_of(context.step.op, context.plan.types_of(context.step.inputs));
   const auto fits = [](const ir::Instruction& instruction) {
-    return with_type(instruction.type, [](auto) {});
+    return with_integer_type(instruction.type, [](auto) {});
   };
   if (!program || program->empty() || program->fits_float_lanes() ||
       !std::ranges::all_of(program->instructions(), fits))

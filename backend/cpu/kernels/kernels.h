@@ -19,7 +19,7 @@ KernelPointer make_copy(const KernelContext& context);
 KernelPointer make_custom(const KernelContext& context);
 KernelPointer make_dequantize(const KernelContext& context);
 KernelPointer make_fourier(const KernelContext& context);
-KernelPointer make_gather(const KernelContext& context);
+KernelPointer make_image_norm(const KernelContext& context);
 KernelPointer make_image_pool(const KernelContext& context);
 KernelPointer make_image_stream(const KernelContext& context);
 KernelPointer make_indexed(const KernelContext& context);
@@ -38,25 +38,22 @@ KernelPointer make_reduce(const KernelContext& context);
 KernelPointer make_resize(const KernelContext& context);
 KernelPointer make_roi_align(const KernelContext& context);
 KernelPointer make_rotary(const KernelContext& context);
+KernelPointer make_scan(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
 KernelPointer make_suppress_boxes(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
 KernelPointer make_tree_ensemble(const KernelContext& context);
 
-// The first that takes a step wins, so the two for images come before the general ones.
-inline constexpr std::array kKernelMakers{make_image_pool,    make_image_stream,
-                                          make_attention,     make_conv,
-                                          make_copy,          make_dequantize,
-                                          make_fourier,       make_gather,
-                                          make_indexed,       make_integer_map,
-                                          make_interpolate,   make_linear_attention,
-                                          make_lookup,        make_map,
-                                          make_matmul,        make_normalize,
-                                          make_pad,           make_paged_attention,
-                                          make_pool,          make_random,
-                                          make_reduce,        make_resize,
-                                          make_roi_align,     make_rotary,
-                                          make_softmax,       make_suppress_boxes,
+// The first that takes a step wins, so those for images come before the general ones.
+inline constexpr std::array kKernelMakers{make_image_norm,    make_image_pool,   make_image_stream,
+                                          make_attention,     make_conv,         make_copy,
+                                          make_dequantize,    make_fourier,      make_indexed,
+                                          make_integer_map,   make_interpolate,  make_linear_attention,
+                                          make_lookup,        make_map,          make_matmul,
+                                          make_normalize,     make_pad,          make_paged_attention,
+                                          make_pool,          make_random,       make_reduce,
+                                          make_resize,        make_roi_align,    make_rotary,
+                                          make_scan,          make_softmax,      make_suppress_boxes,
                                           make_top_positions, make_tree_ensemble};
 
 // The user's kernel for a Custom, or that of the maker which takes the step, or null.
@@ -67,7 +64,7 @@ KernelPointer make_kernel(const KernelContext& context);
 KernelPointer make_program_kernel(const KernelContext& context, const ir::Program& program,
                                   size_t input_count);
 
-// Whether the two makers for images take an op, if its channels lie last.
+// Whether make_image_pool or make_image_stream takes an op, if its channels lie last.
 bool pools_images(const ir::Op& op, std::span<const ir::Type> inputs, const InstructionSet& simd);
 bool streams_images(const ir::Op& op, std::span<const ir::Type> inputs);
 

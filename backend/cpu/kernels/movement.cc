@@ -103,68 +103,12 @@ class CopyKernel final : public TiledKernel {
   std::vector<Part> parts_;
 };
 
-// Copies one slice of the data for each index, as an embedding lookup does.
-class GatherKernel final : public TiledKernel {
- public:
-  GatherKernel(const KernelContext& context, int64_t axis) : TiledKernel(context), axis_(axis) {}
-
-  void run(const Tile& tile) const override {
-    const ir::TensorView& data = tensors_.inputs[0];
-    const ir::TensorView& indices = tensors_.inputs[1];
-    ir::TensorView from = source_slice_;
-    ir::TensorView to = target_slice_;
-    const bool is_dense = from.is_dense() && to.is_dense();
-    const int64_t width = ir::bytes_of(from.type);
-    const int64_t bytes = from.count() * width;
-
-    const Range lookups = lookups_[tile.index];
-    for (int64_t lookup = lookups.begin; lookup < lookups.begin + lookups.size; ++lookup) {
-      const ir::Extents target = ir::index_at(lookup_shape_, lookup);
-      const ir::Scalar index = indices.get(ir::Extents(std::span(target).subspan(axis_)));
-      ir::Extents source = target.first(axis_);
-      source.push_back(ir::resolve_index(index, data.shape[axis_]));
-      from.data = data.data + data.offset_of(source) * width;
-      to.data = tensors_.output().data + tensors_.output().offset_of(target) * width;
-      if (is_dense) {
-        std::memcpy(to.data, from.data, bytes);
-      } else {
-        ir::copy_elements(from, to);
-      }
-    }
-  }
-
- private:
-  Work divide(const ir::Evaluation& tensors) override {
-    constexpr int64_t kTileElements = 16384;
-    constexpr int64_t kLookupCost = 64;  // In elements copied.
-    tensors_ = tensors;
-    lookup_shape_ = tensors.output().shape.first(axis_ + tensors.inputs[1].rank());
-    source_slice_ = tensors.inputs[0].at(ir::Extents::zeros(axis_ + 1));
-    target_slice_ = tensors.output().at(ir::Extents::zeros(lookup_shape_.size()));
-    lookups_ =
-        Partition::even(lookup_shape_.product(), kTileElements / (source_slice_.count() + kLookupCost));
-    return {.tiles = {lookups_.count()}};
-  }
-
-  int64_t axis_;
-  ir::Evaluation tensors_;
-  ir::Extents lookup_shape_;  // The output's axes up to those of one slice.
-  ir::TensorView source_slice_;
-  ir::TensorView target_slice_;
-  Partition lookups_;
-};
-
 }  // namespace
 
 KernelPointer make_copy(const KernelContext& context) {
   if (const auto* concat = context.step.op.as<ir::Concat>())
     return std::make_unique<CopyKernel>(context, concat->axis);
   return context.step.op.as<ir::Copy>() ? std::make_unique<CopyKernel>(context, std::nullopt) : nullptr;
-}
-
-KernelPointer make_gather(const KernelContext& context) {
-  const auto* op = context.step.op.as<ir::Gather>();
-  return op ? std::make_unique<GatherKernel>(context, op->axis) : nullptr;
 }
 
 }  // namespace tilefuse::cpu

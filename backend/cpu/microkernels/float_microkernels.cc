@@ -104,7 +104,8 @@ class DenseMicrokernel final : public FloatMicrokernel {
     if (!is_b_ready_) b.decode_panels(k, columns, panels.data, panels.stride, tile.scratch + decode_offset_);
     product.b = panels.data;
     product.b_stride = panels.stride;
-    if (b_.is_packed()) {
+    // One row reads its weights as fast as they can come, and fetching more would only get in their way.
+    if (b_.is_packed() && (rows.size > 1 || !is_b_ready_)) {
       product.next = b.packed(block.next_depth.begin, block.next_column);
       product.next_bytes = b.packed_bytes(block.next_depth.size);
     }

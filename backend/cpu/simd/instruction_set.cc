@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "backend/cpu/simd/amx.h"
+#include "backend/cpu/simd/amx/amx.h"
 
 namespace tilefuse::cpu {
 namespace {
@@ -39,12 +39,8 @@ std::span<const InstructionSet> supported_instruction_sets() {
                            best_for(target, float_variants()), best_for(target, decode_variants()), *integers,
                            best_for(target, conv_variants()), best_for(target, code_variants())});
     }
-    if (supported.front().name == name_of(HWY_AVX3_DL) && amx::is_available()) {
-      InstructionSet tiled = supported.front();
-      tiled.name = "amx";
-      tiled.codes = with_tiles(tiled.codes);
-      supported.insert(supported.begin(), tiled);
-    }
+    if (const std::optional<InstructionSet> tiled = with_amx(supported.front()))
+      supported.insert(supported.begin(), *tiled);
     return supported;
   }();
   return sets;

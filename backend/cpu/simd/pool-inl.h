@@ -13,7 +13,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-enum class Combining { kMax, kSum, kBlend };
+enum class Combining { kMax, kMin, kSum, kProduct, kBlend };
 
 template <class T, Combining kHow>
 struct RowPool {
@@ -24,7 +24,10 @@ struct RowPool {
     if constexpr (kHow == Combining::kBlend) {
       return hn::MulAdd(y, splat(weights[tap]), x);
     } else if constexpr (std::is_same_v<T, float>) {
-      return kHow == Combining::kSum ? hn::Add(x, y) : maximum(x, y);
+      return kHow == Combining::kSum       ? hn::Add(x, y)
+             : kHow == Combining::kProduct ? hn::Mul(x, y)
+             : kHow == Combining::kMin     ? minimum(x, y)
+                                           : maximum(x, y);
     } else {
       return hn::Max(x, y);
     }
@@ -66,13 +69,18 @@ struct RowPool {
 };
 
 inline PoolLoop find_pool(ir::Function function, ElementType type) {
-  const bool sums = function == ir::Function::kAdd;
-  if (!sums && function != ir::Function::kMax) return nullptr;
-  switch (type) {
-    using enum ElementType;
-    case kFloat32: return sums ? RowPool<float, Combining::kSum>::run : RowPool<float, Combining::kMax>::run;
-    case kInt8: return sums ? nullptr : RowPool<int8_t, Combining::kMax>::run;
-    case kUint8: return sums ? nullptr : RowPool<uint8_t, Combining::kMax>::run;
+  using enum Combining;
+  if (type != ElementType::kFloat32) {
+    if (function != ir::Function::kMax) return nullptr;
+    return type == ElementType::kInt8    ? RowPool<int8_t, kMax>::run
+           : type == ElementType::kUint8 ? RowPool<uint8_t, kMax>::run
+                                         : nullptr;
+  }
+  switch (function) {
+    case ir::Function::kAdd: return RowPool<float, kSum>::run;
+    case ir::Function::kMul: return RowPool<float, kProduct>::run;
+    case ir::Function::kMin: return RowPool<float, kMin>::run;
+    case ir::Function::kMax: return RowPool<float, kMax>::run;
     default: return nullptr;
   }
 }

@@ -27,12 +27,28 @@ Value* index_tuples(NodeView& node, Shape shape, size_t axis, Value* along) {
   return node.add(ir::Concat{static_cast<int64_t>(rank)}, parts);
 }
 
+// The same less the last axes, where those are whole and the indices only repeat along them. They then name
+// slices.
+Value* fewest_index_tuples(NodeView& node, const Shape& data, size_t axis, Value* indices) {
+  Shape shape = indices->shape();
+  if (!indices->producer_as<ir::Broadcast>()) return index_tuples(node, shape, axis, indices);
+  Value* source = indices->producer()->input(0);
+  Shape own = source->shape();
+  own.insert(own.begin(), shape.size() - own.size(), 1);
+  while (shape.size() > axis + 1 && own.back() == 1 && shape.back() == data[shape.size() - 1]) {
+    shape.pop_back();
+    own.pop_back();
+  }
+  return index_tuples(node, shape, axis, node.reshape(source, own));
+}
+
 Results scatter_elements(NodeView& node) {
   Value* data = node.input(0);
   Value* indices = require_integers(node, node.input(1), "indices");
   const int64_t axis = resolve_axis(node.integer("axis", 0), data->rank());
   node.check(ir::GatherElements{axis}, {data, indices});
-  return spell(node, "ScatterND", {data, index_tuples(node, indices->shape(), axis, indices), node.input(2)},
+  return spell(node, "ScatterND",
+               {data, fewest_index_tuples(node, data->shape(), axis, indices), node.input(2)},
                {{"reduction", node.optional_attribute<std::string>("reduction").value_or("none")}});
 }
 

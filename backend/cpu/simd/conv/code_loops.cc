@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 #include <utility>
 
 #define TILEFUSE_COMPUTES_ON_BYTES
@@ -14,7 +13,6 @@
 
 #include <hwy/highway.h>
 
-#include "backend/cpu/simd/conv/code_tiles-inl.h"
 #include "backend/cpu/simd/conv/codes-inl.h"
 
 namespace tilefuse::cpu::HWY_NAMESPACE {
@@ -35,14 +33,6 @@ constexpr CodeLoops kLoops{
 namespace tilefuse::cpu {
 
 Variants<CodeLoops> code_variants() { return {HWY_VISIT_TARGETS(TILEFUSE_VARIANT)}; }
-
-CodeLoops with_tiles(CodeLoops loops) {
-#if HWY_TARGETS & HWY_AVX3_DL
-  loops.strip_rows = 112;
-  loops.multiply = N_AVX3_DL::code_tiles::multiply;
-#endif
-  return loops;
-}
 
 }  // namespace tilefuse::cpu
 #endif

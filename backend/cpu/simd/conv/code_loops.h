@@ -36,7 +36,5 @@ struct CodeLoops {
 };
 
 Variants<CodeLoops> code_variants();
-// The same on AMX's tiles, for a CPU that has them.
-CodeLoops with_tiles(CodeLoops loops);
 
 }  // namespace tilefuse::cpu

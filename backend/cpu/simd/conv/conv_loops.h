@@ -31,10 +31,6 @@ struct DepthwiseLine {
   float* c;
   int64_t c_stride;
   PostOps post_ops{};  // Only `columns` of them are touched.
-  // What to fetch along the way, with a row for each output: what the epilogue touches, and the next line's
-  // inputs.
-  EpilogueRows upcoming{};
-  std::array<UpcomingRows, 4> next_inputs{};
 };
 using DepthwiseLoop = void (*)(const DepthwiseLine& line);
 

@@ -111,10 +111,6 @@ class Slider {
 template <int64_t kTaps, int64_t kStep, bool kIsGrouped, bool kIsWhole>
 HWY_NOINLINE void convolve_columns(const DepthwiseLine& line, int64_t begin, int64_t end) {
   for (int64_t output = 0; output < line.outputs; output += kOutputs) {
-    if (begin == 0) {
-      for (const UpcomingRows& upcoming : line.upcoming) upcoming.fetch(output, kOutputs);
-      for (const UpcomingRows& upcoming : line.next_inputs) upcoming.fetch(output, kOutputs);
-    }
     for (int64_t column = begin; column < end; column += kLanes) {
       Slider<kTaps, kStep, kIsGrouped, kIsWhole> slider(line, output, column);
       for (const TapRun& run : line.runs) slider.add(run);

@@ -1,14 +1,14 @@
 // Convolutions of codes, in the tiles of AMX.
-#if defined(TILEFUSE_SIMD_CODE_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef TILEFUSE_SIMD_CODE_TILES_INL_H
-#undef TILEFUSE_SIMD_CODE_TILES_INL_H
+#if defined(TILEFUSE_SIMD_AMX_CODES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TILEFUSE_SIMD_AMX_CODES_INL_H
+#undef TILEFUSE_SIMD_AMX_CODES_INL_H
 #else
-#define TILEFUSE_SIMD_CODE_TILES_INL_H
+#define TILEFUSE_SIMD_AMX_CODES_INL_H
 #endif
 
 #include <hwy/highway.h>
 
-#include "backend/cpu/simd/amx.h"
+#include "backend/cpu/simd/amx/tiles.h"
 #include "backend/cpu/simd/conv/codes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -22,6 +22,12 @@ struct Band {
     const std::span<const int64_t> rows = product.words.rows;
     if (row == std::ssize(rows)) return;
     start = product.words.a + rows[row];
+    const int64_t last = std::min(amx::kRows, std::ssize(rows) - row) - 1;
+    if (rows[row + last] == rows[row] + last * product.row_step) {  // Offsets never fall short of a step.
+      count = last + 1;
+      places = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      return;
+    }
     for (int64_t place = 0; place < amx::kRows && first + count < std::ssize(rows); ++place) {
       places[count] = static_cast<uint8_t>(place);
       count += rows[first + count] == rows[first] + place * product.row_step ? 1 : 0;
@@ -87,6 +93,7 @@ HWY_NOINLINE void multiply_block(const CodeProduct& product, const Band& upper, 
 }
 
 inline void multiply(const CodeProduct& product) {
+  static const auto in_vectors = code_variants().at(HWY_TARGET)->multiply;
   // A tile's product takes as long for any depth, and below these the vectors are faster.
   constexpr int64_t kLeastDepth = 3;
   constexpr int64_t kFewestRows = 4;
@@ -100,7 +107,7 @@ inline void multiply(const CodeProduct& product) {
   }
   int64_t depth = std::min(common, amx::kRowWords);
   while (depth >= kLeastDepth && common % depth != 0) --depth;
-  if (depth < kLeastDepth || rows < kFewestRows) return codes::multiply(product);
+  if (depth < kLeastDepth || rows < kFewestRows) return in_vectors(product);
 
   amx::configure(depth);
   const int64_t turns = (rows + 2 * amx::kRows - 1) / (2 * amx::kRows) * (total / depth);

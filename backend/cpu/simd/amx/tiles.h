@@ -11,9 +11,6 @@ namespace tilefuse::cpu::amx {
 inline constexpr int64_t kRows = 16;
 inline constexpr int64_t kRowWords = 16;
 
-// Whether the CPU has products of bytes in tiles. The first call asks Linux to let this process use them.
-bool is_available();
-
 #ifdef __x86_64__
 // Tiles 0 to 3 hold sums, 4 and 5 rows of a, and 6 and 7 panels of b. The last four are `depth` words deep.
 inline void configure(int64_t depth) {
