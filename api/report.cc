@@ -1,9 +1,14 @@
 #include <algorithm>
 #include <map>
+#include <ranges>
 
 #include "api/bridge.h"
+#include "ir/ops/attention.h"
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
+#include "ir/ops/convolution.h"
+#include "ir/ops/matmul.h"
+#include "ir/ops/quantized.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -86,6 +91,41 @@ class Reporter {
     return operand;
   }
 
+  void count_work(const runtime::Step& step, ir::Bindings symbols, StepReport& result) const {
+    const auto shape_of = [&](runtime::ValueId id) {
+      return ir::evaluate(plan_.values[id].type.shape, symbols);
+    };
+    const auto count_of = [&](runtime::ValueId id) { return static_cast<double>(shape_of(id).product()); };
+    const auto whole = [](double number) { return static_cast<int64_t>(std::min(number, 0x1p62)); };
+    const double results = count_of(step.outputs.front());
+    double bytes = 0;
+    for (const auto [position, id] : std::views::enumerate(step.inputs)) {
+      double count = 1;  // What is broadcast is read once, and of a table only what is looked up.
+      for (const auto [size, stride] : std::views::zip(shape_of(id), plan_.values[id].layout.strides))
+        count *= stride == 0 ? 1 : static_cast<double>(size);
+      const bool is_table = step.op.as<ir::Lookup>() || (position == 0 && step.op.traits().indexed_axis);
+      bytes += (is_table ? std::min(count, results) : count) * bits_of(plan_.values[id].type.element) / 8;
+    }
+    result.input_bytes = whole(bytes);
+
+    const auto last_size = [&](size_t input) {
+      return static_cast<double>(shape_of(step.inputs[input]).back());
+    };
+    const ir::Types types = plan_.types_of(step.inputs);
+    if (const auto* matmul = step.op.as<ir::MatMul>()) {
+      result.multiply_adds = whole(results * last_size(0));
+      result.multiplies_integers = matmul->is_integer_product(types) || matmul->rounding_block(types) > 0;
+    } else if (const auto* conv = step.op.as<ir::Conv>()) {
+      const runtime::ValueId image = conv->transposed ? step.inputs[0] : step.outputs[0];
+      const double pixels = count_of(image) / static_cast<double>(std::max<int64_t>(shape_of(image)[1], 1));
+      result.multiply_adds = whole(pixels * count_of(step.inputs[1]));
+      result.multiplies_integers = conv->a.has_scale && conv->a.decoded == ElementType::kInt32;
+    } else if (step.op.as<ir::Attention>()) {
+      result.multiply_adds =
+          whole(results / std::max(last_size(2), 1.0) * last_size(1) * (last_size(0) + last_size(2)));
+    }
+  }
+
   StepReport report(const runtime::Step& step) const {
     const runtime::Device& device = device_.executor(step.is_on_device);
     const runtime::KernelSummary summary = ir::is_control(step.op) ? runtime::KernelSummary{.is_tuned = true}
@@ -109,6 +149,8 @@ class Reporter {
       result.outputs.push_back(report(id));
       bytes = bytes + plan_.values[id].type.bytes();
     }
+    result.is_inlinable = step.tuning.is_inlinable;
+    if (symbols_) count_work(step, *symbols_, result);
     result.output_bytes = symbols_ ? bytes.evaluate(*symbols_) : bytes.constant();
     return result;
   }

@@ -1,17 +1,18 @@
-"""Alternates tilefuse and its peers on each workload, and prints Markdown tables of the ratios."""
+"""Alternates tilefuse and its peers on each workload, and prints Markdown tables of the ratios.
+
+`./dev bench zoo` measures many more kinds of model.
+"""
 
 from __future__ import annotations
 
 import argparse
-import re
 import sys
-from importlib.metadata import version
-from pathlib import Path
 
 from bench.comparison import Comparison, measure
-from bench.contenders import LlamaCpp, Stage, capture
+from bench.contenders import LlamaCpp, Stage
 from bench.generators import LlamaCppGenerator
 from bench.report import page
+from bench.setting import describe_setting
 from bench.tables import TABLES, Table
 from tools.environment import ensure_llama_cpp
 from tools.hosts import HostsUnavailableError
@@ -41,21 +42,6 @@ def measure_table(
     return rows
 
 
-def describe_setting(threads: int, has_llama: bool) -> str:
-    facts = dict(
-        re.findall(r"^(model name|cpu family|model)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
-    )
-    cpu = facts.get("model name", "an unnamed CPU")
-    if "cpu family" in facts:
-        cpu += f", family {facts['cpu family']}, model {facts['model']}"
-    release, _, instruction_set, *_ = capture("tilefuse", "--version").splitlines()
-    llama = f", llama-cpp-python {version('llama-cpp-python')}" if has_llama else ""
-    return (
-        f"{cpu} ({instruction_set.split()[-1]}), {threads} threads: "
-        f"{release}, ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}{llama}"
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("only", nargs="*", help="measure only the rows whose names hold one of these")
@@ -80,7 +66,7 @@ def main() -> None:
     has_llama = arguments.write or any(isinstance(one, (LlamaCpp, LlamaCppGenerator)) for one in everyone)
     if has_llama:
         ensure_llama_cpp()  # Compiling it takes many minutes.
-    setting = describe_setting(arguments.threads, has_llama)
+    setting = describe_setting(f"{arguments.threads} threads", has_llama)
     print(f"{setting}; {arguments.rounds} rounds")
     for table in TABLES:
         if chosen := [comparison for comparison in table.comparisons if comparison.name in wanted]:

@@ -33,10 +33,10 @@ def capture(*command: str | Path) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def openvino_program(worker: str) -> Command:
+def openvino_program(module: str) -> Command:
     """OpenVINO is timed on the TBB that it ships with, not on the one that the checkout's Python loads."""
     tbb = PEERS / "openvino" / "libs" / "libtbb.so.12"
-    return ["env", f"LD_PRELOAD={tbb}", sys.executable, "-m", f"bench.workers.{worker}"]
+    return ["env", f"LD_PRELOAD={tbb}", sys.executable, "-m", module]
 
 
 def input_flags(inputs: list[str]) -> list[str]:
@@ -165,7 +165,7 @@ class OpenVino(Runtime):
 
     def run_command(self, stage: Stage) -> Command:
         flags = ["--int8-activations"] if self.int8_activations else []
-        return [*openvino_program("openvino_worker"), stage.workload(self.recipe).model, *flags]
+        return [*openvino_program("bench.workers.openvino_worker"), stage.workload(self.recipe).model, *flags]
 
 
 class LlamaCpp(Runtime):

@@ -112,7 +112,7 @@ class OnnxRuntimeGenerator(Generator):
 
 class OpenVinoGenerator(Generator):
     def program(self, stage: Stage) -> Command:
-        return [*openvino_program("openvino_generator"), stage.file(int4_onnx_for_openvino)]
+        return [*openvino_program("bench.workers.openvino_generator"), stage.file(int4_onnx_for_openvino)]
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ add_executable(tilefuse
   open_plan.cc
   outputs.cc
   pass_log.cc
+  profile.cc
   ranks.cc
   run.cc
   trace.cc
@@ -20,5 +21,5 @@ add_executable(tilefuse
 target_link_libraries(tilefuse PRIVATE tilefuse::compiler tilefuse_support CLI11::CLI11 nlohmann_json::nlohmann_json ${ZIP_LIBRARY})
 precompile_headers(tilefuse ir)
 # These are mostly CLI11 and JSON, which take long to optimize and are never hot.
-set_source_files_properties(bench.cc generate.cc inspect.cc main.cc trace.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(bench.cc generate.cc inspect.cc main.cc profile.cc trace.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)
 install(TARGETS tilefuse)

@@ -1,14 +1,13 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <map>
-#include <numeric>
 
 #include "cli/display.h"
 #include "cli/inputs.h"
 #include "cli/json.h"
 #include "cli/open_plan.h"
 #include "cli/process.h"
+#include "cli/profile.h"
 #include "support/text.h"
 #include "tilefuse/session.h"
 #include "tilefuse/version.h"
@@ -58,10 +57,10 @@ struct Measurements {
   double first_run = 0;
   std::vector<double> runs;
   int64_t peak_memory = 0;
-  std::vector<double> steps;  // The median of each, with --profile.
+  std::optional<Profile> profile{};
 };
 
-Measurements measure(Session& session, std::span<const Tensor> inputs, const Rank& rank) {
+Measurements measure(const Plan& plan, Session& session, std::span<const Tensor> inputs, const Rank& rank) {
   const Arguments& arguments = rank.arguments;
   constexpr double kWarmUpShare = 0.2;
   const std::vector<Tensor> outputs = session.allocate_outputs(inputs);
@@ -83,32 +82,11 @@ Measurements measure(Session& session, std::span<const Tensor> inputs, const Ran
       samples.resize(seconds.size());
       for (size_t i = 0; i < seconds.size(); ++i) samples[i].push_back(seconds[i]);
     });
-    for (const std::vector<double>& step : samples) result.steps.push_back(quantile(step, 0.5));
+    std::vector<double> medians;
+    for (const std::vector<double>& step : samples) medians.push_back(quantile(step, 0.5));
+    if (rank.is_first()) result.profile.emplace(plan, inputs, std::move(medians), arguments.threads);
   }
   return result;
-}
-
-void print_profile(const PlanReport& report, std::span<const double> seconds) {
-  const double total = std::reduce(seconds.begin(), seconds.end());
-  const auto share = [&](double part) { return fmt::format("{:.1f}%", 100 * part / total); };
-  Table steps({">step", "op", ">time", ">share", "nodes"});
-  std::map<std::string, double> by_op;
-  for (size_t i = 0; i < seconds.size(); ++i) {
-    const StepReport& step = report.steps[i];
-    const std::string op = format_op(step);
-    steps.add(
-        {fmt::to_string(i), op, format_seconds(seconds[i]), share(seconds[i]), format_nodes(step.nodes)});
-    by_op[op] += seconds[i];
-  }
-  std::vector<std::pair<std::string, double>> ranked(by_op.begin(), by_op.end());
-  std::ranges::sort(ranked, std::greater(), &std::pair<std::string, double>::second);
-  Table ops({"op", ">time", ">share"});
-  for (const auto& [op, time] : ranked) ops.add({op, format_seconds(time), share(time)});
-
-  for (const Table* table : {&steps, &ops}) {
-    table->print();
-    fmt::println("");
-  }
 }
 
 // The GPU's target if any step runs there, and else the CPU's instruction set.
@@ -121,7 +99,7 @@ std::string processor_of(const Plan& plan) {
 }
 
 void print_text(const Plan& plan, const Measurements& measured) {
-  if (!measured.steps.empty()) print_profile(plan.report(), measured.steps);
+  if (measured.profile) measured.profile->print();
   const auto at = [&](double fraction) { return format_seconds(quantile(measured.runs, fraction)); };
   fmt::println("  {} a run (median of {}; 10% under {}, 90% under {}), on {}{}", at(0.5),
                measured.runs.size(), at(0.1), at(0.9), processor_of(plan),
@@ -131,7 +109,7 @@ void print_text(const Plan& plan, const Measurements& measured) {
                format_bytes(measured.peak_memory));
 }
 
-Json to_json(const Plan& plan, const Measurements& measured) {
+Json to_json(const Measurements& measured) {
   Json json{{"median_seconds", quantile(measured.runs, 0.5)},
             {"p10_seconds", quantile(measured.runs, 0.1)},
             {"p90_seconds", quantile(measured.runs, 0.9)},
@@ -141,13 +119,7 @@ Json to_json(const Plan& plan, const Measurements& measured) {
             {"first_run_seconds", measured.first_run},
             {"peak_memory_bytes", measured.peak_memory},
             {"instruction_set", instruction_set()}};
-  const PlanReport report = plan.report();
-  for (size_t i = 0; i < measured.steps.size(); ++i) {
-    json["steps"].push_back({{"op", report.steps[i].op},
-                             {"nodes", report.steps[i].nodes},
-                             {"tuned", report.steps[i].is_tuned},
-                             {"median_seconds", measured.steps[i]}});
-  }
+  if (measured.profile) measured.profile->add_to(json);
   return json;
 }
 
@@ -158,9 +130,9 @@ int bench(const Arguments& arguments) {
   for_each_rank(arguments, open_plan, [&](const Rank& rank, const Plan& plan) {
     Session session(plan, rank.session_options());
     const double load_seconds = loading.seconds();
-    Measurements measured = measure(session, read_or_make_up_inputs(rank, plan, /*batch=*/1), rank);
+    Measurements measured = measure(plan, session, read_or_make_up_inputs(rank, plan, /*batch=*/1), rank);
     measured.load = load_seconds;
-    if (rank.is_first()) arguments.json ? print_json(to_json(plan, measured)) : print_text(plan, measured);
+    if (rank.is_first()) arguments.json ? print_json(to_json(measured)) : print_text(plan, measured);
   });
   return 0;
 }

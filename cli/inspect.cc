@@ -109,6 +109,7 @@ Json to_json(const Plan& plan, const PlanReport& report) {
                      {"device", step.device},
                      {"tuned", step.is_tuned},
                      {"tile", step.tile},
+                     {"inlinable", step.is_inlinable},
                      {"weight_bytes", step.weight_bytes},
                      {"output_bytes", or_null(step.output_bytes)}});
   }

@@ -26,6 +26,8 @@ bool spell_out_image_scales(PassContext& context);
 bool fold_into_convolutions(PassContext& context);
 // Spells a transposed convolution with few output channels as a pointwise one and a rearrangement.
 bool widen_transposed_convolutions(PassContext& context);
+// Raises a convolution's weights and biases that are nearly subnormal to where they are quick to multiply.
+bool raise_tiny_weights(PassContext& context);
 // Recognises GELU, SiLU and LeakyRelu where they are spelled out.
 bool fuse_activations(PassContext& context);
 // Recognises LayerNorm and RMSNorm where they are spelled out.

@@ -62,7 +62,7 @@ void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
       passes.run(graph, {PASS(keep_images_in_codes), kFold});
       passes.run(graph,
                  {PASS(spell_out_image_scales), PASS(fold_into_convolutions), kFold, kSimplify, kMerge});
-      passes.run(graph, {PASS(widen_transposed_convolutions), kFold});
+      passes.run(graph, {PASS(raise_tiny_weights), PASS(widen_transposed_convolutions), kFold});
       passes.run(graph, {PASS(fuse_activations), PASS(fuse_normalization), PASS(fuse_rotary)});
     }
     if (options.fuse || options.pages_cache) passes.run(graph, {PASS(fuse_attention)});

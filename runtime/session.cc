@@ -15,6 +15,14 @@ std::span<const std::byte> memory_of(const ir::TensorView& dense) {
   return {dense.data, static_cast<size_t>(ir::bytes_of(dense.type, dense.count()))};
 }
 
+// A loop's turns take two sets of memory in turn. With a session for each, neither has to bind its kernels
+// again. That matters only to a short body, such as an LSTM's cell.
+bool has_twin_body(const Step& step) {
+  constexpr size_t kMostSteps = 48;
+  return step.op.as<ir::Loop>() && step.bodies.front().steps.size() <= kMostSteps &&
+         step.bodies.front().stages.size() == 1;
+}
+
 }  // namespace
 
 Session::Session(std::shared_ptr<const Plan> plan, const Device& device, const QueueOptions& options)
@@ -53,6 +61,8 @@ Session::Session(std::shared_ptr<const Plan> plan, std::shared_ptr<Queue> queue,
     LoadedStage& stage = stages_.emplace_back(std::move(binding));
     stage.control_number = step_number - 1;
     for (const Plan& body : step.bodies) stage.bodies.push_back(Session({plan_, &body}, queue_, step_number));
+    if (has_twin_body(step))
+      stage.bodies.push_back(Session({plan_, &step.bodies.front()}, queue_, stage.control_number + 1));
     stage.first_number = step_number;
   }
 }
@@ -124,7 +134,8 @@ void Session::run_control(size_t stage, std::span<const ir::TensorView> inputs, 
   int64_t turn = 0;
   const auto call = [&](size_t body, std::span<const ir::TensorView> arguments, const ir::Allocate& results) {
     note_own_time();
-    Session& session = stages_[stage].bodies[body];
+    std::vector<Session>& bodies = stages_[stage].bodies;
+    Session& session = bodies[bodies.size() > step.bodies.size() ? turn % 2 : body];
     session.set_random_state(random_state_->for_body(step.op, turn++));
     running_body_ = &session;
     session.run(arguments, results, trace);

@@ -16,6 +16,7 @@ add_executable(tilefuse_tests
   api/operator_test.cc
   backend/attention_test.cc
   backend/chunks_test.cc
+  backend/convolution_test.cc
   backend/kernels_test.cc
   backend/layouts_test.cc
   backend/matmul_test.cc

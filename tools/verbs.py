@@ -187,7 +187,7 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
     elif arguments.verb == "bench":
         environment.ensure_peers()
         build(*PRODUCT, "call_probe")
-        run(PYTHON, "-m", "bench", *rest)
+        run(PYTHON, "-m", *(["bench.zoo", *rest[1:]] if rest[:1] == ["zoo"] else ["bench", *rest]))
     elif arguments.verb == "exec":
         build(*PRODUCT)
         os.execvpe(rest[0], rest, environment.variables())

@@ -175,6 +175,43 @@ bool widen_transposed_convolutions(PassContext& context) {
   return apply_rules(context, std::array{Rule{op<ir::Conv>({any(), any()}, suits), rewrite}});
 }
 
+// Weight decay leaves a dead channel's parameters subnormal, and each product with one then takes an x86 CPU
+// a hundred times as long. Raising them changes nothing that float32 could show beside the layer's other
+// terms. Unlike zeros, they still pass on an infinity with its sign.
+bool raise_tiny_weights(PassContext& context) {
+  static constexpr float kLeast = 0x1p-90F;
+  static constexpr float kLive = 0x1p-20F;
+  const auto numbers_of = [](const SharedBytes& dense) {
+    return std::span(reinterpret_cast<const float*>(dense.bytes.data()), dense.bytes.size() / sizeof(float));
+  };
+  const auto has_any = [&](const Value& value, const auto& test) {
+    return value.constant() && value.element() == ElementType::kFloat32 &&
+           std::ranges::any_of(numbers_of(value.constant()->dense_bytes()), test);
+  };
+  const auto is_tiny = [](float number) { return number != 0 && std::abs(number) < kLeast; };
+  const auto raise = [&](ir::Node* node, size_t operand) {
+    Value* old = node->input(operand);
+    if (!has_any(*old, is_tiny)) return false;
+    const ir::Tensor raised = old->constant()->cast(ElementType::kFloat32);
+    for (float& number : std::span(reinterpret_cast<float*>(raised.data), raised.count()))
+      number = is_tiny(number) ? std::copysign(kLeast, number) : number;
+    context.graph.set_input(node, operand, context.graph.add_constant(raised));
+    context.graph.erase_if_unused(old);
+    return true;
+  };
+  bool changed = false;
+  for (ir::Node* node : context.worklist) {
+    if (node->is_erased() || !node->op().as<ir::Conv>() ||
+        !has_any(*node->input(1), [](float number) { return std::abs(number) >= kLive; }))
+      continue;
+    changed |= raise(node, 1);
+    ir::Node* reader = node->output()->sole_consumer();
+    const auto* bias = reader ? reader->op().as<ir::Elementwise>() : nullptr;
+    if (bias && bias->function == Function::kAdd) changed |= raise(reader, 1);
+  }
+  return changed;
+}
+
 bool fuse_prologues(PassContext& context) {
   bool changed = false;
   for (const ir::Node* node : context.worklist) {

@@ -83,6 +83,75 @@ TEST_P(Kernels, ReduceAlongEitherAxis) {
   expect_for_each_float_type("{ y = ReduceL1<axes = [1]>(x) }");
 }
 
+TEST_P(Kernels, ALongReductionHasTheSameBitsOnAnyThreads) {
+  for (const std::string node :
+       {"ReduceSum(x)", "ReduceMax(x)", "ReduceMean<axes = [0]>(x)", "ReduceMin<axes = [0, 2]>(x)"}) {
+    const Model model("(float[1100, 3, 37] x) => (y) { y = " + node + " }");
+    const Tensors x{normal({1100, 3, 37})};
+    const Tensor alone = Compiled(model, simd(), {.threads = 1}).run(x);
+    EXPECT_TRUE(is_close(alone, model.reference(x)[0])) << node;
+    EXPECT_EQ(bytes_of(Compiled(model, simd(), {.threads = 3}).run(x)), bytes_of(alone)) << node;
+  }
+}
+
+TEST_P(Kernels, RunningSumsAndReductionsOfIntegers) {
+  for (const ElementType type : {kFloat32, kInt32, kInt64}) {
+    for (const std::string node :
+         {"CumSum(x, zero)", "CumSum<exclusive = 1>(x, one)", "ReduceSum(x)", "ReduceMax<axes = [1]>(x)"}) {
+      expect_tuned_and_right(
+          fmt::format("({}[m, n] x) => (y) <int64 zero = {{0}}, int64 one = {{1}}> {{ y = {} }}",
+                      onnx_type(type), node),
+          type, [&](int64_t m, int64_t n) {
+            return Tensors{normal({m, n}, kFloat32, 100).cast(kInt64).cast(type)};
+          });
+    }
+  }
+}
+
+TEST_P(Kernels, QuantizingRoundsHalvesToEvenAndSaturates) {
+  const Tensor x = tensor_of({9}, {-1e30, -66.5, -1.5, -0.5, 0.5, 2.5, 191.5, INFINITY, NAN});
+  const Model model(
+      "(float[n] x) => (y) <float one = {1}, int8 zero = {-63}> { y = QuantizeLinear(x, one, zero) }");
+  EXPECT_EQ(values_of(Compiled(model, simd()).run({x})),
+            (std::vector<double>{-128, -128, -65, -63, -63, -61, 127, 127, 0}));
+}
+
+TEST_P(Kernels, TheBestOfRowsWithTiesAndNan) {
+  for (const int count : {1, 2, 40}) {
+    for (const int largest : {0, 1}) {
+      const Model model(
+          fmt::format("(float[m, n] x) => (y, v) <int64[1] k = {{{}}}> {{ v, y = TopK<largest = {}>(x, k) }}",
+                      count, largest));
+      const Tensor x = normal({5, 700}, kFloat32, 9).cast(kInt32).cast(kFloat32);
+      for (const int64_t i : {3, 699, 1400, 1401}) x.elements<float>()[i] = NAN;
+      x.elements<float>()[2100] = -0.0F;
+      EXPECT_EQ(values_of(Compiled(model, simd()).run({x})), values_of(model.reference({x})[0]));
+    }
+  }
+}
+
+TEST(OneHot, IsOneStepBesideTheCastOfItsIndices) {
+  const Model model(
+      "(int64[n] x) => (y) <int64 depth = {40}, float[2] values = {0.5, 2}> { y = OneHot(x, depth, values) "
+      "}");
+  const Strings steps = model.steps();
+  EXPECT_EQ(steps.back(), "Map");
+  EXPECT_TRUE(model.agrees({tensor_of({5}, {0, 39, -1, 40, 0x1p40 + 7}, kInt64)}, 0));
+}
+
+TEST(Boxes, OfClassesThatLieApartAreSuppressedAsByThePlainDefinition) {
+  const Model model(
+      "(float[1, n, 4] boxes, float[1, 1, n] scores, float iou) => (y) <int64 most = {5000}>"
+      "{ y = NonMaxSuppression(boxes, scores, most, iou) }");
+  const Tensor boxes = normal({1, 1500, 4}, kFloat32, 10);
+  for (int64_t i = 0; float& corner : boxes.elements<float>())
+    corner += static_cast<float>(i++ / 4 % 30 * 25);
+  boxes.elements<float>()[41] = NAN;
+  boxes.elements<float>()[83] = INFINITY;
+  for (const double iou : {0.0, 0.3})
+    EXPECT_TRUE(model.agrees({boxes, normal({1, 1, 1500}), tensor_of({}, {iou})}, 0));
+}
+
 TEST_P(Kernels, ConcatAndCopy) {
   expect_for_each_float_type("{ a = Concat<axis = 1>(column, x, column)  y = Transpose(a) }");
 }

@@ -262,8 +262,15 @@ class PadKernel final : public TiledKernel {
     source.back() = 0;
     const std::byte* row = input_.data + input_.offset_of(source) * width;
     std::byte* to = output_.data + output_.offset_of(target) * width;
+    // A reflection that does not turn again reads a straight run.
+    const ir::PaddedAxis& axis = axes_.back();
+    const int64_t first = axis.source(target.back());
+    const int64_t gap = axis.source(target.back() + count - 1) - first;
+    const bool is_straight = std::abs(gap) == count - 1 && op_.padding == ir::Padding::kReflect;
+    const int64_t step = input_.strides.back() * width;
     for (int64_t i = 0; i < count; ++i, to += output_.strides.back() * width) {
-      const std::byte* from = row + axes_.back().source(target.back() + i) * input_.strides.back() * width;
+      const std::byte* from =
+          row + (is_straight ? first + (gap < 0 ? -i : i) : axis.source(target.back() + i)) * step;
       width == kFloatBytes ? std::memcpy(to, from, kFloatBytes) : std::memcpy(to, from, width);
     }
   }

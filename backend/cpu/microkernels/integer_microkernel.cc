@@ -10,6 +10,8 @@ namespace {
 
 // Fewer rows at a time would not repay loading a block of weights, or widening its nibbles.
 constexpr int64_t kFewestRows = 12;
+// Long groups may go to AMX, and these rows fill its tiles as well as the registers of any other set.
+constexpr int64_t kTiledRows = 48;
 
 // uint8 codes are moved into int8's range, and their zero point with them.
 float shift_of(ElementType codes) { return codes == ElementType::kUint8 ? 128 : 0; }
@@ -97,7 +99,7 @@ MicrokernelTraits IntegerMicrokernel::bind(const ProductShape& shape) {
                          shape.depth % kUsualGroup == 0 && !b_.has_zeros() && !needs_column_sums_;
   stream_ = is_stream ? simd_.integers.find_row_stream(b_.codes(), *scales) : nullptr;
   // Integers read so little that 64 columns of bytes in a quarter of L2 will do.
-  return {.row_unit = round_up(kFewestRows, simd_.integers.tile_rows),
+  return {.row_unit = round_up(group_ > kUsualGroup ? kTiledRows : kFewestRows, simd_.integers.tile_rows),
           .split_unit = group_,
           .depth_unit = group_,
           .cached_depth = l2_cache_bytes() / 4 / 64,

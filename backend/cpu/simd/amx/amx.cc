@@ -37,7 +37,6 @@ std::optional<InstructionSet> with_amx([[maybe_unused]] InstructionSet best) {
     best.name = "amx";
     best.codes.strip_rows = 7 * amx::kRows;
     best.codes.multiply = N_AVX3_DL::code_tiles::multiply;
-    best.integers.tile_rows = 2 * amx::kRows;
     best.integers.multiply = N_AVX3_DL::group_tiles::multiply;
     return best;
   }

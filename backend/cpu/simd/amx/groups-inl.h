@@ -126,8 +126,10 @@ HWY_NOINLINE void multiply_block(const IntegerProduct& product, int64_t row, int
 inline void multiply(const IntegerProduct& product) {
   static const auto in_vectors = integer_variants().at(HWY_TARGET)->multiply;
   const int64_t step = std::gcd(std::gcd(product.group, product.depth) / 4, amx::kRowWords);
-  const bool has_bytes = !QuadFormat::of(product.b.type).has_nibbles() || product.is_b_widened;
-  if (product.rows < amx::kRows || product.exact || !has_bytes || step < kUsualGroup / 4)
+  const bool has_bytes = !QuadFormat::of(product.b.type).has_nibbles();
+  // A tile's sums take so long to come out that short groups are faster in vectors.
+  if (product.rows < amx::kRows || product.exact || !has_bytes || step < amx::kRowWords / 2 ||
+      product.group < 4 * kUsualGroup)
     return in_vectors(product);
 
   amx::configure(step);

@@ -1,0 +1,1 @@
+"""Many kinds of model, each beside both peers."""
