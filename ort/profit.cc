@@ -49,15 +49,14 @@ class DisjointSets {
 std::optional<std::string_view> slowness_of(Ort::ConstNode node) {
   const std::vector<Ort::ConstValueInfo> inputs = present(node.GetInputs());
   // On integers these mostly work out a few indices or a mask.
-  if (is_one_of(node, {"CumSum", "GatherElements", "GatherND", "ScatterElements", "ScatterND"}) &&
-      holds_floats(inputs.front()))
-    return "tilefuse has no tuned kernel for it";
+  if (is_one_of(node, {"ScatterElements", "ScatterND"}) && holds_floats(inputs.front()))
+    return "the host scatters in place, and tilefuse into a copy";
   const auto is_dequantized = [](Ort::ConstValueInfo input) {
     return producer_of(input) && is_one_of(producer_of(input), {"DequantizeLinear"});
   };
   if (is_one_of(node, {"ConvInteger"}) ||
       (is_one_of(node, {"Conv"}) && std::ranges::all_of(inputs | std::views::take(2), is_dequantized)))
-    return "the host convolves in integers, and tilefuse in floats";
+    return "its integer kernel takes in the nodes around it, some of which stay with the host";
   return std::nullopt;
 }
 

@@ -127,10 +127,11 @@ def cells_of(name: str, one: Timing, two: Timing | None) -> list[str]:
 
 def summary(timings: dict[str, Timing], threads: str) -> str:
     ratios = {name: timing.ratio() for name, timing in timings.items()}
+    mean, lost = geometric_mean(ratios.values()), sum(ratio < 1 for ratio in ratios.values())
     worst = min(ratios, key=ratios.__getitem__)
     return (
-        f"On {threads}, the geometric mean of {len(ratios)} models is **{geometric_mean(ratios.values()):.2f}x**."
-        f" tilefuse trails on {sum(ratio < 1 for ratio in ratios.values())}, and the worst is {worst} at {ratios[worst]:.2f}x."
+        f"On {threads}, the geometric mean of {len(ratios)} models is **{mean:.2f}x**."
+        f" tilefuse trails on {lost}, and the worst is {worst} at {ratios[worst]:.2f}x."
     )
 
 
@@ -169,7 +170,8 @@ def chosen_folders(arguments: argparse.Namespace) -> list[Path]:
 
 def write(setting: str, figures: str) -> None:
     method = PAGE.read_text().partition("## Method")
-    text = f"# The zoo\n\n{page.SETTING_PREFIX}{setting}.\n\n{figures}\n\n![The ratios on one thread](zoo.svg)\n\n"
+    parts = ["# The zoo", f"{page.SETTING_PREFIX}{setting}.", figures, "![The ratios on one thread](zoo.svg)"]
+    text = "".join(f"{part}\n\n" for part in parts)
     PAGE.write_text(text + "".join(method[1:]))
     PAGE.with_suffix(".svg").write_text(chart.draw(text, setting))
 

@@ -11,6 +11,7 @@ import tilefuse as package
 from tests.python.common import DECODER, EXPORTS
 
 BERT = EXPORTS / "bert.onnx"
+IMAGES = EXPORTS.parents[1] / "runtime" / "plans" / "v1_images" / "model.onnxtxt"
 
 # The model, Python's arguments, the command's flags, and C's options. The last of each must change the plan.
 CASES = [
@@ -42,6 +43,7 @@ CASES = [
         "--tensor-parallel 2 --comm-turns 3",
         "tensor_parallel:2 comm_turns:3",
     ),
+    (IMAGES, {"winograd": False}, "--no-winograd", "winograd:false"),
     (BERT, {"target": "cuda", "tf32": True}, "--target cuda --tf32", "target:cuda tf32:true"),
     (DECODER, {"paged_kv": True}, "--paged-kv", "paged_kv:1"),
     (

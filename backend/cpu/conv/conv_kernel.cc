@@ -76,10 +76,11 @@ Reading ConvKernel::reading_for(const Pixel& places, int64_t channels, double re
   return reading;
 }
 
-bool ConvKernel::pays_to_inline(const Reading& reading, int64_t input_channels) const {
+bool ConvKernel::pays_to_inline(const Reading& reading, int64_t input_channels, int64_t passes) const {
   return !form_.op.transposed && is_worth_recomputing(result_bytes_, reading) &&
          (!input_.is_computed() ||
-          input_.would_inline(reading_for(reading.extents, input_channels, reading.repeats)));
+          input_.would_inline(
+              reading_for(reading.extents, input_channels, reading.repeats * static_cast<double>(passes))));
 }
 
 void ConvKernel::plan_pixels(const Reading& reading, ScratchLayout& scratch) {

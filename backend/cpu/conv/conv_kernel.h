@@ -30,7 +30,8 @@ class ConvKernel : public ImageKernel {
   Box reach_of(const Box& places) const;
   Reading reading_for(const Pixel& places, int64_t channels, double repeats = 1) const;
   // Whether this step gains from being inlined, and its own input would still gain if that is inlined too.
-  bool pays_to_inline(const Reading& reading, int64_t input_channels) const;
+  // Each of `passes` reads so many channels of the input's same pixels.
+  bool pays_to_inline(const Reading& reading, int64_t input_channels, int64_t passes = 1) const;
 
   // For a kernel that reads float32 pixels where they lie, and skips the padding.
   void plan_pixels(const Reading& reading, ScratchLayout& scratch);

@@ -31,7 +31,7 @@ class DirectKernel final : public ConvKernel {
 
   bool gains_from_inlining(const Reading& reading) const override {
     return form_.op.groups == 1 && depth_blocks_.zones().size() == 1 && work().tiles[kPrepare] == 0 &&
-           pays_to_inline(reading, form_.tap_depth);
+           pays_to_inline(reading, form_.tap_depth, ceil_div(form_.columns, reading.channels));
   }
 
   int64_t bytes_per_pixel() const override {

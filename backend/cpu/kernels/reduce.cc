@@ -15,7 +15,7 @@ constexpr int64_t kBlockColumns = 128;
 constexpr int64_t kBlockRun = 2048;
 constexpr int64_t kPartBlocks = 16;
 // Shorter runs would not repay combining the lanes for each result.
-constexpr int64_t kLongRun = 64;
+constexpr int64_t kLongRun = 256;
 
 void combine(ir::Function function, std::span<double> totals, const auto* values) {
   const auto each = [&](const auto& combined) {

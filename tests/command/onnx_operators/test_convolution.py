@@ -1,6 +1,8 @@
 """Convolutions and batch norms against NumPy, and what fuses into them."""
 
 import itertools
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -333,14 +335,56 @@ def test_an_input_with_scales_along_its_pixels_is_dequantized_first(build, rando
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_constant_weight_is_decoded_once_whichever_axis_has_its_scales(build, random, transposed):
-    of_w, w_node, w = quantized(random, "w", (6, 6, 3, 3), np.int8, int(not transposed))
-    tensors = normal(random, x=(1, 6, 5, 5), factor=(6, 1, 1))
-    nodes = f"c = {spelled(transposed)}(x, w) y = Mul(c, factor)"
-    expected = build(nodes, tensors | {"w": w}).run()
-    model = build(f"{w_node} {nodes}", tensors | of_w)
-    assert ops(model) == ["Conv"]
-    assert_same_bits(model.run_plan(), expected)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_constant_weight_stays_in_codes_whichever_axis_has_its_scales(build, random, transposed, axis):
+    of_w, w_node, w = quantized(random, "w", (32, 32, 3, 3), np.int8, axis)
+    tensors = normal(random, x=(1, 32, 5, 5))
+    model = build(f"{w_node} y = {spelled(transposed)}(x, w)", tensors | of_w)
+    assert model.inspect()["weight_bytes"] < 1.5 * w.size
+    assert_within(model.run_plan(), convolved(tensors["x"], w, transposed=transposed))
+
+
+@pytest.mark.parametrize("codes", [np.int8, np.uint8])
+def test_a_quantized_network_stays_in_bytes(build, random, codes):
+    """The scales are powers of two, so float32 is exact."""
+    tensors = {
+        "x": random.integers(0, 100, (2, 16, 9, 8)).astype(codes),
+        "full": random.integers(-128, 128, (16, 16, 3, 3), np.int8),
+        "each": random.integers(-128, 128, (32, 1, 3, 3), np.int8),
+        "small": np.float32(2**-10),
+        "one": np.float32(1),
+        "two": np.float32(2),
+        "zero": np.array(50, codes),
+    }
+
+    def through_codes(name, node, scale):
+        return f"""{name}0 = {node}  {name}1 = QuantizeLinear({name}0, {scale}, zero)
+                   {name} = DequantizeLinear({name}1, {scale}, zero)"""
+
+    nodes = [
+        "a = DequantizeLinear(x, one, zero)",
+        "u = DequantizeLinear(full, small)  v = DequantizeLinear(each, small)",
+        through_codes("b", "Conv<pads = [1, 1, 1, 1]>(a, u)", "two"),
+        through_codes("c", "Add(a, b)", "two"),
+        through_codes("d", "Concat<axis = 1>(b, c)", "two"),
+        through_codes("e", "MaxPool<kernel_shape = [2, 2]>(d)", "two"),
+        "f = Conv<group = 32>(e, v)  y = QuantizeLinear(f, one, zero)",
+    ]
+    model = build(" ".join(nodes), tensors)
+    steps = model.inspect()["steps"]
+    assert [step["op"] for step in steps] == ["Conv", "Map", "Concat", "Pool", "Pool", "Conv"]
+    assert {step["outputs"][0]["type"] for step in steps} == {np.dtype(codes).name}
+    assert_same_bits(model.run_plan(), evaluator_of(model.proto).run(None, model.inputs)[0])
+
+
+@pytest.mark.parametrize("channels", [16, 64, 512])
+def test_the_error_of_winograd_is_as_documented(build, random, channels):
+    tensors = normal(random, x=(1, channels, 16, 16), w=(32, channels, 3, 3))
+    model, expected = build("y = Conv(x, w)", tensors), convolved(tensors["x"], tensors["w"])
+    errors = [np.std(model.run(*flags) - expected) / np.std(expected) for flags in ([], ["--no-winograd"])]
+    page = (Path(__file__).parents[3] / "docs" / "numerics.md").read_text()
+    (stated,) = re.findall(rf"^\| {channels} \| (\S+) \| (\S+) \|$", page, re.MULTILINE)
+    assert errors == pytest.approx(list(map(float, stated)), rel=0.25)
 
 
 def test_a_half_precision_weight_is_rounded_before_it_is_multiplied(build, random):

@@ -95,7 +95,7 @@ def test_inspect_gives_steps_sizes_and_tiles(tilefuse, save_model, plan):
     assert (len(unfused["steps"]), unfused["arena_bytes"]) == (3, 128)
     table = tilefuse("inspect", "model.onnx", "--tile", "5x7x1", "--split-k", 2, "--dim", "rows=9").stdout
     assert re.search(r"0  MatMul  float32\[rows, 2\]  5x16x2, K in 2 +72 B +136 B  mm, bias, act", table)
-    assert "(plain)" in tilefuse("inspect", save_model("(int32[1] x) => (y) { y = Neg(x) }")).stdout
+    assert "(plain)" in tilefuse("inspect", save_model("(double[1] x) => (y) { y = Neg(x) }")).stdout
 
 
 def test_names_stay_text(tilefuse, save_model, tmp_path):
@@ -148,6 +148,23 @@ def test_bench_reports_each_step(tilefuse):
     assert [step["op"] for step in report["steps"]].count("MatMul") == 4
     assert re.search(r"Attention .*%", tilefuse("bench", ENCODER, "--seconds", 0, "--profile").stdout)
     assert "'length'" in tilefuse("bench", ENCODER, "--dim", "lenght=3", status=1).stderr
+
+
+def test_bench_counts_each_steps_work_against_the_machines_limits(tilefuse, save_model):
+    model = save_model(
+        """(float[n, 4, 9] x, float[6, 2, 3] w, float[7, 5] v) => (y, z) {
+            c = Conv<group = 2>(x, w)  y = MatMul(c, v)  z = Neg(c) }"""
+    )
+    report = json.loads(
+        tilefuse("bench", model, "--seconds", 0, "--profile", "--json", "--dim", "n=2").stdout
+    )
+    steps, limits = {step["op"]: step for step in report["steps"]}, report["limits"]
+    counts = {op: step["multiply_adds"] for op, step in steps.items()}
+    assert counts == {"Conv": 2 * 6 * 7 * 2 * 3, "MatMul": 2 * 6 * 7 * 5, "Elementwise": None}
+    negation = steps["Elementwise"]
+    assert negation["limited_by"] == "memory"
+    moved = negation["share_of_limit"] * negation["median_seconds"] * limits["cache_bytes"]
+    assert moved == pytest.approx(2 * 4 * 2 * 6 * 7)
 
 
 def test_passes_are_timed_and_the_graph_is_printed_after_any(tilefuse, save_model):
