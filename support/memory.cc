@@ -13,12 +13,11 @@ std::shared_ptr<std::byte> allocate_bytes(int64_t size) {
   // Huge pages spare large tensors most of their page faults and TLB misses.
   constexpr int64_t kHugePage = 2 << 20;
   const bool huge = size >= kHugePage;
-  const int64_t whole = huge ? round_up(size, kHugePage) : std::max<int64_t>(size, 1);
   void* memory = nullptr;
-  if (posix_memalign(&memory, huge ? kHugePage : kAlignment, whole) != 0) {
+  if (posix_memalign(&memory, huge ? kHugePage : kAlignment, std::max<int64_t>(size, 1)) != 0) {
     fail(ErrorKind::kOutOfMemory, "cannot allocate {} bytes", size);
   }
-  if (huge) madvise(memory, whole, MADV_HUGEPAGE);
+  if (huge) madvise(memory, size, MADV_HUGEPAGE);  // Its last part keeps small ones, which waste nothing.
   return {static_cast<std::byte*>(memory), std::free};
 }
 

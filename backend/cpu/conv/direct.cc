@@ -127,12 +127,15 @@ class DirectKernel final : public ConvKernel {
   // Cutting the rows has more tiles read the same weights, and cutting the columns the same patch.
   void cut_for_threads(int64_t rows, int64_t tiles_per_thread) {
     constexpr int64_t kLeastWork = 1 << 18;  // Multiply-adds; less would not repay waking a thread.
+    constexpr int64_t kBriefWork = 1 << 23;  // So little cannot keep the other threads waiting long.
     const int64_t wanted = threads() == 1 ? 1 : tiles_per_thread * threads();
+    const int64_t results = count_of(place_counts()) * padded(form_.columns) * form_.op.groups;
     int64_t columns = form_.columns;
-    for (cut(rows, columns);
-         tile_count() < wanted && tile_rows() * columns_.piece * form_.depth >= 2 * kLeastWork;
-         cut(rows, columns)) {
-      if (columns_.piece > std::max(kBlockColumns, tile_rows()) && columns > kBlockColumns) {
+    for (cut(rows, columns); tile_count() < wanted; cut(rows, columns)) {
+      const int64_t own = tile_rows() * columns_.piece;
+      const bool is_even = tile_count() % threads() == 0 && tile_count() * own <= results + results / 12;
+      if (own * form_.depth < (is_even ? kBriefWork : 2 * kLeastWork)) break;
+      if (columns_.piece > std::max(2 * kPanel, tile_rows()) && columns > 2 * kPanel) {
         columns = std::min(columns - 1, ceil_div(columns_.piece, 2));
       } else if (tile_rows() >= kStripRows) {
         rows = std::min(rows - 1, ceil_div(tile_rows(), 2));
@@ -144,7 +147,7 @@ class DirectKernel final : public ConvKernel {
 
   // Makes boxes of whole lines where `rows` allows, and lays out their patches.
   void cut(int64_t rows, int64_t columns) {
-    columns_ = Partition::even(form_.columns, columns, std::min(kBlockColumns, padded(form_.columns)));
+    columns_ = Partition::even(form_.columns, columns, kPanel);
     tile_counts_ = {0, 0, 0, 0, form_.op.groups, columns_.count()};
     for (size_t axis = kPixelAxes; axis-- > 0;) {
       WindowAxis& along = axes_[axis];

@@ -3,6 +3,8 @@
 // in L1: stored transformed, they would be four times as large, and slower to fetch than they are to compute.
 #include <fmt/format.h>
 
+#include <cmath>
+
 #include "backend/cpu/conv/conv_kernel.h"
 
 namespace tilefuse::cpu {
@@ -87,34 +89,52 @@ class WinogradKernel final : public ConvKernel {
     return {.tiles = {grid_.count()}, .scratch_floats = scratch.size()};
   }
 
-  // Each tile transforms its weights and its inputs anew. So cutting the cells repeats the first, and cutting
-  // the columns the second.
+  // Tries boxes of cells whose terms fit in L2, with the columns in more and more parts.
   void choose_tiles() {
     constexpr int64_t kFewestCells = 32;
     constexpr int64_t kMostCells = 72;
+    constexpr int64_t kMoreCuts = 2;
     Pixel cells = place_counts();
     cells[kDownAxis] = ceil_div(cells[kDownAxis], kOutputSide);
     cells[kLineAxis] = ceil_div(cells[kLineAxis], kOutputSide);
     const int64_t cell_bytes = kTerms * (form_.tap_depth + kColumns) * kFloatBytes;
-    int64_t most = std::clamp(l2_cache_bytes() * 5 / 8 / cell_bytes, kFewestCells, kMostCells);
-    int64_t parts = 1;
-    const auto lacks_tiles = [&] {
-      const int64_t count = grid_.count();
-      return count < 6 * threads() && count % threads() != 0;
+    const int64_t most = std::clamp(l2_cache_bytes() * 5 / 8 / cell_bytes, kFewestCells, kMostCells);
+    double least = INFINITY;
+    const auto consider = [&](RegionGrid grid) {
+      for (int64_t parts = 1; parts < 2 * threads(); parts *= 2) {
+        grid.channels = Partition::even(form_.columns, ceil_div(form_.columns, parts), kColumns);
+        if (const double cost = cost_of(grid, count_of(cells)); cost < least)
+          std::tie(least, grid_) = std::pair(cost, grid);
+      }
     };
-    for (;;) {
-      grid_ = RegionGrid::of(cells, form_.columns, most, form_.columns);
-      grid_.channels = Partition::even(form_.columns, ceil_div(form_.columns, parts), kColumns);
-      const int64_t own = count_of(grid_.piece());
-      if (!lacks_tiles()) return;
-      if (grid_.channels.piece > std::max(kColumns, 2 * own)) {
-        ++parts;
-      } else if (own > kStripCells) {
-        most = own - 1;
-      } else {
-        return;
+    for (int64_t cuts = 0; cuts <= kMoreCuts; ++cuts) {
+      const Partition line = Partition::even(
+          cells[kLineAxis], ceil_div(cells[kLineAxis], ceil_div(cells[kLineAxis], most) + cuts));
+      for (int64_t lines = std::min(most / line.piece, count_of(cells) / line.extent); lines > 0; --lines) {
+        RegionGrid grid =
+            RegionGrid::of({cells[0], 1, cells[kDownAxis], 1}, form_.columns, lines, form_.columns);
+        grid.pixels[kLineAxis] = line;
+        consider(grid);
       }
     }
+  }
+
+  // In cycles for each input channel, of the busiest thread. Each tile transforms its weights and its inputs
+  // anew.
+  double cost_of(const RegionGrid& grid, int64_t all_cells) const {
+    constexpr double kProducts = 18;  // These are for one panel, of one cell where they have any.
+    constexpr double kWeights = 100;
+    constexpr double kInputs = 150;
+    constexpr double kShortLines = 1.02;  // Memory comes faster in long runs.
+    const auto count = static_cast<double>(grid.count());
+    const auto panels = static_cast<double>(ceil_div(std::min(grid.channels.piece, form_.columns), kPanel));
+    // Threads even out many tiles, but of a few they wait for the largest.
+    const bool is_even = threads() == 1 || grid.count() >= 8 * threads();
+    const double cells = is_even ? static_cast<double>(all_cells * grid.channels.count()) / count
+                                 : static_cast<double>(count_of(grid.piece()));
+    const double turns = is_even ? count / threads() : std::ceil(count / threads());
+    return turns * (panels * (cells * kProducts + kWeights) + cells * kInputs / kPanel) *
+           std::pow(kShortLines, std::min<int64_t>(grid.pixels[kLineAxis].count(), 4));
   }
 
   Box outputs_of(Box cells) const {

@@ -17,15 +17,13 @@ namespace tilefuse::cpu::HWY_NAMESPACE::chain {
 // Enough vectors to hide the cost of choosing each step, with a few registers to spare.
 inline constexpr int64_t kMostVectors = kLanes == kPanel ? 16 : 12;
 inline constexpr int64_t kWidestVectors = 4;
-// With masks, part of a vector costs no more than a whole one. Without, it takes too much code to unroll.
-inline constexpr bool kHasMasks = kLanes == kPanel;
 
 // Rows of vectors, from this element on.
 struct Chunk {
   int64_t row;
   int64_t column;
   int64_t folded;  // If not 0, its rows are consecutive pieces of one row, each of so many columns.
-  int64_t lanes;   // Of each row's last vector.
+  int64_t lanes;   // Of its vectors, unless they are whole.
 };
 
 template <int64_t kRows, int64_t kVectors, bool kIsWhole>
@@ -77,14 +75,14 @@ class Accumulator {
   HWY_INLINE auto read_at(const std::byte* row, int64_t v) const {
     const hn::Rebind<T, Floats> tag;
     const T* from = reinterpret_cast<const T*>(row) + v * kLanes;
-    return v + 1 < kVectors ? hn::LoadU(tag, from) : read_first<kIsWhole>(tag, from, chunk_.lanes);
+    return read_first<kIsWhole>(tag, from, chunk_.lanes);
   }
 
   template <class V>
   HWY_INLINE void write_at(V value, std::byte* row, int64_t v) const {
     const hn::DFromV<V> tag;
     auto* to = reinterpret_cast<hn::TFromV<V>*>(row) + v * kLanes;
-    v + 1 < kVectors ? hn::StoreU(value, tag, to) : write_first<kIsWhole>(value, tag, to, chunk_.lanes);
+    write_first<kIsWhole>(value, tag, to, chunk_.lanes);
   }
 
   template <auto kFunction>
@@ -178,12 +176,12 @@ class Accumulator {
   }
 
   const ChainOperand* operands_;
-  const Chunk& chunk_;
+  Chunk chunk_;
   Registers<Vector, kRows * kVectors> values_;
 };
 
 // So many rows of a chunk: kRows at a time, then fewer.
-template <int64_t kVectors, bool kIsWhole = !kHasMasks, int64_t kRows = kMostVectors / kVectors>
+template <int64_t kVectors, bool kIsWhole = true, int64_t kRows = kMostVectors / kVectors>
 HWY_NOINLINE void run_rows(std::span<const ChainStep> steps, const ChainOperand* operands, Chunk chunk,
                            int64_t rows) {
   for (; rows >= kRows; rows -= kRows) {
@@ -205,14 +203,12 @@ inline void run(std::span<const ChainStep> steps, const ChainOperand* operands, 
   const int64_t pieces = columns / kWidest / kFoldedRows * kFoldedRows;
   for (int64_t row = 0; row < rows && pieces > 0; ++row)
     kByWidth.back()(steps, operands, {row, 0, kWidest, kLanes}, pieces);
-  const int64_t end = kHasMasks ? columns : columns / kLanes * kLanes;
-  for (int64_t column = pieces * kWidest; column < end; column += kWidest) {
-    const int64_t last = (std::min(kWidest, end - column) - 1) / kLanes;
-    kByWidth[last](steps, operands, {0, column, 0, std::min(kLanes, end - column - last * kLanes)}, rows);
-  }
-  if constexpr (!kHasMasks) {
-    if (end < columns) run_rows<1, false, 1>(steps, operands, {0, end, 0, columns - end}, rows);
-  }
+  const int64_t end = columns / kLanes * kLanes;
+  for (int64_t column = pieces * kWidest; column < end; column += kWidest)
+    kByWidth[std::min(kWidest, end - column) / kLanes - 1](steps, operands, {0, column, 0, kLanes}, rows);
+  // Without masks, part of a vector takes too much code to unroll.
+  constexpr int64_t kRaggedRows = kLanes == kPanel ? kMostVectors : 1;
+  if (end < columns) run_rows<1, false, kRaggedRows>(steps, operands, {0, end, 0, columns - end}, rows);
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::chain

@@ -96,6 +96,7 @@ inline void multiply(const CodeProduct& product) {
   static const auto in_vectors = code_variants().at(HWY_TARGET)->multiply;
   // A tile's product takes as long for any depth, and below these the vectors are faster.
   constexpr int64_t kLeastDepth = 3;
+  constexpr int64_t kLeastTotal = 10;
   constexpr int64_t kFewestRows = 4;
   const GatheredProduct& words = product.words;
   const int64_t rows = std::ssize(words.rows);
@@ -107,7 +108,7 @@ inline void multiply(const CodeProduct& product) {
   }
   int64_t depth = std::min(common, amx::kRowWords);
   while (depth >= kLeastDepth && common % depth != 0) --depth;
-  if (depth < kLeastDepth || rows < kFewestRows) return in_vectors(product);
+  if (depth < kLeastDepth || total < kLeastTotal || rows < kFewestRows) return in_vectors(product);
 
   amx::configure(depth);
   const int64_t turns = (rows + 2 * amx::kRows - 1) / (2 * amx::kRows) * (total / depth);

@@ -32,7 +32,7 @@ HWY_INLINE void prefetch_rows(const float* rows, int64_t stride, int64_t count) 
 }
 
 // kRows rows from `row` on, and all the panels from `panel` on: kPanels at a time, then fewer.
-template <int64_t kRows, int64_t kPanels = kTilePanels>
+template <int64_t kRows, int64_t kPanels>
 HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t panel,
                                 const Prefetch& prefetch) {
   const int64_t a_stride = product.a_stride;
@@ -77,9 +77,12 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
   }
 }
 
+// One panel of one or two rows has too few sums to hide a multiply-add's latency on AVX2.
+constexpr int64_t panels_for(int64_t rows) { return rows <= 2 && kLanes == 8 ? 2 : kTilePanels; }
+
 template <size_t... kRowsLessOne>
 constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
-  return std::array{multiply_rows<kRowsLessOne + 1>...};
+  return std::array{multiply_rows<kRowsLessOne + 1, panels_for(kRowsLessOne + 1)>...};
 }
 
 inline void multiply(const Product& product) {
