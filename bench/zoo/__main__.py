@@ -59,7 +59,7 @@ class Worker:
 
     def answer(self) -> str:
         assert self.process.stdout
-        line = self.process.stdout.readline()
+        line: str = self.process.stdout.readline()
         self.process.send_signal(signal.SIGSTOP)
         return line
 
@@ -87,7 +87,9 @@ class Timing:
 def relative_error(actual: Array, expected: Array) -> float:
     if actual.shape != expected.shape:
         return np.inf
-    return float(np.linalg.norm(actual.astype(float) - expected) / max(np.linalg.norm(expected), 1e-30))
+    return float(np.linalg.norm(actual.astype(float) - expected)) / max(
+        float(np.linalg.norm(expected)), 1e-30
+    )
 
 
 def measure(folder: Path, threads: int, arguments: argparse.Namespace) -> Timing | None:

@@ -109,6 +109,14 @@ TEST_P(Convolution, DepthwiseAndNarrowGroups) {
   }
 }
 
+// The last line of an odd height is missing from one of the two residues, and here it is a tile of its own.
+TEST_P(Convolution, TransposedDepthwiseWithTilesOfOneLine) {
+  const Model model = layers(64, {weight("k", normal({64, 1, 3, 3}))},
+                             "y = ConvTranspose<group = 64, strides = [2, 2], pads = [1, 1, 1, 1]>(x, k)");
+  Compiled plan(model, simd(), {.threads = 4});
+  expect_right(model, plan, {normal({1, 3, 600, 64})});
+}
+
 TEST_P(Convolution, TapsInThePaddingAreSkipped) {
   for (const std::string before : {"Identity(x)", "Relu(x)"}) {
     const Model model =

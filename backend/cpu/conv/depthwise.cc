@@ -132,6 +132,7 @@ class DepthwiseKernel final : public ConvKernel {
 
   void convolve_zone(const Box& places, const Pixel& residue, const Operands& operands, const Image& to,
                      const Tile& tile) const {
+    if (count_of(extents_of(places)) == 0) return;
     const Partition parts = Partition::even(places[kLineAxis].size, most_outputs_, 8);
     for (int64_t index = 0; index < parts.count(); ++index) {
       Box part = places;

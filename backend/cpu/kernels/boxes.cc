@@ -53,6 +53,7 @@ class KeptBoxes {
   }
 
   bool suppress(const Box& box) const {
+    if (!can_meet(box)) return most_overlap_ < 0 && suppresses(strips_.front(), box);
     return std::any_of(strip_at(box.left - 1.001 * widest_), strip_at(box.right) + 1,
                        [&](const Range& strip) { return suppresses(strip, box); });
   }
