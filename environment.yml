@@ -10,6 +10,7 @@ dependencies:
   - ccache=4.14
   # Libraries
   - cli11=2.7
+  - eigen=5.0
   - fmt=12.2
   - libhwy=1.4
   - libonnx=1.22

@@ -2,6 +2,7 @@
 
 #include "api/bridge.h"
 #include "api/compiling.h"
+#include "api/quantizing.h"
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
 #include "frontend/onnx/tensor_proto.h"
@@ -20,41 +21,6 @@ int64_t in_range(std::string_view what, int64_t value, int64_t limit) {
   if (value < 0 || value > limit)
     fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from 0 to {}", what, value, limit);
   return value;
-}
-
-std::optional<passes::WeightFormat> weight_format_of(const QuantizeOptions& options) {
-  std::optional<passes::WeightFormat> format;
-  for (const passes::WeightFormat& known : passes::weight_formats()) {
-    if (known.name == options.format) format = known;
-  }
-  if (!format && !options.format.empty()) {
-    fail(ErrorKind::kInvalidArgument, "there is no weight format {}; the formats are {}",
-         quote(options.format), quote_list(weight_formats()));
-  }
-  if (in_range("the block size", options.block_size, INT32_MAX) > 0) {
-    if (!format || format->block_size == ir::Encoding::kWhole)
-      fail(ErrorKind::kInvalidArgument, "a block size needs a weight format that has blocks");
-    format->block_size = options.block_size;
-  }
-  return format;
-}
-
-passes::Precision precision_of(const CompileOptions& all) {
-  const QuantizeOptions& options = all.quantize;
-  passes::Precision precision{.excluded = options.exclude};
-  if (const auto format = weight_format_of(options)) precision.recipe = passes::uniform_recipe(*format);
-  if (options.activations != Activations::kAsModelAsks)
-    precision.int8_activations = options.activations == Activations::kInt8;
-  precision.on_layer = [&](const passes::QuantizedLayer& layer, double fraction) {
-    if (all.on_progress) all.on_progress("quantizing weights", fraction);
-    if (!options.on_layer) return;
-    options.on_layer({layer.nodes.names(),
-                      {layer.shape.begin(), layer.shape.end()},
-                      layer.bytes_before,
-                      layer.bytes_after,
-                      layer.relative_error});
-  };
-  return precision;
 }
 
 std::optional<ElementType> cache_type_of(const CompileOptions& options) {
@@ -86,6 +52,11 @@ passes::PassManager::Observer observer_of(const CompileOptions& options) {
   };
 }
 
+// Paging gives a decoder other inputs and outputs.
+ModelInfo info_of(const runtime::Shards& shards, const ModelInfo& imported, const CompileOptions& options) {
+  return options.paged_kv ? ir::with_ports(imported, shards.front().signature) : imported;
+}
+
 runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions& options,
                                const FileOpener& open, frontend::ImportState& state, ir::Remarks& remarks) {
   const auto progress = [&](std::string_view stage, double fraction) {
@@ -97,9 +68,33 @@ runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions
       }};
   const runtime::Device& device = api::find_device(options.target);
   api::check_ranks(options.tensor_parallel);
-  const passes::Options optimizing{
-      options.fuse,     precision_of(options),  options.tensor_parallel,
-      options.paged_kv, cache_type_of(options), device.sums_scaled_codes_exactly()};
+  passes::Options optimizing{options.fuse,
+                             {.excluded = options.quantize.exclude},
+                             options.tensor_parallel,
+                             options.paged_kv,
+                             cache_type_of(options),
+                             device.sums_scaled_codes_exactly()};
+  if (options.quantize.activations != Activations::kAsModelAsks)
+    optimizing.precision.int8_activations = options.quantize.activations == Activations::kInt8;
+
+  std::optional<calibration::Options> quantizing = api::calibration_options_of(options);
+  if (quantizing) {
+    quantizing->plan_bytes = [&, rest = optimizing](ir::Graph graph, const Quantization& quantization) {
+      ir::Remarks unread;
+      passes::PassManager manager(unread);
+      const runtime::Shards shards = schedule::make_plans(
+          passes::optimize(std::move(graph), rest, manager).shards, device, {scheduling.tuning}, unread);
+      ModelInfo info = info_of(shards, state.model, options);
+      info.quantization = quantization;
+      return runtime::file_bytes_of(shards, info);
+    };
+    optimizing.precision.quantize_weights = [&](ir::Graph& graph) {
+      state.model.quantization =
+          calibration::quantize(graph, *quantizing, {api::find_device("cpu"), progress});
+      if (options.quantize.on_layer)
+        std::ranges::for_each(state.model.quantization.layers, options.quantize.on_layer);
+    };
+  }
   progress("reading the model", 0);
   const std::string name = model.name;
   passes::PassManager manager(remarks, observer_of(options));
@@ -153,8 +148,7 @@ Plan api::compile_source(frontend::ModelSource model, const CompileOptions& opti
   }
   std::vector<std::filesystem::path> paths = files.verify();
   report_remarks();
-  // Paging gives a decoder other inputs and outputs.
-  ModelInfo info = options.paged_kv ? ir::with_ports(state.model, shards.front().signature) : state.model;
+  ModelInfo info = info_of(shards, state.model, options);
   return Plan(std::make_shared<const Plan::Impl>(std::move(shards), std::move(info), std::move(paths)));
 }
 
@@ -173,12 +167,6 @@ ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& opti
     importing.initializers[name] = {view_of(tensor), std::make_shared<const Tensor>(tensor)};
   importing.hints = options.hints;
   return frontend::import_model(source, importing, state);
-}
-
-std::vector<std::string> weight_formats() {
-  std::vector<std::string> names;
-  for (const passes::WeightFormat& format : passes::weight_formats()) names.emplace_back(format.name);
-  return names;
 }
 
 int newest_opset() { return frontend::kNewestOpset; }

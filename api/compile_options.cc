@@ -62,6 +62,28 @@ void set_kv_type(CompileOptions& options, Text text) {
             {{"float16", kFloat16}, {"float32", kFloat32}, {"f16", kFloat16}, {"f32", kFloat32}})(text);
 }
 
+// Such as 90MB or 1.5GiB.
+int64_t parse_bytes(Text text) {
+  constexpr double kMostBytes = 1e15;
+  const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());
+  std::string name(text.substr(digits));
+  std::erase(name, ' ');
+  std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::toupper(letter); });
+  const std::map<std::string, double> units{{"", 1},     {"B", 1},        {"KB", 1e3},     {"MB", 1e6},
+                                            {"GB", 1e9}, {"KIB", 0x1p10}, {"MIB", 0x1p20}, {"GIB", 0x1p30}};
+  const double bytes =
+      units.contains(name) ? to_number<double>(text.substr(0, digits)).value_or(0) * units.at(name) : 0;
+  if (bytes < 1 || bytes > kMostBytes)
+    fail(ErrorKind::kInvalidArgument, "{} is not a size, such as 90MB", quote(text));
+  return std::llround(bytes);
+}
+
+void set_format(CompileOptions& options, Text text) {
+  std::vector<std::string> formats = weight_formats();
+  formats.emplace_back("auto");
+  options.quantize.format = text.empty() ? "" : one_of(text, formats);
+}
+
 constexpr std::array kRows{
     Row{{"activations", kValue, "float|int8",
          "What integer and FP4 weights are multiplied by [default: float, unless the model asks]", true},
@@ -69,6 +91,8 @@ constexpr std::array kRows{
           o.quantize.activations =
               one_of(v, {"float", "int8"}) == "int8" ? Activations::kInt8 : Activations::kFloat;
         }},
+    Row{{"bits", kValue, "B", "For --quantize auto: the most bits a weight, scales included", true},
+        [](CompileOptions& o, Text v) { o.quantize.bits = parse_number<double>(v); }},
     Row{{"block_size", kValue, "N", "The weights along K that share a scale [default: the format's own]",
          true},
         [](CompileOptions& o, Text v) { o.quantize.block_size = parse_integer(v, 0, INT32_MAX); }},
@@ -93,10 +117,18 @@ constexpr std::array kRows{
     Row{{"paged_kv", kOffByDefault, "", "Keep a decoder's cache in a pool of blocks, for generating"},
         [](CompileOptions& o, Text v) { flag_into(o.paged_kv)(v); }},
     Row{{"quantize", kValue, "FORMAT",
-         "Quantize the matmuls' float weights, to int8, int4, mxfp4 or another format", true},
-        [](CompileOptions& o, Text v) { o.quantize.format = v.empty() ? "" : one_of(v, weight_formats()); }},
+         "Quantize the matmuls' float weights, to int8, int4, mxfp4, auto or another format", true},
+        set_format},
+    Row{{"rounding", kValue, "calibrated|nearest",
+         "How codes are chosen [default: calibrated for at most 6 bits, or with samples]", true},
+        [](CompileOptions& o, Text v) {
+          word_into(o.quantize.rounding,
+                    {{"calibrated", Rounding::kCalibrated}, {"nearest", Rounding::kNearest}})(v);
+        }},
     Row{{"shape", kList, "INPUT=AXES", "The shape of an input, such as x=batch,3,?,?, in place of its own"},
         set_shape},
+    Row{{"size", kValue, "BYTES", "For --quantize auto: the most that the plan may take, such as 90MB"},
+        [](CompileOptions& o, Text v) { o.quantize.size = parse_bytes(v); }},
     Row{{"split_k", kValue, "N", "Sum every matmul's K in this many parts", true},
         [](CompileOptions& o, Text v) { o.split_k = parse_integer(v, 0, Tuning::kMaxSplits); }},
     Row{{"target", kValue, "cpu|cuda", "What the plan runs on. Compiling needs no GPU [default: cpu]"},

@@ -6,6 +6,7 @@
 #include "cli/difference.h"
 #include "cli/display.h"
 #include "cli/inputs.h"
+#include "cli/quantization.h"
 #include "cli/ranks.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -45,6 +46,13 @@ Reference reference_for(const Arguments& arguments, const Plan& plan, std::span<
   return reference;
 }
 
+void check_tolerance(const Arguments& arguments, double error) {
+  const bool is_within = !arguments.tolerance || error <= *arguments.tolerance;
+  if (!is_within)
+    fail(ErrorKind::kInvalidArgument, "a relative error of {:.2e} is over the tolerance, {}", error,
+         *arguments.tolerance);
+}
+
 void judge(const Trial& trial, std::span<const Tensor> expected, bool prints) {
   Table table({"output", "type", ">largest error", ">relative error"});
   double worst = 0;
@@ -54,10 +62,11 @@ void judge(const Trial& trial, std::span<const Tensor> expected, bool prints) {
                fmt::format("{:.2e}", difference.largest), fmt::format("{:.2e}", difference.relative)});
     worst = std::max(worst, difference.relative);
   }
-  if (prints) table.print();
-  if (const std::optional<double> tolerance = trial.arguments.tolerance; tolerance && worst > *tolerance)
-    fail(ErrorKind::kInvalidArgument, "a relative error of {:.2e} is over the tolerance, {}", worst,
-         *tolerance);
+  if (prints) {
+    table.print();
+    print_worst_layers(trial.plan.model().quantization.layers);
+  }
+  check_tolerance(trial.arguments, worst);
 }
 
 // The model of a tensor-parallel plan is one rank's work, and may take longer than the timeout. So the first
@@ -74,9 +83,33 @@ std::vector<Tensor> run_on_first_rank(const Rank& rank, const std::optional<Refe
   return reference ? outputs.get() : std::vector<Tensor>();
 }
 
+// Made-up inputs would say little of a quantized model of text, and a paged plan cannot take them.
+bool needs_samples(const Plan& plan) {
+  return std::ranges::contains(plan.inputs(), "input_ids", &TensorInfo::name) &&
+         (!plan.model().quantization.layers.empty() ||
+          std::ranges::contains(plan.inputs(), "block_tables", &TensorInfo::name));
+}
+
+bool compares_on_samples(const Arguments& arguments) {
+  const bool is_one_run =
+      !arguments.inputs.empty() || !arguments.dims.empty() || arguments.ranks || arguments.seed;
+  if (is_one_run && !arguments.samples.empty())
+    fail(ErrorKind::kInvalidArgument, "--samples does not go with --input, --dim, --ranks or --seed");
+  return !arguments.samples.empty() ||
+         (!is_one_run && Plan::is_plan_file(arguments.plan) && needs_samples(Plan::load(arguments.plan)));
+}
+
 }  // namespace
 
 int compare(const Arguments& arguments) {
+  if (compares_on_samples(arguments)) {
+    const Plan plan = Plan::load(arguments.plan);
+    const auto [source, divergence] = tilefuse::compare(arguments.file, plan, arguments.samples);
+    print_divergence(divergence, source);
+    print_worst_layers(plan.model().quantization.layers);
+    check_tolerance(arguments, divergence.relative_error);
+    return 0;
+  }
   const auto load = [](const Arguments& own) { return Plan::load(own.plan); };
   for_each_rank(arguments, load, [&](const Rank& rank, const Plan& plan) {
     // With one seed, both runs draw the same random numbers.

@@ -4,6 +4,7 @@
 #include "cli/display.h"
 #include "cli/open_plan.h"
 #include "cli/pass_log.h"
+#include "cli/quantization.h"
 #include "support/atomic_file.h"
 #include "support/error.h"
 #include "support/text.h"
@@ -22,27 +23,6 @@ void explain(std::span<const Remark> remarks) {
       if (!fused) fmt::println("    because {}", remark.obstacle);
     }
   }
-}
-
-void report_quantization(const std::string& format, std::vector<QuantizedLayer> layers) {
-  constexpr size_t kWorstShown = 5;
-  if (layers.empty())
-    return fmt::println("Quantized nothing: no matmul has a float weight that {} would shrink", format);
-  int64_t before = 0;
-  int64_t after = 0;
-  for (const QuantizedLayer& layer : layers) {
-    before += layer.bytes_before;
-    after += layer.bytes_after;
-  }
-  fmt::println("Quantized {} weight{} to {}: {} before, {} after. The largest errors:", layers.size(),
-               layers.size() == 1 ? "" : "s", format, format_bytes(before), format_bytes(after));
-  std::ranges::stable_sort(layers, std::greater(), &QuantizedLayer::relative_error);
-  Table table({">relative error", "weight", "nodes"});
-  for (const QuantizedLayer& layer : std::span(layers).first(std::min(layers.size(), kWorstShown))) {
-    table.add(
-        {fmt::format("{:.2e}", layer.relative_error), format_list(layer.shape), format_nodes(layer.nodes)});
-  }
-  table.print();
 }
 
 void report_sharding(const PlanReport& report, std::span<const ReplicatedLayer> layers) {
@@ -82,7 +62,6 @@ int compile(const Arguments& arguments) {
   check_replaceable(arguments.output, kPlanFiles, {});
 
   std::vector<Remark> remarks;
-  std::vector<QuantizedLayer> layers;
   std::vector<ReplicatedLayer> replicated;
   std::string graph;
   CompileOptions options = arguments.compile;
@@ -96,7 +75,6 @@ int compile(const Arguments& arguments) {
   if (arguments.time_passes || !arguments.print_after.empty())
     options.on_pass = std::bind_front(&PassLog::add, &log);
   options.on_replicated = [&](const ReplicatedLayer& layer) { replicated.push_back(layer); };
-  options.quantize.on_layer = [&](const QuantizedLayer& layer) { layers.push_back(layer); };
   const Plan plan = [&] {
     try {
       return compile_with_progress(arguments.file, options);
@@ -112,7 +90,8 @@ int compile(const Arguments& arguments) {
   fmt::print("{}", graph);
   if (arguments.time_passes) log.print_times();
   if (arguments.explain) explain(remarks);
-  if (!options.quantize.format.empty()) report_quantization(options.quantize.format, std::move(layers));
+  if (!options.quantize.format.empty())
+    print_quantization(options.quantize.format, plan.model().quantization);
   const PlanReport report = plan.report();
   if (plan.ranks() > 1) report_sharding(report, replicated);
   fmt::println("Wrote {}: {} step{}, {} of weights", printable(arguments.output.string()),

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "cli/display.h"
+#include "cli/quantization.h"
 #include "cli/verbs.h"
 #include "support/text_options.h"
 #include "tilefuse/operator.h"
@@ -109,6 +110,12 @@ class Parser {
                  [this](const std::string& text) { arguments_.inputs.push_back(text); });
   }
 
+  static CLI::Option* add_samples(CLI::App& verb, const std::string& flag, const std::string& purpose,
+                                  std::vector<Sample>& samples) {
+    return add_repeated(verb, flag, "PATH", purpose + ": a .npz file, or a folder of them",
+                        [&samples](const std::string& path) { read_samples(path, samples); });
+  }
+
   void add_threads(CLI::App& verb) {
     verb.add_option("--threads", arguments_.threads, "Threads for each rank [default: share out the cores]")
         ->check(CLI::Range(0, 4096));
@@ -150,6 +157,10 @@ class Parser {
     for (const OptionInfo& option : compile_options()) {
       if (option.name != "dim") add_compile_flag(verb, option);
     }
+    add_samples(verb, "--calibration", "Typical inputs to quantize by",
+                arguments_.compile.quantize.calibration)
+        ->each([this](const std::string&) { arguments_.has_compile_flags = true; })
+        ->group("Compiling");
   }
 
   void add_plan_or_model(CLI::App& verb) {
@@ -208,6 +219,7 @@ class Parser {
     CLI::App& verb = add_verb("compare", "Measure a plan's error against its model's reference run", compare);
     verb.add_option("MODEL", arguments_.file, "An ONNX file")->required()->type_name("FILE");
     verb.add_option("PLAN", arguments_.plan, "A plan compiled from it")->required()->type_name("FILE");
+    add_samples(verb, "--samples", "Inputs to measure the divergence on", arguments_.samples);
     add_inputs(verb);
     add_dims(verb, "The size of a symbol in the inputs that are made up");
     add_ranks(verb);

@@ -19,6 +19,7 @@ struct Arguments {
   std::filesystem::path output;
   std::filesystem::path trace;
   std::vector<std::string> inputs;
+  std::vector<Sample> samples;  // For compare.
 
   CompileOptions compile;
   bool has_compile_flags = false;

@@ -23,7 +23,10 @@ constexpr auto kFacts = [] {
   const auto define = [&](ElementType type, Facts facts) { table.at(static_cast<size_t>(type)) = facts; };
   define(kBool, {"bool", 8, Family::kBool});
   define(kInt2, {"int2", 2, Family::kSigned});
+  define(kInt3, {"int3", 8, Family::kSigned});
   define(kInt4, {"int4", 4, Family::kSigned});
+  define(kInt5, {"int5", 8, Family::kSigned});
+  define(kInt6, {"int6", 8, Family::kSigned});
   define(kInt8, {"int8", 8, Family::kSigned});
   define(kInt16, {"int16", 16, Family::kSigned});
   define(kInt32, {"int32", 32, Family::kSigned});
@@ -66,6 +69,10 @@ bool is_float(ElementType type) { return facts_of(type).family == Family::kFloat
 bool is_integer(ElementType type) {
   return facts_of(type).family == Family::kUnsigned || ir::is_signed_integer(type);
 }
+int ir::value_bits_of(ElementType type) {
+  using enum ElementType;
+  return type == kInt3 ? 3 : type == kInt5 ? 5 : type == kInt6 ? 6 : bits_of(type);
+}
 bool ir::is_signed_integer(ElementType type) { return facts_of(type).family == Family::kSigned; }
 
 std::optional<ElementType> ir::element_type_named(std::string_view name) {
@@ -76,8 +83,7 @@ std::optional<ElementType> ir::element_type_named(std::string_view name) {
 }
 
 std::optional<ElementType> ir::element_type_numbered(int64_t onnx_number) {
-  const bool is_onnx_type =
-      is_defined(onnx_number) && onnx_number != std::to_underlying(ElementType::kHifloat8);
+  const bool is_onnx_type = is_defined(onnx_number) && onnx_number < std::to_underlying(ElementType::kInt3);
   return is_onnx_type ? std::optional(static_cast<ElementType>(onnx_number)) : std::nullopt;
 }
 

@@ -36,6 +36,9 @@ Scalar Scalar::load(ElementType type, const std::byte* address, int bit) {
   switch (type) {
     using enum ElementType;
     case kBool: return integer(read<uint8_t>(address) != 0);
+    case kInt3:
+    case kInt5:
+    case kInt6:
     case kInt8: return integer(read<int8_t>(address));
     case kInt16: return integer(read<int16_t>(address));
     case kInt32: return integer(read<int32_t>(address));
@@ -66,6 +69,12 @@ void Scalar::store(ElementType type, std::byte* address, int bit) const {
     case kBool: return write<uint8_t>(address, as_real() != 0);
     case kInt8:
     case kUint8: return write(address, static_cast<uint8_t>(as_integer()));
+    case kInt3:
+    case kInt5:
+    case kInt6: {
+      const int spare = 8 - value_bits_of(type);
+      return write<int8_t>(address, static_cast<int8_t>(static_cast<int8_t>(as_integer() << spare) >> spare));
+    }
     case kInt16:
     case kUint16: return write(address, static_cast<uint16_t>(as_integer()));
     case kInt32:
@@ -111,7 +120,7 @@ Scalar largest_of(ElementType type) {
     case kFloat64: return Scalar::real(std::numeric_limits<double>::max());
     default:
       if (is_float(type)) return Scalar::real(minifloat_of(type)->largest());
-      return Scalar::integer((Integer{1} << (bits_of(type) - (is_signed_integer(type) ? 1 : 0))) - 1);
+      return Scalar::integer((Integer{1} << (value_bits_of(type) - (is_signed_integer(type) ? 1 : 0))) - 1);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "passes/stages.h"
 
 #include "passes/passes.h"
+#include "passes/quantization/activations.h"
 #include "support/error.h"
 
 #define PASS(function) (Pass{#function, function})
@@ -46,13 +47,23 @@ void quantize(ir::Graph& model, const Options& options, PassManager& passes) {
   const Pass take_codes = options.fuse || precision.int8_activations == true
                               ? PASS(fuse_dequantize)
                               : PASS(rejoin_quantized_operators);
+  passes.enter("quantize");
+  passes.step("choose_activations", model, [&] {
+    if (precision.int8_activations)
+      choose_activations(model, *precision.int8_activations, precision.excluded);
+  });
+  passes.step("quantize_weights", model, [&] {
+    if (precision.quantize_weights) precision.quantize_weights(model);
+  });
   passes.stage("quantize", model, [&](ir::Graph& graph) {
-    passes.step("choose_activations", graph, [&] { choose_activations(graph, precision); });
-    passes.step("quantize_weights", graph, [&] { quantize_weights(graph, precision); });
     passes.run(graph, {take_codes, kFold, kSimplify, kMerge});
     passes.step("settle_activations", graph, [&] { settle_activations(graph, passes.remarks()); });
     passes.run(graph, {PASS(tie_embeddings)});
   });
+}
+
+void fold_batch_norms(ir::Graph& graph, PassManager& passes) {
+  passes.run(graph, {PASS(fold_into_convolutions), kFold, kSimplify, kMerge});
 }
 
 void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
@@ -100,7 +111,7 @@ Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes)
          options.pages_cache ? "its cache cannot be paged" : "it cannot be made tensor-parallel",
          ir::describe(graph.controls().front()->origins));
   }
-  check_exclusions(graph, options.precision);
+  check_exclusions(graph, options.precision.excluded);
   canonicalize(graph, passes);
   quantize(graph, options, passes);
   fuse(graph, options, passes);

@@ -2,11 +2,24 @@
 // may look at the graph, or clone it and run the copy.
 #pragma once
 
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
 #include "passes/driver/pass_manager.h"
-#include "passes/quantization/quantize_weights.h"
 #include "passes/sharding/sharding.h"
 
 namespace tilefuse::passes {
+
+struct Precision {
+  // Replaces float weights, in nested graphs too. Empty to leave them.
+  std::function<void(ir::Graph& model)> quantize_weights;
+  // If unset, each matmul keeps what the model asks for.
+  std::optional<bool> int8_activations;
+  // Patterns for the nodes to leave as they are.
+  std::vector<std::string> excluded;
+};
 
 struct Options {
   bool fuse = true;
@@ -24,8 +37,10 @@ struct Optimized {
 
 // Folds constants, removes what does nothing, and moves each dequantization down to its reader.
 void canonicalize(ir::Graph& graph, PassManager& passes);
-// Rounds weights as the recipe says, and hands all codes to the matmuls and gathers that read them.
+// Lowers the precision as the options say, and hands all codes to the matmuls and gathers that read them.
 void quantize(ir::Graph& graph, const Options& options, PassManager& passes);
+// Folds batch norms into convolutions. `fuse` does so too, but not once their weights are quantized.
+void fold_batch_norms(ir::Graph& graph, PassManager& passes);
 // Recognises activations, norms and attention as single ops, and pages the cache if that is asked for.
 void fuse(ir::Graph& graph, const Options& options, PassManager& passes);
 // Makes a graph for each rank, and in each the fusions that would have hidden the model's structure from

@@ -55,6 +55,51 @@ std::vector<ValueInfo> decode(const Messages& messages) {
   return values;
 }
 
+void encode(const Quantization& quantization, schema::Quantization& message) {
+  message.set_is_calibrated(quantization.is_calibrated);
+  message.set_source(static_cast<schema::Quantization::Source>(quantization.source));
+  for (const QuantizedLayer& layer : quantization.layers) {
+    schema::Quantization::Layer& stored = *message.add_layers();
+    stored.mutable_nodes()->Add(layer.nodes.begin(), layer.nodes.end());
+    stored.mutable_shape()->Add(layer.shape.begin(), layer.shape.end());
+    stored.set_bytes_before(layer.bytes_before);
+    stored.set_bytes_after(layer.bytes_after);
+    stored.set_relative_error(layer.relative_error);
+    stored.set_format(layer.format);
+    if (layer.output_error) stored.set_output_error(*layer.output_error);
+  }
+  if (!quantization.divergence) return;
+  const auto& [rows, relative_error, cosine, agreement, predictions] = *quantization.divergence;
+  schema::Quantization::Divergence& divergence = *message.mutable_divergence();
+  divergence.set_rows(rows);
+  divergence.set_relative_error(relative_error);
+  divergence.set_cosine(cosine);
+  divergence.set_agreement(agreement);
+  if (!predictions) return;
+  divergence.mutable_predictions()->set_kl(predictions->kl);
+  divergence.mutable_predictions()->set_perplexity(predictions->perplexity);
+  divergence.mutable_predictions()->set_original_perplexity(predictions->original_perplexity);
+}
+
+Quantization decode(const schema::Quantization& message) {
+  Quantization quantization{message.is_calibrated()};
+  if (schema::Quantization::Source_IsValid(message.source()))
+    quantization.source = static_cast<SampleSource>(message.source());
+  for (const schema::Quantization::Layer& layer : message.layers()) {
+    quantization.layers.push_back(
+        {std::ranges::to<std::vector>(layer.nodes()), std::ranges::to<std::vector>(layer.shape()),
+         layer.bytes_before(), layer.bytes_after(), layer.relative_error(), layer.format(),
+         layer.has_output_error() ? std::optional(layer.output_error()) : std::nullopt});
+  }
+  if (!message.has_divergence()) return quantization;
+  const schema::Quantization::Divergence& stored = message.divergence();
+  Divergence divergence{stored.rows(), stored.relative_error(), stored.cosine(), stored.agreement()};
+  if (const schema::Quantization::Predictions& predictions = stored.predictions(); stored.has_predictions())
+    divergence.predictions = {predictions.kl(), predictions.perplexity(), predictions.original_perplexity()};
+  quantization.divergence = divergence;
+  return quantization;
+}
+
 bool are_made_of(std::span<const ValueInfo> values, std::span<const ir::Port> ports) {
   const auto element = [](const ir::Port& port) { return port.type.element; };
   return std::ranges::equal(ir::ports_of(values), ports, {}, element, element);
@@ -78,6 +123,7 @@ void encode_model(const ModelInfo& model, schema::Model& message) {
   encode(model.outputs, *message.mutable_outputs());
   encode(model.overridable, *message.mutable_overridable());
   message.mutable_strings()->Add(model.strings.begin(), model.strings.end());
+  if (!model.quantization.layers.empty()) encode(model.quantization, *message.mutable_quantization());
 }
 
 ModelInfo decode_model(const schema::Model& message, const ir::Signature& signature) {
@@ -89,6 +135,7 @@ ModelInfo decode_model(const schema::Model& message, const ir::Signature& signat
   model.outputs = decode(message.outputs());
   model.overridable = decode(message.overridable());
   model.strings = std::ranges::to<std::vector>(message.strings());
+  model.quantization = decode(message.quantization());
   if (model.outputs.empty()) return ir::with_ports(std::move(model), signature);
   if (!are_made_of(model.inputs, signature.inputs) || !are_made_of(model.outputs, signature.outputs))
     fail(ErrorKind::kInvalidPlan, "its tensors are not those of the model's inputs and outputs");

@@ -197,6 +197,10 @@ uint64_t checksum_of(const Shards& shards, const ModelInfo& model) {
   return contents_of(shards, model).header.header_checksum;
 }
 
+int64_t file_bytes_of(const Shards& shards, const ModelInfo& model) {
+  return static_cast<int64_t>(contents_of(shards, model).header.file_bytes);
+}
+
 LoadedPlan load_plan(const std::filesystem::path& path, const DeviceFinder& find_device) {
   InputFile file(path);
   return with_context(quote(path.string()), [&] { return read_plan(std::move(file), find_device); });

@@ -18,8 +18,9 @@ bool is_plan_file(const std::filesystem::path& path);
 
 // The same plans always give the same bytes. The file appears whole or not at all.
 void save_plan(const Shards& shards, const ModelInfo& model, const std::filesystem::path& path);
-// That of the whole file, were it saved. This reads all the weights.
+// These are of the whole file, were it saved. They read all the weights.
 uint64_t checksum_of(const Shards& shards, const ModelInfo& model);
+int64_t file_bytes_of(const Shards& shards, const ModelInfo& model);
 
 struct LoadedPlan {
   Shards shards;

@@ -22,12 +22,28 @@ MAY_INCLUDE = {
     "backend/cuda/": ["ir/", "runtime/"],
     "backend/mpi/": ["runtime/transport.h"],
     "backend/schedule/": ["ir/", "runtime/"],
-    "api/": ["tilefuse/", "ir/", "frontend/", "passes/", "runtime/", "generation/", "backend/"],
+    "calibration/": ["ir/", "passes/", "runtime/", "generation/", "backend/schedule/"],
+    "api/": [
+        "tilefuse/",
+        "ir/",
+        "frontend/",
+        "passes/",
+        "calibration/",
+        "runtime/",
+        "generation/",
+        "backend/",
+    ],
     "cli/": ["tilefuse/"],
     "ort/": ["tilefuse/"],
     "python/": ["tilefuse/"],
 }
-VOCABULARY = ["support/", "tilefuse/error.h", "tilefuse/element_type.h", "tilefuse/model_info.h"]
+VOCABULARY = [
+    "support/",
+    "tilefuse/error.h",
+    "tilefuse/element_type.h",
+    "tilefuse/model_info.h",
+    "tilefuse/quantization.h",
+]
 
 
 class LintError(Exception):

@@ -25,6 +25,16 @@ def noise(*shape: int) -> Array:
     return np.random.default_rng(1).standard_normal(shape, np.float32)
 
 
+def page(side: int) -> Array:
+    """Lines of text. In noise a detector finds none, and its output is then all rounding error."""
+    import cv2
+
+    image = np.full((side, side), 255, np.uint8)
+    for top in range(60, side, 60):
+        cv2.putText(image, f"Line at {top} of {side}", (20, top), cv2.FONT_HERSHEY_SIMPLEX, 1, 0, 2)
+    return np.tile(image / np.float32(127.5) - 1, (1, 3, 1, 1))
+
+
 def network(name: str, path: Path) -> Feed:
     build, shape = NETWORKS[name]
     net = Network(*shape)
@@ -102,7 +112,7 @@ MAKERS: dict[str, Maker] = {
     "lstm_int8": partial(dynamically_quantized, "lstm"),
     "minilm": partial(minilm, "model.onnx"),
     "minilm_int8": partial(minilm, "model_quantized.onnx"),
-    "ocr_detection": partial(packaged, "rapidocr*/models/*det*.onnx", lambda: {"x": noise(1, 3, 736, 736)}),
+    "ocr_detection": partial(packaged, "rapidocr*/models/*det*.onnx", lambda: {"x": page(736)}),
     "ocr_direction": partial(packaged, "rapidocr*/models/*cls*.onnx", lambda: {"x": noise(6, 3, 48, 192)}),
     "ocr_recognition": partial(packaged, "rapidocr*/models/*rec*.onnx", lambda: {"x": noise(6, 3, 48, 320)}),
     "magika": partial(

@@ -54,18 +54,20 @@ enum class Activations {
   kInt8,  ///< Rounded to int8, with a scale for each row and each block of at most 32 along K.
 };
 
-/// A weight that was quantized while compiling.
-struct QuantizedLayer {
-  std::vector<std::string> nodes;  ///< That read it.
-  std::vector<int64_t> shape;
-  int64_t bytes_before = 0;
-  int64_t bytes_after = 0;
-  double relative_error = 0;  ///< The norm of the change, over that of the weight.
+/// How a weight's codes are chosen.
+enum class Rounding {
+  kByFormat,    ///< Calibrated for formats of at most 6 bits, and wherever samples are given.
+  kNearest,     ///< Quick, but far less accurate at few bits.
+  kCalibrated,  ///< So that the layers' outputs change least. It runs the float model, which takes minutes.
 };
+
+/// Inputs for one run of a model, by name. A model of text needs only its tokens.
+using Sample = std::map<std::string, Tensor>;
 
 /// The ways to lower precision. By default none is taken.
 struct QuantizeOptions {
   /// The format for the matmuls' float weights: one of weight_formats(), or empty to leave them.
+  /// "auto" takes for each layer the integer format that serves `size` or `bits` best.
   std::string format;
   /// The values along K that share a scale; for "fp8" and "hifloat8", along N too. 0 is the format's own.
   int64_t block_size = 0;
@@ -75,9 +77,17 @@ struct QuantizeOptions {
   std::vector<std::string> exclude;
 
   std::function<void(const QuantizedLayer&)> on_layer;
+
+  Rounding rounding = Rounding::kByFormat;
+  /// Typical inputs. Without any, a decoder samples its own text.
+  std::vector<Sample> calibration = {};
+  /// For "auto", one of these: the most bytes of the saved plan, or the most bits a weight, scales included.
+  int64_t size = 0;
+  double bits = 0;
 };
 
-/// "int8", "int4", "mxfp4", "nvfp4", "mxfp8", "fp8", "hifloat8" and "bf16". Later releases may add more.
+/// "int8", "int6", "int5", "int4", "int3", "mxfp4", "nvfp4", "mxfp8", "fp8", "hifloat8" and "bf16". Later
+/// releases may add more.
 std::vector<std::string> weight_formats();
 
 /// A matmul, an attention or a table that tensor parallelism left whole on every rank.
@@ -168,6 +178,16 @@ int newest_opset();
 Plan compile(const std::filesystem::path& model, const CompileOptions& options = {});
 /// Compiles what a binary ONNX file holds. The bytes are not needed afterwards.
 Plan compile(std::span<const std::byte> model, const CompileOptions& options = {});
+
+struct Comparison {
+  SampleSource source = SampleSource::kNone;
+  Divergence divergence;
+};
+
+/// Runs a plan, paged or not, beside the ONNX file that it was compiled from. Without samples, a model of
+/// text makes its own, and any other is refused.
+Comparison compare(const std::filesystem::path& model, const Plan& plan, std::span<const Sample> samples = {},
+                   const ModelOptions& options = {});
 
 /// A model as it was imported, with no pass applied, run by each op's plain definition. It is slow,
 /// and is there to check plans against.

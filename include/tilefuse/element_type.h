@@ -29,14 +29,19 @@ enum class ElementType {
   kFloat8E8m0 = 24,
   kUint2 = 25,
   kInt2 = 26,
-  kHifloat8 = 255,  ///< ONNX lacks it, so no input or output of a model has it.
+  // ONNX lacks these, so no input or output of a model has them.
+  kInt3 = 252,
+  kInt5 = 253,
+  kInt6 = 254,
+  kHifloat8 = 255,
 };
 
 /// NumPy's or ml_dtypes' name for the type, such as "float32" or "float8_e4m3fn".
 std::string_view name_of(ElementType type);
 
-/// The bits that one element takes in memory. A bool takes 8. Types of fewer bits are packed as in
-/// ONNX: in row-major order, from the low bits of each byte up.
+/// The bits that one element takes in memory. A bool takes 8, as do int3, int5 and int6 outside a
+/// plan's packed weights. Types of fewer bits are packed as in ONNX: in row-major order, from the low bits of
+/// each byte up.
 int bits_of(ElementType type);
 
 bool is_float(ElementType type);

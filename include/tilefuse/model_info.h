@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tilefuse/element_type.h"
+#include "tilefuse/quantization.h"
 
 namespace tilefuse {
 
@@ -58,6 +59,8 @@ struct ModelInfo {
   /// The initializers that are also listed as inputs, and were compiled in as constants.
   std::vector<ValueInfo> overridable;
   std::vector<std::string> strings;
+
+  Quantization quantization;  ///< It has no layers unless compiling quantized some.
 };
 
 }  // namespace tilefuse

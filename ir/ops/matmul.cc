@@ -21,12 +21,13 @@ bool suits_integer_products(const Encoding& encoding, const QuantizedTensor<Type
          depth_block % MatMul::kIntegerStep == 0;
 }
 
-Tensor rounded_to_int8(const Tensor& exact, int64_t block, bool rotates) {
+// A block of 0 rounds nothing.
+Tensor rotated_and_rounded(const Tensor& exact, bool rotates, int64_t block) {
   Tensor rounded = exact.cast(ElementType::kFloat32);
   const int64_t depth = rounded.shape.back();
   for (int64_t row = 0; row < rounded.count(); row += depth) {
     if (rotates) rotate_blocks(reinterpret_cast<float*>(rounded.data) + row, depth, 1, 1.0F / kRotationBlock);
-    for (int64_t k = 0; k < depth; k += block) {
+    for (int64_t k = 0; block > 0 && k < depth; k += block) {
       const std::span values(reinterpret_cast<float*>(rounded.data) + row + k, std::min(block, depth - k));
       float largest = 0;
       for (const float value : values)
@@ -115,7 +116,8 @@ int64_t MatMul::rounding_block(std::span<const Type> inputs) const {
   const bool is_rounded = int8_activations && is_float32_or_half(product_type(inputs[0].element)) &&
                           suits_integer_products(b, right(inputs), b.block_from_end(1)) &&
                           !is_integer_product(inputs);
-  return is_rounded ? std::gcd(rotated ? kRotatedActivationBlock : kActivationBlock, b.block_from_end(1)) : 0;
+  const bool is_long = rotated && value_bits_of(inputs[1].element) > 4;
+  return is_rounded ? std::gcd(is_long ? kRotatedActivationBlock : kActivationBlock, b.block_from_end(1)) : 0;
 }
 
 bool MatMul::map_axis(AxisMap& map) const {
@@ -134,8 +136,8 @@ Types MatMul::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
   const Type product =
       infer_product(inference, a.infer(inference, left(inputs)), b.infer(inference, right(inputs)));
-  if (rotated && rounding_block(inputs) == 0)
-    fail(ErrorKind::kInvalidModel, "it is rotated, but does not round its activations");
+  if (rotated && !(b.has_scale && is_float32_or_half(product.element)))
+    fail(ErrorKind::kInvalidModel, "it is rotated, but has no quantized weight of floats");
   return {infer_epilogue(inference, epilogue, product, inputs.subspan(operand_count()))};
 }
 
@@ -145,8 +147,9 @@ void MatMul::evaluate(const Evaluation& evaluation) const {
   const Tensor exact = a.values(left(evaluation.inputs));
   const int64_t block = rounding_block(types);
   Encoding weights = b;
-  if (block > 0) weights.decoded = ElementType::kFloat32;  // Integer products take the codes as they are.
-  Tensor product = evaluate_product(block > 0 ? rounded_to_int8(exact, block, rotated) : exact,
+  const bool is_in_float32 = block > 0 || rotated;
+  if (is_in_float32) weights.decoded = ElementType::kFloat32;
+  Tensor product = evaluate_product(is_in_float32 ? rotated_and_rounded(exact, rotated, block) : exact,
                                     weights.values(right(evaluation.inputs)));
   if (product.type != exact.type) product = product.cast(exact.type);
   evaluate_epilogue(epilogue, product, evaluation.inputs.subspan(operand_count()), evaluation.output());

@@ -11,7 +11,7 @@ namespace tilefuse::ir {
 struct MatMul : EncodedOperands {
   static constexpr std::string_view kName = "MatMul";
   // Rounded activations share a scale for at most this many values of k. Rotation spreads their outliers, so
-  // rotated ones may share it over more of the weight's block.
+  // rotated ones may share it over more of the weight's block, if its codes have more than 4 bits.
   static constexpr int64_t kActivationBlock = 32;
   static constexpr int64_t kRotatedActivationBlock = 256;
   // Integer products take this many values of k at a time, so a scale must hold for a multiple of it.
@@ -20,7 +20,7 @@ struct MatMul : EncodedOperands {
   Program epilogue;
   // Lets a be rounded to int8, where b's codes allow integer products: see rounding_block.
   bool int8_activations = false;
-  // Says that b was stored after rotate_blocks along K. Then a is rotated to match before it is rounded.
+  // Says that b was stored after rotate_blocks along K. Then a is rotated to match, before any rounding.
   bool rotated = false;
 
   void fields(this auto& self, const auto& visit) {

@@ -25,6 +25,8 @@ Types Lookup::infer(Inference& inference) const {
   const Type& indices = inputs[1];
   if (!is_float32_or_half(values.element) && !encoding.has_scale)
     fail(ErrorKind::kInvalidModel, "its table is {}", values);
+  if (rotated && !(encoding.has_scale && values.element == ElementType::kFloat32))
+    fail(ErrorKind::kInvalidModel, "it is rotated, but has no quantized table of float32");
   if (values.rank() != 2 || !is_integer(indices.element)) {
     fail(ErrorKind::kInvalidModel, "{} cannot be looked up in {}", indices, values);
   }
@@ -35,6 +37,10 @@ Types Lookup::infer(Inference& inference) const {
 
 void Lookup::evaluate(const Evaluation& evaluation) const {
   const Tensor values = encoding.values(table(evaluation.inputs));
+  for (int64_t column = 0; rotated && column < values.shape[1]; ++column) {
+    rotate_blocks(reinterpret_cast<float*>(values.moved(column * values.strides[1]).data), values.shape[0],
+                  values.strides[0], 1.0F / kRotationBlock);
+  }
   const TensorView rows = values.transposed(Axes{1, 0});
   Gather{}.evaluate({std::array{rows, evaluation.inputs[1]}, evaluation.outputs});
 }

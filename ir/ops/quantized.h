@@ -33,8 +33,13 @@ struct Dequantize {
 struct Lookup {
   static constexpr std::string_view kName = "Lookup";
   Encoding encoding;
+  // Says that the table was stored after rotate_blocks along k, which is undone.
+  bool rotated = false;
 
-  void fields(this auto& self, const auto& visit) { self.encoding.fields(visit); }
+  void fields(this auto& self, const auto& visit) {
+    self.encoding.fields(visit);
+    visit_optional(visit, "rotated", self.rotated);
+  }
   template <class T>
   QuantizedTensor<T> table(std::span<const T> inputs) const {
     return encoding.parts(inputs[0], inputs.subspan(2));

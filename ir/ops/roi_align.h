@@ -47,7 +47,7 @@ struct RoiAlign {
       for (int64_t sample = 0; sample < samples; ++sample) {
         const double within = (static_cast<double>(sample) + 0.5) / static_cast<double>(samples);
         const double center = start + (static_cast<double>(index) + within) * bin;
-        if (!(center >= -1 && center <= last + 1)) {
+        if (const bool is_near = center >= -1 && center <= last + 1; !is_near) {
           leaves_image = true;
           continue;
         }

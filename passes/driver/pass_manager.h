@@ -28,6 +28,8 @@ class PassManager {
 
   ir::Remarks& remarks() const { return remarks_; }
 
+  // For steps that come before `stage`, and see all the graphs at once.
+  void enter(std::string_view stage) { stage_ = stage; }
   // Runs `body` on each graph that is nested in `graph`, innermost first, and then on `graph` itself.
   // Verifies each that has changed.
   void stage(std::string_view name, ir::Graph& graph, const std::function<void(ir::Graph&)>& body);

@@ -1,210 +1,117 @@
 #include "passes/quantization/quantize_weights.h"
 
 #include <algorithm>
-#include <map>
+#include <ranges>
 
+#include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
-#include "passes/quantization/quantized_operand.h"
+#include "ir/ops/quantized.h"
 #include "support/error.h"
-#include "support/node_patterns.h"
-#include "support/text.h"
 
 namespace tilefuse::passes {
-namespace {
 
 using ir::Node;
 using ir::Value;
 
-bool is_named(const Node& node, const std::string& pattern) {
-  return std::ranges::any_of(node.origins.names(),
-                             [&](const std::string& name) { return names(pattern, name); });
-}
-
-bool is_excluded(const Node& node, const Precision& precision) {
-  return std::ranges::any_of(precision.excluded,
-                             [&](const std::string& pattern) { return is_named(node, pattern); });
-}
-
-void set_activations(ir::Graph& graph, const Node& node, bool int8) {
-  MatMulNode matmul = MatMulNode::of(node);
-  matmul.op.int8_activations = int8;
-  graph.replace(node.output(), matmul.add_to(graph, node.origins));
-}
-
-// The constant that `value` is, or that it merely widens; otherwise null.
-const Value* float_weight(const Value* value) {
-  const std::optional<QuantizedOperand> cast = QuantizedOperand::of(value);
-  if (cast && cast->encoding.parameter_count() == 1 && cast->parts.scale->scalar() == 1)
-    value = cast->parts.codes;
-  return value->constant() && ir::is_float32_or_half(value->element()) ? value : nullptr;
-}
-
-ir::TensorView transposed(const ir::TensorView& matrix) { return matrix.transposed(ir::Axes{1, 0}); }
-
-class WeightQuantizer {
- public:
-  WeightQuantizer(ir::Graph& graph, const Precision& precision) : graph_(graph), precision_(precision) {}
-
-  void run() {
-    std::vector<Operand> operands;
-    for (Node* node : graph_.sorted_nodes()) {
-      if (is_excluded(*node, precision_)) continue;
-      if (const std::optional<Operand> operand = weight_of(*node)) {
-        if (readers_[*operand].empty()) operands.push_back(*operand);
-        readers_[*operand].push_back(node);
-      }
-      const auto* gather = node->op().as<ir::Gather>();
-      if (gather && gather->axis == 0 && node->input(0)->rank() == 2) lookups_.push_back(node);
-    }
-    for (size_t i = 0; i < operands.size(); ++i) {
-      const std::optional<QuantizedLayer> layer = replace(operands[i]);
-      if (layer && precision_.on_layer)
-        precision_.on_layer(*layer, static_cast<double>(i + 1) / static_cast<double>(operands.size()));
-    }
+QuantizedWeights round_to_nearest(const Layer& layer, const WeightFormat& format) {
+  const auto rounds_activations = [](const Node* reader) {
+    const auto* matmul = reader->op().as<ir::MatMul>();
+    return matmul && matmul->int8_activations;
+  };
+  // Against weights of fewer bits, the activations' rounding is too small an error for a rotation to matter.
+  const bool gains_by_rotation =
+      format.codes == ElementType::kInt8 && format.block_size % ir::MatMul::kIntegerStep == 0;
+  QuantizedWeights all;
+  for (const Weight& weight : layer.weights) {
+    const bool rotates =
+        gains_by_rotation && !weight.is_transposed && std::ranges::all_of(weight.readers, rounds_activations);
+    all.push_back(with_context([&] { return ir::describe(weight.nodes()); },
+                               [&] { return round_to_nearest(weight.values(), format, rotates); }));
   }
+  return all;
+}
 
- private:
-  // A value, and the side of a product that it is on, which decides the axis of its blocks.
-  using Operand = std::pair<const Value*, size_t>;
-  static constexpr size_t kLeft = 0;
-  static constexpr size_t kRight = 1;
+size_t QuantizedReaders::other_operand(const Node& reader, const Weight& weight) {
+  return reader.op().as<ir::Gather>() || weight.is_transposed ? 1 : 0;
+}
 
-  static std::optional<Operand> weight_of(const Node& node) {
-    if (!node.op().as<ir::MatMul>()) return std::nullopt;
-    for (const size_t side : {kRight, kLeft}) {
-      const Value* weight = float_weight(node.input(side));
-      if (!weight || weight->constant()->count() == 0) continue;
-      if (side == kRight || weight->rank() == 2) return Operand{node.input(side), side};
-    }
-    return std::nullopt;
-  }
+Value* QuantizedReaders::add(const Node& reader, Value* other, const Weight& weight,
+                             const QuantizedWeight& quantized) {
+  return reader.op().as<ir::Gather>() ? add_lookup(reader, other, quantized)
+                                      : add_product(reader, other, weight.is_transposed, quantized);
+}
 
-  std::optional<QuantizedLayer> replace(const Operand& operand) {
-    const auto [value, side] = operand;
-    const std::vector<Node*>& readers = readers_[operand];
-    const ir::Tensor stored = *float_weight(value)->constant();
-    const ir::TensorView exact = side == kRight ? ir::TensorView(stored) : transposed(stored);
-    QuantizedLayer layer{.shape = stored.shape, .bytes_before = ir::byte_count(stored.type, stored.shape)};
-    for (const Node* reader : readers) layer.nodes.merge(reader->origins);
-
-    std::vector<Node*> tied = lookups_;
-    std::erase_if(tied, [&](const Node* lookup) {
-      const Value* table = float_weight(lookup->input(0));
-      return !table || lookup->output()->element() != value->element() ||
-             !ir::are_same_matrix(transposed(*table->constant()), exact);
-    });
-    const auto rounds = [](const Node* node) { return node->op().as<ir::MatMul>()->int8_activations; };
-    const bool may_rotate = side == kRight && tied.empty() && std::ranges::all_of(readers, rounds);
-    const std::optional<Treatment> treatment =
-        precision_.recipe({layer.nodes, stored.type, stored.shape, may_rotate});
-    if (!treatment) return std::nullopt;
-    const bool rotates = may_rotate && treatment->rotates;
-    QuantizedWeight quantized =
-        with_context(ir::describe(layer.nodes), [&] { return quantize(exact, treatment->format, rotates); });
-    quantized.encoding.decoded = value->element();
-    layer.relative_error = quantized.relative_error;
-
-    ir::Values inputs;
-    for (const ir::Tensor& part : quantized.encoding.inputs(quantized.parts)) {
-      inputs.push_back(graph_.add_constant(part));
-      layer.bytes_after += ir::byte_count(part.type, part.shape);
-    }
-    const QuantizedOperand weight{quantized.encoding,
-                                  quantized.encoding.parts<Value*>(inputs[0], std::span(inputs).subspan(1))};
-    for (Node* reader : readers) {
-      if (rotates) {
-        fuse_rotated(*reader, weight);
-      } else {
-        feed(reader, side, side == kRight ? weight : weight.transposed(graph_));
-      }
-    }
-    for (Node* lookup : tied) {
-      feed(lookup, 0, weight.transposed(graph_));
-      layer.nodes.merge(lookup->origins);
-    }
-    return layer;
-  }
+Value* QuantizedReaders::add_product(const Node& reader, Value* other, bool is_left,
+                                     const QuantizedWeight& quantized) {
+  const QuantizedOperand weight = operand_of(quantized, other->element());
+  if (is_left)
+    return graph_.add(reader.op(), {weight.transposed(graph_).dequantize(graph_, reader.origins), other},
+                      reader.origins);
+  if (!quantized.is_rotated)
+    return graph_.add(reader.op(), {other, weight.dequantize(graph_, reader.origins)}, reader.origins);
 
   // A rotated weight means nothing without its matmul, so it is never a value of its own.
-  void fuse_rotated(const Node& reader, const QuantizedOperand& weight) {
-    MatMulNode matmul = MatMulNode::of(reader);
-    matmul.b = weight;
-    matmul.op.rotated = true;
-    graph_.replace(reader.output(), matmul.add_to(graph_, reader.origins));
+  MatMulNode matmul{*reader.op().as<ir::MatMul>(), {.parts = {other}}, weight};
+  matmul.op.rotated = true;
+  if (const std::optional<ir::Tensor>& scales = quantized.input_scales) {
+    ir::Extents shape;
+    while (shape.size() < other->rank()) shape.push_back(1);
+    shape.back() = scales->count();
+    matmul.a.encoding = {true, ir::Axes(other->rank(), ir::Encoding::kWhole), other->element()};
+    matmul.a.encoding.block.back() = 1;
+    matmul.a.parts.scale =
+        constant({ir::TensorView::dense(scales->type, shape, scales->data), scales->owner});
   }
-
-  void feed(Node* reader, size_t position, const QuantizedOperand& operand) {
-    Value* old = reader->input(position);
-    graph_.set_input(reader, position, operand.dequantize(graph_, reader->origins));
-    graph_.erase_if_unused(old);
-  }
-
-  ir::Graph& graph_;
-  const Precision& precision_;
-  std::map<Operand, std::vector<Node*>> readers_;
-  std::vector<Node*> lookups_;
-};
-
-}  // namespace
-
-Recipe uniform_recipe(const WeightFormat& format) {
-  // Against weights of fewer bits, the activations' rounding is too small an error for a rotation to matter.
-  const bool rotates =
-      format.codes == ElementType::kInt8 && format.block_size % ir::MatMul::kIntegerStep == 0;
-  return [=](const Weight& weight) -> std::optional<Treatment> {
-    if (bits_of(weight.type) <= bits_of(format.codes)) return std::nullopt;
-    return Treatment{format, rotates && weight.may_rotate};
-  };
+  return matmul.add_to(graph_, reader.origins);
 }
 
-void check_exclusions(const ir::Graph& graph, const Precision& precision) {
-  std::vector<Node*> nodes = graph.sorted_nodes();
-  for (size_t i = 0; i < nodes.size(); ++i) {
-    for (const ir::Graph& body : nodes[i]->bodies)
-      std::ranges::copy(body.sorted_nodes(), std::back_inserter(nodes));
+Value* QuantizedReaders::add_lookup(const Node& reader, Value* indices, const QuantizedWeight& quantized) {
+  const ElementType type = reader.output()->element();
+  if (!quantized.is_rotated) {
+    Value* table = operand_of(quantized, type).transposed(graph_).dequantize(graph_, reader.origins);
+    return graph_.add(reader.op(), {table, indices}, reader.origins);
   }
-  for (const std::string& pattern : precision.excluded) {
-    if (std::ranges::any_of(nodes, [&](const Node* node) { return is_named(*node, pattern); })) continue;
-    ir::Origins matmuls;
-    for (const Node* node : nodes) {
-      if (node->op().as<ir::MatMul>()) matmuls.merge(node->origins);
+  const QuantizedOperand table = operand_of(quantized, ElementType::kFloat32);
+  ir::Values inputs = table.encoding.inputs(table.parts);
+  inputs.insert(inputs.begin() + 1, indices);
+  Value* rows = graph_.add(ir::Lookup{table.encoding, true}, inputs, reader.origins);
+  if (quantized.input_scales)
+    rows = graph_.add(ir::Elementwise{ir::Function::kMul}, {rows, constant(*quantized.input_scales)},
+                      reader.origins);
+  return type == rows->element()
+             ? rows
+             : graph_.add(ir::Elementwise{ir::Function::kCast, type}, {rows}, reader.origins);
+}
+
+QuantizedOperand QuantizedReaders::operand_of(const QuantizedWeight& quantized, ElementType decoded) {
+  ir::Values inputs;
+  for (const ir::Tensor& part : quantized.encoding.inputs(quantized.parts)) inputs.push_back(constant(part));
+  QuantizedOperand operand{quantized.encoding,
+                           quantized.encoding.parts<Value*>(inputs[0], std::span(inputs).subspan(1))};
+  operand.encoding.decoded = decoded;
+  return operand;
+}
+
+Value* QuantizedReaders::constant(const ir::Tensor& tensor) {
+  Value*& value = constants_[{tensor.data, tensor.rank()}];
+  return value ? value : value = graph_.add_constant(tensor);
+}
+
+void install(const Layer& layer, const QuantizedWeights& quantized, std::vector<QuantizedLayer>& report) {
+  QuantizedReaders readers(*layer.graph);
+  for (const auto [weight, codes] : std::views::zip(layer.weights, quantized)) {
+    const ir::Extents& shape = weight.stored.shape;
+    report.push_back({weight.nodes().names(),
+                      {shape.begin(), shape.end()},
+                      ir::byte_count(weight.stored.type, shape),
+                      codes.bytes(),
+                      codes.relative_error,
+                      std::string(codes.format),
+                      codes.output_error});
+    for (const Node* reader : weight.readers) {
+      Value* other = reader->input(QuantizedReaders::other_operand(*reader, weight));
+      layer.graph->replace(reader->output(), readers.add(*reader, other, weight, codes));
     }
-    fail(ErrorKind::kInvalidArgument, "no node matches the exclusion {}; the matmuls are {}", quote(pattern),
-         quote_list(matmuls.names()));
-  }
-}
-
-void quantize_weights(ir::Graph& graph, const Precision& precision) {
-  if (precision.recipe) WeightQuantizer(graph, precision).run();
-}
-
-void choose_activations(ir::Graph& graph, const Precision& precision) {
-  if (!precision.int8_activations) return;
-  for (const Node* node : graph.sorted_nodes()) {
-    if (node->op().as<ir::MatMul>() && !is_excluded(*node, precision))
-      set_activations(graph, *node, *precision.int8_activations);
-  }
-}
-
-void settle_activations(ir::Graph& graph, ir::Remarks& remarks) {
-  constexpr std::string_view kFusion = "int8 activations";
-  for (const Node* node : graph.sorted_nodes()) {
-    const auto* op = node->op().as<ir::MatMul>();
-    if (!op || !op->int8_activations) continue;
-    const ir::Types types = ir::types_of(node->inputs());
-    if (op->rounding_block(types) > 0 || op->is_integer_product(types)) {
-      remarks.record(kFusion, node->origins);
-      continue;
-    }
-    if (op->a.has_scale && !op->b.has_scale) {
-      remarks.record(kFusion, node->origins, "its quantized operand is on the left");
-    } else if (op->b.has_scale || node->input(1)->constant()) {
-      remarks.record(kFusion, node->origins,
-                     ir::has_integer_products(types[1].element)
-                         ? "its blocks along K are no multiple of 8, or its zero points are not codes"
-                         : fmt::format("its weight is {}, not integers or FP4", types[1].element));
-    }
-    set_activations(graph, *node, false);
   }
 }
 

@@ -1,66 +1,44 @@
-// Lowers the precision of weights and activations, only where the user asks for it.
+// Puts quantized weights in the place of float ones.
 #pragma once
 
-#include <functional>
-#include <optional>
-#include <string>
-#include <vector>
+#include <map>
 
-#include "ir/graph/graph.h"
-#include "ir/graph/remarks.h"
+#include "passes/quantization/layers.h"
+#include "passes/quantization/quantized_operand.h"
 #include "passes/quantization/quantizer.h"
+#include "tilefuse/quantization.h"
 
 namespace tilefuse::passes {
 
-struct QuantizedLayer {
-  ir::Origins nodes;
-  ir::Extents shape;
-  int64_t bytes_before;
-  int64_t bytes_after;
-  double relative_error;
+using QuantizedWeights = std::vector<QuantizedWeight>;  // One for each weight of a layer.
+
+QuantizedWeights round_to_nearest(const Layer& layer, const WeightFormat& format);
+
+// Adds to a graph the nodes that read quantized weights. Each tensor becomes one constant, however many read
+// it.
+class QuantizedReaders {
+ public:
+  explicit QuantizedReaders(ir::Graph& graph) : graph_(graph) {}
+
+  // Does the work of one of a weight's readers, which may belong to another graph. `other` is its operand
+  // besides the weight.
+  ir::Value* add(const ir::Node& reader, ir::Value* other, const Weight& weight,
+                 const QuantizedWeight& quantized);
+  // The position of that operand.
+  static size_t other_operand(const ir::Node& reader, const Weight& weight);
+
+ private:
+  ir::Value* add_product(const ir::Node& reader, ir::Value* other, bool is_left,
+                         const QuantizedWeight& quantized);
+  ir::Value* add_lookup(const ir::Node& reader, ir::Value* indices, const QuantizedWeight& quantized);
+  QuantizedOperand operand_of(const QuantizedWeight& quantized, ElementType decoded);
+  ir::Value* constant(const ir::Tensor& tensor);
+
+  ir::Graph& graph_;
+  std::map<std::pair<const std::byte*, size_t>, ir::Value*> constants_;  // By address and rank.
 };
 
-// A float weight of one or more matmuls.
-struct Weight {
-  ir::Origins nodes;  // That read it.
-  ElementType type;
-  ir::Extents shape;
-  // Whether it may be stored rotated: all its readers round their activations, and it has no tied embedding.
-  bool may_rotate;
-};
-
-// How one weight is stored.
-struct Treatment {
-  WeightFormat format;
-  bool rotates = false;  // Only if it may, and for blocks that integer products take.
-};
-
-// Decides for each weight. One that it gives nothing for stays as it is.
-using Recipe = std::function<std::optional<Treatment>(const Weight&)>;
-
-// The one format for every weight that it makes smaller.
-Recipe uniform_recipe(const WeightFormat& format);
-
-struct Precision {
-  Recipe recipe;  // Empty to leave all weights.
-  // If unset, each matmul keeps what the model asks for.
-  std::optional<bool> int8_activations;
-  // Patterns for the nodes to leave as they are.
-  std::vector<std::string> excluded;
-  std::function<void(const QuantizedLayer&, double fraction_done)> on_layer;
-};
-
-// Throws kInvalidArgument for a pattern that names no node, which is most likely a slip.
-void check_exclusions(const ir::Graph& graph, const Precision& precision);
-
-// Puts a Dequantize in the place of each float weight that the recipe picks, and of each embedding table that
-// is the transpose of one.
-void quantize_weights(ir::Graph& graph, const Precision& precision);
-
-// Marks each matmul as one that may round its activations to int8, or may not.
-void choose_activations(ir::Graph& graph, const Precision& precision);
-// Clears that mark where the weight turned out to have no integer kernel, and says why. It runs once matmuls
-// hold their codes.
-void settle_activations(ir::Graph& graph, ir::Remarks& remarks);
+// Changes the layer's graph, and says what became of each weight.
+void install(const Layer& layer, const QuantizedWeights& quantized, std::vector<QuantizedLayer>& report);
 
 }  // namespace tilefuse::passes

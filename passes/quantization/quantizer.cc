@@ -1,14 +1,11 @@
 #include "passes/quantization/quantizer.h"
 
-#include <oneapi/tbb/parallel_for.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "ir/minifloat.h"
 #include "support/error.h"
-#include "support/forks.h"
+#include "support/parallel.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -17,54 +14,9 @@ using enum ElementType;
 
 double square(double x) { return x * x; }
 
-void for_each_band(int64_t count, const auto& body) {
-  if (engage_tbb()) return tbb::parallel_for(int64_t{0}, count, body);
-  for (int64_t band = 0; band < count; ++band) body(band);
-}
-
 std::span<float> floats_of(const ir::Tensor& dense) {
   return {reinterpret_cast<float*>(dense.data), static_cast<size_t>(dense.count())};
 }
-
-void rotate_columns(const ir::Tensor& dense) {
-  const int64_t depth = dense.shape[dense.rank() - 2];
-  const int64_t columns = dense.shape.back();
-  for (int64_t first = 0; first < dense.count(); first += depth * columns) {
-    for_each_band(depth / ir::kRotationBlock, [&](int64_t band) {
-      float* row = floats_of(dense).data() + first + band * ir::kRotationBlock * columns;
-      for (int64_t column = 0; column < columns; ++column)
-        ir::rotate_blocks(row + column, ir::kRotationBlock, columns, 1);
-    });
-  }
-}
-
-// The nearest code to a number, for a type of at most 8 bits.
-class Rounder {
- public:
-  explicit Rounder(ElementType type)
-      : minifloat_(ir::minifloat_of(type)),
-        lowest_(static_cast<float>(ir::lowest_of(type).as_real())),
-        largest_(static_cast<float>(ir::largest_of(type).as_real())) {}
-
-  int encode(float x) const {
-    constexpr float kNoFraction = 0x1.8p23F;  // Adding it rounds to a whole number.
-    x = std::clamp(x, lowest_, largest_);
-    return minifloat_ ? minifloat_->encode(x) : static_cast<int>(x + kNoFraction - kNoFraction);
-  }
-  float decode(int code) const { return minifloat_ ? minifloat_->decode(code) : static_cast<float>(code); }
-
-  // The nearest code of less magnitude, for a code that is not zero.
-  int toward_zero(int code) const {
-    float x = decode(code);
-    while (encode(x) == code) x -= x / 256;
-    return encode(x);
-  }
-
- private:
-  const ir::Minifloat* minifloat_;
-  float lowest_;
-  float largest_;
-};
 
 // One way to round a block.
 struct Attempt {
@@ -145,17 +97,12 @@ double quantize_band(BlockQuantizer quantizer, const ir::TensorView& weight, int
 // Fills in the codes and the scales, and gives the squared error.
 double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, const BlockQuantizer& quantizer,
                        QuantizedWeight& result) {
-  // Rows start on a byte, so that no two threads write to one.
-  ir::Extents padded = weight.shape;
-  padded.back() = round_up(padded.back(), 2);
-  ir::Tensor& codes = result.parts.codes = ir::Tensor::allocate(format.codes, padded);
-  codes.shape = weight.shape;
-
+  const ir::Tensor& codes = result.parts.codes;
   const ir::Tensor& scales = result.parts.scale;
   const size_t k_axis = weight.rank() - 2;
   const ir::Extents bands = scales.shape.first(k_axis + 1);
   std::vector<double> errors(bands.product());
-  for_each_band(std::ssize(errors), [&](int64_t position) {
+  parallel_for(std::ssize(errors), [&](int64_t position) {
     const ir::Extents index = ir::index_at(bands, position);
     const int64_t k = index.back() * format.block_size;
     const auto band_of = [&](const ir::TensorView& tensor) {
@@ -171,7 +118,6 @@ double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, con
 // The same for a format that is only a narrower float.
 double narrow(const ir::Tensor& weight, ElementType type, QuantizedWeight& result) {
   const double largest = ir::largest_of(type).as_real();
-  result.parts.codes = ir::Tensor::allocate(type, weight.shape);
   result.parts.scale.set({}, ir::Scalar::real(1));
   double squared_error = 0;
   std::byte* code = result.parts.codes.data;
@@ -185,26 +131,70 @@ double narrow(const ir::Tensor& weight, ElementType type, QuantizedWeight& resul
 
 }  // namespace
 
-// The integers' scales are bfloat16, which has float32's range. Its precision is enough, since the codes
-// are chosen after it is rounded. An E8M0 scale rounds up, so MXFP4's second target is the power below.
-// HiFloat8 is at its most precise below 16.
-std::span<const WeightFormat> weight_formats() {
-  static const std::array<WeightFormat, 8> formats{{
-      {"int8", kInt8, kBfloat16, 32, false, {127, 126, 125, 124}},
-      {"int4", kInt4, kBfloat16, 32, false, {-8, -7.5, -7, -8.5}},
-      {"mxfp4", kFloat4E2m1, kFloat8E8m0, 32, false, {6, 12}},
-      {"nvfp4", kFloat4E2m1, kFloat8E4m3fn, 16, false, {6, 4, 6.5}},
-      {"mxfp8", kFloat8E4m3fn, kFloat8E8m0, 32, false, {448}},
-      {"fp8", kFloat8E4m3fn, kFloat32, 128, true, {448}},
-      {"hifloat8", kHifloat8, kFloat32, 128, true, {15}},
-      {"bf16", kBfloat16, kFloat32, ir::Encoding::kWhole, true, {}},
-  }};
-  return formats;
+QuantizedWeight QuantizedWeight::allocate(const ir::Extents& shape, const WeightFormat& format,
+                                          float largest) {
+  QuantizedWeight result{format.name,
+                         {true, ir::Axes(shape.size(), format.targets.empty() ? ir::Encoding::kWhole : 1)}};
+  ir::Axes& block = result.encoding.block;
+  block[block.size() - 2] = format.block_size;
+  if (format.has_square_blocks) block.back() = format.block_size;
+  result.parts.scale =
+      ir::Tensor::allocate(format.scale, ir::evaluate(ir::blocks_of(ir::shape_of(shape), block), {}));
+
+  ir::Extents padded = shape;
+  if (ir::is_sub_byte(format.codes)) padded.back() = round_up(padded.back(), 2);
+  result.parts.codes = ir::Tensor::allocate(format.codes, padded);
+  result.parts.codes.shape = shape;
+
+  // Scales of so little range are measured against the largest.
+  if (format.scale == kFloat8E4m3fn) {
+    const auto full_range =
+        static_cast<float>(ir::largest_of(format.codes).as_real() * ir::largest_of(format.scale).as_real());
+    result.encoding.has_outer_scale = true;
+    result.parts.outer_scale = ir::Tensor::scalar(
+        kFloat32, ir::Scalar::real(std::max(largest / full_range, std::numeric_limits<float>::min())));
+  }
+  return result;
 }
 
-QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format, bool rotates) {
+float QuantizedWeight::outer_scale() const {
+  return encoding.has_outer_scale ? static_cast<float>(parts.outer_scale.get({}).as_real()) : 1;
+}
+
+int64_t QuantizedWeight::bytes() const {
+  int64_t total = 0;
+  for (const ir::Tensor& part : encoding.inputs(parts))
+    total += ceil_div(part.count() * ir::value_bits_of(part.type), 8);
+  return total;
+}
+
+void rotate_columns(const ir::TensorView& dense, float factor) {
+  const int64_t depth = dense.shape[dense.rank() - 2];
+  const int64_t columns = dense.shape.back();
+  for (int64_t first = 0; first < dense.count(); first += depth * columns) {
+    parallel_for(depth / ir::kRotationBlock, [&](int64_t band) {
+      float* rows = reinterpret_cast<float*>(dense.data) + first + band * ir::kRotationBlock * columns;
+      const int64_t count = ir::kRotationBlock * columns;
+#pragma omp simd
+      for (int64_t i = 0; i < count; ++i) rows[i] *= factor;
+      // A butterfly pairs whole runs of rows.
+      for (int64_t run = columns; run < count; run *= 2) {
+        for (float* low = rows; low < rows + count; low += 2 * run) {
+#pragma omp simd
+          for (int64_t i = 0; i < run; ++i) {
+            const float difference = low[i] - low[i + run];
+            low[i] += low[i + run];
+            low[i + run] = difference;
+          }
+        }
+      }
+    });
+  }
+}
+
+QuantizedWeight round_to_nearest(const ir::TensorView& weight, const WeightFormat& format, bool rotates) {
   const ir::Tensor exact = ir::Tensor{weight}.cast(kFloat32);
-  if (rotates) rotate_columns(exact);
+  if (rotates) rotate_columns(exact, 1);
   double squared_norm = 0;
   float largest = 0;
   for (const float value : floats_of(exact)) {
@@ -214,28 +204,13 @@ QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& forma
   if (!std::isfinite(squared_norm))
     fail(ErrorKind::kInvalidModel, "its weight holds NaN or an infinity, and cannot be quantized");
 
-  QuantizedWeight result{
-      {true, ir::Axes(weight.rank(), format.targets.empty() ? ir::Encoding::kWhole : 1), weight.type}};
-  ir::Axes& block = result.encoding.block;
-  block[block.size() - 2] = format.block_size;
-  if (format.has_square_blocks) block.back() = format.block_size;
-  result.parts.scale =
-      ir::Tensor::allocate(format.scale, ir::evaluate(ir::blocks_of(ir::shape_of(weight.shape), block), {}));
-
-  // Scales of so little range are measured against the largest.
-  float outer_scale = 1;
-  if (format.scale == kFloat8E4m3fn) {
-    const auto full_range =
-        static_cast<float>(ir::largest_of(format.codes).as_real() * ir::largest_of(format.scale).as_real());
-    outer_scale = std::max(largest / full_range, std::numeric_limits<float>::min());
-    result.encoding.has_outer_scale = true;
-    result.parts.outer_scale = ir::Tensor::scalar(kFloat32, ir::Scalar::real(outer_scale));
-  }
+  QuantizedWeight result = QuantizedWeight::allocate(weight.shape, format, largest);
+  result.is_rotated = rotates;
   // A rotated weight is larger than the model's, but is never rounded to its type.
   const auto limit = static_cast<float>(ir::largest_of(rotates ? kFloat32 : weight.type).as_real());
-  const double squared_error = format.targets.empty()
-                                   ? narrow(exact, format.codes, result)
-                                   : quantize_blocks(exact, format, {format, outer_scale, limit}, result);
+  const double squared_error =
+      format.targets.empty() ? narrow(exact, format.codes, result)
+                             : quantize_blocks(exact, format, {format, result.outer_scale(), limit}, result);
   result.relative_error = squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm);
   return result;
 }

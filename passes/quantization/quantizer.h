@@ -1,35 +1,35 @@
-// Rounds a float weight to a format of fewer bits.
+// Rounds a float weight to the nearest values of a format of fewer bits.
 #pragma once
 
-#include <string_view>
-#include <vector>
+#include <optional>
 
-#include "ir/quantization.h"
+#include "passes/quantization/formats.h"
 
 namespace tilefuse::passes {
 
-struct WeightFormat {
-  std::string_view name;
-  ElementType codes;
-  ElementType scale;
-  int64_t block_size;      // Along K.
-  bool has_square_blocks;  // Otherwise a block lies in one column.
-  // Candidates for the code value that a block's most extreme element is scaled to. The one with the least
-  // squared error is taken. A negative one, such as int4's -8, allows a negative scale, so that the extreme
-  // always lands on the longer side of the integers' range.
-  std::vector<float> targets;
-};
-
-std::span<const WeightFormat> weight_formats();
-
+// The codes stand for the weight with its rows divided by `input_scales`, and then rotated.
 struct QuantizedWeight {
+  std::string_view format;
   ir::Encoding encoding;
   ir::QuantizedTensor<ir::Tensor> parts;
-  double relative_error;  // The norm of the difference, over that of the weight.
+  bool is_rotated = false;
+  std::optional<ir::Tensor> input_scales = std::nullopt;  // One for each k. The other operand takes them.
+  double relative_error = 0;  // The norm of the difference, over that of the weight.
+  std::optional<double> output_error = std::nullopt;
+
+  // With no codes or scales set. Each row of the codes starts on a byte, so threads can share them out.
+  // `largest` is the largest magnitude that it has to hold.
+  static QuantizedWeight allocate(const ir::Extents& shape, const WeightFormat& format, float largest);
+
+  float outer_scale() const;
+  int64_t bytes() const;
 };
+
+// ir::rotate_blocks down each column of dense float32 matrices.
+void rotate_columns(const ir::TensorView& dense, float factor);
 
 // `weight` is [..., K, N], and is first rotated along K if so asked. Throws kInvalidModel if it holds NaN or
 // an infinity.
-QuantizedWeight quantize(const ir::TensorView& weight, const WeightFormat& format, bool rotates);
+QuantizedWeight round_to_nearest(const ir::TensorView& weight, const WeightFormat& format, bool rotates);
 
 }  // namespace tilefuse::passes

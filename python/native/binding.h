@@ -3,8 +3,10 @@
 
 #include <nanobind/nanobind.h>
 
+#include <map>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -25,6 +27,11 @@ nb::dict describe(const ModelInfo& model);
 
 // Names and values, as text. They are bytes, since a path or a node's name need not be UTF-8.
 using TextOptions = std::vector<std::pair<std::string, nb::bytes>>;
+// Each has a name, ONNX's number for its type, and a dense array.
+using NamedArrays = std::vector<std::tuple<std::string, int, nb::object>>;
+std::map<std::string, Tensor> copies_of(const NamedArrays& arrays);
+void add_samples(CompileOptions& options, const std::vector<NamedArrays>& samples);
+
 // Sets these in `options`, and lets Ctrl-C interrupt the compiler.
 CompileOptions with_text_options(CompileOptions options, const TextOptions& given);
 

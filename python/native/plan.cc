@@ -1,6 +1,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <array>
@@ -53,8 +54,19 @@ nb::list describe(const std::vector<ValueInfo>& values) {
   return described;
 }
 
-Plan compile_model(const auto& model, const TextOptions& given) {
-  const CompileOptions options = with_text_options({}, given);
+// The arguments of tilefuse.Divergence, or None.
+nb::object describe(const std::optional<Divergence>& divergence) {
+  if (!divergence) return nb::none();
+  const auto& [rows, relative_error, cosine, agreement, predictions] = *divergence;
+  if (!predictions) return nb::make_tuple(rows, relative_error, cosine, agreement);
+  return nb::make_tuple(rows, relative_error, cosine, agreement, predictions->kl, predictions->perplexity,
+                        predictions->original_perplexity);
+}
+
+template <class Model>
+Plan compile_model(const Model& model, const TextOptions& given, const std::vector<NamedArrays>& samples) {
+  CompileOptions options = with_text_options({}, given);
+  add_samples(options, samples);
   const WithoutGil without_gil;
   return compile(model, options);
 }
@@ -97,13 +109,15 @@ void bind_plan(nb::module_& module) {
       .def("inputs", [](const Plan& plan) { return describe(plan.inputs()); })
       .def("outputs", [](const Plan& plan) { return describe(plan.outputs()); })
       .def("model", [](const Plan& plan) { return python::describe(plan.model()); })
+      .def("divergence", [](const Plan& plan) { return describe(plan.model().quantization.divergence); })
       .def("target", &Plan::target)
       .def("ranks", &Plan::ranks);
-  module.def("compile_file",
-             [](const path& model, const TextOptions& given) { return compile_model(model, given); });
-  module.def("compile_bytes", [](const nb::bytes& model, const TextOptions& given) {
-    return compile_model(std::span(static_cast<const std::byte*>(model.data()), model.size()), given);
-  });
+  module.def("compile_file", compile_model<path>);
+  module.def("compile_bytes",
+             [](const nb::bytes& model, const TextOptions& given, const std::vector<NamedArrays>& samples) {
+               return compile_model(std::span(static_cast<const std::byte*>(model.data()), model.size()),
+                                    given, samples);
+             });
   module.def("load_plugin", load_plugin, nb::call_guard<WithoutGil>());
 }
 

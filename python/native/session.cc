@@ -60,17 +60,13 @@ void make_session(PlanSession* self, const Plan& plan, const nb::kwargs& given) 
   new (self) PlanSession{plan, Session(plan, options)};
 }
 
-// Each has a name, ONNX's number for its type, and a dense array.
-using Initializers = std::vector<std::tuple<std::string, int, nb::object>>;
-
 void make_jit(JitSession* self, nb::handle model, const TextOptions& texts, const Dims& optional_dims,
-              const Initializers& initializers, const nb::kwargs& given) {
+              const NamedArrays& initializers, const std::vector<NamedArrays>& samples,
+              const nb::kwargs& given) {
   CompileOptions compiling = with_text_options({}, texts);
   compiling.model.optional_dims = optional_dims;
-  for (const auto& [name, number, array] : initializers) {
-    const auto type = static_cast<ElementType>(number);
-    compiling.model.initializers.emplace(name, Buffer().borrow(array, type).cast(type));
-  }
+  compiling.model.initializers = copies_of(initializers);
+  add_samples(compiling, samples);
   const SessionOptions running = session_options(given);
   const auto make = [&](const auto& source) {
     const WithoutGil without_gil;
@@ -133,6 +129,19 @@ nb::object view_dlpack(nb::handle capsule) {
 }
 
 }  // namespace
+
+std::map<std::string, Tensor> copies_of(const NamedArrays& arrays) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, number, array] : arrays) {
+    const auto type = static_cast<ElementType>(number);
+    tensors.emplace(name, Buffer().borrow(array, type).cast(type));
+  }
+  return tensors;
+}
+
+void add_samples(CompileOptions& options, const std::vector<NamedArrays>& samples) {
+  for (const NamedArrays& sample : samples) options.quantize.calibration.push_back(copies_of(sample));
+}
 
 void bind_session(nb::module_& module) {
   static const PyType_Slot kSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(export_bytes)}, {}};

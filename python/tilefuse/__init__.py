@@ -25,11 +25,12 @@ from tilefuse._drop_in.session import InferenceSession
 from tilefuse._drop_in.values import ModelMetadata, NodeArg, OrtValue
 from tilefuse._error import Error
 from tilefuse._generator import Generator, GeneratorStatistics, Progress
-from tilefuse._plan import Plan, TensorInfo
+from tilefuse._plan import Divergence, Plan, TensorInfo
 from tilefuse._plugins import install_prefix, load_plugin, ort_plugin_path
 from tilefuse._session import Session
 
 __all__ = [
+    "Divergence",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",

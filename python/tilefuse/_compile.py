@@ -4,11 +4,15 @@ import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol, Union, runtime_checkable
+from typing import Any, Literal, Protocol, Union, runtime_checkable
+
+from numpy.typing import NDArray
 
 from tilefuse import _native
+from tilefuse._arrays import to_numbered
 from tilefuse._error import Error
 from tilefuse._plan import Plan
+from tilefuse._samples import Calibration, Source, samples_of
 
 
 @runtime_checkable
@@ -63,12 +67,21 @@ def _texts(name: str, value: object) -> list[str]:
 
 
 def text_options(given: Mapping[str, object]) -> list[tuple[str, bytes]]:
-    """From the keywords of `compile`."""
+    """From the keywords of `compile`, but for those that `numbered_samples` reads."""
     return [
         (_LISTS.get(name, name), os.fsencode(text))
         for name, value in given.items()
-        if value is not None
+        if value is not None and name not in ("calibration", "tokenizer")
         for text in _texts(name, value)
+    ]
+
+
+def numbered_samples(model: Model, given: Mapping[str, Any]) -> list[list[tuple[str, int, NDArray[Any]]]]:
+    if given.get("calibration") is None:
+        return []
+    return [
+        [(name, *to_numbered(array, name)) for name, array in sample.items()]
+        for sample in samples_of(given["calibration"], model, given.get("tokenizer"))
     ]
 
 
@@ -87,6 +100,11 @@ def compile(
     hints: Mapping[str, int] | None = None,
     fuse: bool = True,
     quantize: str | None = None,
+    rounding: Literal["calibrated", "nearest"] | None = None,
+    calibration: Calibration | None = None,
+    tokenizer: Source | None = None,
+    size: int | str | None = None,
+    bits: float | None = None,
     block_size: int | None = None,
     activations: Literal["float", "int8"] | None = None,
     exclude: Sequence[str] = (),
@@ -102,9 +120,11 @@ def compile(
 ) -> Plan:
     """Compiles an ONNX model. External data lies beside its file, or in `data_folder`.
 
-    The other options are the flags of `tilefuse compile`.
+    `calibration` holds typical inputs: mappings of names to arrays, or texts for the `tokenizer`, which by
+    default lies beside the model. The other options are the flags of `tilefuse compile`.
     """
-    options = text_options({**locals(), "model": None})
+    given = {**locals(), "model": None}
+    options, samples = text_options(given), numbered_samples(model, given)
     if isinstance(model, (str, os.PathLike)):
-        return Plan(_native.compile_file(Path(model), options))
-    return Plan(_native.compile_bytes(serialized(model), options))
+        return Plan(_native.compile_file(Path(model), options, samples))
+    return Plan(_native.compile_bytes(serialized(model), options, samples))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tilefuse import _native
 from tilefuse._arrays import check_writable, to_numbered
-from tilefuse._compile import Model, check_keywords, serialized, text_options
+from tilefuse._compile import Model, check_keywords, numbered_samples, serialized, text_options
 from tilefuse._session import running_options
 from tilefuse._values import Interface
 
@@ -46,8 +46,9 @@ class JitRunner:
         source = Path(model) if isinstance(model, (str, os.PathLike)) else serialized(model)
         arrays = [(name, *to_numbered(array, name)) for name, array in (initializers or {}).items()]
         running = running_options(threads, seed)
+        texts, samples = text_options(options), numbered_samples(model, options)
         return JitRunner(
-            _native.JitSession(source, text_options(options), dict(optional_dims or {}), arrays, **running)
+            _native.JitSession(source, texts, dict(optional_dims or {}), arrays, samples, **running)
         )
 
     def with_options(self, options: Mapping[str, object]) -> JitRunner:

@@ -22,6 +22,20 @@ class TensorInfo:
     is_updated: bool = False  # Whether a run writes to this input, as it does to a paged cache.
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """How far quantizing moved the first float output. A row is a vector along that output's last axis."""
+
+    rows: int
+    relative_error: float
+    cosine: float
+    agreement: float  # The share of rows whose largest element is still the same one.
+    # For a decoder.
+    kl: float | None = None
+    perplexity: float | None = None
+    original_perplexity: float | None = None
+
+
 class Plan:
     """A compiled model, from `tilefuse.compile` or `Plan.load`. It is immutable."""
 
@@ -57,6 +71,12 @@ class Plan:
     def metadata(self) -> dict[str, str]:
         """The model's `metadata_props`."""
         return dict(self._native.model()["metadata"])
+
+    @property
+    def divergence(self) -> Divergence | None:
+        """Of a calibrated plan, on the samples that were held out."""
+        fields = self._native.divergence()
+        return None if fields is None else Divergence(*fields)
 
     @property
     def ranks(self) -> int:

@@ -197,8 +197,7 @@ TEST_P(Convolution, PoolsResizesAndNormsOfDenseChannels) {
   for (const int64_t channels : {8, 83, 300}) {
     for (const std::string nodes :
          {"p = MaxPool<kernel_shape = [3, 2], strides = [2, 1], dilations = [1, 2], pads = [1, 1, 1, 1]>(c)",
-          "p = AveragePool<kernel_shape = [2, 3], strides = [1, 2], pads = [1, 2, 1, 1], count_include_pad = "
-          "1>(c)",
+          "p = AveragePool<kernel_shape=[2, 3], strides=[1, 2], pads=[1, 2, 1, 1], count_include_pad=1>(c)",
           "p = Resize<mode = \"linear\">(c, , scales)", "p = GlobalAveragePool(c)",
           "p = InstanceNormalization(c, b, b)"}) {
       const Model model =

@@ -204,8 +204,8 @@ TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
       const Guarded<std::byte> widened(columns * product.depth);
       if (codes.bits < 8 && turn % 3 == 0) {
         for (int64_t panel = 0; panel < panels; ++panel) {
-          simd().integers.widen_nibbles({packed.view.data + panel * packed.panel_bytes, codes.type},
-                                        product.depth, &widened[panel * kPanel * product.depth]);
+          simd().integers.widen_quads({packed.view.data + panel * packed.panel_bytes, codes.type},
+                                      product.depth, &widened[panel * kPanel * product.depth]);
         }
         product.b = {widened.data(), codes.type, kPanel * product.depth};
         product.is_b_widened = true;

@@ -4,6 +4,7 @@
 #include "api/bridge.h"
 #include "backend/schedule/scheduler.h"
 #include "frontend/importer.h"
+#include "passes/quantization/quantize_weights.h"
 #include "passes/stages.h"
 #include "runtime/plan_metadata.h"
 #include "tests/fuzz/harness.h"
@@ -15,9 +16,14 @@ namespace {
 passes::Options options_for(size_t length) {
   passes::Options options{
       .fuse = length % 8 != 0, .ranks = length % 8 == 1 ? 2 : 1, .pages_cache = length % 16 == 2};
-  if (length % 8 == 3)
-    options.precision.recipe =
-        passes::uniform_recipe(passes::weight_formats()[length / 8 % passes::weight_formats().size()]);
+  if (length % 8 != 3) return options;
+  options.precision.quantize_weights = [=](ir::Graph& model) {
+    const passes::WeightFormat& format =
+        passes::weight_formats()[length / 8 % passes::weight_formats().size()];
+    std::vector<QuantizedLayer> report;
+    for (const passes::Layer& layer : passes::find_layers(model, {}, format.bits()))
+      passes::install(layer, passes::round_to_nearest(layer, format), report);
+  };
   return options;
 }
 

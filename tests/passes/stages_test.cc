@@ -7,6 +7,7 @@
 #include "ir/ops/elementwise.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/random.h"
+#include "passes/quantization/quantize_weights.h"
 #include "tests/testing.h"
 
 namespace tilefuse::passes {
@@ -27,7 +28,7 @@ class Stages : public testing::Test {
   PassManager passes{remarks, {}, PassManager::Verify::kEachPass};
 };
 
-TEST_F(Stages, ARecipeCanFollowFromObservedActivations) {
+TEST_F(Stages, FormatsCanFollowFromObservedActivations) {
   const Tensor first = test::tensor_of({32, 32}, std::vector<double>(1024, 0.5));
   ir::Graph graph =
       imported(test::Model("(float[1, 32] x) => (y) <" + test::weight("a", first) + ", " +
@@ -44,11 +45,14 @@ TEST_F(Stages, ARecipeCanFollowFromObservedActivations) {
                                              {"loud", seen[2].get({}).as_real()}};
   EXPECT_EQ(levels.at("loud"), 16);
 
-  const auto recipe = [&](const Weight& weight) {
-    const std::string_view name = levels.at(weight.nodes.names().front()) > 10 ? "int8" : "mxfp4";
-    return Treatment{*std::ranges::find(weight_formats(), name, &WeightFormat::name)};
+  const auto by_level = [&](ir::Graph& model) {
+    std::vector<QuantizedLayer> report;
+    for (const Layer& layer : find_layers(model, {}, 8)) {
+      const bool is_loud = levels.at(layer.weights.front().nodes().names().front()) > 10;
+      install(layer, round_to_nearest(layer, *weight_format_named(is_loud ? "int8" : "mxfp4")), report);
+    }
   };
-  quantize(graph, {.precision = {.recipe = recipe}}, passes);
+  quantize(graph, {.precision = {.quantize_weights = by_level}}, passes);
   EXPECT_EQ(matmuls_of(graph)[0]->input(1)->element(), ElementType::kFloat4E2m1);
   EXPECT_EQ(matmuls_of(graph)[1]->input(1)->element(), ElementType::kInt8);
 }

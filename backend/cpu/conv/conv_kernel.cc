@@ -3,7 +3,7 @@
 namespace tilefuse::cpu {
 
 void InputDecoder::run(const Region& region, const Image& from, const Image& to, float* scratch) const {
-  std::array<Image, 4> inputs{from};
+  std::array inputs{from, from, from, from};
   std::ranges::copy(parameters, inputs.begin() + 1);
   apply(program, region, std::span(inputs).first(1 + parameters.size()), to, scratch);
 }

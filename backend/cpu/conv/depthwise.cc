@@ -170,8 +170,10 @@ class DepthwiseKernel final : public ConvKernel {
       if (!has_post_ops) waiting.size += width;
       if (!has_post_ops && (waiting.size + width > kStripPixels || row + width == rows))
         run_epilogue(results, std::exchange(waiting, {row + width, 0}), channels, sums, tile);
-      for (size_t axis = kLineAxis; axis-- > 0 && ++place[axis] == places[axis].begin + places[axis].size;)
+      for (size_t axis = kLineAxis; axis-- > 0;) {
+        if (++place[axis] < places[axis].begin + places[axis].size) break;
         place[axis] = places[axis].begin;
+      }
     }
   }
 

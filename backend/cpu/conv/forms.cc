@@ -67,8 +67,8 @@ std::optional<ConvForm> ConvForm::of(const ir::Op& op, std::span<const ir::Type>
            (w.shape[1] != 1 || side.rank() + 1 < rank || side.shape[side.rank() + 1 - rank] == 1);
   };
   const bool has_codes = multiplies_codes(*conv, inputs);
-  const bool has_floats = ir::is_float32_or_half(conv->product_type(w.element)) &&
-                          !(conv->a.has_scale && conv->a.decoded == kInt32);
+  const bool scales_integers = conv->a.has_scale && conv->a.decoded == kInt32;
+  const bool has_floats = ir::is_float32_or_half(conv->product_type(w.element)) && !scales_integers;
   const ir::Program reader = input_program(*conv);
   const bool is_tuned = (has_codes || has_floats) && ir::fixed(w.shape) && w.count() != 0 &&
                         is_image_rank(rank) && reader.fits_float_lanes() &&

@@ -101,7 +101,7 @@ class WinogradKernel final : public ConvKernel {
     const int64_t most = std::clamp(l2_cache_bytes() * 5 / 8 / cell_bytes, kFewestCells, kMostCells);
     double least = INFINITY;
     const auto consider = [&](RegionGrid grid) {
-      for (int64_t parts = 1; parts < 2 * threads(); parts *= 2) {
+      for (int64_t parts = 1; parts < int64_t{2} * threads(); parts *= 2) {
         grid.channels = Partition::even(form_.columns, ceil_div(form_.columns, parts), kColumns);
         if (const double cost = cost_of(grid, count_of(cells)); cost < least)
           std::tie(least, grid_) = std::pair(cost, grid);
@@ -129,7 +129,7 @@ class WinogradKernel final : public ConvKernel {
     const auto count = static_cast<double>(grid.count());
     const auto panels = static_cast<double>(ceil_div(std::min(grid.channels.piece, form_.columns), kPanel));
     // Threads even out many tiles, but of a few they wait for the largest.
-    const bool is_even = threads() == 1 || grid.count() >= 8 * threads();
+    const bool is_even = threads() == 1 || grid.count() >= int64_t{8} * threads();
     const double cells = is_even ? static_cast<double>(all_cells * grid.channels.count()) / count
                                  : static_cast<double>(count_of(grid.piece()));
     const double turns = is_even ? count / threads() : std::ceil(count / threads());

@@ -78,13 +78,14 @@ class LookupKernel final : public TiledKernel {
         const Range k = pieces[index];
         table.decode(k, {first, std::min(kPanel, columns - first)}, panel, kPanel, values + kPieceDepth);
         simd().load(Matrix::of_floats(panel + (column - first), kPanel).transposed(), 1, k.size, values, 0);
+        if (op_.rotated) simd().integers.rotate_row(values, k.size, values);
         simd().store(values, 0, 1, k.size, output.at(0, k.begin));
       }
     }
   }
 
  private:
-  static constexpr int64_t kPieceDepth = 256;
+  static constexpr int64_t kPieceDepth = 8 * ir::kRotationBlock;
 
   Work divide(const ir::Evaluation& tensors) override {
     constexpr int64_t kTileElements = 2048;

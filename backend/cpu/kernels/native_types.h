@@ -12,14 +12,14 @@ namespace tilefuse::cpu {
 bool with_integer_type(ElementType type, const auto& visit) {
   switch (type) {
     using enum ElementType;
-    case kBool: return visit(bool()), true;
-    case kInt8: return visit(int8_t()), true;
-    case kInt16: return visit(int16_t()), true;
-    case kInt32: return visit(int32_t()), true;
-    case kInt64: return visit(int64_t()), true;
-    case kUint8: return visit(uint8_t()), true;
-    case kUint16: return visit(uint16_t()), true;
-    case kUint32: return visit(uint32_t()), true;
+    case kBool: return visit(bool{}), true;
+    case kInt8: return visit(int8_t{}), true;
+    case kInt16: return visit(int16_t{}), true;
+    case kInt32: return visit(int32_t{}), true;
+    case kInt64: return visit(int64_t{}), true;
+    case kUint8: return visit(uint8_t{}), true;
+    case kUint16: return visit(uint16_t{}), true;
+    case kUint32: return visit(uint32_t{}), true;
     default: return false;
   }
 }

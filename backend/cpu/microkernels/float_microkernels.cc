@@ -46,20 +46,25 @@ class FloatMicrokernel : public Microkernel {
   int64_t decode_offset_ = 0;
 };
 
-// A few rows decode the weights in registers instead.
+// A few rows decode the weights in registers instead. Against a rotated weight, a first phase rotates the
+// rows.
 class DenseMicrokernel final : public FloatMicrokernel {
  public:
-  explicit DenseMicrokernel(const MicrokernelContext& context) : FloatMicrokernel(context), a_(*context.a) {}
+  explicit DenseMicrokernel(const MicrokernelContext& context)
+      : FloatMicrokernel(context), a_(*context.a), rotates_a_(context.product.is_rotated) {}
 
   MicrokernelTraits bind(const ProductShape& shape) override {
-    is_a_ready_ = a_.is_plain_float() && a_.at({}).codes().first.has_float_rows();
+    shape_ = shape;
+    is_a_ready_ = rotates_a_ || (a_.is_plain_float() && a_.at({}).codes().first.has_float_rows());
+    const int64_t run = QuadFormat::of(b_.codes()).run();
     const bool suits_registers = b_.layout() == dense_layout(b_.codes()) && shape.rows <= kFewRows &&
-                                 shape.depth > 0 && shape.depth % kStep == 0 && b_.block_rows % kStep == 0 &&
+                                 shape.depth > 0 && shape.depth % run == 0 && b_.block_rows % run == 0 &&
                                  b_.encoding().rounded == ElementType::kFloat32;
     in_registers_ =
         suits_registers ? simd_.decoding.find_packed_multiply(b_.codes(), b_.has_zeros()) : nullptr;
 
     MicrokernelTraits own = traits();
+    own.split_unit = run;
     own.converts_a = !is_a_ready_;
     own.streams_b = in_registers_ != nullptr;
     own.converts_b &= !own.streams_b;
@@ -72,15 +77,29 @@ class DenseMicrokernel final : public FloatMicrokernel {
     a_offset_ = scratch.take(is_a_ready_ ? 0 : tiles.rows * padded(tiles.depth));
     b_offset_ = scratch.take(in_registers_ ? b_.scales_scratch_floats(tiles.depth, tiles.columns)
                                            : panel_floats(tiles));
-    decode_offset_ =
-        scratch.take(std::max(a_.decode_scratch_floats(tiles.depth), b_.decode_scratch_floats(kPanel)));
-    return {};
+    decode_offset_ = scratch.take(std::max(a_.decode_scratch_floats(rotates_a_ ? shape_.depth : tiles.depth),
+                                           b_.decode_scratch_floats(kPanel)));
+    if (!rotates_a_ || shape_.depth == 0) return {};
+    rows_to_rotate_ = rows_to_prepare(shape_);
+    const int64_t bytes =
+        ir::byte_count(ElementType::kFloat32, {shape_.batch.product(), shape_.rows, rotated_stride()});
+    return {.tiles = {rows_to_rotate_.count()}, .workspace_floats = bytes / kFloatBytes};
+  }
+
+  void prepare(const Tile& tile) const override {
+    const Grid::Cell cell = rows_to_rotate_[tile.index];
+    const OperandMatrix a = a_.at(cell.batch);
+    for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
+      float* to = rotated_row(cell.batch, row, tile);
+      simd_.integers.rotate_row(a.row(row, shape_.depth, to, tile.scratch + decode_offset_), shape_.depth,
+                                to);
+    }
   }
 
   void pack(const ProductBlock& block, const Tile& tile) const override {
     const auto& [batch, rows, columns] = block.cell;
     const Range k = block.depth;
-    const Matrix a = pack_rows(a_.at(batch), rows, k, tile);
+    const Matrix a = pack_rows(batch, rows, k, tile);
     Packed& packed = packed_.make(tile);
     Product& product = packed.product = {.panels = ceil_div(columns.size, kPanel),
                                          .depth = k.size,
@@ -134,7 +153,16 @@ class DenseMicrokernel final : public FloatMicrokernel {
     Scales scales;
   };
 
-  Matrix pack_rows(const OperandMatrix& a, Range rows, Range k, const Tile& tile) const {
+  // An odd number of cache lines, so that the rows of a tile do not compete for one set.
+  int64_t rotated_stride() const { return padded(shape_.depth) | kPanel; }
+  float* rotated_row(const ir::Extents& batch, int64_t row, const Tile& tile) const {
+    return tile.workspace + shape_.row_number(batch, row) * rotated_stride();
+  }
+
+  Matrix pack_rows(const ir::Extents& batch, Range rows, Range k, const Tile& tile) const {
+    if (rotates_a_)
+      return Matrix::of_floats(rotated_row(batch, rows.begin, tile) + k.begin, rotated_stride());
+    const OperandMatrix a = a_.at(batch);
     if (is_a_ready_) return a.codes().first.at(rows.begin, k.begin);
     float* to = tile.scratch + a_offset_;
     if (k.size > 0) a.decode(rows, k, to, padded(k.size), tile.scratch + decode_offset_);
@@ -142,6 +170,9 @@ class DenseMicrokernel final : public FloatMicrokernel {
   }
 
   const Operand& a_;
+  bool rotates_a_;
+  ProductShape shape_{};
+  Grid rows_to_rotate_;
   bool is_a_ready_ = false;
   PackedMultiply in_registers_ = nullptr;
   ScratchObject<Packed> packed_;

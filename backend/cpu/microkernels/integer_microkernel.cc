@@ -8,7 +8,7 @@
 namespace tilefuse::cpu {
 namespace {
 
-// Fewer rows at a time would not repay loading a block of weights, or widening its nibbles.
+// Fewer rows at a time would not repay loading a block of weights, or widening nibbles.
 constexpr int64_t kFewestRows = 12;
 // Long groups may go to AMX, and these rows fill its tiles as well as the registers of any other set.
 constexpr int64_t kTiledRows = 48;
@@ -22,7 +22,7 @@ int64_t choose_group(int64_t a_block, const Operand& b, int64_t depth) {
   constexpr int64_t kMostBytes = 1 << 15;  // Times 255 squared, it still fits int32.
   const int64_t whole = round_up(std::max<int64_t>(depth, 1), kStep);
   if (b.encoding().decoded == ElementType::kInt32) return whole;
-  const int64_t limit = QuadFormat::of(b.codes()).has_nibbles() ? kMostNibbles : kMostBytes;
+  const int64_t limit = QuadFormat::of(b.codes()).fits_nibbles() ? kMostNibbles : kMostBytes;
   const int64_t shared = std::gcd(a_block, b.encoding().block_from_end(1));
   return std::min(whole, shared == ir::Encoding::kWhole || shared > limit ? std::gcd(shared, limit) : shared);
 }
@@ -98,10 +98,11 @@ MicrokernelTraits IntegerMicrokernel::bind(const ProductShape& shape) {
   const bool is_stream = shape.rows == 1 && scales && group_ == kUsualGroup && b_.block_rows == kUsualGroup &&
                          shape.depth % kUsualGroup == 0 && !b_.has_zeros() && !needs_column_sums_;
   stream_ = is_stream ? simd_.integers.find_row_stream(b_.codes(), *scales) : nullptr;
+  const int64_t unit = std::lcm(group_, QuadFormat::of(b_.codes()).run());
   // Integers read so little that 64 columns of bytes in a quarter of L2 will do.
   return {.row_unit = round_up(group_ > kUsualGroup ? kTiledRows : kFewestRows, simd_.integers.tile_rows),
-          .split_unit = group_,
-          .depth_unit = group_,
+          .split_unit = unit,
+          .depth_unit = unit,
           .cached_depth = l2_cache_bytes() / 4 / 64,
           .element_bytes = 1,
           .converts_b = !is_b_ready_,
@@ -111,15 +112,15 @@ MicrokernelTraits IntegerMicrokernel::bind(const ProductShape& shape) {
 }
 
 Work IntegerMicrokernel::plan(const MatMulTiles& tiles, ScratchLayout& scratch) {
-  constexpr int64_t kEncodedPerTile = 8192;
   const int64_t depth = std::max<int64_t>(shape_.depth, 1);
-  rows_to_encode_ = {shape_.batch, Partition::even(shape_.rows, kEncodedPerTile / depth), {1, 1}};
+  rows_to_encode_ = rows_to_prepare(shape_);
 
   packed_ = scratch.take<Packed>();
   row_offset_ = scratch.take(depth);
   decode_offset_ = scratch.take(a_.decode_scratch_floats(depth));
   b_offset_ = scratch.take(is_b_ready_ ? 0 : quad_rows(b_.codes(), tiles.depth) * tiles.columns);
-  widens_b_ = QuadFormat::of(b_.codes()).has_nibbles() && tiles.rows >= kFewestRows;
+  const int bits = QuadFormat::of(b_.codes()).bits;
+  widens_b_ = !stream_ && bits < 8 && (bits != 4 || tiles.rows >= kFewestRows);
   widened_offset_ = scratch.take(widens_b_ ? quad_rows(ElementType::kUint8, tiles.depth) * tiles.columns : 0);
   scales_offset_ = scratch.take(stream_ ? 0 : b_.scales_scratch_floats(tiles.depth, tiles.columns));
   column_sums_offset_ = scratch.take(needs_column_sums_ ? ceil_div(tiles.depth, group_) * tiles.columns : 0);
@@ -134,7 +135,7 @@ RowEncoding IntegerMicrokernel::row_encoding() const {
 void IntegerMicrokernel::prepare(const Tile& tile) const {
   const Grid::Cell cell = rows_to_encode_[tile.index];
   const OperandMatrix a = a_.at(cell.batch);
-  const int64_t first_row = tile.index / rows_to_encode_.rows.count() * shape_.rows;
+  const int64_t first_row = shape_.row_number(cell.batch, 0);
 
   for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
     std::byte* to = encoded_row(tile, first_row + row);
@@ -157,10 +158,7 @@ void IntegerMicrokernel::prepare(const Tile& tile) const {
 void IntegerMicrokernel::round_values(const OperandMatrix& a, int64_t row, std::byte* to,
                                       float* scratch) const {
   float* own = scratch + row_offset_;
-  const Matrix stored = a.codes().first.at(row, 0);
-  const float* values = a_.is_plain_float() && stored.has_float_rows() ? stored.floats() : own;
-  if (values == own)
-    a.decode({row, 1}, {0, shape_.depth}, own, padded(shape_.depth), scratch + decode_offset_);
+  const float* values = a.row(row, shape_.depth, own, scratch + decode_offset_);
   if (product_.is_rotated) simd_.integers.rotate_row(values, shape_.depth, own);
   simd_.integers.encode_row(product_.is_rotated ? own : values, shape_.depth, row_encoding(), to);
 }
@@ -203,7 +201,7 @@ PackedCodes IntegerMicrokernel::pack_block(const OperandMatrix& b, Range depth, 
 void IntegerMicrokernel::widen_b(IntegerProduct& product, std::byte* scratch) const {
   PackedCodes panel = std::exchange(product.b, {scratch, b_.codes(), product.depth * kPanel});
   for (int64_t index = 0; index < product.panels; ++index, panel.data += panel.panel_bytes) {
-    simd_.integers.widen_nibbles(panel, product.depth, scratch + index * product.b.panel_bytes);
+    simd_.integers.widen_quads(panel, product.depth, scratch + index * product.b.panel_bytes);
   }
   product.is_b_widened = true;
 }
@@ -212,13 +210,12 @@ void IntegerMicrokernel::pack(const ProductBlock& block, const Tile& tile) const
   const auto& [batch, rows, columns] = block.cell;
   const Range k = block.depth;
   const int64_t group_offset = k.begin / group_ * group_bytes_;
-  const int64_t matrix = ir::TensorView::dense(ElementType::kUint8, shape_.batch, nullptr).offset_of(batch);
   Packed& packed = packed_.make(tile);
   IntegerProduct& product =
       packed.product = {.panels = ceil_div(columns.size, kPanel),
                         .depth = round_up(k.size, kStep),
                         .group = group_,
-                        .a = encoded_row(tile, matrix * shape_.rows + rows.begin) + group_offset,
+                        .a = encoded_row(tile, shape_.row_number(batch, rows.begin)) + group_offset,
                         .a_stride = row_bytes_,
                         .c_stride = block.sums_stride,
                         .accumulate = !block.is_first};

@@ -34,7 +34,19 @@ struct ProductShape {
   int64_t rows;
   int64_t columns;
   int64_t depth;
+
+  // Counted through the whole batch.
+  int64_t row_number(const ir::Extents& matrix, int64_t row) const {
+    return ir::TensorView::dense(ElementType::kUint8, batch, nullptr).offset_of(matrix) * rows + row;
+  }
 };
+
+// The tiles of a first phase that goes over the rows of a.
+inline Grid rows_to_prepare(const ProductShape& shape) {
+  constexpr int64_t kTileElements = 8192;
+  return {
+      shape.batch, Partition::even(shape.rows, kTileElements / std::max<int64_t>(shape.depth, 1)), {1, 1}};
+}
 
 // The rows of a convolution's block: see GatheredProduct.
 struct Windows {

@@ -226,6 +226,24 @@ void OperandMatrix::decode(Range rows, Range columns, float* to, int64_t to_stri
   }
 }
 
+const float* OperandMatrix::row(int64_t index, int64_t length, float* to, float* scratch) const {
+  const ir::Encoding& encoding = operand_.encoding_;
+  const Matrix stored = codes().at(index, 0);
+  if (!encoding.has_scale && stored.has_float_rows()) return stored.floats();
+  // Calibration gives floats a scale for each channel, which takes just one pass.
+  if (encoding.parameter_count() == 1 && encoding.rounded == ElementType::kFloat32 &&
+      operand_.block_columns_ == 1 && stored.has_float_rows() && length % kPanel == 0) {
+    if (const Matrix scales = parts_[Operand::kScale].at(index / operand_.block_rows, 0);
+        scales.has_float_rows()) {
+      operand_.simd_.find_loop(ir::Function::kMul, ElementType::kFloat32)(
+          Lanes::of(stored.floats(), 0), Lanes::of(scales.floats(), 0), {}, 1, length, to, 0);
+      return to;
+    }
+  }
+  decode({index, 1}, {0, length}, to, padded(length), scratch);
+  return to;
+}
+
 void OperandMatrix::decode_panels(Range rows, Range columns, float* to, int64_t panel_stride,
                                   float* scratch) const {
   // Unpacked values go a few kilobytes at a time, in the order in which they lie, while later ones are

@@ -69,9 +69,11 @@ class OperandMatrix {
  public:
   // Writes the decoded values, padded with arbitrary lanes to whole panels. If the operand is packed,
   // `columns` must lie in one panel. If it is in quads, `columns` must also start that panel, `rows` must
-  // start at a multiple of kStep, and `to` needs room for the rows rounded up to kStep.
+  // start at a multiple of the codes' run, and `to` needs room for the rows rounded up to kStep.
   void decode(Range rows, Range columns, float* to, int64_t to_stride, float* scratch) const;
-  // The same for whole panels, as [panels][panel_stride].
+  // The values of a whole row of an operand that is not packed: where they lie, or else written to `to`.
+  const float* row(int64_t index, int64_t length, float* to, float* scratch) const;
+  // `decode` for whole panels, as [panels][panel_stride].
   void decode_panels(Range rows, Range columns, float* to, int64_t panel_stride, float* scratch) const;
 
   // The scales for some rows and whole panels, in place where they are float32 already.

@@ -110,7 +110,8 @@ void pack_quad_panel(const InstructionSet& simd, const Matrix& codes, int64_t de
   for (int64_t k = 0; k < depth; k += kPieceDepth) {
     const int64_t count = std::min(kPieceDepth, depth - k);
     simd.load(raw.at(k, 0), count, columns, numbers.data(), kPanel);
-    std::fill(numbers.begin() + count * kPanel, numbers.begin() + round_up(count, kStep) * kPanel, 0);
+    std::fill(numbers.begin() + count * kPanel,
+              numbers.begin() + round_up(count, QuadFormat::of(codes.type).run()) * kPanel, 0);
     simd.decoding.pack_quads(numbers.data(), count, codes.type, to + quad_rows(codes.type, k) * kPanel);
   }
 }

@@ -12,7 +12,7 @@ namespace tilefuse::cpu {
 
 // [..., K, N] is stored as [..., ceil(N / 16), K, 16] in its own element type, padded with zeros.
 inline constexpr std::string_view kPanelLayout = "panels16";
-// The same, of the 32-bit words that QuadFormat describes. K is padded to a multiple of kStep.
+// The same, of the 32-bit words that QuadFormat describes. K is padded to a multiple of its run.
 inline constexpr std::string_view kQuadLayout = "quads16";
 // Codes of 8 bits as [ceil(N / 16), 1 + ceil(K / 4), 16] words. The first row has the sums of the columns.
 // The others hold four consecutive k each, as int8, to which uint8 is moved by taking off 128.
@@ -50,8 +50,6 @@ void pack_quad_panel(const InstructionSet& simd, const Matrix& codes, int64_t de
                      uint32_t* to);
 // The same into a panel of signed quads, with each run of `run_depth` rows padded to whole quads.
 void pack_signed_panel(const Matrix& codes, int64_t depth, int64_t run_depth, int64_t columns, std::byte* to);
-inline int64_t quad_rows(ElementType codes, int64_t depth) {
-  return round_up(depth, kStep) / QuadFormat::of(codes).depth_per_word;
-}
+inline int64_t quad_rows(ElementType codes, int64_t depth) { return QuadFormat::of(codes).words(depth); }
 
 }  // namespace tilefuse::cpu

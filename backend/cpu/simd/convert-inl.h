@@ -179,6 +179,9 @@ inline auto loader_of(ElementType type) -> decltype(VectorLoops::load) {
     case kBool: return load_as<Native<bool>>;
     case kInt2: return load_as<SmallInteger<2>, 2>;
     case kInt4: return load_as<SmallInteger<8>, 4>;
+    case kInt3:
+    case kInt5:
+    case kInt6:
     case kInt8: return load_as<Native<int8_t>>;
     case kInt16: return load_as<Native<int16_t>>;
     case kInt32: return load_as<Native<int32_t>>;

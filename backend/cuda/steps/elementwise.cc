@@ -32,9 +32,9 @@ MapScalars::Instruction translated(const ir::Instruction& source) {
 
 // The output's rows are those of the table that the indices name.
 template <class Table>
-void look_up(Encoder& encoder, const Table& table, int64_t table_rows) {
+void look_up(Encoder& encoder, const Table& table, int64_t table_rows, const ir::TensorView& output) {
   const ir::TensorView indices = encoder.input(1);
-  Views views{encoder.output(), with_axis(indices, indices.rank())};
+  Views views{output, with_axis(indices, indices.rank())};
   merge_rows(views);
   encoder.launch(Decode<Table>{views[0].count(), views[0].shape.back(), table, row_axes_of(views[0]),
                                access_of(views[0]), access_of(views[1]), table_rows, encoder.faults()});
@@ -89,7 +89,11 @@ void encode_lookup(Encoder& encoder) {
   const bool is_shared =
       table.is_constant() && encoder.tensors().inputs[0].type != ElementType::kFloat8E4m3fn;
   const std::optional<Packed> packed = is_shared ? table.pack(encoder.output().type) : std::nullopt;
-  packed ? look_up(encoder, *packed, table.columns()) : look_up(encoder, table.transposed(), table.columns());
+  const ir::TensorView rows =
+      op.rotated ? encoder.scratch(encoder.output().type, encoder.output().shape) : encoder.output();
+  packed ? look_up(encoder, *packed, table.columns(), rows)
+         : look_up(encoder, table.transposed(), table.columns(), rows);
+  if (op.rotated) rotate(encoder, {}, {rows}, encoder.output());
 }
 
 void encode_rotary(Encoder& encoder) {

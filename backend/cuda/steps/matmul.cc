@@ -183,13 +183,8 @@ class MatMulEncoder {
   }
 
   ir::TensorView rotated() {
-    const Planes planes =
-        split_into_planes(encoder_, op_.a, a_, true, ElementType::kFloat32, {.is_bfloat = true});
     const ir::TensorView values = encoder_.scratch(type_, a_.codes.shape);
-    Views views{values};
-    merge_rows(views);
-    encoder_.launch(
-        Decode<Planes>{values.count(), b_.depth(), planes, row_axes_of(views[0]), access_of(views[0])});
+    rotate(encoder_, op_.a, a_, values);
     return values;
   }
 

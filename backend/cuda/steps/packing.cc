@@ -184,4 +184,13 @@ Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
   return planes;
 }
 
+void rotate(Encoder& encoder, const ir::Encoding& encoding, const ir::QuantizedTensor<ir::TensorView>& parts,
+            const ir::TensorView& output) {
+  const Planes planes = split_into_planes(encoder, encoding, parts, true, kFloat32, {.is_bfloat = true});
+  Views views{output};
+  merge_rows(views);
+  encoder.launch(Decode<Planes>{output.count(), output.shape.back(), planes, row_axes_of(views[0]),
+                                access_of(views[0])});
+}
+
 }  // namespace tilefuse::cuda

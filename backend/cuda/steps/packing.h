@@ -48,4 +48,8 @@ Planes split_into_planes(Encoder& encoder, const ir::Encoding& encoding,
                          const ir::QuantizedTensor<ir::TensorView>& parts, bool rotates,
                          ElementType activations, const Packed& weights);
 
+// The values of such an operand, rotated as ir::MatMul's are.
+void rotate(Encoder& encoder, const ir::Encoding& encoding, const ir::QuantizedTensor<ir::TensorView>& parts,
+            const ir::TensorView& output);
+
 }  // namespace tilefuse::cuda

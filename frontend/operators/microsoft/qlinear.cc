@@ -50,7 +50,7 @@ Value* softmax(NodeView& node, Value* x) {
 Value* on_image(NodeView& node, std::string_view type, ir::Values inputs) {
   const bool has_channels_last = node.flag("channels_last");
   if (has_channels_last) inputs.front() = channels_first(node, inputs.front());
-  Value* y = spell(node, type, std::move(inputs), window_attributes(node));
+  Value* y = spell(node, type, inputs, window_attributes(node));
   return has_channels_last ? channels_last(node, y) : y;
 }
 

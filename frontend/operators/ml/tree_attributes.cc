@@ -28,8 +28,8 @@ Mode mode_named(const std::string& name) {
 }
 
 Mode mode_numbered(double number) {
-  if (!(number >= 0 && number <= static_cast<int>(Mode::kMember)))
-    fail(ErrorKind::kInvalidModel, "a node's mode cannot be {}", number);
+  const bool is_known = number >= 0 && number <= static_cast<int>(Mode::kMember);
+  if (!is_known) fail(ErrorKind::kInvalidModel, "a node's mode cannot be {}", number);
   return static_cast<Mode>(number);
 }
 

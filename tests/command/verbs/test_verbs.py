@@ -159,8 +159,8 @@ def test_bench_counts_each_steps_work_against_the_machines_limits(tilefuse, save
         tilefuse("bench", model, "--seconds", 0, "--profile", "--json", "--dim", "n=2").stdout
     )
     steps, limits = {step["op"]: step for step in report["steps"]}, report["limits"]
-    counts = {op: step["multiply_adds"] for op, step in steps.items()}
-    assert counts == {"Conv": 2 * 6 * 7 * 2 * 3, "MatMul": 2 * 6 * 7 * 5, "Elementwise": None}
+    counts = {op: step["multiply_adds"] for op, step in steps.items() if step["multiply_adds"] is not None}
+    assert counts == {"Conv": 2 * 6 * 7 * 2 * 3, "MatMul": 2 * 6 * 7 * 5}
     negation = steps["Elementwise"]
     assert negation["limited_by"] == "memory"
     moved = negation["share_of_limit"] * negation["median_seconds"] * limits["cache_bytes"]

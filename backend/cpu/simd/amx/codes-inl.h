@@ -11,10 +11,10 @@
 #include "backend/cpu/simd/amx/tiles.h"
 #include "backend/cpu/simd/conv/codes-inl.h"
 
+#if HWY_TARGET == HWY_AVX3_DL
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE::code_tiles {
 
-#if HWY_TARGET == HWY_AVX3_DL
 // A tile's rows lie a constant step apart. So it also takes in the padding between one line's windows and the
 // next's, and those sums are dropped.
 struct Band {
@@ -126,9 +126,9 @@ inline void multiply(const CodeProduct& product) {
   }
   if (product.zeros) codes::take_off_zeros(product);
 }
-#endif
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::code_tiles
 HWY_AFTER_NAMESPACE();
+#endif
 
 #endif

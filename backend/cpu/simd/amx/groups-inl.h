@@ -14,10 +14,10 @@
 #include "backend/cpu/simd/products/quads-inl.h"
 #include "backend/cpu/simd/products/tile-inl.h"
 
+#if HWY_TARGET == HWY_AVX3_DL
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE::group_tiles {
 
-#if HWY_TARGET == HWY_AVX3_DL
 // One or two tiles of rows by kPanels panels. A tile always reads 16 rows, so the last may begin with some
 // that are done.
 template <int kBands, int kPanels>
@@ -126,7 +126,7 @@ HWY_NOINLINE void multiply_block(const IntegerProduct& product, int64_t row, int
 inline void multiply(const IntegerProduct& product) {
   static const auto in_vectors = integer_variants().at(HWY_TARGET)->multiply;
   const int64_t step = std::gcd(std::gcd(product.group, product.depth) / 4, amx::kRowWords);
-  const bool has_bytes = !QuadFormat::of(product.b.type).has_nibbles();
+  const bool has_bytes = !QuadFormat::of(product.b.type).fits_nibbles();
   // A tile's sums take so long to come out that short groups are faster in vectors.
   if (product.rows < amx::kRows || product.exact || !has_bytes || step < amx::kRowWords / 2 ||
       product.group < 4 * kUsualGroup)
@@ -147,9 +147,9 @@ inline void multiply(const IntegerProduct& product) {
     }
   }
 }
-#endif
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::group_tiles
 HWY_AFTER_NAMESPACE();
+#endif
 
 #endif

@@ -25,12 +25,13 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 namespace {
 
-// A reader takes one step of some panels, and calls `take(k, v, values)` with the codes' values, less a
+// A reader takes kRun k of some panels, and calls `take(k, v, values)` with the codes' values, less a
 // shared zero point. Each vector v gets its k in order.
 
 // Every value of a nibble is a bfloat16, so two tables give its two bytes.
 class NibbleReader {
  public:
+  static constexpr int64_t kRun = kStep;
   static constexpr int64_t kStepBytes = NibbleQuads::kStepBytes;
 
   HWY_INLINE NibbleReader(ElementType codes, int32_t zero, float factor = 1) {
@@ -59,7 +60,7 @@ class NibbleReader {
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v) {
         const auto nibbles = hn::TableLookupBytes(
-            NibbleQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4), by_pairs);
+            NibbleQuads::quad(vector_at<uint32_t>(step, panel_bytes, v), k / 4), by_pairs);
         const auto low = hn::TableLookupBytes(low_, nibbles);
         const auto high = hn::TableLookupBytes(high_, nibbles);
         take_pair(hn::InterleaveLower(kBytes, low, high), k, v, take);
@@ -80,25 +81,32 @@ class NibbleReader {
   hn::Vec<Bytes> high_;
 };
 
+template <class Kind>
 class ByteReader {
  public:
-  static constexpr int64_t kStepBytes = ByteQuads::kStepBytes;
+  static constexpr int64_t kRun = Kind::kRun;
+  static constexpr int64_t kStepBytes = Kind::kStepBytes;
 
   HWY_INLINE ByteReader(ElementType codes, int32_t zero)
       : bias_(splat(static_cast<float>(QuadFormat::of(codes).offset + zero))) {}
 
   template <int64_t kVectors, class Take>
   HWY_INLINE void read(const std::byte* step, int64_t panel_bytes, Take& take) const {
-#pragma GCC unroll 8
-    for (int k = 0; k < kStep; ++k) {
+#pragma GCC unroll 2
+    for (int64_t index = 0; index < kRun / 4; ++index) {
+      Registers<WordVector, kVectors> quads;
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) {
-        const auto quad = hn::BitCast(hn::RebindToUnsigned<Floats>(),
-                                      ByteQuads::half(vector_at<uint32_t>(step, panel_bytes, v), k / 4));
-        const WordVector shifted = hn::BitCast(kWords, hn::ShiftRightSame(quad, k % 4 * 8));
-        take(k, v,
-             hn::Sub(hn::ConvertTo(kFloats, k % 4 == 3 ? shifted : hn::And(shifted, hn::Set(kWords, 0xFF))),
-                     bias_));
+      for (int64_t v = 0; v < kVectors; ++v)
+        quads[v] = hn::BitCast(kWords, Kind::quad(vector_at<uint32_t>(step, panel_bytes, v), index));
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k) {
+#pragma GCC unroll 4
+        for (int64_t v = 0; v < kVectors; ++v) {
+          const auto quad = hn::BitCast(hn::RebindToUnsigned<Floats>(), quads[v]);
+          const WordVector shifted = hn::BitCast(kWords, hn::ShiftRightSame(quad, k * 8));
+          const WordVector number = k == 3 ? shifted : hn::And(shifted, hn::Set(kWords, 0xFF));
+          take(4 * index + k, v, hn::Sub(hn::ConvertTo(kFloats, number), bias_));
+        }
       }
     }
   }
@@ -107,9 +115,13 @@ class ByteReader {
   Vector bias_;
 };
 
+template <class Kind>
+using QuadReader = std::conditional_t<Kind::kBits == 4, NibbleReader, ByteReader<Kind>>;
+
 template <class Codec>
 struct CodeReader {
   using Stored = Codec::Stored;
+  static constexpr int64_t kRun = kStep;
   static constexpr int64_t kStepBytes = kStep * kPanel * sizeof(Stored);
 
   HWY_INLINE CodeReader(ElementType /*codes*/, int32_t /*zero*/) {}
@@ -128,22 +140,26 @@ struct CodeReader {
   }
 };
 
+template <class Reader>
+constexpr int64_t kRunBytes = Reader::kRun / kStep * Reader::kStepBytes;
+
 struct Store {
   float* to;
+  int64_t left;  // Whole steps, which may end inside a run.
 
   HWY_INLINE WordVector before_widening(int64_t /*v*/, WordVector pair) const { return pair; }
   HWY_INLINE void operator()(int64_t k, int64_t v, Vector values) const {
-    write(values, to + k * kPanel + v * kLanes);
+    if (k < kStep || k < left) write(values, to + k * kPanel + v * kLanes);
   }
 };
 
 template <class Reader>
 void unpack_with(const PackedCodes& codes, int64_t depth, float* to) {
   const Reader reader(codes.type, 0);
-  Store store{to};
-  for (const std::byte* step = codes.data; depth > 0;
-       depth -= kStep, step += Reader::kStepBytes, store.to += kStep * kPanel) {
-    reader.template read<kPanelVectors>(step, 0, store);
+  Store store{to, (depth + kStep - 1) / kStep * kStep};
+  for (const std::byte* run = codes.data; store.left > 0;
+       store.left -= Reader::kRun, run += kRunBytes<Reader>, store.to += Reader::kRun * kPanel) {
+    reader.template read<kPanelVectors>(run, 0, store);
   }
 }
 
@@ -200,11 +216,11 @@ HWY_NOINLINE void multiply_few(const Product& product, const PackedCodes& codes,
       const int64_t ahead =
           prefetch_distance<kPanels>((product.depth - done) / kStep * Reader::kStepBytes, panel_bytes);
       for (const float* end = run.a + std::min(kSumLength, product.depth - done); run.a != end;
-           run.a += kStep) {
-        prefetch_step<kPanels, Reader::kStepBytes>(b, panel_bytes, ahead);
+           run.a += Reader::kRun) {
+        prefetch_step<kPanels, kRunBytes<Reader>>(b, panel_bytes, ahead);
         reader.template read<kPanels * kPanelVectors>(b, panel_bytes, run);
-        b += Reader::kStepBytes;
-        cursor.advance(kStep);
+        b += kRunBytes<Reader>;
+        cursor.advance(Reader::kRun);
       }
       run.tile.store(product.c + panel * kPanel, product.c_stride, product.accumulate || done > 0);
     }
@@ -222,33 +238,41 @@ void multiply_packed(const Product& product, const PackedCodes& codes, const Sca
   kByRowCount[product.rows - 1](product, codes, scales, 0);
 }
 
-void pack_quads(const float* numbers, int64_t depth, ElementType codes, uint32_t* to) {
-  const QuadFormat quads = QuadFormat::of(codes);
-  const WordVector flip =
-      hn::Set(kWords, static_cast<int32_t>(quads.flip * (quads.has_nibbles() ? 0x11111111U : 0x01010101U)));
-  for (; depth > 0; depth -= kStep, numbers += kStep * kPanel, to += kStep / quads.depth_per_word * kPanel) {
+template <class Kind>
+void pack_as(const float* numbers, int64_t depth, uint8_t flip, uint32_t* to) {
+  constexpr int64_t kRunWords = Kind::kRun * Kind::kBits / 32;
+  for (; depth > 0; depth -= Kind::kRun, numbers += Kind::kRun * kPanel, to += kRunWords * kPanel) {
     for (int64_t lane = 0; lane < kPanel; lane += kLanes) {
-      Registers<WordVector, 2> halves;
-      halves.fill(hn::Zero(kWords));
+      Registers<WordVector, kRunWords + 1> words;
+      words.fill(hn::Zero(kWords));
 #pragma GCC unroll 8
-      for (int k = 0; k < kStep; ++k) {
-        const WordVector number = hn::ConvertInRangeTo(kWords, read(numbers + k * kPanel + lane));
-        halves[k / 4] = hn::Or(halves[k / 4], hn::ShiftLeftSame(number, k % 4 * 8));
+      for (int index = 0; index < Kind::kRun / 4; ++index) {
+        WordVector quad = hn::BitCast(kWords, hn::Set(kBytes, flip));
+#pragma GCC unroll 4
+        for (int k = 0; k < 4; ++k) {
+          const WordVector number =
+              hn::ConvertInRangeTo(kWords, read(numbers + (4 * index + k) * kPanel + lane));
+          quad = hn::Xor(quad, hn::ShiftLeftSame(number, k * 8));
+        }
+        const int word = index * Kind::kBits / 8;
+        const int shift = index * Kind::kBits % 8;
+        const int own = std::min(Kind::kBits, 8 - shift);  // The others go on in the next word.
+        words[word] = hn::Or(words[word], hn::ShiftLeftSame(hn::And(quad, Kind::low_bits(own)), shift));
+        words[word + 1] = hn::And(hn::ShiftRightSame(quad, own), Kind::low_bits(Kind::kBits - own));
       }
-      auto* words = reinterpret_cast<int32_t*>(to + lane);
-      if (quads.has_nibbles()) {
-        hn::StoreU(hn::Xor(hn::Or(halves[0], hn::ShiftLeft<4>(halves[1])), flip), kWords, words);
-      } else {
-        hn::StoreU(hn::Xor(halves[0], flip), kWords, words);
-        hn::StoreU(hn::Xor(halves[1], flip), kWords, words + kPanel);
-      }
+      for (int64_t word = 0; word < kRunWords; ++word)
+        hn::StoreU(words[word], kWords, reinterpret_cast<int32_t*>(to + word * kPanel + lane));
     }
   }
 }
 
+void pack_quads(const float* numbers, int64_t depth, ElementType codes, uint32_t* to) {
+  with_quads(codes, []<class Kind>(Kind) { return pack_as<Kind>; })(numbers, depth,
+                                                                    QuadFormat::of(codes).flip, to);
+}
+
 void unpack_quads(const PackedCodes& codes, int64_t depth, float* to) {
-  (QuadFormat::of(codes.type).has_nibbles() ? unpack_with<NibbleReader> : unpack_with<ByteReader>)(codes,
-                                                                                                   depth, to);
+  with_quads(codes.type, []<class Kind>(Kind) { return unpack_with<QuadReader<Kind>>; })(codes, depth, to);
 }
 
 void apply_scales(float* values, int64_t rows, int64_t padded_columns, int64_t stride, const Scales& scales) {
@@ -293,11 +317,13 @@ void multiply_mxfp4_row(const Product& product, const PackedCodes& codes, const 
 
 PackedMultiply find_packed_multiply(ElementType codes, bool has_zeros) {
   if (ir::has_integer_products(codes)) {
-    if (QuadFormat::of(codes).has_nibbles())
-      return has_zeros ? multiply_packed<NibbleReader, Scaling::kByProductAfterZero>
-                       : multiply_packed<NibbleReader>;
-    return has_zeros ? multiply_packed<ByteReader, Scaling::kByProductAfterZero>
-                     : multiply_packed<ByteReader>;
+    return with_quads(codes, [&]<class Kind>(Kind) -> PackedMultiply {
+      if (!has_zeros) return multiply_packed<QuadReader<Kind>>;
+      // No file has codes of the other widths, and the quantizer gives them no zero points.
+      if constexpr (Kind::kRun == kStep)
+        return multiply_packed<QuadReader<Kind>, Scaling::kByProductAfterZero>;
+      return nullptr;
+    });
   }
   if (has_zeros) return nullptr;
   switch (codes) {

@@ -8,13 +8,13 @@
 namespace tilefuse::cpu {
 
 // A Product with b decoded in registers. It takes at most kFewRows rows, and the depth and the scales' blocks
-// must be positive multiples of kStep.
+// must be positive multiples of the codes' run.
 using PackedMultiply = void (*)(const Product& product, const PackedCodes& b, const Scales& scales);
 inline constexpr int64_t kFewRows = 4;
 
 struct DecodeLoops {
-  // Between one panel of quads and [depth][kPanel] of float32, where the depth is rounded up to kStep. The
-  // first takes the codes' bits as numbers, and the second gives their values.
+  // Between one panel of quads and [depth][kPanel] of float32, where the depth is rounded up. The first takes
+  // the codes' bits as numbers, up to a whole run, and the second gives their values, up to a whole step.
   void (*pack_quads)(const float* numbers, int64_t depth, ElementType codes, uint32_t* to);
   void (*unpack_quads)(const PackedCodes& codes, int64_t depth, float* to);
   void (*apply_scales)(float* values, int64_t rows, int64_t padded_columns, int64_t stride,

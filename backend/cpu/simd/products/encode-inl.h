@@ -14,8 +14,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
-// Without a dot product, whole bytes are multiplied in 16 bits.
-inline bool is_wide(ElementType weights) { return !kHasDot && !QuadFormat::of(weights).has_nibbles(); }
+// Without a dot product, codes of more than 4 bits are multiplied in 16.
+inline bool is_wide(ElementType weights) { return !kHasDot && !QuadFormat::of(weights).fits_nibbles(); }
 
 inline int64_t group_bytes(int64_t group, ElementType weights) {
   return static_cast<int64_t>(sizeof(GroupHeader)) + group * (is_wide(weights) ? 2 : 1);
@@ -49,7 +49,7 @@ class BatchEncoder {
         stride_(group_bytes(encoding.group, encoding.weights)),
         unit_(QuadFormat::of(encoding.weights).unit),
         offset_(QuadFormat::of(encoding.weights).offset + encoding.weight_zero -
-                (QuadFormat::of(encoding.weights).has_nibbles() ? 0 : kByteShift)) {}
+                (QuadFormat::of(encoding.weights).fits_nibbles() ? 0 : kByteShift)) {}
 
   // Each group has `length` values. Moves `values` and `to` past them.
   HWY_INLINE void encode(const float*& values, int64_t groups, int64_t length, std::byte*& to) const {

@@ -28,16 +28,16 @@ namespace {
 constexpr hn::Repartition<int8_t, Floats> kSignedBytes;
 constexpr hn::Repartition<int16_t, Floats> kPairs;
 
-// Each way to multiply takes a step in kParts parts: one vector of weights and one word of activations.
+// Each way to multiply takes a step in kParts parts: one vector of weights and one word of activations. Parts
+// are counted on through the later steps.
 
 // One instruction adds four products to a 32-bit sum.
-template <class Kind>
+template <class Kind, int32_t kShift>
 struct Dot : Kind {
   static constexpr int64_t kParts = 2;
-  static constexpr int32_t kShift = std::is_same_v<Kind, ByteQuads> ? kByteShift : 0;
 
   static HWY_INLINE WordVector weights(const std::byte* step, int64_t part) {
-    return hn::BitCast(kWords, hn::Xor(Kind::half(step, part), hn::Set(kBytes, kShift)));
+    return hn::BitCast(kWords, hn::Xor(Kind::quad(step, part), hn::Set(kBytes, kShift)));
   }
   static HWY_INLINE WordVector add(WordVector sum, WordVector weights, WordVector activations) {
     using Weight = std::conditional_t<kHasSignedDot, int8_t, uint8_t>;
@@ -54,7 +54,7 @@ struct Pairs : Kind {
   static constexpr int64_t kParts = 2;
 
   static HWY_INLINE WordVector weights(const std::byte* step, int64_t part) {
-    return hn::BitCast(kWords, Kind::half(step, part));
+    return hn::BitCast(kWords, Kind::quad(step, part));
   }
   static HWY_INLINE WordVector add(WordVector sum, WordVector weights, WordVector activations) {
     const auto products = hn::SatWidenMulPairwiseAdd(kPairs, hn::BitCast(kBytes, weights),
@@ -66,14 +66,15 @@ struct Pairs : Kind {
   }
 };
 
-// Whole bytes would saturate those lanes, so they are multiplied in 16 bits: the even k of a quad, and then
+// Wider codes would saturate those lanes, so they are multiplied in 16 bits: the even k of a quad, and then
 // the odd. The activations are stored in that width and order.
-struct Wide : ByteQuads {
+template <class Kind>
+struct Wide : Kind {
   static constexpr int64_t kParts = 4;
 
   static HWY_INLINE WordVector weights(const std::byte* step, int64_t part) {
     const hn::Repartition<uint16_t, Floats> tag;
-    const auto both = hn::BitCast(tag, half(step, part / 2));
+    const auto both = hn::BitCast(tag, Kind::quad(step, part / 2));
     return hn::BitCast(kWords, part % 2 == 0 ? hn::And(both, hn::Set(tag, 0xFF)) : hn::ShiftRight<8>(both));
   }
   static HWY_INLINE WordVector add(WordVector sum, WordVector weights, WordVector activations) {
@@ -85,9 +86,10 @@ struct Wide : ByteQuads {
 
 struct WidenedNibbles : ByteQuads {};
 
-using ForBytes = std::conditional_t<kHasDot, Dot<ByteQuads>, Wide>;
 template <class Kind>
-using ForNibbles = std::conditional_t<kHasDot, Dot<Kind>, Pairs<Kind>>;
+using ForBytes = std::conditional_t<kHasDot, Dot<Kind, kByteShift>, Wide<Kind>>;
+template <class Kind>
+using ForNibbles = std::conditional_t<kHasDot, Dot<Kind, 0>, Pairs<Kind>>;
 
 // The sums, a row of weights, a broadcast, a product and two constants must fit in the registers. AVX-512's
 // have room for the scaled totals too.
@@ -124,17 +126,19 @@ class GroupSums {
   }
   HWY_INLINE void add_usual_steps(const std::byte*& a, const std::byte*& b, int64_t panel_bytes) {
 #pragma GCC unroll 4
-    for (int64_t step = 0; step < kUsualSteps; ++step, a += kActivationBytes, b += Method::kStepBytes)
-      add_step(a, b, panel_bytes);
+    for (int64_t step = 0; step < kUsualSteps; ++step, a += kActivationBytes)
+      add_step(a, b, panel_bytes, step);
+    b += kUsualSteps * Method::kStepBytes;
   }
 
-  HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes) {
+  // The weights are those of so many steps after b.
+  HWY_INLINE void add_step(const std::byte* a, const std::byte* b, int64_t panel_bytes, int64_t step = 0) {
 #pragma GCC unroll 4
     for (int64_t part = 0; part < Method::kParts; ++part) {
       Registers<WordVector, kVectors> weights;
 #pragma GCC unroll 4
       for (int64_t v = 0; v < kVectors; ++v)
-        weights[v] = Method::weights(vector_at<uint32_t>(b, panel_bytes, v), part);
+        weights[v] = Method::weights(vector_at<uint32_t>(b, panel_bytes, v), step * Method::kParts + part);
 #pragma GCC unroll 8
       for (int64_t row = 0; row < kRows; ++row) {
         const WordVector activations =
@@ -281,7 +285,7 @@ class GroupReader {
     Sums sums(a_, a_stride_);
     a_ += sizeof(GroupHeader);
     int64_t k = std::min(left_, group);
-    if constexpr (std::is_same_v<Method, ForBytes>) {  // Only their groups can be longer.
+    if constexpr (std::is_same_v<Method, ForBytes<ByteQuads>>) {  // Only their groups can be longer.
 #pragma GCC unroll 1
       for (; k >= kUsualGroup; k -= kUsualGroup, left_ -= kUsualGroup) {
         prefetch();
@@ -388,31 +392,33 @@ void multiply_with(const IntegerProduct& product) {
 }
 
 template <class Kind>
-void widen_as(const std::byte* step, int64_t depth, std::byte* to) {
-  for (; depth > 0; depth -= kStep, step += Kind::kStepBytes) {
-    prefetch_step<1, Kind::kStepBytes>(step, 0);
-    for (int64_t half = 0; half < 2; ++half) {
-      for (int64_t v = 0; v < kPanelVectors; ++v, to += sizeof(WordVector)) {
-        hn::StoreU(Kind::half(vector_at<uint32_t>(step, 0, v), half), kBytes, reinterpret_cast<uint8_t*>(to));
-      }
+void widen_as(const std::byte* run, int64_t depth, std::byte* to) {
+  constexpr int64_t kRunBytes = Kind::kRun / kStep * Kind::kStepBytes;
+  for (; depth > 0; depth -= Kind::kRun, run += kRunBytes) {
+    prefetch_step<1, kRunBytes>(run, 0);
+#pragma GCC unroll 8
+    for (int64_t index = 0; index < Kind::kRun / 4; ++index) {
+      if (index / 2 * kStep >= depth) break;
+      for (int64_t v = 0; v < kPanelVectors; ++v, to += sizeof(WordVector))
+        hn::StoreU(Kind::quad(vector_at<uint32_t>(run, 0, v), index), kBytes, reinterpret_cast<uint8_t*>(to));
     }
   }
 }
 
-void widen_nibbles(const PackedCodes& codes, int64_t depth, std::byte* to) {
-  (codes.type == ElementType::kFloat4E2m1 ? widen_as<Fp4Quads> : widen_as<NibbleQuads>)(codes.data, depth,
-                                                                                        to);
+void widen_quads(const PackedCodes& codes, int64_t depth, std::byte* to) {
+  if (codes.type == ElementType::kFloat4E2m1) return widen_as<Fp4Quads>(codes.data, depth, to);
+  with_quads(codes.type, []<class Kind>(Kind) { return widen_as<Kind>; })(codes.data, depth, to);
 }
 
 RowStream find_row_stream(ElementType codes, ElementType scales) {
-  const auto find = !QuadFormat::of(codes).has_nibbles() ? find_stream_with<ForBytes>
-                    : codes == ElementType::kFloat4E2m1  ? find_stream_with<ForNibbles<Fp4Quads>>
-                                                         : find_stream_with<ForNibbles<NibbleQuads>>;
-  return find(scales);
+  if (codes == ElementType::kFloat4E2m1) return find_stream_with<ForNibbles<Fp4Quads>>(scales);
+  return with_quads(codes, []<class Kind>(Kind) {
+    return find_stream_with<std::conditional_t<Kind::kBits <= 4, ForNibbles<Kind>, ForBytes<Kind>>>;
+  })(scales);
 }
 
 void multiply(const IntegerProduct& product) {
-  const auto chosen = !QuadFormat::of(product.b.type).has_nibbles() ? multiply_with<ForBytes>
+  const auto chosen = !QuadFormat::of(product.b.type).fits_nibbles() ? multiply_with<ForBytes<ByteQuads>>
                       : product.is_b_widened                       ? multiply_with<ForNibbles<WidenedNibbles>>
                       : product.b.type == ElementType::kFloat4E2m1 ? multiply_with<ForNibbles<Fp4Quads>>
                                                                    : multiply_with<ForNibbles<NibbleQuads>>;
@@ -424,7 +430,7 @@ constexpr IntegerLoops kLoops{
     .group_bytes = group_bytes,
     .rotate_row = rotate_row,
     .encode_row = encode_row,
-    .widen_nibbles = widen_nibbles,
+    .widen_quads = widen_quads,
     .find_row_stream = find_row_stream,
     .multiply = multiply,
 };

@@ -23,7 +23,7 @@ struct GroupHeader {
 
 // How rows of float32 become such groups.
 struct RowEncoding {
-  int64_t group;  // A multiple of kStep, and at most 32 against weights in nibbles.
+  int64_t group;  // A multiple of kStep, and at most 32 against weights that fit nibbles.
   ElementType weights;
   int32_t weight_zero;  // The Scales' shared_zero.
   // Either each group is scaled to fill int8 and rounded, or x * factor - shift is an int8 already.
@@ -42,7 +42,7 @@ struct IntegerProduct {
   const std::byte* a;
   int64_t a_stride;
   PackedCodes b;
-  bool is_b_widened = false;  // By widen_nibbles.
+  bool is_b_widened = false;  // By widen_quads, as codes of 3, 5 or 6 bits must be.
   Scales scales;
   float* c;
   int64_t c_stride;
@@ -69,8 +69,8 @@ struct IntegerLoops {
   // ir::rotate_blocks with a factor of 1/32, bit for bit. `to` may be `from`.
   void (*rotate_row)(const float* from, int64_t depth, float* to);
   void (*encode_row)(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to);
-  // Gives each nibble of one panel a byte, which saves work where many rows will read it.
-  void (*widen_nibbles)(const PackedCodes& codes, int64_t depth, std::byte* to);
+  // Gives each code of one panel a byte, which saves work where many rows will read it.
+  void (*widen_quads)(const PackedCodes& codes, int64_t depth, std::byte* to);
   RowStream (*find_row_stream)(ElementType codes, ElementType scales);  // It may give null.
   void (*multiply)(const IntegerProduct& product);
 };

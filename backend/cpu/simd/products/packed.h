@@ -14,11 +14,11 @@ namespace tilefuse::cpu {
 // Packed weights are read this many values of k at a time: the codes of 4 bits in a 32-bit lane.
 inline constexpr int64_t kStep = 8;
 
-// Integers and FP4 lie in quads: a word holds four consecutive k of one column, a byte each. Codes of 4 bits
-// or fewer take the low nibbles, and the next four k the high ones. Signed codes have their top bit
-// flipped, so that every byte or nibble is unsigned.
+// Integers and FP4 lie in quads: a word holds four consecutive k of one column, a byte each. Codes of fewer
+// than 8 bits share those bytes with the next quads', from the low bits up, and go on in the next word.
+// Signed codes have their top bit flipped, so that all are unsigned.
 struct QuadFormat {
-  int64_t depth_per_word;
+  int bits;
   uint32_t flip;
   int32_t offset;  // A code is worth (its unsigned number - offset) * unit.
   float unit = 1;
@@ -26,15 +26,23 @@ struct QuadFormat {
   static constexpr QuadFormat of(ElementType codes) {
     switch (codes) {
       using enum ElementType;
-      case kInt8: return {4, 0x80, 0x80};
-      case kUint8: return {4, 0, 0};
-      case kInt4: return {8, 8, 8};
-      case kInt2: return {8, 2, 2};
-      case kFloat4E2m1: return {8, 0, 12, 0.5};  // Its unsigned number comes from a table.
-      default: return {8, 0, 0};
+      case kInt8: return {8, 0x80, 0x80};
+      case kUint8: return {8, 0, 0};
+      case kInt6: return {6, 32, 32};
+      case kInt5: return {5, 16, 16};
+      case kInt4: return {4, 8, 8};
+      case kInt3: return {3, 4, 4};
+      case kInt2: return {4, 2, 2};
+      case kFloat4E2m1: return {4, 0, 12, 0.5};  // Its unsigned number comes from a table.
+      default: return {4, 0, 0};
     }
   }
-  constexpr bool has_nibbles() const { return depth_per_word == 8; }
+  // Whether 32 products can be summed in two lanes of 16 bits.
+  constexpr bool fits_nibbles() const { return bits <= 4; }
+  // Whole words hold this many k, so a panel can be entered only at its multiples.
+  constexpr int64_t run() const { return bits % 4 == 0 ? kStep : 4 * kStep; }
+  // Of one column.
+  constexpr int64_t words(int64_t depth) const { return (depth + run() - 1) / run() * (run() * bits / 32); }
 };
 
 // Panels of a weight, from some k on: of quads if its codes have integer products, else of the codes.

@@ -47,34 +47,57 @@ constexpr int64_t prefetch_distance(int64_t left, int64_t panel_bytes) {
   return kPrefetchBytes + (left > kPrefetchBytes ? 0 : (kPanels - 1) * panel_bytes);
 }
 
-// The three kinds of quads. `half` gives the unsigned numbers of the first or the last four k of a step.
-struct ByteQuads {
-  static constexpr int64_t kStepBytes = 2 * kWordRowBytes;
+// `quad` gives the unsigned numbers of the index'th four k after `run`, which starts one.
+template <int kCodeBits>
+struct Quads {
+  static constexpr int kBits = kCodeBits;
+  static constexpr int64_t kRun = QuadFormat{kBits}.run();
+  static constexpr int64_t kStepBytes = kBits * kWordRowBytes / 4;
 
-  static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
-    return hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(step + which * kWordRowBytes));
+  static HWY_INLINE hn::Vec<Bytes> quad(const std::byte* run, int64_t index) {
+    const std::byte* row = run + index * kBits / 8 * kWordRowBytes;
+    if constexpr (kBits == 8) return hn::BitCast(kBytes, words_at(row));
+    const auto shift = static_cast<int>(index * kBits % 8);
+    WordVector numbers = hn::ShiftRightSame(words_at(row), shift);
+    if (shift + kBits > 8) {
+      numbers = hn::BitwiseIfThenElse(low_bits(8 - shift), numbers,
+                                      hn::ShiftLeftSame(words_at(row + kWordRowBytes), 8 - shift));
+    }
+    return hn::BitCast(kBytes, hn::And(numbers, low_bits(kBits)));
+  }
+
+  // Of each byte.
+  static HWY_INLINE WordVector low_bits(int count) {
+    return hn::BitCast(kWords, hn::Set(kBytes, static_cast<uint8_t>((1 << count) - 1)));
+  }
+
+ private:
+  static HWY_INLINE WordVector words_at(const std::byte* row) {
+    return hn::BitCast(kWords, hn::LoadU(kBytes, reinterpret_cast<const uint8_t*>(row)));
   }
 };
 
-struct NibbleQuads {
-  static constexpr int64_t kStepBytes = kWordRowBytes;
+using ByteQuads = Quads<8>;
+using NibbleQuads = Quads<4>;
 
-  static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
-    const WordVector words = hn::BitCast(kWords, ByteQuads::half(step, 0));
-    return hn::BitCast(
-        kBytes, hn::And(hn::ShiftRightSame(words, static_cast<int>(4 * which)), hn::Set(kWords, 0x0F0F0F0F)));
-  }
-};
-
-struct Fp4Quads {
-  static constexpr int64_t kStepBytes = kWordRowBytes;
-
-  static HWY_INLINE hn::Vec<Bytes> half(const std::byte* step, int64_t which) {
+struct Fp4Quads : NibbleQuads {
+  static HWY_INLINE hn::Vec<Bytes> quad(const std::byte* run, int64_t index) {
     const auto twice_plus_12 =
         hn::Dup128VecFromValues(kBytes, 12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0);
-    return hn::TableLookupBytes(twice_plus_12, NibbleQuads::half(step, which));
+    return hn::TableLookupBytes(twice_plus_12, NibbleQuads::quad(run, index));
   }
 };
+
+// Calls `use` with the Quads that hold such codes.
+HWY_INLINE auto with_quads(ElementType codes, auto use) {
+  switch (QuadFormat::of(codes).bits) {
+    case 3: return use(Quads<3>());
+    case 4: return use(NibbleQuads());
+    case 5: return use(Quads<5>());
+    case 6: return use(Quads<6>());
+    default: return use(ByteQuads());
+  }
+}
 
 // Follows the scales and zeros of some panels along k.
 template <int64_t kPanels>

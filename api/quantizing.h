@@ -1,0 +1,13 @@
+#pragma once
+
+#include "calibration/calibration.h"
+#include "tilefuse/compile.h"
+
+namespace tilefuse::api {
+
+// Checks the options against each other. Gives nothing if they name no format. It refers to them.
+std::optional<calibration::Options> calibration_options_of(const CompileOptions& options);
+
+std::vector<calibration::NamedTensors> tensors_of(std::span<const Sample> samples);
+
+}  // namespace tilefuse::api

@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_library(tilefuse_calibration OBJECT ${sources})
+target_link_libraries(tilefuse_calibration PUBLIC tilefuse_runtime PRIVATE Eigen3::Eigen TBB::tbb)
+precompile_headers(tilefuse_calibration ir)
+set_source_files_properties(error_feedback.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
