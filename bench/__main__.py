@@ -1,6 +1,6 @@
 """Alternates tilefuse and its peers on each workload, and prints Markdown tables of the ratios.
 
-`./dev bench zoo` measures many more kinds of model.
+`./dev bench zoo` measures many more kinds of model, and `./dev bench accuracy` what quantizing costs.
 """
 
 from __future__ import annotations

@@ -4,7 +4,6 @@
 #include <ranges>
 
 #include "calibration/divergence.h"
-#include "calibration/knob.h"
 
 namespace tilefuse::calibration {
 namespace {
@@ -106,9 +105,6 @@ std::vector<double> measure_sensitivities(const ir::Graph& model, std::span<cons
     measured.push_back(divergence.rows == 0     ? NAN
                        : divergence.predictions ? divergence.predictions->kl
                                                 : std::pow(divergence.relative_error, 2));
-    if (knob("TRACE", 0))
-      fmt::println(stderr, "sens {} {}", layers[measured.size() - 1].weights[0].nodes().names()[0],
-                   measured.back());
   }
   // The two are made comparable by the layers that have both.
   double measured_sum = 0;

@@ -5,7 +5,6 @@
 #include "calibration/allocation.h"
 #include "calibration/convolutions.h"
 #include "calibration/divergence.h"
-#include "calibration/knob.h"
 #include "calibration/own_samples.h"
 #include "calibration/rounding.h"
 #include "support/error.h"
@@ -30,8 +29,8 @@ constexpr int64_t kLongestCalibratedBlock = 1024;
 
 // For trials, which need only about the right error.
 WeightFormat with_short_search(WeightFormat format) {
-  const auto [first, last, count] = format.search;
-  format.search = {std::midpoint(first, last), last, 1};
+  format.targets.resize(1);
+  format.search = {std::midpoint(format.search.first, format.search.last), format.search.last, 1};
   return format;
 }
 
@@ -53,7 +52,7 @@ class Quantizer {
       layers_ = find_layers(model_);
     }
     std::vector<QuantizedWeights> quantized =
-        round_all(choose_formats(), calibration_, /*corrects_drift=*/knob("DRIFT", 1));
+        round_all(choose_formats(), calibration_, /*corrects_drift=*/true);
     DivergenceMeter meter(predicts_tokens(model_));
     for (const auto [layer, weights] : std::views::zip(layers_, quantized))
       passes::install(layer, weights, result_.layers);
@@ -102,7 +101,7 @@ class Quantizer {
 
   // A Gram matrix needs several times as many rows as it has channels.
   void make_own_samples() {
-    const int64_t kRowsForEachChannel = knob("ROWS", 8);
+    constexpr int64_t kRowsForEachChannel = 8;
     if (!options_.calibrates) return;
     int64_t depth = 0;
     for (const Layer& layer : layers_) depth = std::max(depth, layer.input ? layer.depth() : 0);
@@ -117,11 +116,14 @@ class Quantizer {
     }
   }
 
+  bool is_calibrated(const Layer& layer, const WeightFormat& format) const {
+    return options_.calibrates && format.can_be_calibrated() && layer.can_change_basis &&
+           format.block_size <= kLongestCalibratedBlock;
+  }
+
   QuantizedWeights round(const Layer& layer, const WeightFormat& format,
                          std::span<const Frontier> quantized = {}, std::span<const Frontier> exact = {}) {
-    if (!options_.calibrates || !format.can_be_calibrated() || !layer.can_change_basis ||
-        format.block_size > kLongestCalibratedBlock)
-      return passes::round_to_nearest(layer, format);
+    if (!is_calibrated(layer, format)) return passes::round_to_nearest(layer, format);
     if (!multiplier_) multiplier_.emplace(host_.cpu);
     const Matrix weights = joined_weights(layer);
     std::optional<Statistics> statistics;
@@ -174,14 +176,23 @@ class Quantizer {
     return bytes;
   }
 
-  // By compiling a copy of the model, quickly rounded.
+  // By compiling a copy of the model whose weights have the right form, but not the right values.
   int64_t plan_bytes(const Formats& formats) {
     constexpr int64_t kBytesOfErrors = 16;  // That the real plan records besides, for each weight and once.
     ir::Graph copy = model_.clone();
     Quantization record{.divergence = Divergence{1, 1, 1, 1, {{1, 1, 1}}}};
     for (const auto [layer, format] : std::views::zip(find_layers(copy), formats)) {
       host_.progress("measuring the plan", 0);
-      passes::install(layer, round(layer, with_short_search(format)), record.layers);
+      QuantizedWeights weights = passes::round_to_nearest(layer, with_short_search(format));
+      // A plan would share equal scales.
+      const Matrix scales(1, layer.depth());
+      std::ranges::fill(scales[0], static_cast<float>(record.layers.size() + 2));
+      for (passes::QuantizedWeight& weight : weights) {
+        if (!is_calibrated(layer, format)) break;
+        weight.is_rotated = true;
+        weight.input_scales = {scales.tensor().at({0}), scales.tensor().owner};
+      }
+      passes::install(layer, weights, record.layers);
     }
     return options_.plan_bytes(std::move(copy), record) + kBytesOfErrors * (std::ssize(record.layers) + 1);
   }
@@ -214,8 +225,8 @@ class Quantizer {
   }
 
   std::vector<double> sensitivities() {
-    constexpr int64_t kTrialLength = 3072;
-    const int64_t kProbedTokens = knob("PROBED", 48000);  // For all layers together.
+    constexpr int64_t kTrialLength = 2048;
+    constexpr int64_t kProbedTokens = 32000;  // For all layers together.
     const WeightFormat trial =
         with_short_search(*std::ranges::find(options_.formats, 4, &WeightFormat::bits));
     const std::span<const Sample> all = calibration_;

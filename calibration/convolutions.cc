@@ -30,7 +30,7 @@ bool suits_codes(const Node& node) {
          std::isfinite(squared_norm(Matrix::of(*weight).elements()));
 }
 
-// code = round(x / scale) + zero
+// code = round(x / spread / scale) + zero, with a spread for each channel.
 struct Coding {
   float scale;
   float zero;
@@ -45,7 +45,9 @@ struct Image {
   const Value* value;
   std::vector<Node*> convolutions;
   std::optional<Coding> coding;  // None if it is always zero, or is not finite.
-  std::vector<double> means;     // Of each channel.
+  // Of each channel.
+  std::vector<float> spreads;
+  std::vector<double> means;  // Of x / spread.
 };
 
 // Clipping the rare extremes gives all other values finer steps. This finds the balance with the least
@@ -82,30 +84,61 @@ Coding best_coding(std::span<const Matrix> samples, float low, float high) {
   return Coding::covering(low * best_share([&](float share) { return error_of(low * share, to); }), to);
 }
 
+// A channel of small values would get few of the codes. So it is divided by a spread, which the weights take
+// on. That makes their own rounding coarser, so it goes only part of the way.
+std::vector<float> spreads_for(std::vector<float> peaks) {
+  constexpr float kLeastShare = 1.0F / 64;  // Other images may show a channel larger than the samples did.
+  const float largest = std::ranges::max(peaks);
+  for (float& peak : peaks) peak = std::pow(std::max(peak / largest, kLeastShare), 2.0F / 3);
+  return peaks;
+}
+
 void observe(Image& image, std::span<const Frontier> frontiers) {
   if (!frontiers.front().values.contains(image.value)) return;
-  image.means.resize(image.value->shape()[1].constant_term());
+  const int64_t channels = image.value->shape()[1].constant_term();
   std::vector<Matrix> samples;  // With a row for each channel of each image.
-  float low = 0;
-  float high = 0;
-  double pixels = 0;
+  std::vector<float> peaks(channels);
   for (const Frontier& frontier : frontiers) {
     const ir::Tensor& tensor = frontier.values.at(image.value);
     if (tensor.count() == 0) continue;
-    const int64_t planes = tensor.shape[0] * tensor.shape[1];
-    const Matrix& rows = samples.emplace_back(Matrix::of(
-        {ir::TensorView::dense(tensor.type, {planes, tensor.count() / planes}, tensor.data), tensor.owner}));
-    for (int64_t row = 0; row < planes; ++row)
-      image.means[row % tensor.shape[1]] += std::reduce(rows[row].begin(), rows[row].end(), 0.0);
-    for (const float x : rows.elements()) {
-      low = std::min(low, x);
-      high = std::max(high, x);
+    const int64_t planes = tensor.shape[0] * channels;
+    const Matrix& rows = samples.emplace_back(
+        Matrix::copy_of(ir::TensorView::dense(tensor.type, {planes, tensor.count() / planes}, tensor.data)));
+    for (int64_t row = 0; row < planes; ++row) {
+      for (const float x : rows[row]) peaks[row % channels] = std::max(peaks[row % channels], std::abs(x));
     }
-    pixels += static_cast<double>(tensor.shape[0] * rows.columns());
+    if (!std::isfinite(squared_norm(rows.elements()))) return;
   }
-  for (double& mean : image.means) mean /= pixels;
-  const bool is_finite = std::ranges::all_of(image.means, [](double mean) { return std::isfinite(mean); });
-  if (is_finite && high - low > 1e-20F && high - low < 1e20F) image.coding = best_coding(samples, low, high);
+  if (const float largest = std::ranges::max(peaks); largest < 1e-20F || largest > 1e20F) return;
+
+  image.spreads = spreads_for(std::move(peaks));
+  image.means.resize(channels);
+  float low = 0;
+  float high = 0;
+  int64_t count = 0;
+  for (const Matrix& rows : samples) {
+    for (int64_t row = 0; row < rows.rows(); ++row) {
+      scale(rows[row], 1 / image.spreads[row % channels]);
+      image.means[row % channels] += std::reduce(rows[row].begin(), rows[row].end(), 0.0);
+    }
+    const auto [least, most] = std::ranges::minmax(rows.elements());
+    low = std::min(low, least);
+    high = std::max(high, most);
+    count += std::ssize(rows.elements());
+  }
+  for (double& mean : image.means) mean *= static_cast<double>(channels) / static_cast<double>(count);
+  image.coding = best_coding(samples, low, high);
+}
+
+// Calls `visit(weights, channel, first_output)` for each run of a convolution's weights that read one input
+// channel.
+void for_each_run(const Matrix& weight, int64_t channels, int64_t groups, const auto& visit) {
+  const int64_t inputs = channels / groups;
+  const int64_t outputs = weight.columns() / groups;
+  for (int64_t row = 0; row < weight.rows(); ++row) {
+    for (int64_t group = 0; group < groups; ++group)
+      visit(weight[row].subspan(group * outputs, outputs), group * inputs + row % inputs, group * outputs);
+  }
 }
 
 class Rewriter {
@@ -123,13 +156,13 @@ class Rewriter {
     const ir::Origins origins = x->producer() ? x->producer()->origins : image.convolutions.front()->origins;
     passes::QuantizedOperand codes{
         {true, ir::Axes(x->rank(), ir::Encoding::kWhole), kFloat32, image.coding->zero != 0},
-        {encode(x, *image.coding, origins),
+        {encode(x, image, origins),
          graph_.add(ir::Reshape{ir::Shape(x->rank(), 1)}, {number(image.coding->scale)})}};
     if (codes.encoding.has_zero_point) codes.parts.zero_point = number(image.coding->zero, kUint8);
     // A residual sum reads the codes too, so that the floats need never be stored.
     for (const auto& [node, operand] : sums)
-      graph_.set_input(node, operand, codes.dequantize(graph_, node->origins));
-    for (const Node* convolution : image.convolutions) rewrite(*convolution, codes, image.means);
+      graph_.set_input(node, operand, decode(codes.parts.codes, image, node->origins));
+    for (const Node* convolution : image.convolutions) rewrite(*convolution, codes, image);
   }
 
  private:
@@ -137,61 +170,74 @@ class Rewriter {
     return graph_.add_constant(ir::Tensor::scalar(type, ir::Scalar::real(value)));
   }
 
-  Value* encode(Value* x, Coding coding, const ir::Origins& origins) {
+  // A constant that broadcasts along the channels of an image of this rank.
+  Value* by_channel(const Matrix& values, size_t rank) {
+    ir::Shape shape(rank - 1, 1);
+    shape.front() = values.columns();
+    return graph_.add(ir::Reshape{shape}, {graph_.add_constant(values.tensor())});
+  }
+
+  static Matrix steps_of(const Image& image) {
+    Matrix steps(1, std::ssize(image.spreads));
+    add_scaled(steps[0], image.coding->scale, image.spreads);
+    return steps;
+  }
+
+  Value* encode(Value* x, const Image& image, const ir::Origins& origins) {
     // Rounding keeps the order of values, so a maximum can be taken of the codes.
-    if (const auto* pool = x->producer_as<ir::Pool>(); pool && pool->pooling == ir::Pooling::kMax)
-      return graph_.add(*pool, {encode(x->producer()->input(0), coding, origins)}, x->producer()->origins);
-    const auto apply = [&](Function function, Value* a, float b) {
-      return graph_.add(ir::Elementwise{function}, {a, number(b)}, origins);
+    if (const auto* pool = x->producer_as<ir::Pool>();
+        pool && pool->pooling == ir::Pooling::kMax && pool->axis > 1)
+      return graph_.add(*pool, {encode(x->producer()->input(0), image, origins)}, x->producer()->origins);
+    const auto apply = [&](Function function, const ir::Values& operands) {
+      return graph_.add(ir::Elementwise{function}, operands, origins);
     };
-    x = graph_.add(ir::Elementwise{Function::kRound}, {apply(Function::kMul, x, 1 / coding.scale)}, origins);
-    if (coding.zero != 0) x = apply(Function::kAdd, x, coding.zero);
-    x = apply(Function::kMin, apply(Function::kMax, x, 0), kLargestCode);
+    const Matrix factors = steps_of(image);
+    for (float& factor : factors[0]) factor = 1 / factor;
+    x = apply(Function::kRound, {apply(Function::kMul, {x, by_channel(factors, x->rank())})});
+    if (image.coding->zero != 0) x = apply(Function::kAdd, {x, number(image.coding->zero)});
+    x = apply(Function::kMin, {apply(Function::kMax, {x, number(0)}), number(kLargestCode)});
     return graph_.add(ir::Elementwise{Function::kCast, kUint8}, {x}, origins);
   }
 
-  void rewrite(const Node& node, const passes::QuantizedOperand& input, std::span<const double> means) {
-    const ir::Tensor exact = *node.input(1)->constant();
-    const passes::WeightFormat by_channel{"int8",         kInt8, kFloat32,
-                                          exact.shape[0], false, {127, 126.5, 126, 125.5}};
-    passes::QuantizedWeight weight = passes::round_to_nearest(exact, by_channel, false);
+  Value* decode(Value* codes, const Image& image, const ir::Origins& origins) {
+    Value* x = graph_.add(ir::Elementwise{Function::kCast, kFloat32}, {codes}, origins);
+    if (image.coding->zero != 0)
+      x = graph_.add(ir::Elementwise{Function::kSub}, {x, number(image.coding->zero)}, origins);
+    return graph_.add(ir::Elementwise{Function::kMul}, {x, by_channel(steps_of(image), x->rank())}, origins);
+  }
+
+  void rewrite(const Node& node, const passes::QuantizedOperand& input, const Image& image) {
+    passes::ConvNode conv = passes::ConvNode::of(node);
+    const Matrix exact = Matrix::copy_of(*node.input(1)->constant());
+    const int64_t channels = std::ssize(image.spreads);
+    for_each_run(exact, channels, conv.op.groups,
+                 [&](std::span<float> run, int64_t channel, int64_t) { scale(run, image.spreads[channel]); });
+    const passes::WeightFormat by_column{"int8",       kInt8, kFloat32,
+                                         exact.rows(), false, {127, 126.5, 126, 125.5}};
+    passes::QuantizedWeight weight = passes::round_to_nearest(exact.tensor(), by_column, false);
     weight.encoding.block.front() = ir::Encoding::kWhole;
     report_.push_back({node.origins.names(),
-                       {exact.shape.begin(), exact.shape.end()},
-                       ir::byte_count(exact.type, exact.shape),
+                       {exact.rows(), exact.columns()},
+                       ir::byte_count(kFloat32, exact.tensor().shape),
                        weight.bytes(),
                        weight.relative_error,
                        std::string(weight.format)});
 
-    passes::ConvNode conv = passes::ConvNode::of(node);
+    // The bias gives back what rounding the weight takes from the mean of each output channel.
+    add_scaled(exact.elements(), -1,
+               Matrix::of(weight.encoding.values({weight.parts.codes, weight.parts.scale})).elements());
+    const Matrix lost(1, exact.columns());
+    for_each_run(exact, channels, conv.op.groups,
+                 [&](std::span<float> errors, int64_t channel, int64_t output) {
+                   add_scaled(lost[0].subspan(output, errors.size()),
+                              static_cast<float>(image.means[channel]), errors);
+                 });
+
     conv.a = input;
     conv.b = {weight.encoding,
               {graph_.add_constant(weight.parts.codes), graph_.add_constant(weight.parts.scale)}};
-    ir::Shape shape(node.output()->rank() - 1, 1);
-    shape.front() = exact.shape[1];
-    const Matrix lost = lost_means(exact, weight, conv.op.groups, means);
-    Value* bias = graph_.add(ir::Reshape{shape}, {graph_.add_constant(lost.tensor())});
-    graph_.replace(node.output(), graph_.add(ir::Elementwise{Function::kAdd},
-                                             {conv.add_to(graph_, node.origins), bias}, node.origins));
-  }
-
-  // What rounding the weight takes from the mean of each output channel. The bias gives it back.
-  static Matrix lost_means(const ir::Tensor& exact, const passes::QuantizedWeight& weight, int64_t groups,
-                           std::span<const double> means) {
-    const Matrix errors = Matrix::copy_of(exact);
-    add_scaled(errors.elements(), -1,
-               Matrix::of(weight.encoding.values({weight.parts.codes, weight.parts.scale})).elements());
-    const int64_t inputs = std::ssize(means) / groups;
-    const int64_t outputs = errors.columns() / groups;
-    Matrix lost(1, errors.columns());
-    for (int64_t row = 0; row < errors.rows(); ++row) {
-      for (int64_t group = 0; group < groups; ++group) {
-        add_scaled(lost[0].subspan(group * outputs, outputs),
-                   static_cast<float>(means[group * inputs + row % inputs]),
-                   errors[row].subspan(group * outputs, outputs));
-      }
-    }
-    return lost;
+    const ir::Values terms{conv.add_to(graph_, node.origins), by_channel(lost, node.output()->rank())};
+    graph_.replace(node.output(), graph_.add(ir::Elementwise{Function::kAdd}, terms, node.origins));
   }
 
   ir::Graph& graph_;

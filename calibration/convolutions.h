@@ -1,5 +1,5 @@
 // Static int8 for convolutional networks: weights have a scale for each output channel, and each image that a
-// convolution reads has one scale and one zero point, which the samples decide.
+// convolution reads has codes whose range the samples decide.
 #pragma once
 
 #include "calibration/sweep.h"

@@ -31,10 +31,7 @@ void DivergenceMeter::Sums::operator+=(const Sums& more) {
 
 DivergenceMeter::Sums DivergenceMeter::of_row(std::span<const float> original, std::span<const float> changed,
                                               std::optional<int64_t> next) const {
-  const auto largest_in = [](std::span<const float> row) {
-    return std::ranges::max_element(row) - row.begin();
-  };
-  Sums sums{.rows = 1, .agreements = largest_in(original) == largest_in(changed) ? 1 : 0};
+  Sums sums{.rows = 1, .agreements = position_of_largest(original) == position_of_largest(changed) ? 1 : 0};
   sums.squared_norm = squared_norm(original);
   const double changed_norm = squared_norm(changed);
   const double product = dot(original, changed);

@@ -26,6 +26,10 @@ double dot(std::span<const float> a, std::span<const float> b) {
   return sum;
 }
 
+int64_t position_of_largest(std::span<const float> values) {
+  return std::ranges::find(values, array_of(values).maxCoeff()) - values.begin();
+}
+
 void add_scaled(std::span<float> to, float factor, std::span<const float> from) {
   array_of(to) += factor * array_of(from);
 }

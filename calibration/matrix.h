@@ -47,6 +47,7 @@ class Matrix {
 
 double dot(std::span<const float> a, std::span<const float> b);
 inline double squared_norm(std::span<const float> values) { return dot(values, values); }
+int64_t position_of_largest(std::span<const float> values);
 // to += factor * from
 void add_scaled(std::span<float> to, float factor, std::span<const float> from);
 void scale(std::span<float> values, float factor);

@@ -14,10 +14,13 @@ using Texts = std::vector<std::vector<int64_t>>;
 constexpr std::string_view kTask = "sampling text";
 
 bool can_be_paged(const ir::Graph& model) {
+  if (!model.controls().empty()) return false;
   ir::Remarks remarks;
   passes::PassManager manager(remarks);
+  ir::Graph copy = model.clone();
+  passes::quantize(copy, {}, manager);
   try {
-    passes::optimize(model.clone(), {.fuse = false, .pages_cache = true}, manager);
+    passes::fuse(copy, {.pages_cache = true}, manager);
     return true;
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kUnsupported) throw;
@@ -42,7 +45,8 @@ std::shared_ptr<const runtime::Shards> compile_for_decoding(const ir::Graph& mod
 // Each starts from a random token, and is drawn from the model's own distribution.
 Texts write_texts(const ir::Graph& model, int64_t length, std::mt19937_64& random, const Host& host) {
   constexpr int64_t kFewestTexts = 8;
-  generation::Engine engine(compile_for_decoding(model, host), host.cpu, {}, {});
+  constexpr int64_t kBatch = 32;  // More would not be faster, and their cache is large.
+  generation::Engine engine(compile_for_decoding(model, host), host.cpu, {}, {.max_sequences = kBatch});
   const int64_t each =
       std::min({Sample::kMostTokens, engine.context_length(), ceil_div(length, kFewestTexts)});
   Texts texts(ceil_div(length, each));

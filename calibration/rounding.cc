@@ -5,7 +5,6 @@
 #include <ranges>
 
 #include "calibration/error_feedback.h"
-#include "calibration/knob.h"
 #include "support/parallel.h"
 
 namespace tilefuse::calibration {
@@ -21,28 +20,51 @@ Matrix columns_of(const Matrix& matrix, Range columns) {
   return Matrix::copy_of(matrix.tensor().narrowed(1, columns.begin, columns.size));
 }
 
+// Of those that are not zero, of which there must be some.
+double median_of(std::span<const double> values) {
+  std::vector<double> copy(values.begin(), values.end());
+  std::erase(copy, 0);
+  const auto middle = copy.begin() + std::ssize(copy) / 2;
+  std::ranges::nth_element(copy, middle);
+  return *middle;
+}
+
 // Raises each value by a share of the usual one, so that a channel that is always zero still counts.
 void lift(std::span<double> values) {
-  std::vector<double> sorted(values.begin(), values.end());
-  std::ranges::sort(sorted);
-  const double mean = std::reduce(sorted.begin(), sorted.end()) / static_cast<double>(sorted.size());
-  const double floor = std::max(1e-2 * sorted[sorted.size() / 2], 1e-5 * mean);
+  const double mean = std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
+  const double floor = std::max(1e-2 * median_of(values), 1e-5 * mean);
   for (double& value : values) value += floor;
+}
+
+// The sum of squares of each row. A column that is far larger than most counts as less, or the scales would
+// serve it at the cost of all the others.
+std::vector<double> row_powers(const Matrix& weights) {
+  constexpr double kMostOverMedian = 16;
+  std::vector<double> columns(weights.columns());
+  for (int64_t k = 0; k < weights.rows(); ++k) {
+    for (const auto [sum, value] : std::views::zip(columns, weights[k])) sum += double{value} * value;
+  }
+  const double limit = kMostOverMedian * median_of(columns);
+  for (double& column : columns) column = column > limit ? limit / column : 1;
+  std::vector<double> powers(weights.rows());
+  parallel_for(weights.rows(), [&](int64_t k) {
+    for (const auto [share, value] : std::views::zip(columns, weights[k])) powers[k] += share * value * value;
+  });
+  return powers;
 }
 
 // The layer's inputs are multiplied by a scale for each channel, and rotated. Its weights get the inverse.
 class Basis {
  public:
-  // The error that a block's rounding causes goes with the size of its weights times that of its inputs. The
-  // scales make that product least, by evening out both halfway.
+  // The error that a block's rounding causes goes with the size of its weights times that of its inputs.
+  // Without feedback, that is least with powers of 1/4 and -1/4 of their mean squares. Ideal feedback would
+  // want 1/2 and 0. What lies between does best.
   Basis(const Matrix& weights, std::span<const double> input_powers) : scales_(1, weights.rows()) {
     constexpr double kWidest = 64;
-    std::vector<double> logarithms(weights.rows());
-    parallel_for(weights.rows(), [&](int64_t k) { logarithms[k] = squared_norm(weights[k]); });
+    std::vector<double> logarithms = row_powers(weights);
     lift(logarithms);
-    const double a = knob("POWER_X", 0.25), b = knob("POWER_W", 0.25);
     for (const auto [value, power] : std::views::zip(logarithms, input_powers))
-      value = std::log(value) * b - std::log(power) * a;
+      value = std::log(value) / 3 - std::log(power) / 6;
     const double mean =
         std::reduce(logarithms.begin(), logarithms.end()) / static_cast<double>(weights.rows());
     for (const auto [scale, value] : std::views::zip(scales_[0], logarithms))
@@ -103,8 +125,8 @@ std::optional<Metric> metric_of(const Matrix& gram, int64_t first, int64_t block
 // Few rows make channels look more alike than they are, so the diagonal is raised the more.
 Matrix damped_gram(const Statistics& statistics) {
   const Matrix gram = Matrix::copy_of(statistics.gram.tensor());
-  const double damping = knob("DAMP", 0.005) + knob("DAMPN", 0.2) * static_cast<double>(gram.rows()) /
-                                                   static_cast<double>(statistics.rows);
+  const double damping =
+      0.015 + 0.2 * static_cast<double>(gram.rows()) / static_cast<double>(statistics.rows);
   std::vector<double> diagonal;
   for (int64_t k = 0; k < gram.rows(); ++k) diagonal.push_back(gram[k][k]);
   lift(diagonal);
@@ -124,9 +146,8 @@ Matrix offsets_for(const std::array<Matrix, 2>& drift, const Basis& basis, const
   }
   const double shared = 4 * dot(halves[0].elements(), halves[1].elements());
   add_scaled(halves[0].elements(), 1, halves[1].elements());
-  if (knob("TRACE", 0)) fmt::print(stderr, " shrink {:.2f}", shared / squared_norm(halves[0].elements()));
   scale(halves[0].elements(),
-        shared > 0 ? static_cast<float>(knob("GAIN", 1) * shared / squared_norm(halves[0].elements())) : 0);
+        shared > 0 ? static_cast<float>(shared / squared_norm(halves[0].elements())) : 0);
   return halves[0];
 }
 
@@ -216,9 +237,6 @@ class LayerRounder {
     add_scaled(values.elements(), -1, exact.elements());
     result.relative_error = relative(squared_norm(values.elements()), squared_norm(exact.elements()));
     if (gram_) result.output_error = relative(std::reduce(losses.begin(), losses.end()), loss_of(exact));
-    if (knob("TRACE", 0))
-      fmt::println(stderr, " {}x{} rel {:.4f} out {:.4f}", exact.rows(), exact.columns(),
-                   result.relative_error, result.output_error.value_or(0));
     return result;
   }
 

@@ -3,7 +3,6 @@
 #include <cmath>
 #include <ranges>
 
-#include "calibration/knob.h"
 #include "ir/ops/elementwise.h"
 #include "support/parallel.h"
 
@@ -49,7 +48,7 @@ Matrix difference(const Value* value, std::span<const Frontier> exact, const Mat
 // A few tokens, such as the first that attention rests on, have activations a thousand times the others'. In
 // a sum of squares they would be all that counts, so their weight is lowered.
 void limit_outliers(const Matrix& rows, std::span<float> weights) {
-  const double kLimit = knob("LIMIT", 2);  // Times the norm that nine rows in ten stay under.
+  constexpr double kLimit = 2;  // Times the norm that nine rows in ten stay under.
   std::vector<double> norms(rows.rows());
   parallel_for(rows.rows(), [&](int64_t row) { norms[row] = std::sqrt(squared_norm(rows[row])); });
   if (!std::ranges::all_of(norms, [](double norm) { return std::isfinite(norm); })) return;
@@ -134,8 +133,8 @@ std::optional<Statistics> gather_statistics(const passes::Layer& layer, const Ma
   if (!quantized.front().values.contains(layer.input)) return std::nullopt;
   // Where sizes depend on data, the two runs may not have the same rows.
   const bool has_drift = std::ranges::equal(quantized, exact, {}, &Frontier::symbols, &Frontier::symbols);
-  const Value* residual = knob("RESIDUAL", 1) ? residual_of(layer, quantized.front()) : nullptr;
-  Gatherer gatherer(layer, weights, has_drift ? residual : nullptr, has_drift, multiplier);
+  const Value* residual = has_drift ? residual_of(layer, quantized.front()) : nullptr;
+  Gatherer gatherer(layer, weights, residual, has_drift, multiplier);
   const size_t middle = quantized.size() / 2;
   int64_t elements = 0;
   for (size_t begin = 0, end = 1; end <= quantized.size(); ++end) {

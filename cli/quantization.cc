@@ -34,6 +34,8 @@ void read_samples(const std::filesystem::path& path, std::vector<Sample>& sample
     }
     if (files.empty()) fail(ErrorKind::kInvalidArgument, "{} holds no .npz file", quote(path.string()));
     std::ranges::sort(files);
+  } else if (!std::filesystem::exists(path, ignored)) {
+    fail(ErrorKind::kIo, "{} does not exist", quote(path.string()));
   } else if (has_extension(path, ".txt")) {
     fail(ErrorKind::kInvalidArgument,
          "{} is text, which only the Python package can tokenize: run `python -m tilefuse` instead",
@@ -93,7 +95,7 @@ void print_divergence(const Divergence& divergence, SampleSource source) {
              divergence.predictions ? "tokens" : "rows", origin);
   if (const std::optional<Divergence::Predictions>& predictions = divergence.predictions) {
     fmt::println(
-        "KL divergence {:.4f}, perplexity {:.2f} from {:.2f}, the same likeliest token {:.1f}% of the time",
+        "KL divergence {:.3g}, perplexity {:.2f} from {:.2f}, the same likeliest token {:.1f}% of the time",
         predictions->kl, predictions->perplexity, predictions->original_perplexity,
         100 * divergence.agreement);
   } else {

@@ -1,4 +1,4 @@
-"""Technical English that no calibration has seen: the reference manual that comes with Python."""
+"""Technical English to judge quantized models on: the reference manual that comes with Python."""
 
 from __future__ import annotations
 
@@ -10,15 +10,34 @@ from numpy.typing import NDArray
 from models.smollm import tokenizer
 
 LENGTH = 512
-# Those with the most prose and the fewest tables.
+# Long ones, with few tables.
 JUDGED = "objects", "naming", "specialnames", "try", "import", "function"
+# For a calibration that is given text. None repeats one of the above.
+OTHERS = (
+    "types",
+    "typesseq",
+    "string-methods",
+    "formatstrings",
+    "debugger",
+    "comparisons",
+    "calls",
+    "assignment",
+)
 
 
-def flowed(topic: str) -> str:
-    """With each paragraph on one line."""
-    return "\n\n".join(" ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n"))
+def paragraphs(topic: str) -> list[str]:
+    return [" ".join(paragraph.split()) for paragraph in topics[topic].split("\n\n")]
 
 
 def judged_tokens() -> NDArray[np.int64]:
     """For SmolLM2, with a row for each text."""
-    return np.array([tokenizer().encode(flowed(topic)).ids[:LENGTH] for topic in JUDGED])
+    return np.array([tokenizer().encode("\n\n".join(paragraphs(topic))).ids[:LENGTH] for topic in JUDGED])
+
+
+def judged_paragraphs() -> list[str]:
+    """The first ten of each text that are more than a heading."""
+    return [one for topic in JUDGED for one in [one for one in paragraphs(topic) if len(one) > 60][:10]]
+
+
+def other_paragraphs() -> list[str]:
+    return [paragraph for topic in OTHERS for paragraph in paragraphs(topic)]

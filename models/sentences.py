@@ -53,9 +53,9 @@ def tokenize(sentences: Sequence[str | tuple[str, str]]) -> dict[str, Array]:
     return {name: np.array([getattr(one, field) for one in encodings]) for name, field in fields.items()}
 
 
-def embeddings(run: Callable[[dict[str, Array]], Array]) -> Array:
-    """One mean-pooled unit vector for each of SENTENCES. `run` gives MiniLM's last hidden state."""
-    inputs = tokenize(SENTENCES)
+def embeddings(run: Callable[[dict[str, Array]], Array], texts: Sequence[str] = SENTENCES) -> Array:
+    """One mean-pooled unit vector for each text. `run` gives MiniLM's last hidden state."""
+    inputs = tokenize(texts)
     sums = (run(inputs).astype(np.float64) * inputs["attention_mask"][..., None]).sum(axis=1)
     units: Array = sums / np.linalg.norm(sums, axis=1, keepdims=True)
     return units

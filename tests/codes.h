@@ -17,6 +17,11 @@ struct CodeType {
   int bits;
 
   int count() const { return 1 << bits; }
+  // In a tensor, codes that do not divide a byte have one each, with the sign extended.
+  int stored_bits() const { return 8 % bits == 0 ? bits : 8; }
+  int stored(int code) const {
+    return stored_bits() > bits && code >= count() / 2 ? code - count() + 256 : code;
+  }
 };
 
 inline constexpr std::array<CodeType, 7> kIntegerProductTypes{{{ElementType::kInt8, 8},
@@ -26,6 +31,9 @@ inline constexpr std::array<CodeType, 7> kIntegerProductTypes{{{ElementType::kIn
                                                                {ElementType::kInt2, 2},
                                                                {ElementType::kUint2, 2},
                                                                {ElementType::kFloat4E2m1, 4}}};
+// Only quantizing makes these. ONNX has no such types.
+inline constexpr std::array<CodeType, 3> kOddWidthTypes{
+    {{ElementType::kInt3, 3}, {ElementType::kInt5, 5}, {ElementType::kInt6, 6}}};
 inline constexpr std::array<CodeType, 6> kFloat8Types{{{ElementType::kFloat8E4m3fn, 8},
                                                        {ElementType::kFloat8E4m3fnuz, 8},
                                                        {ElementType::kFloat8E5m2, 8},
@@ -63,6 +71,9 @@ inline double value_of_code(ElementType type, int code) {
   switch (type) {
     using enum ElementType;
     case kInt8: return code < 128 ? code : code - 256;
+    case kInt6: return code < 32 ? code : code - 64;
+    case kInt5: return code < 16 ? code : code - 32;
+    case kInt3: return code < 4 ? code : code - 8;
     case kInt4: return code < 8 ? code : code - 16;
     case kInt2: return code < 2 ? code : code - 4;
     case kFloat4E2m1:

@@ -70,6 +70,12 @@ def ensure_arm_compiler() -> Path:
     return BUILD / "arm" / "bin" / "aarch64-conda-linux-gnu-g++"
 
 
+def ensure_llama_cpp_tools() -> Path:
+    folder = BUILD / "llama-tools"
+    _keep_current(folder, ROOT / "bench" / "accuracy" / "llama_cpp.yml", _create_conda_environment)
+    return folder / "bin"
+
+
 def ensure_python(version: str) -> Path:
     """Another Python than the environment's, with what builds a wheel."""
     folder = BUILD / f"python{version}"

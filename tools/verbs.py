@@ -187,7 +187,11 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
     elif arguments.verb == "bench":
         environment.ensure_peers()
         build(*PRODUCT, "call_probe")
-        run(PYTHON, "-m", *(["bench.zoo", *rest[1:]] if rest[:1] == ["zoo"] else ["bench", *rest]))
+        run(
+            PYTHON,
+            "-m",
+            *([f"bench.{rest[0]}", *rest[1:]] if rest[:1] in (["zoo"], ["accuracy"]) else ["bench", *rest]),
+        )
     elif arguments.verb == "exec":
         build(*PRODUCT)
         os.execvpe(rest[0], rest, environment.variables())

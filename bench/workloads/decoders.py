@@ -16,6 +16,15 @@ from models.smollm import SMOLLM
 
 BLOCK = 32
 ZERO_POINT = 8
+# Of a layer's weights besides Q, K and V, with the checkpoint's names.
+GGUF_NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
 
 
 def float32_onnx(folder: Path) -> Path:
@@ -93,11 +102,10 @@ def ggml_blocks(codes: Array, scales: Array) -> Array:
     return np.concatenate([scale_bytes, low | high << 4], axis=-1).reshape(len(codes), -1)
 
 
-def q4_0_gguf(folder: Path) -> Path:
-    """Every matrix is Q4_0. llama.cpp's own quantizer would keep 8 bits for the head, which is slower."""
+def gguf_writer(checkpoint: Checkpoint, path: Path) -> Any:
+    """With the sizes, but no tokenizer or weights yet."""
     import gguf
 
-    checkpoint, path = Checkpoint(SMOLLM), folder / "model.gguf"
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(checkpoint.layers)
     writer.add_embedding_length(checkpoint.width)
@@ -108,6 +116,27 @@ def q4_0_gguf(folder: Path) -> Path:
     writer.add_layer_norm_rms_eps(checkpoint.epsilon)
     writer.add_rope_freq_base(checkpoint.rope_base)
     writer.add_vocab_size(checkpoint.vocabulary)
+    return writer
+
+
+def finish_gguf(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def interleaved(matrix: Array, head_size: int) -> Array:
+    """llama.cpp rotates neighbours, where the checkpoint pairs the two halves of a head."""
+    return matrix.reshape(-1, 2, head_size // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
+
+
+def q4_0_gguf(folder: Path) -> Path:
+    """Every matrix is Q4_0. llama.cpp's own quantizer would keep 8 bits for the head, which is slower."""
+    import gguf
+
+    checkpoint, path = Checkpoint(SMOLLM), folder / "model.gguf"
+    writer = gguf_writer(checkpoint, path)
     writer.add_tokenizer_model("none")
 
     def add(name: str, weight: Array) -> None:
@@ -117,27 +146,13 @@ def q4_0_gguf(folder: Path) -> Path:
         rows = ggml_blocks(*round_to_int4(weight))
         writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
 
-    def interleaved(matrix: Array) -> Array:
-        """llama.cpp rotates neighbours, where the checkpoint pairs the two halves of a head."""
-        halves = matrix.reshape(-1, 2, checkpoint.head_size // 2, checkpoint.width)
-        return halves.swapaxes(1, 2).reshape(matrix.shape)
-
     add("token_embd", checkpoint[EMBEDDING])
     add("output_norm", checkpoint["model.norm.weight"])
     for layer in range(checkpoint.layers):
         q, k, v = (checkpoint[f"model.layers.{layer}.self_attn.{part}_proj.weight"] for part in "qkv")
-        add(f"blk.{layer}.attn_qkv", np.concatenate([interleaved(q), interleaved(k), v]))
-        for name, source in (
-            ("attn_norm", "input_layernorm"),
-            ("attn_output", "self_attn.o_proj"),
-            ("ffn_norm", "post_attention_layernorm"),
-            ("ffn_gate", "mlp.gate_proj"),
-            ("ffn_up", "mlp.up_proj"),
-            ("ffn_down", "mlp.down_proj"),
-        ):
+        q, k = (interleaved(matrix, checkpoint.head_size) for matrix in (q, k))
+        add(f"blk.{layer}.attn_qkv", np.concatenate([q, k, v]))
+        for name, source in GGUF_NAMES.items():
             add(f"blk.{layer}.{name}", checkpoint[f"model.layers.{layer}.{source}.weight"])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path

@@ -19,6 +19,12 @@ using Codes = std::vector<int>;
 
 int64_t whole_steps(int64_t depth) { return (depth + kStep - 1) / kStep * kStep; }
 
+std::vector<CodeType> quad_types() {
+  std::vector<CodeType> types(kIntegerProductTypes.begin(), kIntegerProductTypes.end());
+  types.insert(types.end(), kOddWidthTypes.begin(), kOddWidthTypes.end());
+  return types;
+}
+
 class PackedSimd : public testing::TestWithParam<const InstructionSet*> {
  protected:
   static const InstructionSet& simd() { return *GetParam(); }
@@ -43,7 +49,9 @@ class PackedSimd : public testing::TestWithParam<const InstructionSet*> {
   // Codes in the order [panels][depth][kPanel], as the packed layout for their type holds them.
   struct Packed {
     Packed(const Codes& all, CodeType codes, int64_t panels, int64_t depth)
-        : panel_bytes(whole_steps(depth) * kPanel * std::max(codes.bits, 4) / 8),
+        : panel_bytes(kPanel * (ir::has_integer_products(codes.type)
+                                    ? 4 * QuadFormat::of(codes.type).words(depth)
+                                    : whole_steps(depth))),
           bytes(panels * panel_bytes),
           view{bytes.data(), codes.type, panel_bytes} {
       for (int64_t panel = 0; panel < panels; ++panel) {
@@ -51,7 +59,7 @@ class PackedSimd : public testing::TestWithParam<const InstructionSet*> {
         std::byte* to = bytes.data() + panel * panel_bytes;
         if (ir::has_integer_products(codes.type)) {
           std::vector<float> numbers(own.begin(), own.end());
-          numbers.resize(whole_steps(depth) * kPanel);
+          numbers.resize((depth + 4 * kStep) * kPanel);
           simd().decoding.pack_quads(numbers.data(), depth, codes.type, reinterpret_cast<uint32_t*>(to));
         } else {
           for (const int code : own) *to++ = static_cast<std::byte>(code);
@@ -69,7 +77,7 @@ class PackedSimd : public testing::TestWithParam<const InstructionSet*> {
 };
 
 TEST_P(PackedSimd, LoadsEveryCodeInEveryArrangement) {
-  std::vector<CodeType> types(kIntegerProductTypes.begin(), kIntegerProductTypes.end());
+  std::vector<CodeType> types = quad_types();
   types.insert(types.end(), kFloat8Types.begin(), kFloat8Types.end());
   constexpr int64_t kRows = 21, kColumns = 37;
   for (const CodeType codes : types) {
@@ -79,10 +87,11 @@ TEST_P(PackedSimd, LoadsEveryCodeInEveryArrangement) {
       const auto code_at = [&](int64_t i) {
         return static_cast<int>(i / column_stride * 7 + i % column_stride) % codes.count();
       };
-      const Guarded<uint8_t> source((count * codes.bits + 7) / 8);
-      for (int64_t i = 0; i < count; ++i) source[i * codes.bits / 8] |= code_at(i) << (i * codes.bits % 8);
+      const Guarded<uint8_t> source((count * codes.stored_bits() + 7) / 8);
+      for (int64_t i = 0; i < count; ++i)
+        source[i * codes.stored_bits() / 8] |= codes.stored(code_at(i)) << (i * codes.stored_bits() % 8);
       Matrix matrix = source.matrix(codes.type, row_stride, column_stride);
-      matrix.element_bits = codes.bits;
+      matrix.element_bits = codes.stored_bits();
 
       const Guarded<float> block(kRows * padded(kColumns), 99);
       simd().load(matrix, kRows, kColumns, block.data(), padded(kColumns));
@@ -106,28 +115,30 @@ TEST_P(PackedSimd, StoresBytesAsACastDoes) {
 }
 
 TEST_P(PackedSimd, FewRowsGetTheBitsOfDecodingFirst) {
-  std::vector<CodeType> types(kIntegerProductTypes.begin(), kIntegerProductTypes.end());
+  std::vector<CodeType> types = quad_types();
   types.insert(types.end(), {{kFloat8E4m3fn, 8}, {kFloat8E5m2, 8}, {kHifloat8, 8}});
-  constexpr int64_t kDepth = 152, kBlock = 24, kFirstBlock = 16, kBlocks = 7;
+  constexpr int64_t kBlocks = 7;
   for (const CodeType codes : types) {
+    const int64_t run = QuadFormat::of(codes.type).run();
+    const int64_t depth = 19 * run, block_depth = 3 * run, first_block = 2 * run;
     for (int64_t turn = 0; turn < kFewRows * 5; ++turn) {
       const int64_t rows = 1 + turn % kFewRows, panels = 1 + turn / kFewRows, columns = panels * kPanel;
       const bool is_integer_type = ir::has_integer_products(codes.type) && codes.type != kFloat4E2m1;
-      const bool has_zeros = is_integer_type && turn % 3 == 0;
+      const bool has_zeros = is_integer_type && run == kStep && turn % 3 == 0;  // Odd widths have none.
       const int shared_zero = is_integer_type && !has_zeros ? 1 : 0;
-      const Codes all = random_codes(kDepth * columns, codes);
-      const std::vector<float> a = normal(rows * kDepth), scales = normal(kBlocks * columns),
+      const Codes all = random_codes(depth * columns, codes);
+      const std::vector<float> a = normal(rows * depth), scales = normal(kBlocks * columns),
                                zeros = normal(kBlocks * columns);
 
       std::vector<float> weights(all.size()), expected(rows * columns), actual(rows * columns);
       for (int64_t i = 0; i < std::ssize(all); ++i) {
-        const int64_t block = (i / kPanel % kDepth + kBlock - kFirstBlock) / kBlock;
-        const int64_t at = (i / kPanel / kDepth * kBlocks + block) * kPanel + i % kPanel;
+        const int64_t block = (i / kPanel % depth + block_depth - first_block) / block_depth;
+        const int64_t at = (i / kPanel / depth * kBlocks + block) * kPanel + i % kPanel;
         const float zero = has_zeros ? zeros[at] : static_cast<float>(shared_zero);
         weights[i] = (static_cast<float>(value_of_code(codes.type, all[i])) - zero) * scales[at];
       }
-      Product product{rows,           panels,          kDepth,          a.data(), kDepth,
-                      weights.data(), kDepth * kPanel, expected.data(), columns,  false};
+      Product product{rows,           panels,         depth,           a.data(), depth,
+                      weights.data(), depth * kPanel, expected.data(), columns,  false};
       simd().floats.multiply(product);
 
       product.c = actual.data();
@@ -135,10 +146,10 @@ TEST_P(PackedSimd, FewRowsGetTheBitsOfDecodingFirst) {
                               {has_zeros ? zeros.data() : nullptr, kBlocks * kPanel},
                               shared_zero,
                               kPanel,
-                              kBlock,
-                              kFirstBlock};
+                              block_depth,
+                              first_block};
       simd().decoding.find_packed_multiply(codes.type, has_zeros)(
-          product, Packed(all, codes, panels, kDepth).view, parameters);
+          product, Packed(all, codes, panels, depth).view, parameters);
       ASSERT_EQ(actual, expected) << "type " << static_cast<int>(codes.type) << ", " << rows << " x "
                                   << columns;
     }
@@ -166,7 +177,7 @@ TEST_P(PackedSimd, OneRowOfMxfp4IsExactUnderEveryScaleThatItAccepts) {
 }
 
 TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
-  for (const CodeType codes : kIntegerProductTypes) {
+  for (const CodeType codes : quad_types()) {
     for (int64_t turn = 0; turn < int64_t{9} * 6 * 4; ++turn) {
       const int64_t rows = 1 + turn % 9, panels = 1 + turn / 9 % 6, columns = panels * kPanel;
       const int64_t group = std::array{32, 8, 24, codes.bits == 8 ? 72 : 32}[turn / 54],
@@ -202,7 +213,8 @@ TEST_P(PackedSimd, IntegerProductsAreExactInEveryPartialTile) {
                              .c = c.data(),
                              .c_stride = columns};
       const Guarded<std::byte> widened(columns * product.depth);
-      if (codes.bits < 8 && turn % 3 == 0) {
+      const bool must_widen = QuadFormat::of(codes.type).run() > kStep;
+      if (must_widen || (codes.bits < 8 && turn % 3 == 0)) {
         for (int64_t panel = 0; panel < panels; ++panel) {
           simd().integers.widen_quads({packed.view.data + panel * packed.panel_bytes, codes.type},
                                       product.depth, &widened[panel * kPanel * product.depth]);
@@ -235,7 +247,7 @@ TEST_P(PackedSimd, OneRowStreamsScalesOfEveryType) {
   constexpr std::array<ScaleType, 4> kScaleTypes{
       {{kFloat32, 4, 127, 23}, {kFloat16, 2, 15, 10}, {kBfloat16, 2, 127, 7}, {kFloat8E8m0, 1, 127, 0}}};
   constexpr int64_t kPanels = 3, kColumns = kPanels * kPanel, kGroups = 5, kDepth = kGroups * kUsualGroup;
-  for (const CodeType codes : kIntegerProductTypes) {
+  for (const CodeType codes : quad_types()) {
     for (const ScaleType scale : kScaleTypes) {
       const Codes all = random_codes(kDepth * kColumns, codes);
       const int zero = codes.type == kFloat4E2m1 ? 0 : 1;

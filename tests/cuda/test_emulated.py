@@ -36,7 +36,8 @@ def test_ranks_as_processes(build, mpirun, random):
 def test_a_saved_plan_still_opens(tilefuse, tmp_path, plan):
     tilefuse("run", plan, "-i", SAVED / "inputs.npz", "-o", ".")
     for name, expected in np.load(plan.with_name("outputs.npz")).items():
-        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, rtol=1e-4, atol=1e-5)
+        tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is quantized.
+        np.testing.assert_allclose(np.load(tmp_path / f"{name}.npy"), expected, rtol=1e-4, atol=tolerance)
 
 
 @pytest.mark.parametrize(("call", "status"), [("connect", 1), ("exchange", 1), ("close", 0)])

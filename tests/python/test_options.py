@@ -43,6 +43,12 @@ CASES = [
         "--tensor-parallel 2 --comm-turns 3",
         "tensor_parallel:2 comm_turns:3",
     ),
+    (
+        BERT,
+        {"quantize": "int4", "rounding": "nearest"},
+        "--quantize int4 --rounding nearest",
+        "quantize:int4 rounding:nearest",
+    ),
     (IMAGES, {"winograd": False}, "--no-winograd", "winograd:false"),
     (BERT, {"target": "cuda", "tf32": True}, "--target cuda --tf32", "target:cuda tf32:true"),
     (DECODER, {"paged_kv": True}, "--paged-kv", "paged_kv:1"),
@@ -104,8 +110,26 @@ def test_all_three_agree(tilefuse, build_folder, small_model, tmp_path, model, a
     assert in_python(**dict(list(arguments.items())[:-1])) != expected
 
 
+# These do not compile without their last option.
+AIMS = [
+    ({"quantize": "auto", "size": 120_000}, "--quantize auto --size 0.12MB", "quantize:auto size:120kB"),
+    ({"quantize": "auto", "bits": 5.25}, "--quantize auto --bits 5.25", "quantize:auto bits:5.25"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "flags", "options"), AIMS)
+def test_all_three_agree_on_an_aim(tilefuse, build_folder, tmp_path, arguments, flags, options):
+    tilefuse("compile", BERT, "-o", "command.plan", *flags.split())
+    package.compile(BERT, **arguments).save(tmp_path / "python.plan")
+    expected = (tmp_path / "command.plan").read_bytes()
+    assert (tmp_path / "python.plan").read_bytes() == expected
+    assert compile_in_c(build_folder, BERT, options, tmp_path / "c.plan") == expected
+
+
 def test_the_cases_cover_the_table():
     with pytest.raises(package.Error) as refusal:
-        package._native.compile_file(BERT, [("unknown", b"")])
+        package._native.compile_file(BERT, [("unknown", b"")], [])
     listed = re.findall(r"'(\w+)'", str(refusal.value).partition("the options are")[2])
-    assert set(listed) == {option.partition(":")[0] for *_, options in CASES for option in options.split()}
+    assert set(listed) == {
+        option.partition(":")[0] for *_, options in CASES + AIMS for option in options.split()
+    }

@@ -34,7 +34,7 @@ def test_a_session_outlives_its_plan_and_the_file(compile_graph, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "int3"}, "'quantize': 'int3' is none of 'int8'"),
+        ({"quantize": "int7"}, "'quantize': 'int7' is none of 'int8'"),
         ({"activations": "half"}, "'activations': 'half' is none of 'float', 'int8'"),
         ({"kv_type": 16}, "'kv_type': '16' is none of .*'float16'"),
         ({"exclude": "query"}, "exclude is 'query', but must be a list"),

@@ -10,13 +10,14 @@ from tests.documented import PACKAGES, PAGES, ROOT, examples_of, imitate_checkou
 # What each page's examples must print. A page that gains its first example needs a row.
 EXPECTED = {
     "README.md": r"Paris",
+    "docs/calibration.md": r"^0\.9[5-9]\d*$",
     "docs/custom-operators.md": r"(?s)gate\.plan: 1 step.* a run ",
     "docs/dynamic-models.md": r"^\(2, 3\)\n\(3,\)$",
-    "docs/generation.md": r"(?s)Wrote build/int4\.plan.*^0: \d+$.*^1: \d+$",
+    "docs/generation.md": r"(?s)Wrote build/paged\.plan.*^0: \d+$.*^1: \d+$",
     "docs/library.md": r"y\[0, 0\] = 256",
     "docs/onnxruntime.md": r"TilefuseExecutionProvider",
     "docs/python.md": r"The capital of France is Paris",
-    "docs/quantization.md": r"Wrote build/int8\.plan: \d+ steps, 2\d\d\.\d MB",
+    "docs/quantization.md": r"(?s)Wrote build/int8\.plan: \d+ steps, 2\d\d\.\d MB.*KL divergence 0\.00",
     "docs/ranks.md": r"(?s)4 ranks.* a run .*4 ranks",
     "docs/reliability.md": r"^0 of 20 failed",
     "models/README.md": r"(?s)float32\[128, 256\].* 0  Conv .* a run ",

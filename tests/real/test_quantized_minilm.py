@@ -30,7 +30,7 @@ def our_embeddings(tilefuse, tmp_path):
 def test_int8_weights_and_activations_keep_every_sentence(tilefuse, our_embeddings, exact):
     flags = ["--quantize", "int8", "--activations", "int8", "--explain"]
     report = tilefuse("compile", fetch_model(MINILM), "-o", "int8.plan", *flags).stdout
-    assert "Quantized 36 weights" in report
+    assert "Quantized 37 weights" in report
     assert "int8 activations" in report.partition("Not fused:")[0]
     assert "int8 activations" not in report.partition("Not fused:")[2]
     assert cosines(our_embeddings("int8.plan"), exact).min() >= 0.999

@@ -89,7 +89,9 @@ def test_tensor_parallel_gives_the_peers_tokens(answer, compile_paged, peer_toke
 
 
 def test_int4_still_answers_and_ends_its_turn(answer, compile_paged):
-    plan = compile_paged("int4", "--quantize", "int4", "--activations", "int8", "--kv-type", "f16")
+    plan = compile_paged(
+        "int4", "--quantize", "int4", "--rounding", "nearest", "--activations", "int8", "--kv-type", "f16"
+    )
     end_of_turn = tokenizer().token_to_id("<|im_end|>")
     tokens, report = answer(plan, "--stop", end_of_turn, question="What is the capital of France?")
     assert "The capital of France is Paris" in tokenizer().decode(tokens)

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "backend/cuda/constants.h"
+#include "backend/cuda/kernels/elementwise.h"
 #include "backend/cuda/kernels/products/unpack.h"
 #include "backend/cuda/steps/views.h"
 

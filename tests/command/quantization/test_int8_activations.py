@@ -51,8 +51,9 @@ def test_other_levels_need_the_flag(build, random, accuracy_level):
 def test_with_weights_quantized_while_compiling(build, random, format):
     x = normal(random, (9, 107))
     model = build("y = MatMul(x, w)", {"x": x, "w": normal(random, (107, 35))}, shapes={"x": ["m", 107]})
-    held = model.run("--quantize", format, x=np.eye(107, dtype=np.float32))
-    assert_rounded(model.run("--quantize", format, *INT8), product(x, held))
+    flags = ["--quantize", format, "--rounding", "nearest"]
+    held = model.run(*flags, x=np.eye(107, dtype=np.float32))
+    assert_rounded(model.run(*flags, *INT8), product(x, held))
 
 
 @pytest.mark.parametrize("depth", [5, 107, 256])

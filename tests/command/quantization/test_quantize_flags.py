@@ -11,7 +11,10 @@ from tests.command.codes import assert_close, assert_same, normal, product, rela
 # above what rounding to the format's grid loses.
 FORMATS = {
     "int8": (8.5, 0.006),
+    "int6": (6.5, 0.023),
+    "int5": (5.5, 0.045),
     "int4": (4.5, 0.09),
+    "int3": (3.5, 0.18),
     "mxfp4": (4.25, 0.12),
     "nvfp4": (4.5, 0.1),
     "mxfp8": (8.25, 0.03),
@@ -40,7 +43,7 @@ def test_error_size_and_report(build, random, format):
     assert [1000 * float(size) for size in sizes.groups()] == pytest.approx(
         [w.nbytes, w.size * bits / 8], abs=100
     )
-    assert float(re.search(r"(\S+) +\[256, 512\] +y", report)[1]) == pytest.approx(error, rel=0.01)
+    assert float(re.search(rf"(\S+) +{format} +\[256, 512\] +y", report)[1]) == pytest.approx(error, rel=0.01)
     model.compile("--quantize", format)
     assert model.plan_bytes() == plan
 
@@ -114,7 +117,7 @@ def test_a_run_time_weight_is_left_alone(build, random):
 def test_an_outlier_spoils_only_its_own_block(build, random, format, size):
     w = normal(random, (100, 40))
     w[0, 0] = 1e9
-    held = identity_times(build, w).run("--quantize", format, "--block-size", size)
+    held = identity_times(build, w).run("--quantize", format, "--block-size", size, "--rounding", "nearest")
     is_spoiled = np.zeros(w.shape, bool)
     is_spoiled[:size, : size if format == "fp8" else 1] = True
     assert np.count_nonzero(held[is_spoiled]) == 1
@@ -124,7 +127,17 @@ def test_an_outlier_spoils_only_its_own_block(build, random, format, size):
 @pytest.mark.parametrize(
     ("flags", "status", "word"),
     [
-        (["--quantize", "int3"], 2, "int3"),
+        (["--quantize", "int7"], 2, "int7"),
+        (["--quantize", "int4", "--rounding", "up"], 2, "nearest"),
+        (["--quantize", "fp8", "--rounding", "calibrated"], 1, "fp8"),
+        (["--quantize", "auto"], 1, "size"),
+        (["--quantize", "auto", "--size", "1MB", "--bits", 4], 1, "either"),
+        (["--quantize", "auto", "--size", "ninety"], 2, "90MB"),
+        (["--quantize", "auto", "--size", "90 parsecs"], 2, "90MB"),
+        (["--quantize", "auto", "--size", "10B"], 1, "smallest plan"),
+        (["--quantize", "auto", "--bits", 2], 1, "at least"),
+        (["--quantize", "auto", "--bits", "nan"], 1, "bits"),
+        (["--quantize", "int4", "--size", "1MB"], 1, "'auto'"),
         (["--quantize", "int4", "--block-size", -1], 2, "--block-size"),
         (["--quantize", "bf16", "--block-size", 8], 1, "block size"),
         (["--block-size", 8], 1, "block size"),
@@ -187,7 +200,7 @@ def test_a_tied_embedding_is_stored_once(build, random, format, flags):
         "h = Gather(table, x) y = MatMul(h, head)", {"x": x, "table": table, "head": table.T}, "x", "h y"
     )
     report = model.inspect("--quantize", format, *flags)
-    assert [step["op"] for step in report["steps"]] == ["Lookup", "MatMul"]
+    assert [step["op"] for step in report["steps"] if step["op"] != "Elementwise"] == ["Lookup", "MatMul"]
     assert len(model.plan_bytes()) < table.size * bits / 8 + 8192
     h, y = model.run_plan()
     assert relative_error(h, table[x]) < most_error
@@ -202,6 +215,46 @@ def test_an_embedding_that_differs_from_the_head_is_not_tied(build, random):
         "h = Gather(table, x) y = MatMul(h, head)", {"x": x, "table": table, "head": head}, "x", "h y"
     )
     assert_same(model.run("--quantize", "int4")[0], table[x])
+
+
+@pytest.mark.parametrize("format", ["int8", "int5", "int4", "nvfp4"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_table_of_embeddings_is_quantized(build, random, format, dtype):
+    bits, most_error = FORMATS[format]
+    table, x = normal(random, (1000, 72), dtype), np.array([[999, 0, -3], [17, 17, 500]])
+    model = build("y = Gather(table, x)", {"x": x, "table": table})
+    assert model.inspect("--quantize", format)["weight_bytes"] < 1.4 * table.size * bits / 8
+    assert 0 < relative_error(model.run_plan(), table[x]) < 1.2 * most_error
+
+
+def test_a_table_of_factors_or_one_tied_to_an_excluded_head_stays(build, random):
+    table, x, z = normal(random, (1000, 32)), np.arange(5), normal(random, (5, 32))
+    model = build("c = Gather(table, x) y = Mul(c, z)", {"x": x, "z": z, "table": table}, "x z")
+    assert_same(model.run("--quantize", "int4"), table[x] * z)
+    model = build(
+        "h = Gather(table, x) y = MatMul(h, head)", {"x": x, "table": table, "head": table.T}, "x", "h y"
+    )
+    assert_same(model.run("--quantize", "int4", "--exclude", "y")[0], table[x])
+
+
+@pytest.mark.parametrize("format", ["int3", "int5", "int6"])
+@pytest.mark.parametrize(("depth", "block"), [(256, 32), (203, 32), (200, 8), (203, 24), (300, 128)])
+def test_odd_widths_hold_their_grid_on_every_path(
+    build, random, monkeypatch, instruction_sets, format, depth, block
+):
+    # Each block holds its most negative code, so the format is exact. So are small whole activations in int8.
+    half = 2 ** (int(format[3:]) - 1)
+    w = random.integers(-half, half, (depth, 37)).astype(np.float32)
+    w[::block] = -half
+    x = random.integers(-127, 128, (27, depth)).astype(np.float32)
+    x[:, ::8] = 127
+    model = build("y = MatMul(x, w)", {"x": x, "w": w}, shapes={"x": ["rows", depth]})
+    for flags in "", "--activations int8", "--split-k 3", "--activations int8 --split-k 3 --tile 8x16x40":
+        model.compile("--quantize", format, "--block-size", block, *flags.split())
+        for name in instruction_sets[:2]:
+            monkeypatch.setenv("TILEFUSE_ISA", name)
+            for rows in 1, 3, 27:
+                assert_same(model.run_plan(x=x[:rows]), x[:rows] @ w)
 
 
 def test_a_weight_on_the_left_has_its_blocks_along_k(build, random):

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bench.accuracy import chart as accuracy_chart
 from bench.report import chart, page
 from bench.tables import TABLES
 
@@ -43,6 +44,11 @@ def test_the_page_has_every_row_and_the_chart_shows_its_figures() -> None:
     assert [name for name in names if text.count(f"\n| {name} |") != 1] == []
     (setting,) = (line for line in text.splitlines() if line.startswith(page.SETTING_PREFIX))
     assert page.CHART.read_text() == chart.draw(text, setting[len(page.SETTING_PREFIX) : -1])
+
+
+def test_the_chart_of_accuracy_shows_its_pages_figures() -> None:
+    accuracy = page.PAGE.with_name("accuracy.md")
+    assert accuracy.with_suffix(".svg").read_text() == accuracy_chart.draw(accuracy.read_text())
 
 
 def test_each_row_stands_under_the_columns_that_the_benchmark_writes() -> None:

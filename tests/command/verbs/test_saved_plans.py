@@ -101,7 +101,7 @@ def test_it_runs_under_each_instruction_set(
         monkeypatch.setenv("TILEFUSE_ISA", instruction_set)
         tilefuse("run", folder / "model.plan", "-i", INPUTS, "-o", instruction_set, "--plugin", gate_plugin)
         for name, expected in np.load(folder / "outputs.npz").items():
-            tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is in int8.
+            tolerance = 0.02 * np.abs(expected).max() if name == "rounded" else 1e-5  # That one is quantized.
             actual = np.load(tmp_path / instruction_set / f"{name}.npy")
             np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance, err_msg=name)
 

@@ -1,0 +1,87 @@
+"""llama.cpp's formats, with an importance matrix, as checkpoints of the values that they hold."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from pathlib import Path
+
+import gguf
+
+from bench.workers.timing import Array
+from bench.workloads.decoders import GGUF_NAMES, finish_gguf, gguf_writer, interleaved
+from models.checkpoint import EMBEDDING, Checkpoint
+from models.fetch import fetch_file
+from models.prose import other_paragraphs
+from tools.environment import ensure_llama_cpp_tools
+
+# As many tokens as tilefuse calibrates SmolLM2-135M on.
+CHUNKS_OF_512 = 24
+
+
+def gguf_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """By the checkpoint's."""
+    parts = {**GGUF_NAMES, **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"}}
+    names = {EMBEDDING: "token_embd.weight", "model.norm.weight": "output_norm.weight"}
+    for layer in range(checkpoint.layers):
+        names |= {
+            f"model.layers.{layer}.{theirs}.weight": f"blk.{layer}.{own}.weight"
+            for own, theirs in parts.items()
+        }
+    return names
+
+
+def is_rotated(name: str) -> bool:
+    return "q_proj" in name or "k_proj" in name
+
+
+def run_tool(name: str, *words: str | Path) -> None:
+    subprocess.run([ensure_llama_cpp_tools() / name, *words], check=True, capture_output=True)
+
+
+class Quantizer:
+    def __init__(self, repository: str, folder: Path) -> None:
+        self.floats, self.matrix, self.result = (
+            folder / f"{name}.gguf" for name in ("floats", "matrix", "result")
+        )
+        checkpoint = Checkpoint(repository)
+        vocabulary = json.loads(fetch_file(repository, "tokenizer.json").read_text())["model"]
+        writer = gguf_writer(checkpoint, self.floats)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        writer.add_token_list(sorted(vocabulary["vocab"], key=vocabulary["vocab"].get))
+        writer.add_token_merges(
+            [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary["merges"]]
+        )
+        for name, own in gguf_names(checkpoint).items():
+            weight = checkpoint[name]
+            writer.add_tensor(own, interleaved(weight, checkpoint.head_size) if is_rotated(name) else weight)
+        finish_gguf(writer)
+
+        text = folder / "text.txt"
+        text.write_text("\n\n".join(other_paragraphs()))
+        options = "--chunks", str(CHUNKS_OF_512), "--process-output", "--no-ppl"
+        run_tool("llama-imatrix", "-m", self.floats, "-f", text, "-o", self.matrix, *options)
+
+    def quantize(self, flags: str) -> Path:
+        *options, kind = flags.split()
+        run_tool("llama-quantize", "--imatrix", self.matrix, *options, self.floats, self.result, kind)
+        return self.result
+
+
+class Dequantized(Checkpoint):
+    def __init__(self, repository: str, file: Path) -> None:
+        super().__init__(repository)
+        self.tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+        self.names = gguf_names(self)
+
+    def size(self) -> int:
+        """Without the tokenizer, which a plan does not hold either."""
+        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
+
+    def __getitem__(self, name: str) -> Array:
+        tensor = self.tensors[self.names[name]]
+        weight: Array = gguf.dequantize(tensor.data, tensor.tensor_type)
+        if not is_rotated(name):
+            return weight
+        return weight.reshape(-1, self.head_size // 2, 2, self.width).swapaxes(1, 2).reshape(weight.shape)
