@@ -30,7 +30,7 @@ def first_output(session: Any, feed: dict[str, Array]) -> Array:
 
 
 def minilm(folder: Path, has_text: bool = False, **options: Any) -> tuple[int, Array, Array]:
-    """The plan's size, and the cosines for text that is like the calibration's, and for everyday sentences."""
+    """The plan's size, and the cosines for text like the calibration's, and for everyday sentences."""
     model, text = fetch_model(MINILM), other_paragraphs() if has_text else None
     plan = tilefuse.compile(model, activations="int8", calibration=text, tokenizer=MINILM, **options)
     exact, own = (partial(first_output, tilefuse.InferenceSession(each)) for each in (model, plan))
