@@ -78,6 +78,9 @@ Comparison compare_graph(ir::Graph& model, const api::Launch& launch, const Plan
       meter.add(sample, original, run(sample));
     left = left.subspan(round.size());
   }
+  if (meter.result().rows == 0)
+    fail(ErrorKind::kInvalidArgument,
+         "the plan was not compiled from it: their outputs have different sizes");
   return {source, meter.result()};
 }
 

@@ -97,7 +97,7 @@ double own_squared_error(const passes::QuantizedWeights& weights) {
 std::vector<double> measure_sensitivities(const ir::Graph& model, std::span<const Layer> layers,
                                           std::span<const passes::QuantizedWeights> quantized,
                                           std::span<const Sample> samples, const Host& host) {
-  const auto own = std::ranges::to<std::vector>(quantized | std::views::transform(own_squared_error));
+  auto own = std::ranges::to<std::vector>(quantized | std::views::transform(own_squared_error));
   if (samples.empty() || !judged_output(model)) return own;
   std::vector<double> measured;
   for (const DivergenceMeter& meter : Prober(model, layers, quantized, samples, host).run()) {

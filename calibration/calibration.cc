@@ -19,7 +19,7 @@ using passes::WeightFormat;
 using Formats = std::vector<WeightFormat>;  // One for each layer.
 
 constexpr size_t kFewestSamples = 4;
-// In tokens. A sample that is no text counts for Sample::kMostTokens.
+// As Sample::length counts.
 constexpr int64_t kLongestCalibration = 32768;
 constexpr int64_t kHeldOutLength = 1024;
 // A Gram matrix of this size takes a gigabyte.
@@ -42,9 +42,9 @@ class Quantizer {
   Quantization run() && {
     result_.is_calibrated = options_.calibrates;
     Samples given = read_given_samples();
-    if (layers_.empty() && !options_.quantizes_convolutions) return std::move(result_);
     // A size that cannot be had is refused before the long work.
     if (options_.formats.size() > 1) other_bytes_ = measure_other_bytes();
+    if (layers_.empty() && !options_.quantizes_convolutions) return std::move(result_);
     given.empty() ? make_own_samples() : take_samples(std::move(given));
 
     if (options_.quantizes_convolutions) {
@@ -62,7 +62,7 @@ class Quantizer {
       const std::vector<ir::Tensor> outputs = judged_outputs(model_, {}, held_out_, host_);
       for (const auto [sample, original, output] : std::views::zip(held_out_, originals_, outputs))
         meter.add(sample, original, output);
-      result_.divergence = meter.result();
+      if (meter.result().rows > 0) result_.divergence = meter.result();
     }
     return std::move(result_);
   }
@@ -78,10 +78,9 @@ class Quantizer {
         with_context("the calibration inputs", [&] { return SampleReader(model_).read(options_.samples); });
     if (samples.size() < kFewestSamples) {
       fail(ErrorKind::kInvalidArgument,
-           "calibration needs at least {} samples, but has {}; each row of a batch counts as one, and so "
-           "does each "
-           "{} tokens of a text",
-           kFewestSamples, samples.size(), Sample::kMostTokens);
+           "calibration needs at least {} samples, but has {}; give more files, a longer text, or more rows "
+           "along the first axis",
+           kFewestSamples, samples.size());
     }
     return samples;
   }

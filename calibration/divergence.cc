@@ -1,6 +1,7 @@
 #include "calibration/divergence.h"
 
 #include <cmath>
+#include <ranges>
 
 #include "calibration/sweep.h"
 #include "support/parallel.h"
@@ -31,6 +32,18 @@ void DivergenceMeter::Sums::operator+=(const Sums& more) {
 
 DivergenceMeter::Sums DivergenceMeter::of_row(std::span<const float> original, std::span<const float> changed,
                                               std::optional<int64_t> next) const {
+  // Elements that both have masked out are left out.
+  if (const auto is_masked = [](float value) { return value == -INFINITY; };
+      std::ranges::any_of(original, is_masked)) {
+    std::vector<float> before;
+    std::vector<float> after;
+    for (const auto [one, other] : std::views::zip(original, changed)) {
+      if (is_masked(one) && is_masked(other)) continue;
+      before.push_back(one);
+      after.push_back(other);
+    }
+    if (before.size() < original.size()) return before.empty() ? Sums() : of_row(before, after, std::nullopt);
+  }
   Sums sums{.rows = 1, .agreements = position_of_largest(original) == position_of_largest(changed) ? 1 : 0};
   sums.squared_norm = squared_norm(original);
   const double changed_norm = squared_norm(changed);

@@ -29,13 +29,6 @@ double median_of(std::span<const double> values) {
   return *middle;
 }
 
-// Raises each value by a share of the usual one, so that a channel that is always zero still counts.
-void lift(std::span<double> values) {
-  const double mean = std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
-  const double floor = std::max(1e-2 * median_of(values), 1e-5 * mean);
-  for (double& value : values) value += floor;
-}
-
 // The sum of squares of each row. A column that is far larger than most counts as less, or the scales would
 // serve it at the cost of all the others.
 std::vector<double> row_powers(const Matrix& weights) {
@@ -59,16 +52,22 @@ class Basis {
   // The error that a block's rounding causes goes with the size of its weights times that of its inputs.
   // Without feedback, that is least with powers of 1/4 and -1/4 of their mean squares. Ideal feedback would
   // want 1/2 and 0. What lies between does best.
-  Basis(const Matrix& weights, std::span<const double> input_powers) : scales_(1, weights.rows()) {
-    constexpr double kWidest = 64;
-    std::vector<double> logarithms = row_powers(weights);
-    lift(logarithms);
-    for (const auto [value, power] : std::views::zip(logarithms, input_powers))
-      value = std::log(value) / 3 - std::log(power) / 6;
-    const double mean =
-        std::reduce(logarithms.begin(), logarithms.end()) / static_cast<double>(weights.rows());
-    for (const auto [scale, value] : std::views::zip(scales_[0], logarithms))
-      scale = static_cast<float>(std::clamp(std::exp(value - mean), 1 / kWidest, kWidest));
+  //
+  // Without a Gram matrix, a row of small weights may meet large inputs, and a rotation would bring it the
+  // errors of its neighbours. So all rows are made equal. Each then errs by the same share, whatever the
+  // inputs' sizes.
+  Basis(const Matrix& weights, const std::optional<Matrix>& gram) : scales_(1, weights.rows()) {
+    constexpr double kLeastOverMedian = 1e-4;
+    constexpr double kMostOverMedian = 64;
+    std::vector<double> wanted = row_powers(weights);
+    for (int64_t k = 0; k < weights.rows(); ++k)
+      wanted[k] = gram ? std::cbrt(wanted[k] / std::sqrt((*gram)[k][k])) : std::sqrt(wanted[k]);
+    const double median = median_of(wanted);
+    for (double& scale : wanted) scale = std::clamp(scale / median, kLeastOverMedian, kMostOverMedian);
+    // No scale exceeds 1, so that no activation overflows its type.
+    std::ranges::transform(wanted, scales_[0].begin(), [largest = std::ranges::max(wanted)](double scale) {
+      return static_cast<float>(scale / largest);
+    });
   }
 
   ir::Tensor input_scales() const { return {scales_.tensor().at({0}), scales_.tensor().owner}; }
@@ -105,9 +104,14 @@ Matrix in_order_of(std::span<const Range> blocks, const Matrix& rows) {
   return ordered;
 }
 
-// For the rows from `first` on, whose Gram matrix is given in the new basis. The blocks with the largest
-// inputs come last. So they are rounded first, while the most rows are left to make up for them.
-std::optional<Metric> metric_of(const Matrix& gram, int64_t first, int64_t block_size) {
+// The blocks with the largest inputs come last. So they are rounded first, while the most rows are left to
+// make up for them. There is no metric if the Gram matrix cannot be factorized.
+std::vector<Metric> metrics_of(const Matrix& given, const Basis& basis, int64_t block_size) {
+  Matrix gram = Matrix::copy_of(given.tensor());
+  basis.change_inputs(gram);
+  gram = gram.transposed();
+  basis.change_inputs(gram);
+
   std::vector<std::pair<double, int64_t>> powers;
   for (int64_t k = 0; k < gram.rows(); ++k) {
     if (k % block_size == 0) powers.emplace_back(0, k);
@@ -118,19 +122,52 @@ std::optional<Metric> metric_of(const Matrix& gram, int64_t first, int64_t block
   for (const int64_t k : std::views::values(powers))
     metric.blocks.push_back({k, std::min(block_size, gram.rows() - k)});
   metric.upper = in_order_of(metric.blocks, in_order_of(metric.blocks, gram).transposed());
-  for (Range& block : metric.blocks) block.begin += first;
-  return factorize(metric.upper) ? std::optional(metric) : std::nullopt;
+  return factorize(metric.upper) ? std::vector{metric} : std::vector<Metric>();
 }
 
-// Few rows make channels look more alike than they are, so the diagonal is raised the more.
+// For channels that are alike and independent in the new basis.
+std::vector<Metric> plain_metrics(int64_t depth, int64_t block_size) {
+  std::vector<Metric> metrics;
+  Matrix identity;
+  for (int64_t first = 0; first < depth; first += block_size) {
+    const int64_t size = std::min(block_size, depth - first);
+    if (first == 0 || size < block_size) identity = Matrix(size, size);
+    for (int64_t k = 0; k < size; ++k) identity[k][k] = 1;
+    metrics.push_back({{{first, size}}, identity});
+  }
+  return metrics;
+}
+
+// The share of the channels' correlations that so few rows would show by chance, as Ledoit and Wolf estimate
+// it.
+double share_of_chance(const Statistics& statistics) {
+  const Matrix& gram = statistics.gram;
+  std::vector<double> reciprocals;
+  for (int64_t k = 0; k < gram.rows(); ++k) reciprocals.push_back(gram[k][k] > 0 ? 1.0 / gram[k][k] : 0);
+  double squares = 0;
+  for (int64_t k = 0; k < gram.rows(); ++k) {
+    for (int64_t j = 0; j < k; ++j)
+      squares += double{gram[k][j]} * gram[k][j] * reciprocals[k] * reciprocals[j];
+  }
+  const auto live = static_cast<double>(gram.rows() - std::ranges::count(reciprocals, 0));
+  const double by_chance = live * (live - 1) / 2 / static_cast<double>(statistics.rows);
+  return squares > by_chance ? by_chance / squares : 1;
+}
+
+// Few rows make channels look more alike than they are, so the diagonal is raised the more. It also has a
+// floor, so that a channel that never fired still counts.
 Matrix damped_gram(const Statistics& statistics) {
   const Matrix gram = Matrix::copy_of(statistics.gram.tensor());
-  const double damping =
-      0.015 + 0.2 * static_cast<double>(gram.rows()) / static_cast<double>(statistics.rows);
+  const auto depth = static_cast<double>(gram.rows());
+  const double scarcity = depth / static_cast<double>(statistics.rows);
+  const double damping = 0.015 + 0.1 * scarcity + scarcity * scarcity;
   std::vector<double> diagonal;
   for (int64_t k = 0; k < gram.rows(); ++k) diagonal.push_back(gram[k][k]);
-  lift(diagonal);
-  for (int64_t k = 0; k < gram.rows(); ++k) gram[k][k] = static_cast<float>(diagonal[k] * (1 + damping));
+  scale(gram.elements(), static_cast<float>(1 - share_of_chance(statistics)));
+  const double floor =
+      std::max(1e-2 * median_of(diagonal), 1e-5 * std::reduce(diagonal.begin(), diagonal.end()) / depth);
+  for (int64_t k = 0; k < gram.rows(); ++k)
+    gram[k][k] = static_cast<float>((diagonal[k] + floor) * (1 + damping));
   return gram;
 }
 
@@ -159,8 +196,9 @@ class LayerRounder {
         format_(format),
         multiplier_(multiplier),
         gram_(statistics ? std::optional(damped_gram(*statistics)) : std::nullopt),
-        basis_(weights, input_powers()) {
-    gram_ ? add_whole_metric() : add_metrics_of_blocks();
+        basis_(weights, gram_),
+        metrics_(gram_ ? metrics_of(*gram_, basis_, format.block_size)
+                       : plain_metrics(weights.rows(), format.block_size)) {
     if (statistics && statistics->drift && !metrics_.empty())
       offsets_ = offsets_for(*statistics->drift, basis_, metrics_.front());
   }
@@ -178,43 +216,11 @@ class LayerRounder {
   }
 
  private:
-  std::vector<double> input_powers() const {
-    std::vector<double> powers(weights_.rows(), 1);
-    for (int64_t k = 0; gram_ && k < gram_->rows(); ++k) powers[k] = (*gram_)[k][k];
-    return powers;
-  }
-
-  void add_whole_metric() {
-    Matrix gram = Matrix::copy_of(gram_->tensor());
-    basis_.change_inputs(gram);
-    gram = gram.transposed();
-    basis_.change_inputs(gram);
-    if (std::optional<Metric> metric = metric_of(gram, 0, format_.block_size))
-      metrics_.push_back(std::move(*metric));
-  }
-
-  // Channels that are independent stay so outside a rotated block.
-  void add_metrics_of_blocks() {
-    const int64_t step = std::lcm(ir::kRotationBlock, format_.block_size);
-    const ir::Tensor scales = basis_.input_scales();
-    for (int64_t first = 0; first < weights_.rows(); first += step) {
-      const int64_t size = std::min(step, weights_.rows() - first);
-      Matrix gram(size, size);
-      for (int64_t k = 0; k < size; ++k)
-        gram[k][k] = static_cast<float>(std::pow(scales.get({first + k}).as_real(), 2));
-      passes::rotate_columns(gram.tensor(), kInverseRotation);
-      gram = gram.transposed();
-      passes::rotate_columns(gram.tensor(), kInverseRotation);
-      std::optional<Metric> metric = metric_of(gram, first, format_.block_size);
-      if (!metric) return metrics_.clear();
-      metrics_.push_back(std::move(*metric));
-    }
-  }
-
-  // The squared norm of the product of the inputs with these columns.
+  // Of these columns, as the metrics have it. Without a Gram matrix, it changes them.
   double loss_of(const Matrix& columns) {
-    return dot(columns.elements(),
-               gram_ ? multiplier_.product(*gram_, columns).elements() : columns.elements());
+    if (gram_) return dot(columns.elements(), multiplier_.product(*gram_, columns).elements());
+    basis_.change_weights(columns);
+    return squared_norm(columns.elements());
   }
 
   QuantizedWeight round(Range columns, std::span<double> losses) {
@@ -261,14 +267,15 @@ class LayerRounder {
   Multiplier& multiplier_;
   std::optional<Matrix> gram_;  // In the model's basis.
   Basis basis_;
-  std::vector<Metric> metrics_;  // None if the Gram matrix could not be factorized.
+  std::vector<Metric> metrics_;
   std::optional<Matrix> offsets_;
 };
 
-// Whether squares and sums of the weights stay well within float32.
-bool has_ordinary_size(const Matrix& weights) {
+// Whether squares and sums of the weights stay well within float32, and no weight can be rounded past its own
+// type.
+bool has_ordinary_size(const Matrix& weights, ElementType type) {
   const double norm = std::sqrt(squared_norm(weights.elements()));
-  return norm > 1e-10 && norm < 1e10;
+  return norm > 1e-10 && norm < std::min(1e10, ir::largest_of(type).as_real() / 2);
 }
 
 }  // namespace
@@ -287,7 +294,7 @@ QuantizedWeights round_calibrated(const passes::Layer& layer, const Matrix& weig
                                   const WeightFormat& format, const std::optional<Statistics>& statistics,
                                   Multiplier& multiplier) {
   std::optional<QuantizedWeights> calibrated;
-  if (has_ordinary_size(weights))
+  if (has_ordinary_size(weights, layer.weights.front().stored.type))
     calibrated = LayerRounder(weights, format, statistics, multiplier).round(layer);
   return calibrated ? std::move(*calibrated) : passes::round_to_nearest(layer, format);
 }

@@ -1,11 +1,13 @@
 #include "calibration/samples.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <random>
 #include <ranges>
 
 #include "ir/ops/indexing.h"
+#include "ir/ops/views.h"
 #include "support/error.h"
 #include "support/text.h"
 
@@ -14,10 +16,10 @@ namespace {
 
 using ir::Tensor;
 
-const std::string kTokens = "input_ids";
-const std::string kMask = "attention_mask";
-const std::string kPositions = "position_ids";
-const std::string kTypes = "token_type_ids";
+constexpr const char* kTokens = "input_ids";
+constexpr const char* kMask = "attention_mask";
+constexpr const char* kPositions = "position_ids";
+constexpr const char* kTypes = "token_type_ids";
 
 bool has_a_value_for_each_token(std::string_view name) {
   return name == kTokens || name == kMask || name == kPositions || name == kTypes;
@@ -68,6 +70,24 @@ NamedTensors narrowed(NamedTensors all, size_t axis, int64_t start, int64_t size
   return all;
 }
 
+// Of [batch, heads, positions, width]. Heads and a width that are symbols are those of what it is joined
+// with.
+ir::Extents empty_past(const ir::Value& past, int64_t batch) {
+  constexpr size_t kPositionAxis = 2;
+  ir::Extents shape;
+  for (size_t axis = 0; axis < past.rank(); ++axis) {
+    std::optional<int64_t> size = past.shape()[axis].constant();
+    for (const ir::Use& use : past.uses()) {
+      for (const ir::Value* other : use.node->inputs()) {
+        if (!size && axis != kPositionAxis && other->rank() == past.rank())
+          size = other->shape()[axis].constant();
+      }
+    }
+    shape.push_back(size.value_or(axis == 0 ? batch : 0));
+  }
+  return shape;
+}
+
 // What the input holds at the start of a sequence with no padding.
 Tensor implied(const ir::Port& port, const ir::Extents& shape) {
   const Tensor tensor = Tensor::allocate(port.type.element, shape);
@@ -81,17 +101,43 @@ Tensor implied(const ir::Port& port, const ir::Extents& shape) {
 
 }  // namespace
 
+int64_t Sample::length() const {
+  constexpr int64_t kElementsOfToken = 512;
+  if (!tokens.empty()) return std::ssize(tokens);
+  int64_t length = 0;
+  for (const Tensor& input : inputs)
+    length += is_float(input.type) ? ceil_div(input.count(), kElementsOfToken) : input.count();
+  return std::clamp<int64_t>(length, 1, kMostTokens);
+}
+
 std::span<const Sample> leading(std::span<const Sample> samples, int64_t length) {
   size_t count = 0;
   for (; count < samples.size() && length > 0; ++count) length -= samples[count].length();
   return samples.first(count);
 }
 
-SampleReader::SampleReader(const ir::Graph& model) : signature_(model.signature()) {
+SampleReader::SampleReader(const ir::Graph& model) : model_(model), signature_(model.signature()) {
   constexpr int kReach = 4;
   const ir::Port* tokens = port_named(kTokens);
   if (tokens && tokens->type.rank() == 2 && is_integer(tokens->type.element))
     vocabulary_ = rows_indexed_by(*model.inputs()[tokens - signature_.inputs.data()], kReach);
+  if (vocabulary_) longest_text_ = find_longest_text();
+}
+
+// A table of positions sets a limit, whether it is indexed or sliced.
+int64_t SampleReader::find_longest_text() const {
+  constexpr int64_t kFewestPositions = 32;  // A smaller table is one of token types.
+  int64_t longest = Sample::kMostTokens;
+  for (const ir::Node* node : model_.sorted_nodes({})) {
+    const auto* gather = node->op().as<ir::Gather>();
+    const auto* slice = node->op().as<ir::Slice>();
+    const bool reads_rows = (gather && node->input(1)->rank() > 0) || (slice && !slice->count.constant());
+    const ir::Tensor* table = reads_rows ? node->input(0)->constant() : nullptr;
+    const int64_t rows = table ? table->shape[gather ? gather->axis : slice->axis] : 0;
+    // Some count their positions from 2.
+    if (rows >= kFewestPositions) longest = std::min<int64_t>(longest, std::bit_floor<uint64_t>(rows));
+  }
+  return longest;
 }
 
 const ir::Port* SampleReader::port_named(std::string_view name) const {
@@ -121,7 +167,8 @@ Samples SampleReader::read(std::span<const NamedTensors> given) const {
 
 Sample SampleReader::of_tokens(std::span<const int64_t> tokens) const {
   const Tensor row{ir::TensorView::dense(ElementType::kInt64, {1, std::ssize(tokens)}, tokens.data())};
-  return completed(converted({{kTokens, row}}));
+  const int64_t batch = port_named(kTokens)->type.shape[0].constant().value_or(1);
+  return completed(converted({{kTokens, {row.broadcast_to({batch, std::ssize(tokens)})}}}));
 }
 
 NamedTensors SampleReader::converted(const NamedTensors& given) const {
@@ -144,23 +191,30 @@ NamedTensors SampleReader::converted(const NamedTensors& given) const {
   return all;
 }
 
+// The batch is the longest first axis that the model does not take just as it is. Other inputs go whole with
+// each piece.
 std::vector<NamedTensors> SampleReader::split_batch(const NamedTensors& given) const {
   constexpr int64_t kMostPieces = 256;
-  const auto first_axis = [&](const auto& entry) -> std::optional<std::pair<ir::Size, int64_t>> {
-    const ir::Port* port = port_named(entry.first);
-    if (entry.second.rank() < 2) return std::nullopt;
-    return std::pair((port ? port : port_named(kTokens))->type.shape[0], entry.second.shape[0]);
+  const auto declared_rows = [&](const std::string& name) {
+    const ir::Port* port = port_named(name);
+    return (port ? port : port_named(kTokens))->type.shape[0].constant();
   };
-  const auto batch = given.empty() ? std::nullopt : first_axis(*given.begin());
-  if (!batch || std::ranges::any_of(given, [&](const auto& entry) { return first_axis(entry) != batch; }))
-    return {given};
+  const auto loose_rows = [&](const NamedTensors::value_type& entry) {
+    const auto& [name, tensor] = entry;
+    return tensor.rank() > 0 && declared_rows(name) != tensor.shape[0] ? tensor.shape[0] : 0;
+  };
+  const auto longest = std::ranges::max_element(given, {}, loose_rows);
+  const int64_t rows = given.empty() ? 0 : loose_rows(*longest);
+  if (rows == 0) return {given};
+  const int64_t step = declared_rows(longest->first).value_or(vocabulary_ ? 1 : ceil_div(rows, kMostPieces));
+  if (step == 0) return {given};
 
-  const auto& [declared, rows] = *batch;
-  const int64_t step = declared.constant().value_or(vocabulary_ ? 1 : ceil_div(rows, kMostPieces));
-  if (step == 0 || rows <= step) return {given};
+  NamedTensors batched = given;
+  std::erase_if(batched, [&](const auto& entry) { return loose_rows(entry) != rows; });
   std::vector<NamedTensors> pieces;
   for (int64_t row = 0; row < rows; row += step)
-    pieces.push_back(narrowed(given, 0, row, std::min(step, rows - row)));
+    pieces.emplace_back(narrowed(batched, 0, row, std::min(step, rows - row)))
+        .insert(given.begin(), given.end());
   return pieces;
 }
 
@@ -182,8 +236,8 @@ std::vector<NamedTensors> SampleReader::split_text(const NamedTensors& given) co
   NamedTensors text = given;
   text.erase(kPositions);  // Each piece starts at 0.
   std::vector<NamedTensors> pieces;
-  for (; begin < end; begin += Sample::kMostTokens)
-    pieces.push_back(narrowed(text, 1, begin, std::min(Sample::kMostTokens, end - begin)));
+  for (; begin < end; begin += longest_text_)
+    pieces.push_back(narrowed(text, 1, begin, std::min(longest_text_, end - begin)));
   return pieces;
 }
 
@@ -196,10 +250,8 @@ Sample SampleReader::completed(const NamedTensors& given) const {
     } else if (tokens && has_a_value_for_each_token(port.name)) {
       sample.inputs.push_back(implied(port, tokens->shape));
     } else if (tokens && is_past(port.name)) {
-      ir::Extents shape;
-      for (const ir::Size& size : port.type.shape)
-        shape.push_back(size.constant().value_or(shape.empty() ? tokens->shape[0] : 0));
-      sample.inputs.push_back(implied(port, shape));
+      sample.inputs.push_back(
+          implied(port, empty_past(*model_.inputs()[sample.inputs.size()], tokens->shape[0])));
     } else {
       fail(ErrorKind::kInvalidArgument, "input {} is missing", quote(port.name));
     }

@@ -17,8 +17,8 @@ struct Sample {
   std::vector<ir::Tensor> inputs;  // Dense.
   std::vector<int64_t> tokens;     // If it is one sequence of text.
 
-  // What it counts for against a number of tokens.
-  int64_t length() const { return tokens.empty() ? kMostTokens : std::ssize(tokens); }
+  // Its tokens, or about as many as would be the same work.
+  int64_t length() const;
 
   static constexpr int64_t kMostTokens = 256;
 };
@@ -47,13 +47,16 @@ class SampleReader {
 
  private:
   const ir::Port* port_named(std::string_view name) const;
+  int64_t find_longest_text() const;
   NamedTensors converted(const NamedTensors& given) const;
   std::vector<NamedTensors> split_batch(const NamedTensors& given) const;
   std::vector<NamedTensors> split_text(const NamedTensors& given) const;
   Sample completed(const NamedTensors& given) const;
 
+  const ir::Graph& model_;
   const ir::Signature& signature_;
   std::optional<int64_t> vocabulary_;
+  int64_t longest_text_ = Sample::kMostTokens;
 };
 
 }  // namespace tilefuse::calibration

@@ -107,7 +107,9 @@ class Gatherer {
     const auto is_finite = [](const Matrix& matrix) {
       return std::isfinite(squared_norm(matrix.elements()));
     };
-    if (squared_norm(sums_.gram.elements()) == 0 || !is_finite(sums_.gram)) return std::nullopt;
+    if (2 * sums_.rows < weights_.rows() || squared_norm(sums_.gram.elements()) == 0 ||
+        !is_finite(sums_.gram))
+      return std::nullopt;
     if (sums_.drift && !std::ranges::all_of(*sums_.drift, is_finite)) sums_.drift.reset();
     if (sums_.drift && !weighs_first_) {
       for (Matrix& half : *sums_.drift) half = multiplier_.product(half, weights_);

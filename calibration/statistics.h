@@ -19,7 +19,7 @@ struct Statistics {
 };
 
 // `weights` are the layer's, side by side. The frontiers have reached its input. Without `exact` ones, there
-// is no drift. Gives nothing if there are no rows, or if they are not finite.
+// is no drift. Gives nothing if the rows are too few to learn from, or are not finite.
 std::optional<Statistics> gather_statistics(const passes::Layer& layer, const Matrix& weights,
                                             std::span<const Frontier> quantized,
                                             std::span<const Frontier> exact, Multiplier& multiplier);

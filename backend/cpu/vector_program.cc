@@ -104,7 +104,8 @@ class VectorProgram::Compiler {
 
   void read(const ir::Program& program) {
     target_.slot_count_ = 2;
-    if (program.empty()) values_.push_back({.instruction = {.kind = Kind::kInput}, .slot = 1});
+    if (program.empty())
+      values_.push_back({.instruction = {.kind = Kind::kInput, .type = ElementType::kFloat32}, .slot = 1});
     std::vector<Register> same_as;
     for (ir::Instruction instruction : program.instructions()) {
       const auto own = static_cast<Register>(values_.size());

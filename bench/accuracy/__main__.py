@@ -21,7 +21,7 @@ NEAREST = [f"{name} --rounding nearest" for name in ("mxfp4", "int4", "nvfp4")]
 TILEFUSE = {
     "135M": [
         *("mxfp4", "int4", "nvfp4"),
-        *(f"auto --size {size}MB" for size in (70, 86, 100, 130)),
+        *(f"auto --size {size}MB" for size in (70, 86, 100, 135)),
         *("int8", "mxfp8", "fp8", "hifloat8", *NEAREST),
     ],
     "360M": ["auto --size 200MB", "int5", "int8"],

@@ -52,8 +52,11 @@ def calibrated(w, x, bits):
     """The weight that the codes stand for, from inputs with no outlying rows."""
     w, x, depth = w.astype(float), x.astype(float), len(w)
     gram = x.T @ x
-    gram[np.diag_indices(depth)] = lifted(gram.diagonal()) * (1.015 + 0.2 * depth / len(x))
-    scales = lifted((w**2).sum(axis=1)) ** (1 / 3) / gram.diagonal() ** (1 / 6)
+    diagonal = gram.diagonal().copy()
+    squared_correlations = (gram**2 / np.outer(diagonal, diagonal)).sum() - depth
+    gram *= max(1 - depth * (depth - 1) / len(x) / squared_correlations, 0)
+    gram[np.diag_indices(depth)] = lifted(diagonal) * (1.015 + 0.1 * depth / len(x) + (depth / len(x)) ** 2)
+    scales = (w**2).sum(axis=1) ** (1 / 3) / gram.diagonal() ** (1 / 6)
     basis = scales[:, None] * hadamard(depth)
     gram = basis.T @ gram @ basis
     blocks = np.argsort(gram.diagonal().reshape(-1, BLOCK).sum(axis=1))

@@ -68,6 +68,18 @@ def test_compare_gives_the_figures_that_numpy_does(tilefuse, tmp_path, random, c
     assert "The largest errors" in report
 
 
+def test_a_past_whose_width_is_a_symbol_is_filled_in(compiled):
+    assert divergence_in(compiled("llama_genai_int4", "--quantize", "int4"))[1] == "its own text"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "bert_sdpa"])
+def test_a_long_text_is_cut_to_the_models_positions(compiled, tmp_path, random, name):
+    np.savez(tmp_path / "samples.npz", random.integers(100, size=1024))
+    assert re.search(
+        r"on 128 \w+ of the samples", compiled(name, "--quantize", "int4", "--calibration", "samples.npz")
+    )
+
+
 def test_an_encoder_gets_random_tokens_and_a_cosine(compiled, compared):
     assert "on random tokens. Typical inputs" in compiled("bert", "--quantize", "int4")
     assert 0.95 < float(re.search(r"mean cosine (\S+),", compared("bert"))[1]) < 1

@@ -55,12 +55,50 @@ def test_it_beats_rounding_to_nearest(build, random, draw, format, activations):
     assert relative_error(model.run(*flags, *SAMPLES), x @ w) < most * nearest
 
 
-def test_without_samples_it_evens_out_the_weights_and_says_what_samples_would_gain(build, random):
-    x, w = normal(random, (200, DEPTH)), normal(random, (DEPTH, 200)) * np.exp(normal(random, (DEPTH, 1)))
+@pytest.mark.parametrize("spread", [0, 1, 3])
+def test_without_samples_the_error_is_the_same_for_channels_of_any_size(build, random, spread):
+    sizes = np.exp(spread * normal(random, DEPTH)).clip(1e-3, 30)
+    x, w = normal(random, (200, DEPTH)), normal(random, (DEPTH, 200)) * sizes[:, None]
+    w[9] = 0
     model = chain(build, x, [w], "Identity")
     assert "--calibration" in model.compile("--quantize", "int4")
-    error = relative_error(model.run_plan(), x @ w)
-    assert error < 0.7 * relative_error(model.run("--quantize", "int4", "--rounding", "nearest"), x @ w)
+    for inputs in x, x / sizes, x * np.where(np.arange(DEPTH) == 9, 1000, 1).astype(np.float32):
+        assert relative_error(model.run_plan(x=inputs), inputs @ w) < 0.085
+
+
+@pytest.mark.parametrize("rows", [4, 80, 150, 400])
+def test_few_rows_do_no_harm(build, random, tmp_path, rows):
+    x, w = normal(random, (500, DEPTH)), normal(random, (DEPTH, 200))
+    np.savez(tmp_path / "samples.npz", x=normal(random, (rows, DEPTH)))
+    model = chain(build, x, [w], "Identity")
+    nearest = relative_error(model.run("--quantize", "int4", "--rounding", "nearest"), x @ w)
+    assert relative_error(model.run("--quantize", "int4", *SAMPLES), x @ w) < 1.02 * nearest
+
+
+def test_a_batch_is_split_beside_inputs_of_other_shapes(build, random, draw, tmp_path):
+    nodes = "p = MatMul(x, w)  u = Unsqueeze(t, last)  q = Mul(p, u)  r = Mul(q, s)  y = Add(r, mask)"
+    mask = np.where(np.arange(16) == 3, -np.inf, 0).astype(np.float32)
+    inputs = {"x": draw(600), "t": normal(random, 600), "s": np.array(2, np.float32), "mask": mask}
+    tensors = {**inputs, "w": normal(random, (DEPTH, 16)), "last": np.array([1])}
+    model = build(nodes, tensors, "x t s mask", shapes={**ROWS, "t": ["others"]})
+    np.savez(tmp_path / "samples.npz", **inputs)
+    assert re.search(
+        r"on 75 rows of the samples: mean cosine 0\.999", model.compile("--quantize", "int4", *SAMPLES)
+    )
+
+
+def test_compare_refuses_the_plan_of_another_model(build, tilefuse, random, draw):
+    chain(build, draw(1), [normal(random, (DEPTH, 8))]).compile()
+    chain(build, draw(1), [normal(random, (DEPTH, 9))])
+    assert (
+        "not compiled from it"
+        in tilefuse("compare", "model.onnx", "model.plan", "--samples", "samples.npz", status=1).stderr
+    )
+
+
+def test_a_size_is_checked_even_if_nothing_can_shrink(build):
+    model = build("y = Neg(x)", {"x": np.ones(3, np.float32)})
+    assert "smallest plan" in model.refusal("--quantize", "auto", "--size", "10B")
 
 
 def test_a_column_of_outliers_does_not_cost_the_others(build, random):
