@@ -25,7 +25,7 @@ Types Lookup::infer(Inference& inference) const {
   const Type& indices = inputs[1];
   if (!is_float32_or_half(values.element) && !encoding.has_scale)
     fail(ErrorKind::kInvalidModel, "its table is {}", values);
-  if (rotated && !(encoding.has_scale && values.element == ElementType::kFloat32))
+  if (rotated && (!encoding.has_scale || values.element != ElementType::kFloat32))
     fail(ErrorKind::kInvalidModel, "it is rotated, but has no quantized table of float32");
   if (values.rank() != 2 || !is_integer(indices.element)) {
     fail(ErrorKind::kInvalidModel, "{} cannot be looked up in {}", indices, values);

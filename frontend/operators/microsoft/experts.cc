@@ -271,9 +271,10 @@ Results quantized_mixture(NodeView& node) {
   if (node.integer("weights_prepacked", 0) > 0)
     fail(ErrorKind::kUnsupported, "weights that are packed for CUDA are not supported");
   const int64_t bits = node.integer("expert_weight_bits", 4);
-  std::array<ElementType, 3> codes{};
-  for (size_t layer = 0; layer < codes.size(); ++layer)
-    codes[layer] = unsigned_codes(node.integer(fmt::format("fc{}_expert_weight_bits", layer + 1), bits));
+  const auto codes_of = [&](int layer) {
+    return unsigned_codes(node.integer(fmt::format("fc{}_expert_weight_bits", layer), bits));
+  };
+  const std::array codes{codes_of(1), codes_of(2), codes_of(3)};
   const int64_t block_size = extent_attribute(node, "block_size", ir::Encoding::kWhole);
 
   Format format{.layers = {{{2, 4}, {5, 7}, {8, 10}}},
