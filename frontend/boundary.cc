@@ -94,8 +94,11 @@ void Boundary::declare(const OnnxModel& model) {
           fmt::format("the model declares no shape for input {}, so give it one", quote(input.name));
   }
   for (const OnnxValueInfo& output : model.outputs) {
-    state_.model.outputs.push_back(
-        info_if_supported([&] { return info_of(output); }).value_or(ValueInfo{output.name}));
+    // Many outputs have no type. They must not throw: unwinding takes a lock that a forked child would
+    // inherit.
+    const std::optional<ValueInfo> info =
+        output.kind ? info_if_supported([&] { return info_of(output); }) : std::nullopt;
+    state_.model.outputs.push_back(info.value_or(ValueInfo{output.name}));
   }
   for (const std::string& text : model.strings) state_.strings.intern(text);
   if (std::ranges::any_of(state_.model.inputs, &ValueInfo::is_text))
