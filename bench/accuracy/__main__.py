@@ -24,7 +24,7 @@ TILEFUSE = {
         *(f"auto --size {size}MB" for size in (70, 86, 100, 135)),
         *("int8", "mxfp8", "fp8", "hifloat8", *NEAREST),
     ],
-    "360M": ["auto --size 200MB", "int5", "int8"],
+    "360M": ["auto --size 200MB", "int4", "int5", "int8"],
 }
 LLAMA_CPP = {
     "135M": [
