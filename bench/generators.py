@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilefuse.checkpoints import Checkpoint
+
 from bench.contenders import Command, Contender, Report, Stage, capture, openvino_program
 from bench.judge import Judge, Prompt
-from bench.workloads.decoders import float32_onnx, int4_onnx, int4_onnx_for_openvino, q4_0_gguf
-from models.checkpoint import Checkpoint
+from bench.workloads.decoders import blocks_of, float32_onnx, int4_onnx, int4_onnx_for_openvino, q4_0_gguf
 from models.sentences import SENTENCES
 from models.smollm import QUESTIONS, SMOLLM, chat_prompt, tokenizer
 
@@ -44,9 +45,10 @@ def prompt_flags(prompts: Iterable[Sequence[int]]) -> list[str]:
 
 def multiply_adds_for_each_token(_: Stage) -> float:
     """Those of the layers' weights. A prompt needs the head just once."""
-    model = Checkpoint(SMOLLM)
-    attention = 2 * (model.heads + model.kv_heads) * model.head_size
-    return model.layers * model.width * (attention + 3 * model.mlp_width)
+    checkpoint = Checkpoint(SMOLLM)
+    model, (attention, mlp) = checkpoint.decoder, blocks_of(checkpoint)
+    projections = 2 * (attention.heads + attention.kv_heads) * attention.head_size
+    return len(model.layers) * model.width * (projections + 3 * mlp.width)
 
 
 def make_judge(stage: Stage) -> Judge:
@@ -94,7 +96,8 @@ class TilefuseGenerator(Generator):
         """The weights, and the cache as it is halfway through the decoding."""
         checkpoint, (prompt,) = Checkpoint(SMOLLM), self.job.prompts()
         weights = json.loads(capture("tilefuse", "inspect", self.plan(stage), "--json"))["weight_bytes"]
-        halves = 2 * checkpoint.layers * checkpoint.kv_heads * checkpoint.head_size
+        attention, _ = blocks_of(checkpoint)
+        halves = 2 * len(checkpoint.decoder.layers) * attention.kv_heads * attention.head_size
         return float(weights + 2 * halves * (len(prompt) + self.job.new_tokens / 2))
 
     def program(self, stage: Stage) -> Command:

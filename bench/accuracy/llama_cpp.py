@@ -7,10 +7,11 @@ import subprocess
 from pathlib import Path
 
 import gguf
+from tilefuse.checkpoints import Checkpoint
+from tilefuse.checkpoints._builder import EMBEDDING
 
 from bench.workers.timing import Array
-from bench.workloads.decoders import GGUF_NAMES, finish_gguf, gguf_writer, interleaved
-from models.checkpoint import EMBEDDING, Checkpoint
+from bench.workloads.decoders import GGUF_NAMES, blocks_of, finish_gguf, gguf_writer, interleaved
 from models.fetch import fetch_file
 from models.prose import other_paragraphs
 from tools.environment import ensure_llama_cpp_tools
@@ -23,7 +24,7 @@ def gguf_names(checkpoint: Checkpoint) -> dict[str, str]:
     """By the checkpoint's."""
     parts = {**GGUF_NAMES, **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"}}
     names = {EMBEDDING: "token_embd.weight", "model.norm.weight": "output_norm.weight"}
-    for layer in range(checkpoint.layers):
+    for layer in range(len(checkpoint.decoder.layers)):
         names |= {
             f"model.layers.{layer}.{theirs}.weight": f"blk.{layer}.{own}.weight"
             for own, theirs in parts.items()
@@ -53,9 +54,10 @@ class Quantizer:
         writer.add_token_merges(
             [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary["merges"]]
         )
+        head_size = blocks_of(checkpoint)[0].head_size
         for name, own in gguf_names(checkpoint).items():
             weight = checkpoint[name]
-            writer.add_tensor(own, interleaved(weight, checkpoint.head_size) if is_rotated(name) else weight)
+            writer.add_tensor(own, interleaved(weight, head_size) if is_rotated(name) else weight)
         finish_gguf(writer)
 
         text = folder / "text.txt"
@@ -72,16 +74,17 @@ class Quantizer:
 class Dequantized(Checkpoint):
     def __init__(self, repository: str, file: Path) -> None:
         super().__init__(repository)
-        self.tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
+        self.stored = {tensor.name: tensor for tensor in gguf.GGUFReader(file).tensors}
         self.names = gguf_names(self)
 
     def size(self) -> int:
         """Without the tokenizer, which a plan does not hold either."""
-        return sum(int(tensor.n_bytes) for tensor in self.tensors.values())
+        return sum(int(tensor.n_bytes) for tensor in self.stored.values())
 
     def __getitem__(self, name: str) -> Array:
-        tensor = self.tensors[self.names[name]]
+        tensor = self.stored[self.names[name]]
         weight: Array = gguf.dequantize(tensor.data, tensor.tensor_type)
         if not is_rotated(name):
             return weight
-        return weight.reshape(-1, self.head_size // 2, 2, self.width).swapaxes(1, 2).reshape(weight.shape)
+        pairs = blocks_of(self)[0].head_size // 2
+        return weight.reshape(-1, pairs, 2, self.decoder.width).swapaxes(1, 2).reshape(weight.shape)

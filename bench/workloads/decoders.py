@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto
+from tilefuse.checkpoints import Checkpoint
+from tilefuse.checkpoints._blocks import Attention, Mlp
+from tilefuse.checkpoints._builder import EMBEDDING
+from tilefuse.checkpoints._graph import MICROSOFT, batched
 
 from bench.workers.timing import Array
-from models.checkpoint import EMBEDDING, Checkpoint
-from models.llama import MICROSOFT, Exporter, batched, export
+from models.llama import Exporter, export
 from models.smollm import SMOLLM
 
 BLOCK = 32
@@ -25,6 +28,13 @@ GGUF_NAMES = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
+
+
+def blocks_of(checkpoint: Checkpoint) -> tuple[Attention, Mlp]:
+    """Of a Llama, whose layers are all alike."""
+    attention, mlp = checkpoint.decoder.layers[0]
+    assert isinstance(attention, Attention) and isinstance(mlp, Mlp)
+    return attention, mlp
 
 
 def float32_onnx(folder: Path) -> Path:
@@ -56,12 +66,12 @@ class Int4Exporter(Exporter):
             self.constant(f"{name}.scales", scales[..., 0].astype(np.float32)),
         ]
 
-    def multiply(self, name: str, x: str, weight: list[str], columns: int, depth: int) -> str:
+    def product_of_codes(self, name: str, x: str, weight: list[str], columns: int, depth: int) -> str:
         attributes: dict[str, Any] = {"K": depth, "N": columns, "bits": 4, "block_size": BLOCK}
         return self.node("MatMulNBits", name, x, *weight, domain=MICROSOFT, accuracy_level=4, **attributes)
 
     def product(self, name: str, x: str, matrix: Array) -> str:
-        return self.multiply(name, x, self.quantized(name, matrix), *matrix.shape)
+        return self.product_of_codes(name, x, self.quantized(name, matrix), *matrix.shape)
 
     def rows_of(self, codes: str) -> str:
         return self.node("Reshape", "table", codes, self.constant("table.shape", np.array([0, -1])))
@@ -71,12 +81,13 @@ class Int4Exporter(Exporter):
         inputs = self.rows_of(codes), "input_ids", scales
         return self.node("GatherBlockQuantized", "lookup", *inputs, domain=MICROSOFT, block_size=BLOCK)
 
-    def head(self, x: str) -> None:
+    def head(self, x: str) -> str:
         last = self.node("Gather", "last_row", x, self.constant("last", np.array([-1])), axis=1)
-        self.multiply("lm_head", last, list(self.table), self.checkpoint.vocabulary, self.checkpoint.width)
+        sizes = self.decoder.vocabulary, self.decoder.width
+        return self.product_of_codes("lm_head", last, list(self.table), *sizes)
 
     def logits_info(self) -> onnx.ValueInfoProto:
-        return batched("logits", TensorProto.FLOAT, 1, self.checkpoint.vocabulary)
+        return batched("logits", TensorProto.FLOAT, 1, self.decoder.vocabulary)
 
 
 def int4_onnx(folder: Path) -> Path:
@@ -106,16 +117,18 @@ def gguf_writer(checkpoint: Checkpoint, path: Path) -> Any:
     """With the sizes, but no tokenizer or weights yet."""
     import gguf
 
+    decoder, (attention, mlp) = checkpoint.decoder, blocks_of(checkpoint)
+    assert attention.rotary
     writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(checkpoint.layers)
-    writer.add_embedding_length(checkpoint.width)
-    writer.add_feed_forward_length(checkpoint.mlp_width)
-    writer.add_head_count(checkpoint.heads)
-    writer.add_head_count_kv(checkpoint.kv_heads)
-    writer.add_context_length(checkpoint.positions)
-    writer.add_layer_norm_rms_eps(checkpoint.epsilon)
-    writer.add_rope_freq_base(checkpoint.rope_base)
-    writer.add_vocab_size(checkpoint.vocabulary)
+    writer.add_block_count(len(decoder.layers))
+    writer.add_embedding_length(decoder.width)
+    writer.add_feed_forward_length(mlp.width)
+    writer.add_head_count(attention.heads)
+    writer.add_head_count_kv(attention.kv_heads)
+    writer.add_context_length(decoder.positions)
+    writer.add_layer_norm_rms_eps(decoder.epsilon)
+    writer.add_rope_freq_base(attention.rotary.base)
+    writer.add_vocab_size(decoder.vocabulary)
     return writer
 
 
@@ -148,9 +161,9 @@ def q4_0_gguf(folder: Path) -> Path:
 
     add("token_embd", checkpoint[EMBEDDING])
     add("output_norm", checkpoint["model.norm.weight"])
-    for layer in range(checkpoint.layers):
+    for layer in range(len(checkpoint.decoder.layers)):
         q, k, v = (checkpoint[f"model.layers.{layer}.self_attn.{part}_proj.weight"] for part in "qkv")
-        q, k = (interleaved(matrix, checkpoint.head_size) for matrix in (q, k))
+        q, k = (interleaved(matrix, blocks_of(checkpoint)[0].head_size) for matrix in (q, k))
         add(f"blk.{layer}.attn_qkv", np.concatenate([q, k, v]))
         for name, source in GGUF_NAMES.items():
             add(f"blk.{layer}.{name}", checkpoint[f"model.layers.{layer}.{source}.weight"])

@@ -2,7 +2,8 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Protocol, Union, runtime_checkable
 
@@ -12,6 +13,7 @@ from tilefuse import _native
 from tilefuse._arrays import to_numbered
 from tilefuse._error import Error
 from tilefuse._plan import Plan
+from tilefuse._repository import is_checkpoint, tokenizer_folder
 from tilefuse._samples import Calibration, Source, samples_of
 
 
@@ -23,6 +25,8 @@ class _Message(Protocol):
 
 
 Model = Union[str, "os.PathLike[str]", bytes, bytearray, memoryview, _Message]
+# It is told a stage of compiling, and the share of it that is done.
+Reporter = Callable[[str, float], None]
 
 
 def serialized(model: object) -> bytes:
@@ -90,9 +94,45 @@ def check_keywords(given: Mapping[str, object]) -> None:
     inspect.signature(compile).bind(b"", **given)
 
 
+def _linked(source: Source, given: Mapping[str, Any]) -> tuple[Model, dict[str, Any]]:
+    """A checkpoint's graph, and the options that go with it."""
+    from tilefuse.checkpoints import Checkpoint, to_onnx
+
+    if given.get("data_folder") is not None:
+        raise Error("invalid_argument", "data_folder is for an ONNX model; a checkpoint holds its own data")
+    checkpoint = Checkpoint(source, revision=given.get("revision"))
+    model, options = to_onnx(checkpoint), {**given, "revision": None, "data_folder": checkpoint.folder}
+    if "tokenizer.json" in checkpoint.repository.fetch_text_files() and given.get("tokenizer") is None:
+        options["tokenizer"] = checkpoint.folder
+    return model, options | ({"paged_kv": True} if given.get("paged_kv") is None else {})
+
+
+def compile_with(model: Model, given: Mapping[str, Any], progress: Reporter | None = None) -> Plan:
+    """`given` has keywords of `compile`."""
+    if isinstance(model, (str, os.PathLike)) and is_checkpoint(model):
+        model, given = _linked(model, given)
+    elif given.get("revision") is not None:
+        raise Error("invalid_argument", "a revision is for a name on the hub, and the model is none")
+    if given.get("paged_kv") and given.get("tokenizer") is not None:
+        given = {**given, "tokenizer_folder": tokenizer_folder(given["tokenizer"])}
+    options, samples = text_options(given), numbered_samples(model, given)
+    if isinstance(model, (str, os.PathLike)):
+        return Plan(_native.compile_file(Path(model), options, samples))
+    return Plan(_native.compile_bytes(serialized(model), options, samples))
+
+
+def unpaged_warning(plan: Plan) -> str | None:
+    reason = getattr(plan, "unpaged_reason", None)
+    return (
+        reason
+        and f"the model generates only one sequence at a time, since its cache cannot be paged: {reason}"
+    )
+
+
 def compile(
     model: Model,
     *,
+    revision: str | None = None,
     data_folder: str | os.PathLike[str] | None = None,
     dims: Mapping[str, int] | None = None,
     keep_inputs: Sequence[str] = (),
@@ -108,7 +148,8 @@ def compile(
     block_size: int | None = None,
     activations: Literal["float", "int8"] | None = None,
     exclude: Sequence[str] = (),
-    paged_kv: bool = False,
+    paged_kv: bool | None = None,
+    encoder: str | os.PathLike[str] | None = None,
     kv_type: Literal["float32", "float16"] | None = None,
     tile: tuple[int, int, int] | None = None,
     split_k: int | None = None,
@@ -118,13 +159,15 @@ def compile(
     tf32: bool = False,
     winograd: bool = True,
 ) -> Plan:
-    """Compiles an ONNX model. External data lies beside its file, or in `data_folder`.
+    """Compiles an ONNX model, or a checkpoint: a folder of safetensors, or a name on Hugging Face's hub.
+
+    An ONNX model's external data lies beside its file, or in `data_folder`. For a checkpoint, `revision` is a
+    branch, tag or commit, and `paged_kv` is on by default. A paged plan holds the files of its `tokenizer`.
 
     `calibration` holds typical inputs: mappings of names to arrays, or texts for the `tokenizer`, which by
     default lies beside the model. The other options are the flags of `tilefuse compile`.
     """
-    given = {**locals(), "model": None}
-    options, samples = text_options(given), numbered_samples(model, given)
-    if isinstance(model, (str, os.PathLike)):
-        return Plan(_native.compile_file(Path(model), options, samples))
-    return Plan(_native.compile_bytes(serialized(model), options, samples))
+    plan = compile_with(model, {**locals(), "model": None})
+    if warning := unpaged_warning(plan):
+        warnings.warn(warning, stacklevel=2)
+    return plan

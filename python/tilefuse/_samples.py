@@ -36,7 +36,7 @@ def samples_of(calibration: Calibration, model: object, tokenizer: Source | None
         items = list(itertools.islice(calibration, _MOST_ITEMS))
     texts = [item for item in items if isinstance(item, str)]
     others = [item for item in items if not isinstance(item, str)]
-    tokens = _tokenized(texts, tokenizer or _folder_with_tokenizer(model)) if texts else []
+    tokens = tokenized(texts, tokenizer or _folder_with_tokenizer(model)) if texts else []
     samples = [_arrays_of(item) for item in [*others, *tokens]]
     if not samples:
         raise Error("invalid_argument", "the calibration inputs are empty")
@@ -75,7 +75,7 @@ def _folder_with_tokenizer(model: object) -> Path:
     raise Error("invalid_argument", "text needs a tokenizer, and there is no tokenizer.json beside the model")
 
 
-def _tokenized(texts: list[str], source: Source) -> list[list[int]]:
+def tokenized(texts: list[str], source: Source) -> list[list[int]]:
     from tilefuse.text._files import ModelFiles
     from tilefuse.text._tokenizer import frame, load_tokenizer, read_settings, tokenize
 
