@@ -16,7 +16,7 @@ from tilefuse._terminal import note, progress_bar
 _OPTIONS = "quantize", "rounding", "activations", "kv_type", "tensor_parallel", "target", "encoder"
 # Where exporters put the model in a folder.
 _EXPORTS = "model.onnx", "decoder_model_merged.onnx", "onnx/model.onnx", "onnx/decoder_model_merged.onnx"
-_PLAN_MAGIC = b"TILEFUSE"
+_PLAN_MAGIC = b"\x89TFUSE\r\n"
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:

@@ -70,11 +70,15 @@ class Repository:
         return [name for name in TEXT_FILES if self.find(name)]
 
     def _download(self, name: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
 
         # Once a file has been found, all others come from its commit, even if the branch moves on.
         revision = self._folder.name if self._folder else self._revision
+        if self._folder and not isinstance(
+            try_to_load_from_cache(self.name, name, revision=revision), str | None
+        ):
+            return None  # The cache remembers that this commit has no such file.
         try:
             path = Path(hf_hub_download(self.name, name, revision=revision, local_files_only=self.is_offline))
         except EntryNotFoundError as error:

@@ -1,16 +1,23 @@
-"""`python -m tilefuse.chat`."""
+"""`tilefuse chat` with a plan or an ONNX file. checkpoints/test_commands.py has checkpoints."""
 
 import os
+import pty
+import re
+import select
 import signal
 import subprocess
 import sys
 
 import pytest
+import tilefuse
+from tilefuse._terminal import printable
 
 from tests.python.byte_tokenizer import BOS, TEMPLATE, save_tokenizer, text_of
-from tests.python.common import python
+from tests.python.checkpoints.variants import write_chat_model
+from tests.python.common import DECODER, python
 
 CHAT = ["-m", "tilefuse.chat", "decoder.plan"]
+COMMAND = ["-m", "tilefuse", "chat", "decoder.plan", "--tokenizer", "bytes"]
 
 
 @pytest.fixture
@@ -61,6 +68,9 @@ def test_a_name_on_the_hub_works_from_its_cache(chat, greedy, tmp_path):
         (["--tokenizer", "./absent"], "'./absent' does not exist"),
         (["--tokenizer", "some/model"], "no tokenizer.json"),
         (["--tokenizer", "no such/name/at all"], "is no folder"),
+        (["--tokenizer", "bytes", "--quantize", "int8"], "is a plan already"),
+        (["--tokenizer", "bytes", "--revision", "main"], "--revision"),
+        ([], "tokenizer"),
         (["--tokenizer", "bytes", "--seed", -1], "seed is -1"),
         (["--tokenizer", "bytes", "--threads", -1], "threads is -1"),
         (["--tokenizer", "bytes", "--speculate", -1], "-1"),
@@ -88,3 +98,114 @@ def test_it_ends_quietly_when_its_reader_has_gone(tmp_path):
     result = subprocess.run(words, cwd=tmp_path, stdout=writer, stderr=subprocess.PIPE, check=False)
     os.close(writer)
     assert (result.returncode, result.stderr) == (-signal.SIGPIPE, b"")
+
+
+@pytest.mark.usefixtures("chat")
+@pytest.mark.parametrize(("words", "asked"), [([], b"piped"), (["Hi"], b"Hi\n\npiped")])
+def test_it_reads_a_pipe(greedy, tmp_path, words, asked):
+    printed, _ = python(*COMMAND, *words, "--max-new-tokens", 12, input=b"piped\n", cwd=tmp_path)
+    assert printed == text_of(greedy([BOS, *b"u:", *asked, *b";a:"], 12)) + "\n"
+
+
+@pytest.mark.usefixtures("chat")
+def test_prompts_that_are_empty_or_too_long(generator, tmp_path):
+    assert "no PROMPT" in python(*COMMAND, input=b"", cwd=tmp_path, status=1)[1]
+    _, errors = python(*COMMAND, input=b"x" * generator.context_length, cwd=tmp_path, status=1)
+    assert f"context holds {generator.context_length}" in errors
+
+
+@pytest.mark.usefixtures("chat")
+def test_an_onnx_file_is_compiled(greedy, tmp_path):
+    printed, _ = python(
+        *CHAT[:2], DECODER, "--tokenizer", "bytes", "Hi", "--max-new-tokens", 12, cwd=tmp_path
+    )
+    assert printed == text_of(greedy([BOS, *b"u:Hi;a:"], 12)) + "\n"
+
+
+class Terminal:
+    """The command, as a user sees it."""
+
+    def __init__(self, folder, *words):
+        self._screen, inner = pty.openpty()
+        environment = os.environ | {"TERM": "dumb", "PYTHONUTF8": "1"}
+        words, streams = (
+            [sys.executable, *COMMAND, *words],
+            dict.fromkeys(["stdin", "stdout", "stderr"], inner),
+        )
+        self.process = subprocess.Popen(words, cwd=folder, env=environment, **streams)
+        os.close(inner)
+
+    def until(self, ending):
+        shown = b""
+        while not re.search(ending, shown):
+            assert select.select([self._screen], [], [], 60)[0], shown
+            shown += os.read(self._screen, 4096)
+        return shown.decode(errors="replace").replace("\r\n", "\n")
+
+    def type(self, line, until=rb"\n> $"):
+        os.write(self._screen, line.encode() + b"\n")
+        return self.until(until).partition("\n")[2]
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        os.close(self._screen)
+
+
+@pytest.fixture
+def terminal(chat, tmp_path, request):
+    def start(*words):
+        terminal = Terminal(tmp_path, *words)
+        request.addfinalizer(terminal.close)
+        terminal.until(rb"\n> $")
+        return terminal
+
+    return start
+
+
+def test_a_conversation_keeps_its_turns_and_their_cache(terminal, greedy):
+    question = "What is the first of my questions?"
+    first = [BOS, *f"u:{question};a:".encode()]
+    reply = text_of(greedy(first, 8))
+    second = text_of(greedy([*first, *f"{reply};u:And?;a:".encode()], 8))
+    user = terminal("--max-new-tokens", "8", "--statistics")
+    assert user.type(question).startswith(printable(reply) + "\nTokens: 0 from the cache")
+    shown = user.type("And?")
+    assert shown.startswith(printable(second) + "\n")
+    assert int(re.search(r"(\d+) from the cache", shown)[1]) >= 32
+    user.type("/clear")
+    assert user.type(question).startswith(printable(reply) + "\n")
+    user.type("/exit", until=b"\n")
+    assert user.process.wait(60) == 0
+
+
+def test_a_reply_cannot_control_the_terminal(terminal, generator):
+    options = {"max_new_tokens": 60, "temperature": 50, "seed": 1}
+    reply = text_of(generator.generate([[BOS, *b"u:Hi;a:"]], **options)[0].tokens)
+    controls = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+    shown = terminal(*(f"--{name.replace('_', '-')}={value}" for name, value in options.items())).type("Hi")
+    assert controls.search(reply) and not controls.search(shown)
+    assert printable("\x1b[2J\x9b\ta\n") == "\\x1b[2J\\x9b\ta\n"
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_chat(terminal):
+    user = terminal()
+    user.type("Hi", until=rb"Hi\r\n[\s\S]{4}")
+    user.process.send_signal(signal.SIGINT)
+    assert "context" not in user.until(rb"\n> $")
+    user.type("/clear")
+    user.type("\x04", until=b"\n")
+    assert user.process.wait(60) == 0
+
+
+def test_a_full_context_drops_the_oldest_turns(terminal, tmp_path):
+    tilefuse.compile(write_chat_model(tmp_path / "model")).save(tmp_path / "decoder.plan")
+    user = terminal("--max-new-tokens", "8")
+    alone = user.type("y" * 130)
+    assert "forgotten" not in alone
+    assert (
+        user.type("y" * 130) == f"The context of 256 tokens is full, so the oldest turn is forgotten\n{alone}"
+    )
+    assert "context holds 256" in user.type("z" * 256)
+    _, errors = python(*COMMAND, input=b"z" * 245, cwd=tmp_path)
+    assert errors == "The reply ends here, since the context of 256 tokens is full\n"

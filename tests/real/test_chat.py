@@ -1,5 +1,7 @@
-"""SmolLM2-135M-Instruct from Python, with its tokenizer and chat template from the hub."""
+"""SmolLM2-135M-Instruct from its name on the hub, in Python and with the command."""
 
+import os
+import re
 import shutil
 
 import pytest
@@ -7,7 +9,6 @@ import tilefuse
 from tilefuse.text import TextGenerator
 from tokenizers import Tokenizer
 
-from models.llama import export
 from models.smollm import QUESTIONS, SMOLLM, chat_prompt, tokenizer
 from tests.python.common import python
 
@@ -17,7 +18,7 @@ QUESTION = "What is the capital of France?"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("chat")
-    tilefuse.compile(export(SMOLLM, path / "build" / "smollm"), paged_kv=True).save(path / "chat.plan")
+    tilefuse.compile(SMOLLM).save(path / "chat.plan")
     yield path
     shutil.rmtree(path)  # pytest keeps its last few runs' folders, and these files are large.
 
@@ -29,7 +30,24 @@ def generator(folder):
 
 @pytest.fixture(scope="module")
 def model(generator):
-    return TextGenerator(generator, SMOLLM)
+    return TextGenerator(generator)
+
+
+def test_it_gives_the_tokens_of_transformers(model, generator):
+    """As version 4.57 gave them, in float32."""
+    expected = [504, 6376, 314, 4461, 975, 282, 253, 980, 1217, 13739, 43464, 24484, 30, 669, 314, 260]
+    expected += [24484, 282, 1420, 411, 5383, 5469, 281, 260, 5264, 28, 4170, 9004, 284, 4983, 6756, 30]
+    [result] = generator.generate([model.encode("Why is the sky blue?")], max_new_tokens=len(expected))
+    assert (result.tokens, generator.context_length) == (expected, 8192)
+
+
+def test_one_command_answers_and_does_so_again_without_the_hub(folder):
+    words, cache = ["-m", "tilefuse", "chat", SMOLLM, QUESTION], {"TILEFUSE_CACHE": str(folder / "cache")}
+    printed, report = python(*words, env=os.environ | cache)
+    precision = re.search(r"Precision: int8 weights.* KL divergence (.*)\n", report)
+    assert "Paris" in printed and 0 < float(precision[1]) < 0.01
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "empty")}
+    assert python(*words, env=os.environ | cache | offline) == (printed, precision[0])
 
 
 def test_the_prompt_is_chatml(model):

@@ -11,6 +11,8 @@ from tests.documented import PACKAGES, PAGES, ROOT, examples_of, imitate_checkou
 EXPECTED = {
     "README.md": r"Paris",
     "docs/calibration.md": r"^0\.9[5-9]\d*$",
+    "docs/chat.md": r"(?s)Paris.*\S",
+    "docs/checkpoints.md": r"(?s)Wrote build/checkpoint\.plan.*Paris",
     "docs/custom-operators.md": r"(?s)gate\.plan: 1 step.* a run ",
     "docs/dynamic-models.md": r"^\(2, 3\)\n\(3,\)$",
     "docs/generation.md": r"(?s)Wrote build/paged\.plan.*^0: \d+$.*^1: \d+$",
@@ -20,6 +22,8 @@ EXPECTED = {
     "docs/quantization.md": r"(?s)Wrote build/int8\.plan: \d+ steps, 2\d\d\.\d MB.*KL divergence 0\.00",
     "docs/ranks.md": r"(?s)4 ranks.* a run .*4 ranks",
     "docs/reliability.md": r"^0 of 20 failed",
+    "docs/serving.md": r'"role":"assistant","content":"[^"]*Paris',
+    "docs/text.md": r"(?s)The capital of France is Paris.*^\{'city': '.*^(yes|no)$",
     "models/README.md": r"(?s)float32\[128, 256\].* 0  Conv .* a run ",
 }
 

@@ -73,13 +73,17 @@ def full_at_intervals(config: Settings, interval: int, other: str) -> list[str]:
 
 
 def with_windows(
-    config: Settings, attention: Attention, window: int | None, slides: Callable[[int], bool] = lambda _: True
+    config: Settings, attention: Attention, window: int | None, slides: Callable[[int], bool] | None = None
 ) -> list[Mixer]:
-    """`slides` says which layers have the window, unless layer_types does."""
+    """`slides` says which layers have the window, unless layer_types does. Without it, all must have it."""
+    if slides is None:
+        config.require(layer_types=[SLIDING if window else FULL for _ in layer_numbers(config)])
     mixers: dict[str, Mixer] = {FULL: attention}
     if window:
         mixers[SLIDING] = replace(attention, window=window)
-    types = (SLIDING if window and slides(number) else FULL for number in layer_numbers(config))
+    types = (
+        SLIDING if window and (not slides or slides(number)) else FULL for number in layer_numbers(config)
+    )
     return by_layer_type(config, mixers, types)
 
 
@@ -125,14 +129,16 @@ def olmo2(config: Settings) -> Decoder:
 
 def mistral(config: Settings) -> Decoder:
     config.require(attention_bias=False, mlp_bias=False)
-    mixers = with_windows(config, read_attention(config), config.optional_size("sliding_window"))
+    mixers = with_windows(
+        config, read_attention(config), config.optional_size("sliding_window"), lambda _: True
+    )
     return decoder(config, mixers, repeat(read_mlp(config)))
 
 
 def mixtral(config: Settings) -> Decoder:
-    experts = read_experts(config, read_mlp(config, projections=NUMBERED))
-    dense = mistral(config)
-    return replace(dense, layers=[Layer(layer.mixer, experts) for layer in dense.layers])
+    config.require(attention_bias=False)
+    mixers = with_windows(config, read_attention(config), config.optional_size("sliding_window"))
+    return decoder(config, mixers, repeat(read_experts(config, read_mlp(config, projections=NUMBERED))))
 
 
 def phi3(config: Settings) -> Decoder:
@@ -168,7 +174,7 @@ def dense_qwen(config: Settings, attention: Attention) -> Decoder:
 
 
 def qwen2(config: Settings) -> Decoder:
-    config.require(attention_bias=True)
+    config.ignore("attention_bias")  # transformers gives Qwen2 its biases whatever this says.
     return dense_qwen(config, read_attention(config, has_qkv_bias=True))
 
 
@@ -259,7 +265,8 @@ def gemma3_text(config: Settings) -> Decoder:
     config.ignore("attn_logit_softcapping")  # transformers does not apply it in Gemma 3.
     ropes = config.section("rope_parameters")
     full, local = ropes.section(FULL), ropes.section(SLIDING)
-    ropes.ignore("rope_theta", "rope_type")
+    ropes.require(rope_type="default")
+    ropes.ignore("rope_theta")
     ropes.refuse_unread()
     if config.take("rope_scaling"):
         full, base = config.section("rope_scaling"), full.take("rope_theta")

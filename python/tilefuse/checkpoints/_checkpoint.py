@@ -43,6 +43,8 @@ class Checkpoint:
         config = Settings.load(self.repository.require("config.json"))
         if "model_type" not in config:
             raise config.refusal("model_type", "the name of an architecture")
+        if config.take("model_type") == "ministral":  # What transformers calls a Mistral with layer_types.
+            config.override("model_type", "mistral")
         model_type = config.choice("model_type", [*ARCHITECTURES, *MULTIMODAL])
         if model_type in MULTIMODAL and "text_config" in config:
             config = _text_settings(config)

@@ -189,12 +189,16 @@ def scaled_codes(linear: Linear, schemes: Schemes, part: str) -> Matrix:
         _extent(linear, part, linear.inputs, grid[1], schemes.groups),
     )
     scales = linear.link(part, _shape_of(linear, part, grid), [*FLOATS, *FLOAT8, *EXPONENTS], grid)
+    factors = None
     if "weight_global_scale" in linear:
         divisor = linear.read("weight_global_scale", _shape_of(linear, "weight_global_scale", (1, 1)))
-        factor = (1 / divisor.astype(np.float32)).reshape(*linear.stack, 1, 1)
-        scales = linear.graph.op("Dequantize", scales, factor, domain=TILEFUSE)
+        factors = (1 / divisor.astype(np.float32)).reshape(*linear.stack, 1, 1)
+        # A matmul takes one second scale for all its weights, and so not one for each expert.
+        if not linear.experts:
+            scales, factors = linear.graph.op("Dequantize", scales, factors, domain=TILEFUSE), None
     codes, zeros = _codes_by_output(linear, schemes, grid)
     if (order := _group_order(linear, "weight_g_idx", block[1])) is not None:
         codes = linear.rearrange(_rows_in_order(linear, linear.rearrange(codes, (1, 0)), order), (1, 0))
     scale_format = "e8m0" if dtype in EXPONENTS else None
-    return Matrix(_dequantize(linear, codes, scales, zeros, block, scale_format=scale_format), True, order)
+    value = _dequantize(linear, codes, scales, zeros, block, scale_format=scale_format)
+    return Matrix(value, True, order, factors)

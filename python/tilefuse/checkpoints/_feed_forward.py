@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from tilefuse.checkpoints._blocks import Experts, Mlp
 from tilefuse.checkpoints._layers import Layers
-from tilefuse.checkpoints._safetensors import Array
-from tilefuse.checkpoints._weights import Linear
+from tilefuse.checkpoints._weights import Linear, Matrix
 
 
 def _gated(g: Layers, block: Mlp, name: str, gate: str, up: str) -> str:
@@ -55,15 +54,16 @@ def experts(g: Layers, block: Experts, name: str, x: str) -> str:
         linear = Linear(g.weights, [f"{name}.experts.{part}"], outputs, inputs, block.count, is_fused=True)
         return replace(linear, is_by_output=block.clamp is None)
 
-    def stack_of(linear: Linear) -> tuple[str, Array | None]:
+    def stack_of(linear: Linear) -> Matrix:
         matrix = g.matrix(linear)
-        return linear.operand(matrix), matrix.order
+        return replace(matrix, value=linear.operand(matrix), is_by_output=False)
 
-    def multiply(part: str, x: str, stack: str, order: Array | None) -> str:
-        if order is not None:
-            orders = g.op("Gather", order[:, None], choices)
+    def multiply(part: str, x: str, stack: Matrix) -> str:
+        if stack.order is not None:
+            orders = g.op("Gather", stack.order[:, None], choices)
             x = g.op("GatherElements", g.op("Expand", x, g.op("Shape", orders)), orders, axis=-1)
-        return g.node("MatMul", f"{name}.{part}", x, g.op("Gather", stack, choices, axis=0))
+        y = g.node("MatMul", f"{name}.{part}", x, g.op("Gather", stack.value, choices, axis=0))
+        return y if stack.factors is None else g.op("Mul", y, g.op("Gather", stack.factors, choices))
 
     def halves(both: str) -> list[str]:
         if block.clamp:
@@ -72,21 +72,21 @@ def experts(g: Layers, block: Experts, name: str, x: str) -> str:
 
     gate_up = fused("gate_up_proj", 2 * inner, width)
     if block.clamp or "weight" in gate_up:
-        both, order = stack_of(gate_up)
-        stacks, down = [(half, order) for half in halves(both)], fused("down_proj", width, inner)
+        both, down = stack_of(gate_up), fused("down_proj", width, inner)
+        stacks = [replace(both, value=half) for half in halves(both.value)]
     else:
         stacks = [stack_of(each(part, inner, width)) for part in expert.projections[:2]]
         down = each(expert.projections.down, width, inner)
 
     rows = g.reshape(x, 0, 0, 1, 1, width)
-    gate, up = (multiply(part, rows, *stack) for part, stack in zip(("gate_proj", "up_proj"), stacks))
+    gate, up = (multiply(part, rows, stack) for part, stack in zip(("gate_proj", "up_proj"), stacks))
     if expert.has_bias:
         biases = halves(g.to_float(gate_up.link("bias", (2 * inner,), view=(1, 2 * inner))))
         gate, up = (
             g.op("Add", y, g.op("Gather", bias, choices, axis=0)) for y, bias in zip((gate, up), biases)
         )
     hidden = _clamped_swiglu(g, gate, up, *block.clamp) if block.clamp else _gated(g, expert, name, gate, up)
-    results = g.reshape(multiply("down_proj", hidden, *stack_of(down)), 0, 0, block.chosen, width)
+    results = g.reshape(multiply("down_proj", hidden, stack_of(down)), 0, 0, block.chosen, width)
 
     shares = g.reshape(shares, 0, 0, 1, block.chosen)
     y = g.node("MatMul", f"{name}.sum", shares, results)

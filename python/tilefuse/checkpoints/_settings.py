@@ -83,7 +83,8 @@ class Settings:
         """The first of `supported` is the default."""
         value = self.take(key, supported[0])
         if value not in supported:
-            wanted = " or ".join(map(repr, supported))
+            *others, last = map(repr, supported)
+            wanted = f"{', '.join(others)} or {last}" if others else last
             raise unsupported(f"{key} in its {self._name} is {reprlib.repr(value)}, but must be {wanted}")
         return value
 

@@ -43,6 +43,7 @@ class Matrix:
     value: str
     is_by_output: bool = True  # Its last axes are [outputs, inputs], and not the reverse.
     order: Array | None = None  # The order in which it wants its inputs, if that is not theirs.
+    factors: Array | None = None  # For a stack, what each expert's results must still be multiplied by.
 
 
 @dataclass(frozen=True)
