@@ -10,7 +10,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from tilefuse.text import TextGenerator
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
-from tests.python.byte_tokenizer import BOS, EOS, byte_tokenizer, save_tokenizer
+from tests.python.byte_tokenizer import BOS, EOS, TOOL_TAGS, TOOL_TEMPLATE, byte_tokenizer, save_tokenizer
 from tests.python.common import raises
 
 # None of these is marked as special.
@@ -80,6 +80,14 @@ def encode(open_model):
 )
 def test_whatever_the_template_does_with_a_field_gives_text(encode, body, fields, text):
     assert encode(body, **fields) == list(text.encode())
+
+
+def test_tools_options_and_a_prefilled_reply_are_text_too(open_model):
+    typed = TYPED + "<tool_call>"
+    tools = [{"type": "function", "function": {"name": "f", "description": typed, "parameters": {typed: 1}}}]
+    model = open_model(TOOL_TEMPLATE, byte_tokenizer(TOOL_TAGS))
+    tokens = model.encode("", tools=tools, template_options={"mood": typed}, prefill=typed)
+    assert tokens == [BOS, *f"t:{json.dumps(tools)};m:{typed};u:;a:{typed}".encode()]
 
 
 def test_a_string_is_a_users_message(open_model):

@@ -1,6 +1,7 @@
 """Prompts, chat templates, stop tokens and decoding."""
 
 import datetime
+import random
 
 import httpx
 import huggingface_hub
@@ -10,7 +11,8 @@ import pytest
 import tilefuse
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from tilefuse.text import TextGenerator
-from tilefuse.text._decoding import decode_pieces
+from tilefuse.text._decoding import Detokenizer, TokenBytes
+from tilefuse.text._markers import MarkerSearch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tests.python.byte_tokenizer import BOS, EOS, TEMPLATE, byte_tokenizer, save_tokenizer, text_of
@@ -61,9 +63,16 @@ def test_each_reply_takes_a_fresh_seed_and_reports_it(open_model):
 
 
 def test_each_character_comes_once_it_is_whole():
-    tokens = iter("aé€🙂b".encode() + b"\xe2\x82")
-    pieces = [(piece, tokens.__length_hint__()) for piece in decode_pieces(byte_tokenizer(), tokens, [])]
-    assert pieces == [("a", 12), ("é", 10), ("€", 7), ("🙂", 3), ("b", 2), ("\ufffd", 0)]
+    detokenizer = Detokenizer(byte_tokenizer(), [])
+    pieces = [detokenizer.add(token) for token in "aé€🙂b".encode() + b"\xe2\x82"]
+    assert pieces == ["a", "", "é", "", "", "€", "", "", "", "🙂", "b", "", ""]
+    assert detokenizer.held == "\ufffd"
+
+
+def test_the_bytes_of_a_token():
+    token_bytes = TokenBytes(byte_tokenizer())
+    assert [token_bytes(token) for token in (BOS, 256)] == [b"<s>", b""]
+    assert b"".join(map(token_bytes, range(3, 256))) == bytes(range(3, 256))
 
 
 def test_spaces_survive_a_decoder_that_strips_the_first():
@@ -74,7 +83,9 @@ def test_spaces_survive_a_decoder_that_strips_the_first():
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     )
     tokens = [1, 0, 2, 3, 3, 4, 5, 4, 5, 1]
-    assert list(decode_pieces(tokenizer, tokens, [])) == ["one", " two", " ", " ", "é", "é", " one"]
+    pieces = map(Detokenizer(tokenizer, []).add, tokens)
+    assert list(filter(None, pieces)) == ["one", " two", " ", " ", "é", "é", " one"]
+    assert list(map(TokenBytes(tokenizer), range(6))) == [b"<s>", b" one", b" two", b" ", b"\xc3", b"\xa9"]
 
 
 def test_a_continuation_keeps_its_first_space_and_a_reply_does_not(generator, greedy, tmp_path):
@@ -216,7 +227,7 @@ def test_a_missing_tokenizer(generator, tmp_path):
 
 
 def test_a_failing_hub_does_not_pass_for_a_model_without_a_template(generator, tmp_path, monkeypatch):
-    def download(_, name):
+    def download(_, name, revision):
         if name == "tokenizer.json":
             return save_tokenizer(tmp_path) / name
         response = httpx.Response(status, request=httpx.Request("HEAD", name))
@@ -228,3 +239,111 @@ def test_a_failing_hub_does_not_pass_for_a_model_without_a_template(generator, t
     status = 503
     with raises("io", "cannot fetch .* 503"):
         TextGenerator(generator, "some/model")
+
+
+def test_a_plan_brings_its_own_tokenizer(generator, greedy, tmp_path):
+    plan = tilefuse.compile(
+        DECODER, paged_kv=True, tokenizer=save_tokenizer(tmp_path, chat_template=TEMPLATE)
+    )
+    plan.save(tmp_path / "model.plan")
+    model = TextGenerator(tilefuse.Generator(tilefuse.Plan.load(tmp_path / "model.plan")))
+    assert model.generate("Hello", max_new_tokens=12) == text_of(greedy(HELLO, 12))
+    with raises("invalid_argument", "holds no tokenizer.json"):
+        TextGenerator(generator)
+
+
+LETTERS = {"max_new_tokens": 60, "temperature": 5, "seed": 3, "allowed_tokens": list(b"abc")}
+
+
+@pytest.mark.parametrize("speculate", [0, 4])
+def test_a_reply_ends_before_a_stop_string(decoder, tmp_path, speculate):
+    generator = tilefuse.Generator(decoder, threads=1, speculate=speculate)
+    model = TextGenerator(generator, save_tokenizer(tmp_path, chat_template=TEMPLATE))
+    whole = model.generate("Hello", **LETTERS)
+    stop = whole[20:24]
+    end = whole.index(stop)
+    pieces = list(model.stream("Hello", stop=["never", stop], **LETTERS))
+    assert "".join(pieces) == whole[:end] and generator.is_idle()
+    assert [piece.finish for piece in pieces] == [*[None] * (len(pieces) - 1), "stop"]
+    assert [token for piece in pieces for token in piece.tokens] == whole.tokens[: end + 4]
+    # What only starts a stop string is held back, and comes at the end.
+    unfinished = model.generate("Hello", stop=whole[-3:] + "!", **LETTERS)
+    assert (unfinished, unfinished.finish) == (whole, "length")
+
+
+def test_the_same_marker_is_found_however_the_text_is_cut():
+    draw = random.Random(0)
+    for _ in range(500):
+        text, *markers = ("".join(draw.choices("ab", k=size)) for size in (12, 3, 4, 6))
+        ends = (end for end in range(13) if text[:end].endswith(tuple(markers)))
+        end, search, passed, rest = next(ends, None), MarkerSearch(markers), "", text
+        while rest:
+            size = draw.randint(1, 6)
+            passed, rest = passed + search.add(rest[:size]), rest[size:]
+        assert passed + search.held == text and search.is_found == (end is not None)
+        if end is not None:
+            assert len(passed) == end - max(len(one) for one in markers if text[:end].endswith(one))
+
+
+def test_each_sample_is_the_reply_of_its_own_seed(open_model):
+    model, options = open_model(chat_template=TEMPLATE), LETTERS | {"stop": "aba"}
+    replies = model.generate_samples("Hello", n=3, **options)
+    assert replies == [model.generate("Hello", **options | {"seed": seed}) for seed in (3, 4, 5)]
+    assert [(reply.sample, reply.seed) for reply in replies] == [(0, 3), (1, 4), (2, 5)]
+    assert len(set(replies)) == 3
+    with raises("invalid_argument", "generate_samples"):
+        model.generate("Hello", n=2)
+
+
+def test_a_reply_has_the_generators_logprobs(open_model, generator):
+    options = {"max_new_tokens": 20, "temperature": 1, "seed": 1, "logprobs": 2, "prompt_logprobs": 1}
+    [result] = generator.generate([HELLO], **options)
+    reply = open_model(chat_template=TEMPLATE).generate("Hello", **options)
+    assert (reply.tokens, reply.logprobs) == (result.tokens, result.logprobs)
+    assert reply.prompt_logprobs == result.prompt_logprobs and len(reply.prompt_logprobs) == len(HELLO) - 1
+
+
+def test_a_second_turn_finds_the_first_in_the_cache(open_model):
+    model = open_model(chat_template=TEMPLATE)
+    assert [model.generate("a" * 40 + end, max_new_tokens=1).cached_tokens for end in "bc"] == [0, 32]
+
+
+def test_a_prefilled_reply_and_a_raw_prompt_are_continued(open_model, greedy):
+    model = open_model(chat_template=TEMPLATE)
+    assert model.encode("Hello", prefill="So ") == [*HELLO, *b"So "]
+    assert model.generate("Hello", prefill="So ", max_new_tokens=9) == text_of(greedy([*HELLO, *b"So "], 9))
+    assert model.generate("Hi", raw=True, max_new_tokens=9) == text_of(greedy([BOS, *b"Hi"], 9))
+
+
+def test_a_template_has_options_and_may_have_a_twin_for_tools(open_model):
+    named = [
+        {"name": "default", "template": "{% set own = 1 %}{{ own }}{{ mood }}"},
+        {"name": "tool_use", "template": '<tool_call>"arguments"{{ tools | length }}'},
+    ]
+    model = open_model(chat_template=named)
+    assert model.encode("", template_options={"mood": "sad"}) == list(b"1sad")
+    assert model.encode("", tools=[{"function": {"name": "f"}}]) == list(b'<tool_call>"arguments"1')
+
+
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+
+
+@pytest.mark.parametrize(
+    ("template", "options", "kind", "message"),
+    [
+        (TEMPLATE, {"template_options": {"mood": 1}}, "invalid_argument", "no option 'mood'; it has none"),
+        (TEMPLATE, {"template_options": {"bos_token": ""}}, "invalid_argument", "no option 'bos_token'"),
+        (TEMPLATE, {"template_options": {"messages": []}}, "invalid_argument", "no option 'messages'"),
+        (TEMPLATE, {"tools": TOOLS}, "unsupported", "takes no tools"),
+        ("{{ tools }}<function=", {"tools": TOOLS}, "unsupported", "none of the formats"),
+        (TEMPLATE, {"tool_choice": "required"}, "invalid_argument", "there are no tools"),
+        (TEMPLATE, {"stop": [""]}, "invalid_argument", "none of them empty"),
+        (TEMPLATE, {"raw": True, "prefill": "a"}, "invalid_argument", "need a chat template"),
+        ("{{ messages[0].content }}", {"prefill": "a"}, "invalid_argument", "does not write the prefilled"),
+        (TEMPLATE, {"json_schema": {}, "grammar": "a"}, "invalid_argument", "cannot be combined"),
+        (TEMPLATE, {"n": 0}, "invalid_argument", "n "),
+    ],
+)
+def test_an_option_is_refused(open_model, template, options, kind, message):
+    with raises(kind, message):
+        open_model(chat_template=template).generate_samples("Hi", **options)

@@ -151,6 +151,10 @@ def test_offline_a_file_that_was_never_fetched_may_exist(generator, tmp_path, mo
         ),
         ({"do_sample": True, "top_k": 2, "repetition_penalty": 1.1}, {"temperature": 2}, {"temperature": 2}),
         ({"do_sample": True}, {"temperature": 0}, {}),
+        ({"do_sample": True, "top_k": 0, "min_p": 0.9}, {}, {"temperature": 1, "min_p": 0.9}),
+        ({"repetition_penalty": 3, "min_p": 0.9}, {}, {"repetition_penalty": 3}),
+        ({"repetition_penalty": 3}, {"repetition_penalty": 1}, {}),
+        ({"suppress_tokens": list(range(250))}, {"logit_bias": {97: 9}}, {"allowed_tokens": range(250, 256)}),
     ],
 )
 def test_without_a_temperature_the_model_says_how_to_sample(open_model, generator, config, given, used):
@@ -161,7 +165,7 @@ def test_without_a_temperature_the_model_says_how_to_sample(open_model, generato
 
 @pytest.mark.parametrize(
     "config",
-    [{"repetition_penalty": 1.1}, {"suppress_tokens": [5]}, {"forced_bos_token_id": 0}, {"novel": True}],
+    [{"encoder_repetition_penalty": 1.1}, {"num_beams": 2}, {"forced_bos_token_id": 0}, {"novel": True}],
 )
 def test_a_way_to_choose_tokens_that_is_not_implemented_is_refused(open_model, config):
     with raises("unsupported", f"sets {next(iter(config))}=.* give a temperature"):

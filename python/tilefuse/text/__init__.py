@@ -1,7 +1,9 @@
-"""Text in and text out. This needs `tokenizers` and `jinja2`, and for a name on the hub `huggingface_hub`."""
+"""Text in and text out. Schemas, grammars and tools need `llguidance`, which the extra `serve` brings."""
 
-from tilefuse.text._generator import Reply, TextGenerator
+from tilefuse.text._generator import TextGenerator
+from tilefuse.text._replies import Reply
+from tilefuse.text._tools import ToolCall
 
-__all__ = ["Reply", "TextGenerator"]
+__all__ = ["Reply", "TextGenerator", "ToolCall"]
 
-Reply.__module__ = TextGenerator.__module__ = __name__
+Reply.__module__ = TextGenerator.__module__ = ToolCall.__module__ = __name__

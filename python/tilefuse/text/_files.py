@@ -1,4 +1,4 @@
-"""Finds a model's tokenizer and the files that go with it, in a folder or on Hugging Face's hub."""
+"""Finds a model's tokenizer and the files that go with it, in a plan, a folder or on Hugging Face's hub."""
 
 from __future__ import annotations
 
@@ -8,15 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from tilefuse._error import Error
+from tilefuse._plan import Plan
 
 
 class ModelFiles:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        path = Path(source)
-        self.name = os.fspath(source)
+    def __init__(self, source: Plan | str | os.PathLike[str], revision: str | None = None) -> None:
+        self._revision = revision
+        self._held: dict[str, bytes] | None = None
         self._folder: Path | None = None
         self._tokenizer = "tokenizer.json"
         self._missed: set[str] = set()
+        if isinstance(source, Plan):
+            self.name, self._held = "the plan", source.files
+            return
+        self.name, path = os.fspath(source), Path(source)
         if path.is_dir():
             self._folder = path
         elif path.exists():
@@ -26,19 +31,24 @@ class ModelFiles:
 
     def tokenizer(self) -> str:
         text = self.text(self._tokenizer)
+        if text is None and self._held is not None:
+            raise Error("invalid_argument", "the plan holds no tokenizer.json, so name a tokenizer")
         if text is None:
             where = "in" if self._folder else "to be had from the hub, or from its cache, for"
             raise Error("io", f"there is no {self._tokenizer} {where} {self.name!r}")
         return text
 
     def text(self, name: str) -> str | None:
-        path = self._folder / name if self._folder else self._download(name)
-        if path is None or not os.path.lexists(path):  # A broken link is an error.
-            return None
+        data = self._read(name) if self._held is None else self._held.get(name)
         try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise Error("io", f"cannot read {str(path)!r}: {error}") from error
+            return None if data is None else data.decode("utf-8-sig")
+        except UnicodeError as error:
+            raise Error("io", f"cannot read {name} of {self.name!r}: {error}") from error
+
+    def path(self, name: str) -> Path | None:
+        """In a folder, or in the hub's cache once it has been downloaded."""
+        path = self._folder / name if self._folder else self._download(name)
+        return path if path is not None and os.path.lexists(path) else None  # A broken link is an error.
 
     def settings(self, name: str) -> dict[str, Any]:
         """A file of JSON, or nothing if the model has none."""
@@ -56,6 +66,13 @@ class ModelFiles:
         if name in self._missed:
             raise self._not_cached(name)
 
+    def _read(self, name: str) -> bytes | None:
+        path = self.path(name)
+        try:
+            return None if path is None else path.read_bytes()
+        except OSError as error:
+            raise Error("io", f"cannot read {str(path)!r}: {error}") from error
+
     def _not_cached(self, name: str) -> Error:
         problem = f"the hub is out of reach, and its cache has no {name} for {self.name!r}"
         return Error("io", f"{problem}; load the model once online, or give its folder")
@@ -65,7 +82,7 @@ class ModelFiles:
         from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
         try:
-            return Path(hf_hub_download(self.name, name))
+            return Path(hf_hub_download(self.name, name, revision=self._revision))
         except EntryNotFoundError as error:
             answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
             if not isinstance(answer, HfHubHTTPError):
@@ -81,10 +98,10 @@ class ModelFiles:
         from huggingface_hub import get_cached_repo_tree, try_to_load_from_cache
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
 
-        if try_to_load_from_cache(self.name, name) is not None:
+        if try_to_load_from_cache(self.name, name, revision=self._revision) is not None:
             return
         try:
-            if any(file.path == name for file in get_cached_repo_tree(self.name)):
+            if any(file.path == name for file in get_cached_repo_tree(self.name, revision=self._revision)):
                 raise self._not_cached(name)
         except CachedRepoTreeNotFoundError:
             self._missed.add(name)

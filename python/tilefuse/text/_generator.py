@@ -2,29 +2,19 @@ from __future__ import annotations
 
 import collections.abc
 import os
-from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from tilefuse._error import Error
-from tilefuse._generator import Generator, Progress, RequestOptions
-from tilefuse.text._decoding import decode_pieces
+from tilefuse._generator import Generator
 from tilefuse.text._files import ModelFiles
-from tilefuse.text._generation_config import SamplingDefaults
-from tilefuse.text._prompts import PromptFormat
+from tilefuse.text._replies import Reply, ReplyReader, joined
+from tilefuse.text._requests import PromptOptions, RequestBuilder, TextOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from tilefuse.text._prompts import Prompt
-
-
-class Reply(str):
-    """A reply, or a piece of one."""
-
-    seed: int | None
-    """Give it as `seed` to sample the same reply again. None if nothing was drawn, as at temperature 0."""
 
 
 class TextGenerator:
@@ -34,56 +24,68 @@ class TextGenerator:
     A model without a chat template takes only text, and continues it.
     """
 
-    def __init__(self, generator: Generator, tokenizer: str | os.PathLike[str]) -> None:
-        """`tokenizer` is a model's folder, a tokenizer.json in one, or its name on Hugging Face's hub."""
+    def __init__(self, generator: Generator, tokenizer: str | os.PathLike[str] | None = None) -> None:
+        """`tokenizer` is a model's folder, a tokenizer.json in one, or its name on Hugging Face's hub.
+
+        By default the files come from the generator's plan.
+        """
         if not isinstance(generator, Generator):
             raise Error("invalid_argument", f"expected a Generator, but got a {type(generator).__name__}")
         self._generator = generator
-        files = ModelFiles(tokenizer)
-        self._format, self._sampling = PromptFormat(files), SamplingDefaults(files)
-        # Configurations keep their defaults even where the vocabulary was cut.
-        vocabulary = range(generator.vocabulary_size)
-        self._stop_tokens = [token for token in self._format.stop_tokens if token in vocabulary]
+        self._builder = RequestBuilder(
+            generator, ModelFiles(generator.plan if tokenizer is None else tokenizer)
+        )
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(self, prompt: Prompt, **options: Unpack[PromptOptions]) -> list[int]:
         """The tokens that the model is given for a prompt."""
-        return self._format.encode(prompt)
+        if unknown := options.keys() - PromptOptions.__annotations__:
+            raise TypeError(f"encode has no option {min(unknown)!r}")
+        return self._builder.encode(prompt, options)
 
-    def generate(self, prompt: Prompt, **options: Unpack[RequestOptions]) -> Reply:
-        """Gives the reply. The options are `Generator.add`'s, and `stop_tokens` adds to the model's own.
+    def generate(self, prompt: Prompt, **options: Unpack[TextOptions]) -> Reply:
+        """Gives the reply. It takes `Generator.add`'s options, where `stop_tokens` adds to the model's own.
 
         Without a `temperature`, it samples as the model's generation_config.json says.
+
+        stop: the reply ends before the first of these strings.
+        json_schema, grammar: the reply fits this JSON schema, or this grammar in Lark or GBNF.
+        tools, tool_choice, parallel_tool_calls: as in OpenAI's API. Calls come in `Reply.tool_calls`.
+        template_options: variables of the chat template, such as {"enable_thinking": False}.
+        prefill: how the reply starts. What follows it is returned.
+        raw: continues the text without the chat template.
         """
-        pieces = list(self.stream(prompt, **options))
-        return _reply("".join(pieces), pieces[0].seed)
+        if options.get("n") not in (None, 1):
+            raise Error("invalid_argument", "generate gives one reply; for n of them, call generate_samples")
+        return self.generate_samples(prompt, **options)[0]
+
+    def generate_samples(self, prompt: Prompt, **options: Unpack[TextOptions]) -> list[Reply]:
+        """Gives `n` replies, which share the work on their prompt."""
+        pieces: dict[int, list[Reply]] = {}
+        with closing(self.stream(prompt, **options)) as stream:
+            for piece in stream:
+                pieces.setdefault(piece.sample, []).append(piece)
+        return [joined(pieces[sample]) for sample in sorted(pieces)]
 
     def stream(
-        self, prompt: Prompt, **options: Unpack[RequestOptions]
+        self, prompt: Prompt, **options: Unpack[TextOptions]
     ) -> collections.abc.Generator[Reply, None, None]:
-        """Yields the reply in pieces of whole characters, at least one. Closing it cancels the rest."""
-        tokens, options = self.encode(prompt), self._sampling.fill(options)
-        options["stop_tokens"] = [*self._stop_tokens, *options.get("stop_tokens", ())]
-        # A reply is a text of its own, but a continuation keeps the space that joins it to the prompt.
-        context = [] if self._format.template else tokens
-        with closing(self._generator.stream([tokens], **options)) as stream:
-            first = next(stream)
-            pieces = decode_pieces(self._format.tokenizer, _visible_tokens(chain([first], stream)), context)
-            # An empty reply has a seed too.
-            for piece in chain([next(pieces, "")], pieces):
-                yield _reply(piece, first.seed)
+        """Yields the reply in pieces of whole characters. The last has a `finish`, and may be empty.
 
-
-def _reply(text: str, seed: int | None) -> Reply:
-    reply = Reply(text)
-    reply.seed = seed
-    return reply
-
-
-def _visible_tokens(stream: Iterable[Progress]) -> Iterator[int]:
-    for progress in stream:
-        yield from progress.tokens[:-1] if progress.finish == "stop" else progress.tokens
-        if progress.finish == "failed":
-            raise Error("invalid_argument", f"the model fails on this prompt: {progress.error}")
-        if progress.finish == "invalid_logits":
-            problem = "the model's logits are not finite; if its cache is float16, compile it with float32"
-            raise Error("invalid_model", problem)
+        Closing it cancels the rest.
+        """
+        request = self._builder.build(self._builder.encode(prompt, options), options)
+        readers: dict[int, ReplyReader] = {}
+        ended: set[int] = set()
+        guide = {"guide": request.guide} if request.guide else {}
+        with closing(self._generator.stream([request.prompt], **(request.options | guide))) as stream:
+            for progress in stream:
+                sample = progress.sequence
+                if sample not in readers:
+                    readers[sample] = request.reader(sample)
+                if sample in ended or (piece := readers[sample].read(progress)) is None:
+                    continue
+                yield piece
+                if piece.finish:
+                    ended.add(sample)
+                if len(ended) == request.options.get("n", 1):  # Stop strings leave their sequences running.
+                    return

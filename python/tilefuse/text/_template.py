@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
 from jinja2.parser import Parser
 
 from tilefuse._error import Error
 from tilefuse.text._masking import Mask, MaskedSandbox
+
+_GIVEN = {"messages", "tools", "add_generation_prompt", "strftime_now"}
 
 
 class Conversation(NamedTuple):
@@ -20,6 +23,13 @@ class Conversation(NamedTuple):
     masked_text: str
     """What the template makes of the masked messages."""
     mask: Mask
+
+    def before(self, marker: str) -> Conversation:
+        text, found, _ = self.text.rpartition(marker)
+        masked, found_masked, _ = self.masked_text.rpartition(self.mask.apply(marker))
+        if not (found and found_masked):
+            raise Error("invalid_argument", "this chat template does not write the prefilled reply as it is")
+        return Conversation(text, masked, self.mask)
 
 
 class ChatTemplate:
@@ -34,30 +44,32 @@ class ChatTemplate:
             tree = self._sandbox.parse_masked(source)
             literals = [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
             literals += [node.data for node in tree.find_all(nodes.TemplateData)]
+            names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+            attributes = {node.attr for node in tree.find_all(nodes.Getattr)}
+            free = find_undeclared_variables(tree)
             self._template = self._sandbox.from_string(tree)
         except TemplateError as error:
             raise Error("invalid_model", f"the chat template is malformed: {error}") from error
         self.own_text = "\0".join([*literals, *special_tokens.values()])
         """All the strings that the template can write of its own."""
+        self.words = {*names, *attributes, *literals}
+        """Every variable and field that it can read is among these."""
+        self.options = {name for name in (free & names) - _GIVEN if not name.endswith("_token")}
+        """The variables that a caller may set."""
 
-    def render(self, messages: Sequence[Mapping[str, Any]], markup: Collection[str]) -> Conversation:
-        """The conversation, up to where the assistant's next message starts. `markup` is what to mask."""
+    def render(self, variables: Mapping[str, Any], markup: Collection[str]) -> Conversation:
+        """`markup` is what to mask in the variables' values."""
         now = datetime.now()
 
-        def run(messages: object) -> str:
-            return self._template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                strftime_now=lambda form: now.strftime(form),
-            )
+        def run(values: Mapping[str, Any]) -> str:
+            defaults = {"tools": None, "documents": None, "strftime_now": lambda form: now.strftime(form)}
+            return self._template.render({**defaults, **values})
 
         try:
-            mask = Mask(markup, used={*self.own_text, *_to_json(messages, default=_as_dict)})
-            text, masked = run(messages), mask.apply(messages)
+            mask = Mask(markup, used={*self.own_text, *_to_json(variables, default=_as_dict)})
+            text, masked = run(variables), {name: mask.apply(value) for name, value in variables.items()}
             with self._sandbox.using(mask):
-                return Conversation(text, text if masked == messages else run(masked), mask)
+                return Conversation(text, text if masked == variables else run(masked), mask)
         except Exception as error:  # Its expressions can raise whatever Python's can.
             raise Error("invalid_argument", f"the chat template fails on these messages: {error}") from error
 

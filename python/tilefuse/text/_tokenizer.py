@@ -13,6 +13,7 @@ from tilefuse.text._files import ModelFiles
 
 _TOKEN_FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _MOST_UNUSED_IDS = 1 << 16
+_LONG_TEXT = 20_000
 
 
 def tokenize(tokenizer: Tokenizer, text: str) -> Encoding:
@@ -21,6 +22,8 @@ def tokenize(tokenizer: Tokenizer, text: str) -> Encoding:
     except UnicodeError as error:
         raise Error("invalid_argument", f"the prompt is not valid Unicode: {error}") from error
     try:
+        if len(text) > _LONG_TEXT:  # Only this form lets go of the GIL, but it starts a pool of threads.
+            return tokenizer.encode_batch([text], add_special_tokens=False)[0]
         return tokenizer.encode(text, add_special_tokens=False)
     except Exception as error:  # It has no class of its own.
         raise Error("invalid_argument", f"the tokenizer fails on this prompt: {error}") from error
