@@ -117,12 +117,12 @@ def compile_with(model: Model, given: Mapping[str, Any], progress: Reporter | No
         given = {**given, "tokenizer_folder": tokenizer_folder(given["tokenizer"])}
     options, samples = text_options(given), numbered_samples(model, given)
     if isinstance(model, (str, os.PathLike)):
-        return Plan(_native.compile_file(Path(model), options, samples))
-    return Plan(_native.compile_bytes(serialized(model), options, samples))
+        return Plan(_native.compile_file(Path(model), options, samples, progress))
+    return Plan(_native.compile_bytes(serialized(model), options, samples, progress))
 
 
 def unpaged_warning(plan: Plan) -> str | None:
-    reason = getattr(plan, "unpaged_reason", None)
+    reason = plan.unpaged_reason
     return (
         reason
         and f"the model generates only one sequence at a time, since its cache cannot be paged: {reason}"

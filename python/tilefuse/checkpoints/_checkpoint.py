@@ -30,6 +30,7 @@ def _text_settings(config: Settings) -> Settings:
     text.ignore("model_type")
     config.ignore(*HARMLESS, "vision_config", "*_token_index", "mm_tokens_per_image", "language_model_only")
     config.ignore("hidden_size")  # Trainers copy it here.
+    config.require(**FIXED)
     config.refuse_unread()
     return text
 

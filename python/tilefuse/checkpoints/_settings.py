@@ -32,7 +32,8 @@ def parse_json(name: str, text: bytes) -> Any:
 
 
 def is_positive(value: object) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and 0 < value < 1e38
+    """And well within the range of float32."""
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and 1e-30 < value < 1e30
 
 
 class Settings:
