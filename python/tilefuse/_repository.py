@@ -63,7 +63,8 @@ class Repository:
         if self.is_local:
             raise Error("io", f"the folder {self.name!r} has no {name}")
         where = "is out of reach, and its cache has" if self.is_offline else "has"
-        raise Error("io", f"{self.name!r} is no file or folder, and the hub {where} no {name} for it")
+        which = "it" if self._revision is None else f"its revision {self._revision!r}"
+        raise Error("io", f"{self.name!r} is no file or folder, and the hub {where} no {name} for {which}")
 
     def fetch_text_files(self) -> list[str]:
         """Gives the names of those that exist."""
