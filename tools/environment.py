@@ -76,6 +76,12 @@ def ensure_llama_cpp_tools() -> Path:
     return folder / "bin"
 
 
+def ensure_nginx() -> Path:
+    folder = BUILD / "nginx"
+    _keep_current(folder, ROOT / "tests" / "real" / "serving" / "nginx.yml", _create_conda_environment)
+    return folder / "bin" / "nginx"
+
+
 def ensure_python(version: str) -> Path:
     """Another Python than the environment's, with what builds a wheel."""
     folder = BUILD / f"python{version}"
@@ -89,7 +95,7 @@ def ensure_python(version: str) -> Path:
 
 
 def ensure_clients() -> None:
-    """Installs the libraries whose models or programs the real tests run."""
+    """Installs the libraries whose models or programs the real tests run, and those of the server."""
     _keep_current(CLIENTS, ROOT / "tests" / "real" / "requirements.txt", _install_with_pip)
 
 
@@ -109,6 +115,27 @@ def ensure_peers() -> None:
 def ensure_llama_cpp() -> None:
     """Apart from the other peers, because it is compiled for this processor and only benchmarks need it."""
     _keep_current(LLAMA, ROOT / "bench" / "llama-requirements.txt", _install_with_pip)
+
+
+def ensure_llama_server() -> Path:
+    """From the source that llama-cpp-python holds, and likewise compiled for this processor."""
+    folder = BUILD / "llama-server"
+    _keep_current(folder, ROOT / "bench" / "llama-requirements.txt", _build_llama_server)
+    return folder / "bin" / "llama-server"
+
+
+def _build_llama_server(folder: Path, requirements: Path) -> None:
+    [package] = re.findall(r"^llama-cpp-python==\S+", requirements.read_text(), re.MULTILINE)
+    options = "--quiet", "--no-deps", "--no-build-isolation", "--no-binary=:all:"
+    run(PYTHON, "-m", "pip", "download", *options, "--dest", folder, package, progress=True)
+    [archive] = folder.glob("*.tar.gz")
+    shutil.unpack_archive(archive, folder)
+    [source] = folder.glob("*/vendor/llama.cpp")
+    # Its build would otherwise download a chat page.
+    unwanted = "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL"
+    flags = "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in unwanted)
+    run("cmake", "-G", "Ninja", "-S", source, "-B", folder, *flags, progress=True)
+    run("cmake", "--build", folder, "--parallel", str(CORES), "--target", "llama-server", progress=True)
 
 
 def _install_with_pip(folder: Path, requirements: Path, follows_dependencies: bool = False) -> None:

@@ -141,6 +141,7 @@ def test(suite: str | None) -> None:
         pytest("tests/real")
     else:
         environment.ensure_peers()
+        environment.ensure_clients()
         package()
         # Protocol Buffers' headers mark spare capacity, which its uninstrumented library then rightly uses.
         os.environ["ASAN_OPTIONS"] = "detect_container_overflow=0"
@@ -187,13 +188,12 @@ def dispatch(arguments: argparse.Namespace, rest: list[str]) -> None:
     elif arguments.verb == "bench":
         environment.ensure_peers()
         build(*PRODUCT, "call_probe")
-        run(
-            PYTHON,
-            "-m",
-            *([f"bench.{rest[0]}", *rest[1:]] if rest[:1] in (["zoo"], ["accuracy"]) else ["bench", *rest]),
-        )
+        has_own_module = rest[:1] in (["zoo"], ["accuracy"], ["serving"])
+        run(PYTHON, "-m", *([f"bench.{rest[0]}", *rest[1:]] if has_own_module else ["bench", *rest]))
     elif arguments.verb == "exec":
         build(*PRODUCT)
+        if {"serve", "tilefuse.serve"} & set(rest):
+            environment.ensure_clients()
         os.execvpe(rest[0], rest, environment.variables())
     else:
         build("tilefuse", "tilefuse_devices")

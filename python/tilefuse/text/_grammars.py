@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from tilefuse._error import Error
+from tilefuse.text._grammar_probe import SECONDS, is_tractable
 
 # From the last token, or None at first, to the mask for the next.
 Guide = Callable[[int | None], NDArray[np.uint32]]
@@ -49,6 +50,7 @@ class Grammars:
         except ValueError as error:
             raise Error("unsupported", f"grammars do not work with this tokenizer: {error}") from error
         self._words = -(-vocabulary_size // 32)
+        self._added = tuple(added.content for added in tokenizer.get_added_tokens_decoder().values())
         self._special = {
             added.content: token
             for token, added in tokenizer.get_added_tokens_decoder().items()
@@ -69,6 +71,9 @@ class Grammars:
         """`source` is in Lark or GBNF, and covers `prefill` too. The result makes a guide for each sample."""
         import llguidance
 
+        if not is_tractable(source, self._added, self._tokenizer.vocab_size):
+            problem = f"it nests too deeply, or takes over {SECONDS} s to compile"
+            raise Error("invalid_argument", f"the schema or grammar is too complex: {problem}")
         try:
             grammar = llguidance.grammar_from("grammar", source)
         except ValueError as error:

@@ -1,0 +1,5 @@
+import sys
+
+from tilefuse.serve import main
+
+main(sys.argv[1:])
