@@ -33,9 +33,11 @@ def trimming(bounds):
     return edits
 
 
-def softmax(scores):
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return weights / weights.sum(-1, keepdims=True)
+def softmax(scores, sinks=-np.inf):
+    """A sink is one more score, whose share is dropped."""
+    largest = scores.max(-1, keepdims=True)
+    weights = np.exp(scores - largest)
+    return weights / (weights.sum(-1, keepdims=True) + np.exp(sinks - largest))
 
 
 @dataclass(frozen=True)
@@ -63,16 +65,23 @@ class Decoder:
     tied: bool = False
     dtype: str = "float32"
     attention_gain: float = 1.0
+    # The rest are for "spelled" attention, but "grouped" takes sinks too.
+    sinks: bool = False
+    alibi: str = ""  # By the position of the "key", as in BLOOM, or by its "distance" from the query.
+    shares_cache: bool = False  # Every layer reads the keys and values of the first.
+    # As with LongRoPE, all of a sequence that is longer than this reads a later part of the position table.
+    short_length: int = 0
 
     @property
     def pasts(self):
-        return [f"past_{kind}_{layer}" for layer in range(self.layers) for kind in ("key", "value")]
+        layers = range(1 if self.shares_cache else self.layers)
+        return [f"past_{kind}_{layer}" for layer in layers for kind in ("key", "value")]
 
     @functools.cached_property
     def weights(self):
         random = np.random.default_rng(0)
         hidden, queries, keys = self.hidden, self.heads * self.width, self.kv_heads * self.width
-        rows, pairs = self.context + self.offset, (self.rotated or self.width) // 2
+        rows, pairs = self.context + self.offset + self.short_length, (self.rotated or self.width) // 2
         weights = {"embedding": normal(random, (self.vocabulary, hidden))}
         if self.tied:
             weights["embedding"] /= np.sqrt(hidden)
@@ -81,6 +90,8 @@ class Decoder:
         weights["bias"] = 0.1 * normal(random, self.vocabulary)
         if self.rotation:
             angles = np.outer(np.arange(rows), 100.0 ** -(np.arange(pairs) / pairs))
+            if self.short_length:
+                angles[self.short_length :] = angles[: -self.short_length] / 3
             weights |= {"cosines": np.cos(angles), "sines": np.sin(angles)}
         else:
             weights["places"] = normal(random, (rows, hidden))
@@ -96,14 +107,19 @@ class Decoder:
                 f"wd_{layer}": weight(random, 2 * hidden, hidden),
             }
         weights["gain"] = 1 + 0.1 * normal(random, hidden)
+        if self.sinks:
+            weights["sinks"] = 3 + normal(random, self.heads)
+        if self.alibi:
+            weights["slopes"] = 0.4 ** np.arange(1, self.heads + 1).reshape(-1, 1, 1)
         return {name: value.astype(self.dtype) for name, value in weights.items()}
 
     def forward(self, tokens, pasts=None):
         """Gives the logits after each token, and the caches. A cache is [heads, positions, width]."""
         w = {name: value.astype(np.float64) for name, value in self.weights.items()}
         pasts = pasts or [np.zeros((self.kv_heads, 0, self.width))] * len(self.pasts)
-        positions = pasts[0].shape[1] + np.arange(len(tokens))
+        positions = (pasts[0].shape[1] if pasts else 0) + np.arange(len(tokens))
         distances = positions[:, None] - np.arange(positions[-1] + 1)
+        rows = positions + self.offset + (self.short_length if positions[-1] >= self.short_length else 0)
 
         def norm(x, gain):
             return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * gain
@@ -113,7 +129,7 @@ class Decoder:
 
         def turn(x):
             if self.rotation:
-                turns = (w["cosines"] + 1j * w["sines"])[positions + self.offset]
+                turns = (w["cosines"] + 1j * w["sines"])[rows]
                 pairs = np.arange(turns.shape[1])
                 real, imaginary = (
                     (2 * pairs, 2 * pairs + 1) if self.interleaved else (pairs, pairs + len(pairs))
@@ -122,22 +138,33 @@ class Decoder:
                 x[..., real], x[..., imaginary] = turned.real, turned.imag
             return x
 
-        x = w["embedding"][tokens] + (0 if self.rotation else w["places"][positions + self.offset])
+        x = self._before_layers(w["embedding"][tokens] + (0 if self.rotation else w["places"][rows]))
         presents, shared = [], np.arange(self.heads) // (self.heads // self.kv_heads)
         for layer in range(self.layers):
             q, k, v = (split(norm(x, w[f"gain_{layer}"]) @ w[f"w{name}_{layer}"]) for name in "qkv")
-            keys = np.concatenate([pasts[2 * layer], turn(k)], 1)
-            values = np.concatenate([pasts[2 * layer + 1], v], 1)
-            presents += [keys, values]
+            if layer == 0 or not self.shares_cache:
+                keys = np.concatenate([pasts[2 * layer], turn(k)], 1)
+                values = np.concatenate([pasts[2 * layer + 1], v], 1)
+                presents += [keys, values]
             scores = turn(q) @ keys[shared].transpose(0, 2, 1) / np.sqrt(self.width)
             if self.softcap:
                 scores = self.softcap * np.tanh(scores / self.softcap)
             seen = (distances >= 0) & (distances < (self.windows[layer] or np.inf))
-            mixed = softmax(np.where(seen, scores, -np.inf)) @ values[shared]
+            if self.alibi:
+                scores += w["slopes"] * (-distances if self.alibi == "distance" else np.arange(keys.shape[1]))
+            sinks = w["sinks"][:, None, None] if self.sinks else -np.inf
+            mixed = softmax(np.where(seen, scores, -np.inf), sinks) @ values[shared]
             x = x + mixed.transpose(1, 0, 2).reshape(len(tokens), -1) @ w[f"wo_{layer}"]
             gate, up = (norm(x, w["gain"]) @ w[f"w{name}_{layer}"] for name in "gu")
             x = x + (gate / (1 + np.exp(-gate)) * up) @ w[f"wd_{layer}"]
-        return norm(x, w["gain"]) @ (w["embedding"].T if self.tied else w["head"]) + w["bias"], presents
+        head = w["embedding"].T if self.tied else w["head"]
+        return norm(self._after_layers(x), w["gain"]) @ head + w["bias"], presents
+
+    def _before_layers(self, x):
+        return x
+
+    def _after_layers(self, x):
+        return x
 
     def logits(self, tokens):
         return self.forward(tokens)[0]
@@ -164,8 +191,32 @@ class Decoder:
             samples[name] = np.zeros(0, self.dtype)
         inputs |= shapes or {}
         tensors = self.weights | self._constants() | samples | (tensors or {})
-        outputs = " ".join(["logits", *(name.replace("past", "present") for name in self.pasts)])
+        outputs = " ".join(
+            ["logits", *(name.replace("past", "present") for name in inputs if "past" in name)]
+        )
         return build(nodes, tensors, " ".join(inputs), outputs, inputs)
+
+    def build_merged(self, build, first=(), later=(), tensors=None):
+        """As Optimum merges two graphs: one for the prompt, and one for each later token. Each has edits."""
+
+        def branch(name, nodes):
+            outputs = ["logits", *(past.replace("past", "present") for past in self.pasts)]
+            nodes = replaced(nodes, *((output, f"{name}_{output}") for output in outputs))
+            return f"{name} () => ({', '.join(f'{name}_{output}' for output in outputs)}) {{ {nodes} }}"
+
+        whole = self._nodes()
+        no_past = [
+            (
+                "Shape(past_key_0)  before = Gather(past_shape, two)",
+                "Shape(input_ids)  before = Identity(zero)",
+            )
+        ]
+        no_past += [(f"Concat<axis = 2>({past}, ", "Identity(") for past in self.pasts]
+        merged = f"""logits, {", ".join(self.pasts).replace("past", "present")} = If<
+            then_branch = {branch("later", replaced(whole, *later))},
+            else_branch = {branch("first", replaced(whole, *no_past, *first))}>(use_cache_branch)"""
+        tensors = {"use_cache_branch": np.bool_([False])} | (tensors or {})
+        return self.build(build, (whole, merged), tensors=tensors, shapes={"use_cache_branch": [1]})
 
     def _constants(self):
         rotated, group = self.rotated or self.width, self.heads // self.kv_heads
@@ -175,6 +226,7 @@ class Decoder:
         integers |= {"half": [rotated // 2], "rotated": [rotated], "copies": [1, 1, group, 1, 1]}
         integers |= {"into_heads": [0, 0, -1, self.width], "into_rows": [0, 0, -1]}
         integers |= {"all_heads": [0, self.heads, -1, self.width]}
+        integers |= {"short_length": self.short_length, "minus_one": [-1], "by_head": [1, self.heads, 1, 1]}
         floats = {"scale": self.width**-0.5, "cap": self.softcap, "open": 0, "shut": np.finfo(self.dtype).min}
         return {name: np.array(value, np.int64) for name, value in integers.items()} | {
             name: np.array(value, self.dtype) for name, value in floats.items()
@@ -197,8 +249,17 @@ class Decoder:
             lengths = ReduceSum<keepdims = 0>(attention_mask, at1)  lasts = Sub(lengths, one)
             last = Cast<to = 6>(lasts)  mask_shape = Shape(attention_mask)  longest = Gather(mask_shape, one)
             total = Cast<to = 6>(longest)"""
-        if self.rotation != "inside":
+        if self.short_length:
+            text += f"""{self._positions()}
+            is_long = Greater(after, short_length)  jump = Where(is_long, short_length, zero)
+            positions = Add(counted, jump)"""
+        elif self.rotation != "inside":
             text += self._positions() + " positions = Add(counted, offset)"
+        if self.alibi:
+            text += " back_places = Neg(distances)" * (self.alibi == "distance")
+            text += f"""
+            reach = Cast<to = 1>({"key_places" if self.alibi == "key" else "back_places"})
+            alibi = Mul(slopes, reach)"""
         if self.rotation == "spelled":
             for name in "cosines", "sines":
                 text += f"""
@@ -246,12 +307,14 @@ class Decoder:
 
     def _grouped(self, layer):
         inside = self.rotation == "inside"
+        tables = ", cosines, sines" if inside else ', "", ""' * self.sinks
+        sinks = ', "", "", sinks' * self.sinks
         return f"""
             mixed#, present_key#, present_value# = com.microsoft.GroupQueryAttention<
                 num_heads = {self.heads}, kv_num_heads = {self.kv_heads}, softcap = {self.softcap:f},
                 do_rotary = {inside:d}, rotary_interleaved = {self.interleaved:d},
                 local_window_size = {self.windows[layer] or -1}
-            >(q#, k#, v#, past_key#, past_value#, last, total{", cosines, sines" * inside})"""
+            >(q#, k#, v#, past_key#, past_value#, last, total{tables}{sinks})"""
 
     def _by_heads(self, layer):
         text = ""
@@ -263,7 +326,7 @@ class Decoder:
         if self.windows[layer]:
             text += " near# = Less(distances, window#)  seen# = And(allowed, near#)"
         if self.attention == "spelled":
-            text += self._spelled(seen)
+            text += self._spelled(layer, seen)
         else:
             causal = self.attention == "causal"
             text += f"""
@@ -272,10 +335,12 @@ class Decoder:
             >(q_turned#, k_turned#, v_heads#, {"" if causal else seen}, past_key#, past_value#)"""
         return f"{text} rows# = Transpose<perm = [0, 2, 1, 3]>(heads#)  mixed# = Reshape(rows#, into_rows)"
 
-    def _spelled(self, seen):
+    def _spelled(self, layer, seen):
         text = """
             present_key# = Concat<axis = 2>(past_key#, k_turned#)
             present_value# = Concat<axis = 2>(past_value#, v_heads#)"""
+        if self.shares_cache and layer > 0:
+            text = " present_key# = Identity(present_key_0)  present_value# = Identity(present_value_0)"
         for x in "key", "value":
             if self.heads == self.kv_heads:
                 text += f" {x}s# = Identity(present_{x}#)"
@@ -288,10 +353,20 @@ class Decoder:
             scores# = Mul(products#, scale)"""
         if self.softcap:
             text += " small# = Div(scores#, cap)  bent# = Tanh(small#)  capped# = Mul(bent#, cap)"
-        return f"""{text}
-            mask# = Where({seen}, open, shut)
-            masked# = Add({"capped#" if self.softcap else "scores#"}, mask#)
-            shares# = Softmax(masked#)  heads# = MatMul(shares#, values#)"""
+        scores = "capped#" if self.softcap else "scores#"
+        if self.alibi:
+            text += f" biased# = Add({scores}, alibi)"
+            scores = "biased#"
+        text += f" mask# = Where({seen}, open, shut)  masked# = Add({scores}, mask#)"
+        if self.sinks:
+            text += """
+            head_sinks# = Reshape(sinks, by_head)  leading# = Shape<end = 3>(masked#)
+            column_shape# = Concat<axis = 0>(leading#, at1)  column# = Expand(head_sinks#, column_shape#)
+            wider# = Concat<axis = -1>(masked#, column#)  with_sink# = Softmax(wider#)
+            shares# = Slice(with_sink#, at0, minus_one, at3)"""
+        else:
+            text += " shares# = Softmax(masked#)"
+        return f"{text} heads# = MatMul(shares#, values#)"
 
     def _turn(self, x):
         if not self.rotation:
@@ -314,6 +389,11 @@ class Decoder:
         return text
 
 
+# It changes no probability, but mixes the tokens of a step.
+UNPAGEABLE = (
+    "Add(unbiased, bias)",
+    "Sub(plain, largest)  plain = Add(unbiased, bias)  largest = ReduceMax(plain)",
+)
 OPERATORS = {"attention": "causal", "rotation": "operator"}
 GROUPED = {"attention": "grouped", "rotation": "inside"}
 DECODERS = {

@@ -4,6 +4,10 @@ import json
 
 import numpy as np
 
+from tests.command.decoders import softmax
+
+UNPAGED = "It generates one sequence at a time, since its cache cannot be paged: "
+
 
 def draw_prompts(vocabulary, *lengths):
     random = np.random.default_rng(1)
@@ -36,6 +40,32 @@ def assert_greedy(logits_of, prompts, results, count, tolerance=1e-4):
         logits = logits_of(prompt + tokens[:-1])[len(prompt) - 1 :]
         losses = logits.max(-1) - logits[np.arange(count), tokens]
         assert losses.max() <= tolerance, f"new token {np.argmax(losses > tolerance)} after {len(prompt)}"
+
+
+def scored(tilefuse, prompts, count, *flags, **options):
+    """The report, with the log-probability of each new token. Those show what is too slight to change one."""
+    return report_of(tilefuse, prompts, count, "--logprobs", 0, *flags, **options)
+
+
+def logprobs_in(report):
+    return [[one["logprob"] for one in sequence["logprobs"]] for sequence in report["sequences"]]
+
+
+def assert_scored(decoder, prompts, report, count, tolerance=2e-4):
+    """The tokens are NumPy's, with its log-probabilities."""
+
+    def logits_of(tokens):
+        # Each token is picked from the sequence as it was then, which may still have been short.
+        short = decoder.logits(tokens[: decoder.short_length or None])
+        return (
+            short if len(short) == len(tokens) else np.vstack([short, decoder.logits(tokens)[len(short) :]])
+        )
+
+    for prompt, tokens, logprobs in zip(prompts, tokens_in(report), logprobs_in(report), strict=True):
+        expected = np.log(softmax(logits_of(prompt + tokens[:-1])[len(prompt) - 1 :]))
+        assert len(tokens) == count
+        np.testing.assert_allclose(logprobs, expected[np.arange(count), tokens], rtol=0, atol=tolerance)
+        np.testing.assert_allclose(logprobs, expected.max(-1), rtol=0, atol=tolerance)
 
 
 class Step:

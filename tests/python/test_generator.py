@@ -1,16 +1,20 @@
 """Generating tokens, against a plain loop over ONNX's evaluator."""
 
 import json
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from tilefuse import Generator, Plan, Progress, Session, compile
+from tilefuse import Generator, Plan, Progress, Session, compare, compile
 
+from tests.command import seq2seq
+from tests.command.decoders import UNPAGEABLE, Decoder
+from tests.command.hybrids import Hybrid
 from tests.command.poison import CAUSE, POISONED, compile_with_poison
-from tests.python.common import DECODER, raises
+from tests.python.common import DECODER, EXPORTS, raises
 
 PROMPTS = [[5, 90, 17, 200, 3, 44, 61], [250], [7, 8, 9] * 6]
 
@@ -111,7 +115,7 @@ def test_sequences_join_and_leave_between_steps(generator, greedy):
 
 
 def test_streams_and_added_sequences_share_steps_and_keep_their_own_tokens(generator, greedy):
-    added, dropped = (generator.add(PROMPTS[2], max_new_tokens=5) for _ in range(2))
+    added, dropped = (generator.add(prompt, max_new_tokens=5) for prompt in (PROMPTS[2], PROMPTS[0]))
     streams = [generator.stream([prompt], max_new_tokens=12) for prompt in PROMPTS[:2]]
     for prompt, entries in zip(PROMPTS, zip(*zip(*streams))):
         assert [token for progress in entries for token in progress.tokens] == greedy(prompt, 12)
@@ -201,6 +205,166 @@ def test_a_misspelled_option_is_refused(generator):
         generator.add([1], max_tokens=3)
 
 
-def test_a_plan_without_a_paged_cache_is_refused():
-    with raises("invalid_argument", "paged"):
-        Generator(compile(DECODER))
+def test_a_plan_without_a_paged_cache_generates_one_sequence_at_a_time(greedy):
+    plan = compile(DECODER)
+    generator = Generator(plan)
+    assert (plan.generates, "paged_kv" in generator.unpaged_reason) == (False, True)
+    results = generator.generate(PROMPTS, max_new_tokens=12)
+    assert [result.tokens for result in results] == [greedy(prompt, 12) for prompt in PROMPTS]
+    assert generator.statistics().steps == 36
+
+
+def test_a_plan_that_is_no_decoder_is_refused():
+    with raises("invalid_argument", "no decoder"):
+        Generator(compile(EXPORTS / "bert.onnx"))
+
+
+def test_a_decoder_that_cannot_be_paged_warns_and_its_plan_keeps_the_reason(build, tmp_path):
+    Decoder().build(build, UNPAGEABLE)
+    with pytest.warns(UserWarning, match="one sequence at a time.*largest") as caught:
+        compile(tmp_path / "model.onnx", paged_kv=True).save(tmp_path / "model.plan")
+    assert str(caught[0].message).count("cannot be paged") == 1
+    plan = Plan.load(tmp_path / "model.plan")
+    assert plan.generates and "largest" in plan.unpaged_reason
+    generator = Generator(plan)
+    dropped = generator.add([1, 2, 3])
+    generator.step()
+    generator.cancel(dropped)
+    assert generator.generate([[4, 5]], max_new_tokens=8)[0].tokens == Decoder().greedy([4, 5], 8)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "model",
+    [Decoder(windows=(5, 0)), Decoder(windows=(5, 9)), Hybrid(windows=(0, 5), short_length=25)],
+    ids=["mixed", "windowed", "hybrid"],
+)
+def test_requests_that_come_and_go_get_what_they_get_alone(build, tmp_path, model, seed):
+    model.build(build).compile("--paged-kv")
+    plan, random = Plan.load(tmp_path / "model.plan"), np.random.default_rng(seed)
+    generator = Generator(plan, threads=1, kv_blocks=16, kv_block_size=3, prompt_chunk=11, speculate=2)
+    options = {"max_new_tokens": 12, "temperature": 1, "seed": 0, "allowed_tokens": [1, 2], "logprobs": 0}
+    histories, prompts, logprobs, ended = [[1]], {}, {}, []
+    while len(ended) < 60:
+        if len(prompts) < 6:
+            # Each starts as an earlier one did, and perhaps with that one's reply.
+            start = histories[random.integers(len(histories))][: random.integers(34)]
+            prompt = start + random.integers(1, 3, random.integers(1, 4)).tolist()
+            sequence = generator.add(prompt, **options)
+            prompts[sequence], logprobs[sequence] = prompt, []
+        if random.random() < 0.05:
+            dropped = random.choice(list(prompts))
+            generator.cancel(dropped)
+            del prompts[dropped]
+        for progress in generator.step():
+            own = logprobs[progress.sequence]
+            own += progress.logprobs
+            if progress.finish:
+                ended.append((prompts.pop(progress.sequence), own))
+                histories.append(ended[-1][0] + [one.token for one in own])
+    drain(generator)
+    statistics = generator.statistics()
+    assert min(statistics.preemptions, statistics.cached_tokens, statistics.accepted_tokens) > 0
+    assert (statistics.blocks_in_use, statistics.running, statistics.waiting) == (0, 0, 0)
+    alone = Generator(plan, threads=1, max_sequences=1, prefix_cache=False)
+    results = alone.generate([prompt for prompt, _ in ended], **options)
+    assert [own for _, own in ended] == [result.logprobs for result in results]
+
+
+@pytest.fixture(scope="module", params=["t5", "whisper"])
+def encoder_decoder(request, tmp_path_factory):
+    """A plan that has been saved and loaded, and the requests that were recorded for it."""
+    file = tmp_path_factory.mktemp(request.param) / "model.plan"
+    compile(EXPORTS / request.param / seq2seq.DECODER, paged_kv=True).save(file)
+    return Plan.load(file, verify_weights=True), seq2seq.recorded(request.param)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"kv_blocks": 15, "kv_block_size": 3, "speculate": 3, "prompt_chunk": 5}]
+)
+def test_each_request_of_a_batch_has_its_own_encoder_inputs(encoder_decoder, options):
+    plan, requests = encoder_decoder
+    generator = Generator(plan, **options)
+    assert generator.takes_encoder_inputs
+    # Two of them have the same prompt, so they would share blocks if those went by the tokens alone.
+    expected = {}
+    for request in requests * 2:
+        inputs = {name: value.copy() for name, value in request.inputs.items()}
+        expected[generator.add(request.prompt, encoder_inputs=inputs, max_new_tokens=seq2seq.COUNT)] = (
+            request.tokens
+        )
+        for value in inputs.values():
+            value[:] = 0
+    assert drain(generator) == expected
+    statistics = generator.statistics()
+    assert statistics.preemptions > 0 if options else statistics.steps == seq2seq.COUNT
+    assert (statistics.cached_tokens, statistics.blocks_in_use) == (0, 0)
+
+
+def test_bad_encoder_inputs_are_refused(encoder_decoder):
+    plan, (request, *_) = encoder_decoder
+    generator, [(name, value)] = Generator(plan, kv_blocks=2), request.inputs.items()
+    for inputs, message in [
+        ({}, f"needs '{name}'"),
+        ({name: value, "pixels": value}, "no input 'pixels'"),
+        ({name: np.stack([value, value])}, "one item"),
+        ({name: value[..., :0]}, "one item"),
+        ({name: value.astype(np.int64 if value.dtype == np.float32 else np.float32)}, "one item"),
+        ({name: value, "attention_mask": np.int64([1, 1, 0])}, "padding"),
+        ([value], "mapping"),
+    ]:
+        with raises("invalid_argument", message):
+            generator.add(request.prompt, encoder_inputs=inputs)
+    assert generator.is_idle()
+    [result] = generator.generate(
+        [request.prompt], encoder_inputs={name: value[None]}, max_new_tokens=seq2seq.COUNT
+    )
+    assert result.tokens == request.tokens
+
+
+def test_an_encoders_result_must_fit_the_pool(encoder_decoder):
+    plan, requests = encoder_decoder
+    with raises("invalid_argument", "more than the pool's 1 blocks"):
+        Generator(plan, kv_blocks=1).add([1], encoder_inputs=requests[1].inputs)
+
+
+def test_a_plan_keeps_the_files_for_text(tmp_path):
+    (tmp_path / "onnx").mkdir()
+    model = shutil.copy(DECODER, tmp_path / "onnx")
+    files = {
+        "tokenizer.json": b"{}",
+        "config.json": b'{"max_position_embeddings": 77}',
+        "chat_template.jinja": b"\xff\0",
+    }
+    for name, content in (files | {"notes.txt": b"private"}).items():
+        (tmp_path / name).write_bytes(content)
+    compile(model, paged_kv=True).save(tmp_path / "model.plan")
+    plan = Plan.load(tmp_path / "model.plan")
+    assert (plan.files, Generator(plan).context_length) == (files, 77)
+    assert compile(model).files == {}
+
+
+def test_compare_measures_a_paged_plan_against_its_model():
+    prompt = PROMPTS[0] + PROMPTS[2]
+    plans = [
+        compile(DECODER, paged_kv=True, **options)
+        for options in ({}, {"quantize": "int4", "rounding": "nearest"})
+    ]
+    exact, rounded = (
+        np.array(
+            [
+                one.logprob
+                for one in Generator(plan)
+                .generate([prompt], max_new_tokens=0, prompt_logprobs=0)[0]
+                .prompt_logprobs
+            ]
+        )
+        for plan in plans
+    )
+    same, other = (compare(DECODER, plan, [prompt]) for plan in plans)
+    assert (same.rows, same.agreement) == (len(prompt), 1)
+    assert same.kl < 1e-8 < other.kl
+    assert other.original_perplexity == pytest.approx(np.exp(-exact.mean()), 1e-4)
+    assert other.perplexity == pytest.approx(np.exp(-rounded.mean()), 1e-4)
+    with raises("invalid_argument", "a sample"):
+        compare(DECODER, plans[0], [[1.5]])

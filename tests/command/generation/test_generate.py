@@ -119,11 +119,37 @@ def test_a_long_prompt_goes_in_chunks_while_others_decode(tilefuse, llama):
 
 
 @pytest.mark.parametrize(("blocks", "size"), [(540, 1), (180, 3), (34, 16), (40, 16), (12, 48), (1, 540)])
-def test_sequences_wait_for_a_full_pool_and_reuse_its_blocks(tilefuse, llama, expected, blocks, size):
+def test_sequences_take_turns_in_a_full_pool_and_reuse_its_blocks(tilefuse, llama, expected, blocks, size):
     report = report_of(tilefuse, PROMPTS * 2, COUNT, "--kv-blocks", blocks, "--kv-block-size", size)
     assert tokens_in(report) == expected * 2
     assert report["steps"] > 3 * COUNT
     assert report["cache_bytes"] <= blocks * size * len(LLAMA.pasts) * LLAMA.kv_heads * LLAMA.width * 4
+
+
+def test_sequences_take_blocks_as_they_grow(tilefuse, llama, expected):
+    """Each could fill the pool, but they stop early, and so all run at once."""
+    stops = [f"--stop={tokens[3]}" for tokens in expected[:3]]
+    report = report_of(tilefuse, PROMPTS[:3], COUNT, *stops, "--kv-blocks", 4)
+    assert (report["steps"] <= 4, report["preemptions"]) == (True, 0)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-prefix-cache"]])
+def test_a_preempted_sequence_goes_on_where_it_was(tilefuse, llama, expected, flags):
+    report = report_of(tilefuse, PROMPTS[:3], COUNT, "--kv-blocks", 4, *flags)
+    assert tokens_in(report) == expected[:3]
+    assert report["preemptions"] > 0
+
+
+@pytest.mark.parametrize(("flags", "cached"), [([], 2 * 224), (["--no-prefix-cache"], 0)])
+def test_the_whole_blocks_of_a_prefix_are_computed_once(tilefuse, llama, expected, flags, cached):
+    report = report_of(tilefuse, [PROMPTS[3]] * 3, COUNT, *flags)
+    assert (tokens_in(report), report["cached_tokens"]) == ([expected[3]] * 3, cached)
+
+
+def test_the_same_block_after_another_prefix_is_not_reused(tilefuse, llama):
+    prompts = [[first, *PROMPTS[6]] for first in (1, 2)]
+    report = report_of(tilefuse, prompts, 8, "--max-sequences", 1)
+    assert (tokens_in(report), report["cached_tokens"]) == ([LLAMA.greedy(one, 8) for one in prompts], 0)
 
 
 @pytest.mark.parametrize(("kv_type", "element_bytes"), [("f32", 4), ("f16", 2)])
@@ -326,9 +352,16 @@ def test_a_prompt_is_required(llama, refusal):
     assert "--prompt" in refusal(status=2)
 
 
-def test_a_plan_without_a_paged_cache(build, refusal):
+def test_a_plan_without_a_paged_cache_says_so(tilefuse, build, expected):
     LLAMA.build(build).compile()
-    assert "--paged-kv" in refusal("--prompt", "1,2")
+    result = tilefuse("generate", "model.plan", *prompt_flags(PROMPTS[:1]), "--max-new-tokens", COUNT)
+    assert result.stdout == ",".join(map(str, expected[0])) + "\n"
+    assert "one sequence at a time" in result.stderr and "--paged-kv" in result.stderr
+
+
+def test_a_plan_that_is_no_decoder(build, refusal):
+    build("y = Relu(x)", {"x": np.float32([1])}).compile()
+    assert "no decoder" in refusal("--prompt", "1,2")
 
 
 @pytest.mark.parametrize("temperature", [0, 1])

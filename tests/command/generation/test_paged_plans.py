@@ -319,3 +319,27 @@ def test_a_table_of_positions_is_followed_where_it_departs(build, step):
     assert np.abs(expected - LLAMA.logits(tokens)).max() > 0.1
     model.compile("--paged-kv")
     assert_close(step([tokens]).run(), expected)
+
+
+def test_a_plan_with_mixed_windows_takes_one_table_for_all_its_layers(build, step):
+    decoder = Decoder(windows=(6, 0), sinks=True, alibi="distance")
+    report = decoder.build(build).inspect("--paged-kv")
+    assert [one["name"] for one in report["inputs"]] == [
+        *INDICES,
+        "block_tables",
+        "logit_rows",
+        *decoder.pasts,
+    ]
+    tokens, pasts, expected = continued(decoder, *MIXED)
+    assert_close(step(tokens, pasts).run(), expected)
+
+
+@pytest.mark.parametrize("context", [40, 600])
+def test_a_table_of_positions_that_is_sliced(tilefuse, build, step, context):
+    nodes = "low = Unsqueeze(before, at0)  high = Unsqueeze(after, at0)  placed = Slice(places, low, high)"
+    decoder = Decoder(rotation=None, positions="past", context=context)
+    decoder.build(build, ("placed = Gather(places, positions)", nodes)).compile("--paged-kv")
+    tokens, pasts, expected = continued(decoder, (0, 20), (context - 1, 1), (7, 9))
+    assert_close(step(tokens, pasts).run(), expected)
+    flags = ["--prompt", 1, "--max-new-tokens", context]
+    assert f"{context} positions" in tilefuse("generate", "model.plan", *flags, status=1).stderr

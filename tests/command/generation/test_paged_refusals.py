@@ -1,4 +1,4 @@
-"""What --paged-kv refuses, because a paged plan would compute something else."""
+"""What --paged-kv leaves unpaged, because a paged plan would compute something else, and what it refuses."""
 
 import re
 from pathlib import Path
@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from tests.command.decoders import DECODERS, Decoder, trimming
+from tests.command.hybrids import Hybrid
+from tests.command.paging import UNPAGED
 
 EXPORTS = Path(__file__).parents[1] / "exports"
 LLAMA = DECODERS["llama"]
@@ -25,14 +27,16 @@ def refusal(tilefuse, tmp_path):
 
 
 @pytest.fixture
-def edited(build, refusal):
-    """The reason why a decoder is refused after the edits. It must still compile without a paged cache."""
+def edited(tilefuse, build):
+    """The reason why a decoder is left unpaged after the edits."""
 
-    def refuse(*edits, decoder=LLAMA, **options):
-        decoder.build(build, *edits, **options).tilefuse("inspect", "model.onnx")
-        return refusal()
+    def reason(*edits, decoder=LLAMA, **options):
+        decoder.build(build, *edits, **options)
+        message = tilefuse("compile", "model.onnx", "-o", "model.plan", "--paged-kv").stderr
+        assert UNPAGED in message
+        return message.partition(UNPAGED)[2]
 
-    return refuse
+    return reason
 
 
 def test_an_encoder(refusal):
@@ -44,11 +48,10 @@ def test_a_model_without_tokens(build, refusal):
     assert re.search("input_ids|cache", refusal())
 
 
-def test_an_unknown_input(edited):
+def test_an_unknown_input(build, refusal):
     edit = "x_0 = Identity(embedded)", "x_0 = Add(embedded, steering)"
-    assert "steering" in edited(
-        edit, tensors={"steering": np.float32(0)}, shapes={"steering": [LLAMA.hidden]}
-    )
+    LLAMA.build(build, edit, tensors={"steering": np.float32(0)}, shapes={"steering": [LLAMA.hidden]})
+    assert "steering" in refusal()
 
 
 @pytest.mark.parametrize(
@@ -102,11 +105,63 @@ def test_no_mask_at_all(edited):
     assert re.search("mask|causal", edited(edit, decoder=DECODERS["operators"]))
 
 
-@pytest.mark.parametrize("slopes", [[-0.5, -0.25, -0.125, -0.0625], [0, 0, 0, -0.001]])
-def test_alibi(edited, slopes):
-    bias = "far = Cast<to = 1>(distances)  alibi = Mul(far, slopes)  mask_1 = Where(allowed, alibi, shut)"
-    tensors = {"slopes": np.float32(slopes).reshape(4, 1, 1)}
-    assert re.search("mask|bias", edited(("mask_1 = Where(allowed, open, shut)", bias), tensors=tensors))
+@pytest.mark.parametrize(
+    "reach",
+    [
+        pytest.param("Sub(key_places, before)", id="from the step's first token"),
+        pytest.param("Sub(key_places, after)", id="from the step's last token"),
+        pytest.param("Min(key_places, cap_of_step)  cap_of_step = Add(count, far)", id="in short steps"),
+        pytest.param("Mul(key_places, query_places)", id="by both positions"),
+        pytest.param("Add(key_places, input_ids)", id="by the tokens"),
+    ],
+)
+def test_a_bias_that_is_not_by_key_or_by_distance(edited, reach):
+    edit = "reach = Cast<to = 1>(key_places)", f"whole = {reach}  reach = Cast<to = 1>(whole)"
+    assert "mask" in edited(edit, decoder=Decoder(alibi="key"), tensors={"far": np.int64(400)})
+
+
+def test_sinks_that_depend_on_the_step(edited):
+    edit = (
+        "head_sinks_0 = Reshape(sinks,",
+        "n = Cast<to = 1>(count)  moved = Add(sinks, n)  head_sinks_0 = Reshape(moved,",
+    )
+    assert "steps" in edited(edit, decoder=Decoder(sinks=True))
+
+
+def test_layers_that_share_only_their_keys(edited):
+    edit = "keys_1 = Identity(present_key_1)", "keys_1 = Identity(present_key_0)"
+    assert re.search("cache|past_key_1", edited(edit, decoder=Decoder(kv_heads=4)))
+
+
+@pytest.mark.parametrize("place", ["first", "last"])
+@pytest.mark.parametrize(
+    "edits",
+    [
+        pytest.param(
+            [("present_state# =", "state# ="), ("change# =", "present_state# = Tanh(state#)  change# =")],
+            id="before it is handed back",
+        ),
+        pytest.param(
+            [("past_state#", "state#"), ("change# =", "state# = Tanh(past_state#)  change# =")],
+            id="before it is read",
+        ),
+    ],
+)
+def test_a_recurrent_state_that_is_changed(edited, edits, place):
+    edits = [[text.replace("#", f"_{place}") for text in edit] for edit in edits]
+    assert f"past_state_{place}" in edited(*edits, decoder=Hybrid())
+
+
+def test_a_recurrent_state_that_something_else_reads(edited):
+    nodes = "total = ReduceSum<keepdims = 0>(present_state_last)  logits = Add(unbiased, total)"
+    assert "past_state_last" in edited(("logits = Add(unbiased, bias)", nodes), decoder=Hybrid())
+
+
+def test_positions_that_jump_twice(edited):
+    nodes = """is_longer = Greater(after, longer)  more = Where(is_longer, one, zero)
+               jumps = Add(jump, more)  positions = Add(counted, jumps)"""
+    edit, decoder = ("positions = Add(counted, jump)", nodes), Decoder(short_length=30)
+    assert "steps" in edited(edit, decoder=decoder, tensors={"longer": np.int64(90)})
 
 
 def test_a_mask_that_only_discourages(edited):
@@ -205,9 +260,8 @@ def test_a_cache_that_something_else_reads(edited):
     assert re.search("culprit|past_value_0", edited(("x_0 = Identity(embedded)", nodes)))
 
 
-@pytest.mark.parametrize("symbol", ["sequence_length", "past_sequence_length"])
-def test_a_size_that_a_flag_fixes(refusal, symbol):
-    assert "any number of" in refusal("--dim", f"{symbol}=4", file=EXPORTS / "llama.onnx")
+def test_a_size_that_a_flag_fixes(refusal):
+    assert "any number of" in refusal("--dim", "sequence_length=4", file=EXPORTS / "llama.onnx")
 
 
 def test_a_size_that_the_model_fixes(edited):
