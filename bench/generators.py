@@ -64,13 +64,16 @@ class Generator(Contender):
     @abstractmethod
     def program(self, stage: Stage) -> Command: ...
 
+    def check(self, stage: Stage, prompt: Prompt, tokens: list[int]) -> None:
+        stage.shared(make_judge).check(prompt, tokens, self.job.tolerance)
+
     def set_up(self, stage: Stage) -> Command:
         prompts = self.job.prompts()
         command = [*self.program(stage), *prompt_flags(prompts), "--threads", stage.threads]
         sequences = json.loads(capture(*command, "--max-new-tokens", str(CHECKED_TOKENS)))["sequences"]
         try:
             for index, prompt in enumerate(prompts):
-                stage.shared(make_judge).check(prompt, sequences[index]["tokens"], self.job.tolerance)
+                self.check(stage, prompt, sequences[index]["tokens"])
         except AssertionError as error:
             sys.exit(f"{self} is wrong: {error}")
         return [*command, "--max-new-tokens", str(self.job.new_tokens), "--repeat", str(self.job.repeat)]
@@ -101,7 +104,7 @@ class TilefuseGenerator(Generator):
         return float(weights + 2 * halves * (len(prompt) + self.job.new_tokens / 2))
 
     def program(self, stage: Stage) -> Command:
-        command: Command = ["tilefuse", "generate", self.plan(stage), "--json"]
+        command: Command = ["tilefuse", "generate", self.plan(stage), "--json", "--no-prefix-cache"]
         if len(prompts := self.job.prompts()) > 1:
             # Otherwise a step would do both kinds of work, and its decoding would look cheap.
             command += ["--prompt-chunk", str(sum(map(len, prompts)))]

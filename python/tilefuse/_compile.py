@@ -123,10 +123,7 @@ def compile_with(model: Model, given: Mapping[str, Any], progress: Reporter | No
 
 def unpaged_warning(plan: Plan) -> str | None:
     reason = plan.unpaged_reason
-    return (
-        reason
-        and f"the model generates only one sequence at a time, since its cache cannot be paged: {reason}"
-    )
+    return reason and f"the model generates only one sequence at a time, since {reason}"
 
 
 def compile(

@@ -127,6 +127,18 @@ def mxfp4(random, shape):
     return parts, E2M1[codes] * 2.0 ** exponents.repeat(32, -1)
 
 
+def mxfp8(random, shape):
+    codes = random.uniform(-100, 100, shape).astype(E4M3)
+    exponents = random.integers(-9, -7, (shape[0], shape[1] // 32))
+    parts = {"weight": codes, "weight_scale": (exponents + 127).astype(np.uint8)}
+    return parts, codes.astype(np.float32) * 2.0 ** exponents.repeat(32, -1)
+
+
+def by_shape(config, usual, widening):
+    """A mixture, in which the layers with more outputs than inputs have another format."""
+    return config, lambda random, shape: (widening if shape[0] > shape[1] else usual)[1](random, shape)
+
+
 FP4 = {"type": "float", "num_bits": 4}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 FORMATS = {
@@ -151,7 +163,13 @@ FORMATS = {
     "pack_actorder": packed_integers(4, is_scattered=True),
     "nvfp4": compressed("nvfp4-pack", nvfp4, **FP4, strategy="tensor_group", group_size=16),
     "mxfp4": compressed("mxfp4-pack", mxfp4, **FP4, strategy="group", group_size=32),
+    "mxfp8": compressed("mxfp8", mxfp8, type="float", strategy="group", group_size=32),
 }
+OVERRIDES = {"dynamic": {"+:.*(gate|up)_proj|w[13]": {"bits": 8, "group_size": 8}, "-:lm_head": {}}}
+GROUPS = {name: FORMATS[name][0]["config_groups"]["group_0"] for name in ("nvfp4", "naive_blocks")}
+MIXTURE = FORMATS["nvfp4"][0] | {"format": "mixed-precision", "config_groups": GROUPS}
+FORMATS["gptq_mixed"] = by_shape(FORMATS["gptq"][0] | OVERRIDES, gptq(), gptq(8, 8))
+FORMATS["mixed_precision"] = by_shape(MIXTURE, FORMATS["nvfp4"], FORMATS["naive_blocks"])
 
 
 def is_projection(name):
