@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import sys
 
+from bench.checkpoint_generators import LlamaCppOnCheckpoint
 from bench.comparison import Comparison, measure
 from bench.contenders import LlamaCpp, Stage
 from bench.generators import LlamaCppGenerator
@@ -50,7 +51,7 @@ def main() -> None:
     parser.add_argument(
         "--seconds",
         type=float,
-        help="of timing, for each contender in each round (default: 0.3 to 1, by table; not for SmolLM2)",
+        help="of timing, for each contender in each round (default: 0.3 to 1, by table; not for decoders)",
     )
     parser.add_argument(
         "--write", action="store_true", help=f"put the rows into {page.PAGE.name} and its chart"
@@ -63,7 +64,8 @@ def main() -> None:
 
     rows = [comparison for table in TABLES for comparison in table.comparisons if comparison.name in wanted]
     everyone = [one for row in rows for one in row.contenders()]
-    has_llama = arguments.write or any(isinstance(one, (LlamaCpp, LlamaCppGenerator)) for one in everyone)
+    llamas = LlamaCpp, LlamaCppGenerator, LlamaCppOnCheckpoint
+    has_llama = arguments.write or any(isinstance(one, llamas) for one in everyone)
     if has_llama:
         ensure_llama_cpp()  # Compiling it takes many minutes.
     setting = describe_setting(f"{arguments.threads} threads", has_llama)

@@ -7,6 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
+from bench.checkpoint_compiling import CompilingCheckpoint
+from bench.checkpoint_generators import (
+    LlamaCppOnCheckpoint,
+    TilefuseOnCheckpoint,
+    active_bytes,
+    random_prompt,
+)
 from bench.comparison import Comparison, Result
 from bench.compiling import Compiling
 from bench.contenders import Contender, LlamaCpp, OnnxRuntime, OpenVino, Tilefuse, Tolerance
@@ -39,6 +46,7 @@ from bench.workloads.quantized import (
     minilm_dynamic_int8,
     mxfp4_layer,
 )
+from bench.workloads.random_models import RandomModel
 
 Columns = dict[str, Callable[[Result], str]]
 
@@ -62,6 +70,13 @@ ACTIVATION_ERROR = 0.01
 MINILM_GROWTH = 4
 # How far below float32's best logit SmolLM2's greedy tokens may be at 4 bits, on average, by kind of text.
 FREE_TEXT, REPEATED_TEXT = 1.5, 0.1
+# The same for weights that 4 bits hold exactly. Their logits have a deviation of 1.
+RANDOM_TEXT = 0.02
+RANDOM_MODELS = {
+    "Qwen3-30B-A3B's shapes, 1/16 of layers and vocabulary": RandomModel("qwen3-30b-a3b"),
+    "LFM2-350M's shapes": RandomModel("lfm2-350m"),
+    "Qwen3.5-0.8B's shapes": RandomModel("qwen3.5-0.8b"),
+}
 # At 4 bits, this many weights are 100 MB.
 CHAIN_LENGTH = 12
 ONE_ROW = f"one row, {CHAIN_LENGTH} weights of {SIZE}x{SIZE}"
@@ -95,6 +110,11 @@ class Table:
             "Middle half": columns.middle_half,
             **self.extra_columns,
         }
+
+
+class TableWithoutPeer(Table):
+    def all_columns(self) -> Columns:
+        return {"Work": lambda result: result.comparison.name, **self.extra_columns}
 
 
 def against_all(title: str, rows: list[Comparison], extra: Columns | None = None, **options: Any) -> Table:
@@ -375,6 +395,39 @@ def generation() -> list[Table]:
     ]
 
 
+def experts_and_hybrids() -> list[Table]:
+    def row(name: str, model: RandomModel, phase: str, job: Job, limit: Limit | None = None) -> Comparison:
+        peers = {
+            "llama.cpp": LlamaCppOnCheckpoint(job, model, flash_attention=False),
+            "llama.cpp with flash attention": LlamaCppOnCheckpoint(job, model, flash_attention=True),
+        }
+        ours, figure = TilefuseOnCheckpoint(job, model), f"{phase}_seconds_per_token"
+        return Comparison(f"{name}, {phase}", ours, peers, figure=figure, limit=limit)
+
+    rows, compilations = [], []
+    for name, model in RANDOM_MODELS.items():
+        prefill = Job(partial(random_prompt, model, 512), RANDOM_TEXT, new_tokens=1, repeat=2)
+        decode = Job(partial(random_prompt, model, 16), RANDOM_TEXT, new_tokens=64, repeat=2)
+        rows.append(row(name, model, "prefill", prefill))
+        rows.append(row(name, model, "decode", decode, ReadLimit(partial(active_bytes, model))))
+        compilations.append(Comparison(f"{name}, compiling", CompilingCheckpoint(model), {}))
+
+    def megabytes(figure: str, result: Result) -> str:
+        return f"{result.reports[result.comparison.ours][0][figure] / 1e6:.0f} MB"
+
+    costs: Columns = {
+        "Time": columns.ours,
+        "Checkpoint": partial(megabytes, "checkpoint_bytes"),
+        "Plan": partial(megabytes, "plan_bytes"),
+        "Peak anonymous memory": partial(megabytes, "peak_bytes"),
+        "Beyond the plan": partial(megabytes, "excess_bytes"),
+    }
+    return [
+        against_all("Experts and hybrids, with random weights in int4", rows),
+        TableWithoutPeer("Compiling a checkpoint to int4", "", compilations, costs),
+    ]
+
+
 def tensor_parallel() -> Table:
     rows = []
     for height, threads, name in (
@@ -435,6 +488,7 @@ TABLES = [
     int8_activations(),
     *quantized_minilm(),
     *generation(),
+    *experts_and_hybrids(),
     media(),
     growth(),
     loading(),
