@@ -50,6 +50,9 @@ class Job:
             pieces = await self._receive()
             remaining -= sum(piece.finish is not None for _, piece in pieces)
             yield pieces
+            await asyncio.sleep(
+                0
+            )  # With more in the inbox, the loop would not learn that the client has left.
 
     async def _receive(self) -> list[Piece]:
         message = await self.inbox.get()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import asyncio
 import os
 import signal
 import socket
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Callable
 
 import uvicorn
+import uvloop  # asyncio's own loop allocates 256 kB for each read, which fragments the heap.
 from starlette.routing import Route
 
 from tilefuse import Communicator, Error, Generator, Session
@@ -57,7 +57,7 @@ def _lead(arguments: argparse.Namespace, communicator: Communicator | None) -> N
     with _bind(arguments) as listener:
         model, metrics = load_model(arguments), Metrics()
         if not (model.plan.generates or communicator):
-            asyncio.run(
+            uvloop.run(
                 _listen(listener, model, _inference_routes(model, arguments, metrics), metrics, arguments)
             )
             return
@@ -65,7 +65,7 @@ def _lead(arguments: argparse.Namespace, communicator: Communicator | None) -> N
         leader = communicator and Leader(generator, communicator)
         engine = Engine(leader or generator, metrics)
         completions = Completions(model.name, generator, RequestBuilder(generator, model.files), engine)
-        asyncio.run(
+        uvloop.run(
             _listen(listener, model, [*completions.routes(), *page_routes()], metrics, arguments, engine)
         )
         if engine.failure:

@@ -39,13 +39,14 @@ def from_json(data: list[Any], datatype: str, shape: Sequence[int]) -> NDArray[A
     if limits and (items.min(initial=0) < limits.min or items.max(initial=0) > limits.max):
         raise ValueError(f"its data are out of the range of {datatype}")
     with np.errstate(over="ignore"):
-        array: NDArray[Any] = (items.astype(np.float64) if float in allowed else items).astype(dtype)
-    return array.reshape(shape)
+        numbers = items.astype(np.float64) if float in allowed else items
+        array: NDArray[Any] = numbers.astype(dtype).reshape(shape)
+    return array
 
 
 def from_bytes(data: memoryview, datatype: str, shape: Sequence[int]) -> NDArray[Any]:
     if datatype == "BOOL":
-        return (np.frombuffer(data, np.uint8) != 0).reshape(shape)
+        return np.frombuffer(data, np.uint8).astype(np.bool_).reshape(shape)
     if datatype != "BYTES":
         return np.frombuffer(data, DATATYPES[datatype]).reshape(shape)
     texts, end = [], 0

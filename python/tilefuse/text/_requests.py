@@ -96,7 +96,8 @@ class RequestBuilder:
                 {"input_ids": np.array([tokens], np.int64)},
             )
         # A reply is a text of its own, but a continuation keeps the space that joins it to the prompt.
-        context = prompt if self._is_raw(options) or options.get("prefill") else []
+        is_continued = self._start_tokens is None and (self._is_raw(options) or options.get("prefill"))
+        context = prompt if is_continued else []
         stop, calling = _stop_strings(options.get("stop")), self._calling(options)
         reader = partial(ReplyReader, self.format.tokenizer, context, stop, calling)
         return TextRequest(tokens, prompt, sampling, self._guide(options, calling), reader)

@@ -15,6 +15,7 @@ def test_concurrent_requests_in_a_small_pool_get_the_tokens_that_they_get_alone(
         server.wait_until_idle()
         assert server.metric("tilefuse_preemptions_total") > 0
         assert server.metric("tilefuse_cached_tokens_total") > 0
+        assert server.log() == ""
 
 
 @pytest.mark.parametrize("stream", [True, False])
