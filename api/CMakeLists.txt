@@ -27,7 +27,7 @@ add_public_library(runtime
 )
 
 add_public_library(compiler
-  SOURCES compare.cc compile.cc compile_options.cc input_shapes.cc jit.cc kept_model.cc quantizing.cc reference.cc c/compile.cc
+  SOURCES compare.cc compile.cc compile_options.cc decoder_files.cc decoder_graphs.cc pipeline.cc input_shapes.cc jit.cc kept_model.cc quantizing.cc reference.cc c/compile.cc
   OBJECTS tilefuse_calibration tilefuse_frontend tilefuse_passes tilefuse_schedule
 )
-target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime PRIVATE ${XXHASH_LIBRARY})
+target_link_libraries(tilefuse_api_compiler PUBLIC tilefuse::runtime PRIVATE ${XXHASH_LIBRARY} nlohmann_json::nlohmann_json)

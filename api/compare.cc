@@ -1,4 +1,3 @@
-#include <numeric>
 #include <ranges>
 
 #include "api/compiling.h"
@@ -7,7 +6,8 @@
 #include "calibration/divergence.h"
 #include "calibration/own_samples.h"
 #include "calibration/sweep.h"
-#include "generation/paged_model.h"
+#include "generation/limits.h"
+#include "generation/running/paged_runner.h"
 #include "support/error.h"
 #include "support/mapped_files.h"
 
@@ -16,22 +16,36 @@ namespace {
 
 using Run = std::function<ir::Tensor(const calibration::Sample&)>;
 
-bool is_paged(const runtime::Plan& plan) {
-  return std::ranges::equal(plan.signature.symbols, ir::paged::kSymbolNames);
+bool is_paged(const Plan& plan) {
+  return plan.model().decoder && plan.model().decoder->unpaged_reason.empty();
 }
 
 // Gives the logits after each token. Every sample is alone in the cache.
-Run paged_run(const api::Launch& launch) {
-  constexpr int64_t kBlockSize = 16;
-  return [launch](const calibration::Sample& sample) {
+Run paged_run(const api::Launch& launch, const DecoderInfo& decoder) {
+  return [launch, decoder](const calibration::Sample& sample) {
     if (sample.tokens.empty())
       fail(ErrorKind::kInvalidArgument, "a paged plan takes one sequence of tokens as a sample");
-    std::vector<int64_t> blocks(ceil_div(sample.length(), kBlockSize));
-    std::ranges::iota(blocks, 0);
-    generation::PagedModel model(launch.shards, api::find_device(launch.shards->front().target), launch.queue,
-                                 std::ssize(blocks), kBlockSize);
-    const generation::BatchEntry entry{0, 0, sample.tokens, sample.length(), blocks};
-    const std::expected<ir::TensorView, Error> logits = model.run({&entry, 1});
+    GeneratorOptions options;
+    options.kv_blocks = ceil_div(sample.length(), options.kv_block_size);
+    options.max_sequences = 1;
+    const runtime::Plan& plan = launch.shards->front();
+    const generation::StateLayout layout =
+        generation::Limits::of(plan, decoder, launch.queue, options).layout;
+    if (layout.has_written_once)
+      fail(ErrorKind::kUnsupported,
+           "the paged plan of an encoder-decoder cannot be compared; compile it unpaged");
+    generation::PagedRunner runner(launch.shards, decoder, layout, api::find_device(plan.target),
+                                   launch.queue);
+    const auto blocks = std::ranges::to<std::vector>(std::views::iota(int64_t{0}, layout.blocks));
+    const generation::BatchEntry entry{
+        .sequence = 0,
+        .first_position = 0,
+        .tokens = sample.tokens,
+        .logit_count = sample.length(),
+        .is_long = decoder.restart_length > 0 && sample.length() > decoder.restart_length,
+        .blocks = blocks,
+        .window_blocks = blocks};
+    const std::expected<ir::TensorView, Error> logits = runner.run({&entry, 1});
     if (!logits) throw Error(logits.error());
     return ir::Tensor{*logits}.cast(ElementType::kFloat32);
   };
@@ -60,7 +74,7 @@ Comparison compare_graph(ir::Graph& model, const api::Launch& launch, const Plan
   constexpr int64_t kRoundLength = 2048;
   if (!calibration::judged_output(model))
     fail(ErrorKind::kInvalidArgument, "it has no output of floats to compare");
-  const Run run = is_paged(launch.shards->front()) ? paged_run(launch) : plain_run(plan, model);
+  const Run run = is_paged(plan) ? paged_run(launch, plan.model().decoder.value()) : plain_run(plan, model);
   const calibration::Host host{api::find_device("cpu"), [](std::string_view, double) {}};
   const auto [source, samples] =
       given.empty()
@@ -91,7 +105,7 @@ Comparison compare(const std::filesystem::path& model, const Plan& plan, std::sp
   const api::Launch launch = api::Launch::of(plan, {});
   ModelOptions reading = options;
   for (const ValueInfo& input : plan.model().inputs) {
-    if (is_paged(launch.shards->front())) break;
+    if (is_paged(plan)) break;
     reading.keep_inputs.insert(input.name);
     if (input.shape) reading.shapes.try_emplace(input.name, *input.shape);
   }

@@ -2,122 +2,15 @@
 
 #include "api/bridge.h"
 #include "api/compiling.h"
-#include "api/quantizing.h"
-#include "backend/schedule/scheduler.h"
-#include "frontend/importer.h"
 #include "frontend/onnx/tensor_proto.h"
 #include "frontend/onnx/value_proto.h"
-#include "ir/graph/printer.h"
-#include "ir/model_info.h"
-#include "passes/stages.h"
+#include "ir/graph/remarks.h"
 #include "support/error.h"
 #include "support/mapped_files.h"
 #include "support/text.h"
 
 namespace tilefuse {
 namespace {
-
-int64_t in_range(std::string_view what, int64_t value, int64_t limit) {
-  if (value < 0 || value > limit)
-    fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from 0 to {}", what, value, limit);
-  return value;
-}
-
-std::optional<ElementType> cache_type_of(const CompileOptions& options) {
-  const std::optional<ElementType> type = options.kv_type;
-  if (type && !options.paged_kv)
-    fail(ErrorKind::kInvalidArgument, "a type for the cache needs a paged cache");
-  if (type && type != ElementType::kFloat32 && type != ElementType::kFloat16)
-    fail(ErrorKind::kInvalidArgument, "the cache can be float32 or float16, but not {}", *type);
-  return type;
-}
-
-runtime::Tuning tuning_of(const CompileOptions& options) {
-  const auto tile = [&](int64_t size) {
-    return in_range("a tile's size", size, runtime::Tuning::kMaxTileSize);
-  };
-  return {in_range("the number of parts of K", options.split_k, runtime::Tuning::kMaxSplits),
-          tile(options.tile_rows),
-          tile(options.tile_columns),
-          tile(options.tile_depth),
-          in_range("the number of turns", options.comm_turns, runtime::Tuning::kMaxTurns),
-          options.tf32,
-          options.winograd};
-}
-
-passes::PassManager::Observer observer_of(const CompileOptions& options) {
-  if (!options.on_pass) return {};
-  return [&](const passes::PassRun& run) {
-    options.on_pass({run.stage, run.pass, run.seconds, [&] { return ir::print(run.graph); }});
-  };
-}
-
-// Paging gives a decoder other inputs and outputs.
-ModelInfo info_of(const runtime::Shards& shards, const ModelInfo& imported, const CompileOptions& options) {
-  return options.paged_kv ? ir::with_ports(imported, shards.front().signature) : imported;
-}
-
-runtime::Shards compile_shards(frontend::ModelSource model, const CompileOptions& options,
-                               const FileOpener& open, frontend::ImportState& state, ir::Remarks& remarks) {
-  const auto progress = [&](std::string_view stage, double fraction) {
-    if (options.on_progress) options.on_progress(stage, fraction);
-  };
-  const schedule::Options scheduling{
-      tuning_of(options), [&](int64_t done, int64_t total) {
-        progress("packing weights", total > 0 ? static_cast<double>(done) / static_cast<double>(total) : 1);
-      }};
-  const runtime::Device& device = api::find_device(options.target);
-  api::check_ranks(options.tensor_parallel);
-  passes::Options optimizing{options.fuse,
-                             {.excluded = options.quantize.exclude},
-                             options.tensor_parallel,
-                             options.paged_kv,
-                             cache_type_of(options),
-                             device.sums_scaled_codes_exactly()};
-  if (options.quantize.activations != Activations::kAsModelAsks)
-    optimizing.precision.int8_activations = options.quantize.activations == Activations::kInt8;
-
-  std::optional<calibration::Options> quantizing = api::calibration_options_of(options);
-  if (quantizing) {
-    quantizing->plan_bytes = [&, rest = optimizing](ir::Graph graph, const Quantization& quantization) {
-      ir::Remarks unread;
-      passes::PassManager manager(unread);
-      const runtime::Shards shards = schedule::make_plans(
-          passes::optimize(std::move(graph), rest, manager).shards, device, {scheduling.tuning}, unread);
-      ModelInfo info = info_of(shards, state.model, options);
-      info.quantization = quantization;
-      return runtime::file_bytes_of(shards, info);
-    };
-    optimizing.precision.quantize_weights = [&](ir::Graph& graph) {
-      state.model.quantization =
-          calibration::quantize(graph, *quantizing, {api::find_device("cpu"), progress});
-      if (options.quantize.on_layer)
-        std::ranges::for_each(state.model.quantization.layers, options.quantize.on_layer);
-    };
-  }
-  progress("reading the model", 0);
-  const std::string name = model.name;
-  passes::PassManager manager(remarks, observer_of(options));
-  ir::Graph graph;
-  manager.whole_stage("import", graph,
-                      [&] { graph = api::read_graph(std::move(model), options.model, open, state); });
-
-  runtime::Shards plans;
-  with_context(name, [&] {
-    progress("optimizing", 0);
-    auto [shards, replicas] = passes::optimize(std::move(graph), optimizing, manager);
-    for (const ir::Graph& shard : shards) {
-      if (options.on_graph) options.on_graph(ir::print(shard));
-    }
-    for (const auto& [nodes, weight_bytes, reason] : replicas) {
-      if (options.on_replicated) options.on_replicated({nodes.names(), weight_bytes, reason});
-    }
-    manager.whole_stage("schedule", {}, [&] {
-      plans = schedule::make_plans(std::move(shards), device, scheduling, remarks);
-    });
-  });
-  return plans;
-}
 
 // The model's files are mapped, since one that is being quantized need not fit in memory.
 Plan compile_mapped(frontend::ModelSource model, const CompileOptions& options, MappedFiles& files) {
@@ -140,7 +33,7 @@ Plan api::compile_source(frontend::ModelSource model, const CompileOptions& opti
   };
   runtime::Shards shards;
   try {
-    shards = compile_shards(std::move(model), options, files.open, state, remarks);
+    shards = run_pipeline(std::move(model), options, files.open, state, remarks);
   } catch (const Error&) {
     files.verify();  // A change would be the real cause.
     report_remarks();
@@ -148,12 +41,11 @@ Plan api::compile_source(frontend::ModelSource model, const CompileOptions& opti
   }
   std::vector<std::filesystem::path> paths = files.verify();
   report_remarks();
-  ModelInfo info = info_of(shards, state.model, options);
-  return Plan(std::make_shared<const Plan::Impl>(std::move(shards), std::move(info), std::move(paths)));
+  return Plan(std::make_shared<const Plan::Impl>(std::move(shards), state.model, std::move(paths)));
 }
 
 ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open,
-                          frontend::ImportState& state) {
+                          frontend::ImportState& state, const frontend::ImportOptions& changes) {
   for (const Dims* sizes : {&options.dims, &options.optional_dims, &options.hints}) check_dims(*sizes);
   if (!options.data_folder.empty()) {
     source.external = {};
@@ -166,6 +58,8 @@ ir::Graph api::read_graph(frontend::ModelSource source, const ModelOptions& opti
   for (const auto& [name, tensor] : options.initializers)
     importing.initializers[name] = {view_of(tensor), std::make_shared<const Tensor>(tensor)};
   importing.hints = options.hints;
+  importing.fixed_inputs = changes.fixed_inputs;
+  for (const auto& [name, shape] : changes.shapes) importing.shapes[name] = shape;
   return frontend::import_model(source, importing, state);
 }
 

@@ -21,12 +21,6 @@ std::string one_of(Text word, const std::vector<std::string>& words) {
   return std::string(word);
 }
 
-std::pair<std::string, Text> name_and_value(Text text, Text form) {
-  const size_t equals = text.rfind('=');
-  if (equals == Text::npos) fail(ErrorKind::kInvalidArgument, "{} is not {}", quote(text), form);
-  return {std::string(text.substr(0, equals)), text.substr(equals + 1)};
-}
-
 void set_size(Dims& sizes, Text text) {
   const auto [name, value] = name_and_value(text, "NAME=N");
   sizes[name] = parse_integer(value, 0, INT64_MAX);
@@ -103,6 +97,9 @@ constexpr std::array kRows{
         [](CompileOptions& o, Text v) { o.model.data_folder = v; }},
     Row{{"dim", kList, "NAME=N", "Fix the size of a named axis"},
         [](CompileOptions& o, Text v) { set_size(o.model.dims, v); }},
+    Row{{"encoder", kValue, "FILE",
+         "With --paged-kv: a decoder's encoder [default: encoder_model.onnx beside it]"},
+        [](CompileOptions& o, Text v) { o.encoder = v; }},
     Row{{"exclude", kList, "PATTERN", "Leave these nodes' weights and activations as they are", true},
         [](CompileOptions& o, Text v) { o.quantize.exclude.emplace_back(v); }},
     Row{{"fuse", kOnByDefault, "", "Run every operator as a step of its own", true},
@@ -140,6 +137,9 @@ constexpr std::array kRows{
     Row{{"tf32", kOffByDefault, "", "Let a GPU round the operands of dense float32 matmuls to 11 bits"},
         [](CompileOptions& o, Text v) { flag_into(o.tf32)(v); }},
     Row{{"tile", kValue, "MxNxK", "The tile of every matmul; 0 leaves a size to the device", true}, set_tile},
+    Row{{"tokenizer_folder", kValue, "DIR",
+         "With --paged-kv: the tokenizer and settings for the plan to keep [default: beside the model]"},
+        [](CompileOptions& o, Text v) { o.tokenizer_folder = v; }},
     Row{{"winograd", kOnByDefault, "", "Sum 3x3 convolutions tap by tap, which is slower and rounds less"},
         [](CompileOptions& o, Text v) { flag_into(o.winograd)(v); }},
 };

@@ -3,9 +3,9 @@
 #include <functional>
 #include <span>
 
-#include "frontend/import_state.h"
-#include "frontend/onnx/model_source.h"
-#include "ir/graph/graph.h"
+#include "frontend/importer.h"
+#include "ir/graph/remarks.h"
+#include "runtime/plan.h"
 #include "tilefuse/compile.h"
 
 namespace tilefuse::api {
@@ -14,9 +14,13 @@ inline frontend::ModelSource source_of(std::span<const std::byte> model) {
   return {"the model", {nullptr, model}};
 }
 
-// `open` gives the files of external data.
+// `open` gives the files of external data. Of `changes`, the fixed inputs and the shapes count.
 ir::Graph read_graph(frontend::ModelSource source, const ModelOptions& options, const FileOpener& open,
-                     frontend::ImportState& state);
+                     frontend::ImportState& state, const frontend::ImportOptions& changes = {});
+
+// From the file to a plan for each rank. It leaves in `state.model` what the plan says of itself.
+runtime::Shards run_pipeline(frontend::ModelSource model, const CompileOptions& options,
+                             const FileOpener& open, frontend::ImportState& state, ir::Remarks& remarks);
 
 struct ModelFiles {
   FileOpener open;

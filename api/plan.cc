@@ -5,6 +5,7 @@
 
 #include "api/bridge.h"
 #include "ir/ops/collective.h"
+#include "ir/paged_inputs.h"
 #include "runtime/communicator.h"
 #include "support/atomic_file.h"
 #include "support/error.h"
@@ -15,10 +16,12 @@ namespace tilefuse {
 Plan::Impl::Impl(runtime::Shards compiled, ModelInfo info, std::vector<std::filesystem::path> files)
     : shards(std::move(compiled)),
       model(std::move(info)),
-      inputs(api::to_public(shards.front().signature.inputs)),
+      inputs(api::to_public(ir::paged::callers_inputs(shards.front().signature))),
       outputs(api::to_public(shards.front().signature.outputs)),
       sources(std::move(files)) {
-  for (const size_t input : shards.front().updated_inputs()) inputs[input].is_updated = true;
+  for (const size_t input : shards.front().updated_inputs()) {
+    if (input < inputs.size()) inputs[input].is_updated = true;
+  }
 }
 
 Plan::Impl::Impl(runtime::LoadedPlan loaded) : Impl(std::move(loaded.shards), std::move(loaded.model)) {

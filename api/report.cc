@@ -104,6 +104,11 @@ class Reporter {
       for (const auto [size, stride] : std::views::zip(shape_of(id), plan_.values[id].layout.strides))
         count *= stride == 0 ? 1 : static_cast<double>(size);
       const bool is_table = step.op.as<ir::Lookup>() || (position == 0 && step.op.traits().indexed_axis);
+      const auto* product = step.op.as<ir::MatMul>();
+      if (product && product->indexed && position > 0 &&
+          std::cmp_less(position + 1, product->operand_count()))
+        count *= std::min(1.0, count_of(product->indices<runtime::ValueId>(step.inputs)) /
+                                   std::max(1.0, static_cast<double>(shape_of(step.inputs[1])[0])));
       bytes += (is_table ? std::min(count, results) : count) * bits_of(plan_.values[id].type.element) / 8;
     }
     result.input_bytes = whole(bytes);

@@ -2,6 +2,7 @@
 #include <tuple>
 
 #include "api/running.h"
+#include "ir/paged_inputs.h"
 #include "support/error.h"
 
 namespace tilefuse::api {
@@ -40,10 +41,21 @@ bool has_random_steps(const runtime::Plan& plan) {
 }  // namespace
 
 Runner::State::State(const Launch& launch)
-    : ranks(launch.shards, find_device(launch.shards->front().target), launch.queue) {}
+    : signature(launch.shards->front().signature),
+      ranks(launch.shards, find_device(launch.shards->front().target), launch.queue) {}
+
+std::span<const ir::TensorView> Runner::State::take_inputs(std::span<const Tensor> tensors) {
+  const size_t count = ir::paged::callers_inputs(signature).size();
+  view_all(tensors, inputs);
+  if (count == signature.inputs.size()) return inputs;
+  if (tensors.size() != count)
+    fail(ErrorKind::kInvalidArgument, "the model takes {} inputs, but is given {}", count, tensors.size());
+  for (const size_t input : ir::paged::kWindowDefaults) inputs.push_back(view_of(tensors[input]));
+  return inputs;
+}
 
 void Runner::State::bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors) {
-  ranks.guard([&] { ranks.bind(view_all(input_tensors, inputs), view_all(output_tensors, outputs)); });
+  ranks.guard([&] { ranks.bind(take_inputs(input_tensors), view_all(output_tensors, outputs)); });
 }
 
 Runner::Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series,
@@ -92,19 +104,19 @@ std::vector<Tensor> Runner::run(std::span<const Tensor> inputs) {
 
 void Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
   const auto turn = take_turn();
-  auto& [ranks, input_views, output_views] = *state_;
+  auto& [signature, ranks, input_views, output_views] = *state_;
   const runtime::Plan& plan = launch_.shards->front();
   if (!plan.has_foreseeable_outputs()) {
     return ranks.guard([&] {
-      ranks.check_inputs(view_all(inputs, input_views));
+      ranks.check_inputs(state_->take_inputs(inputs));
       advance_draws();
       ranks.run(input_views, allocate);
     });
   }
   ranks.guard([&] {
     output_views.clear();
-    for (const ir::Extents& shape : ranks.output_shapes(view_all(inputs, input_views))) {
-      const ElementType type = plan.signature.outputs[output_views.size()].type.element;
+    for (const ir::Extents& shape : ranks.output_shapes(state_->take_inputs(inputs))) {
+      const ElementType type = signature.outputs[output_views.size()].type.element;
       ir::byte_count(type, shape);
       output_views.push_back(ir::TensorView::dense(type, shape, nullptr));
     }
@@ -149,7 +161,7 @@ std::vector<Tensor> Runner::allocate_outputs(std::span<const Tensor> inputs) {
   const runtime::Plan& plan = launch_.shards->front();
   std::vector<Tensor> outputs;
   ranks.guard([&] {
-    const std::span<const ir::TensorView> views = view_all(inputs, state_->inputs);
+    const std::span<const ir::TensorView> views = state_->take_inputs(inputs);
     if (!plan.has_foreseeable_outputs()) {
       // The shapes may depend on the draws, so these must be the next run's.
       if (has_random_steps_) ranks.set_random_state(draws_.peek());

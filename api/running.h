@@ -68,8 +68,11 @@ class Runner {
   // All that a run changes.
   struct State {
     explicit State(const Launch& launch);
+    // Sets `inputs`, with the defaults for those that callers do not see.
+    std::span<const ir::TensorView> take_inputs(std::span<const Tensor> tensors);
     void bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors);
 
+    const ir::Signature& signature;
     runtime::LocalRanks ranks;
     // Reused, so that a warm run does not allocate.
     std::vector<ir::TensorView> inputs;

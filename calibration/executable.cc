@@ -22,12 +22,13 @@ ir::Graph product_graph(bool transposes_left) {
 
 }  // namespace
 
-std::shared_ptr<const runtime::Shards> compile(ir::Graph graph, const passes::Options& options,
-                                               const runtime::Device& cpu) {
+Compiled compile(ir::Graph graph, const passes::Options& options, const runtime::Device& cpu) {
   ir::Remarks remarks;
   passes::PassManager manager(remarks);
-  return std::make_shared<const runtime::Shards>(
-      schedule::make_plans(passes::optimize(std::move(graph), options, manager).shards, cpu, {}, remarks));
+  passes::Optimized optimized = passes::optimize(std::move(graph), options, manager);
+  return {std::make_shared<const runtime::Shards>(
+              schedule::make_plans(std::move(optimized.shards), cpu, {}, remarks)),
+          std::move(optimized.decoder)};
 }
 
 std::vector<ir::Tensor> Executable::run(std::span<const ir::TensorView> inputs) {

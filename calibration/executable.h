@@ -17,13 +17,17 @@ struct Host {
   std::function<void(std::string_view task, double fraction)> progress;
 };
 
-std::shared_ptr<const runtime::Shards> compile(ir::Graph graph, const passes::Options& options,
-                                               const runtime::Device& cpu);
+struct Compiled {
+  std::shared_ptr<const runtime::Shards> shards;
+  std::optional<DecoderInfo> decoder;
+};
+
+Compiled compile(ir::Graph graph, const passes::Options& options, const runtime::Device& cpu);
 
 class Executable {
  public:
   Executable(ir::Graph graph, const runtime::Device& cpu)
-      : ranks_(compile(std::move(graph), {}, cpu), cpu, {}) {}
+      : ranks_(compile(std::move(graph), {}, cpu).shards, cpu, {}) {}
 
   // The tensors are dense.
   std::vector<ir::Tensor> run(std::span<const ir::TensorView> inputs);

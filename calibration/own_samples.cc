@@ -13,23 +13,18 @@ using Texts = std::vector<std::vector<int64_t>>;
 
 constexpr std::string_view kTask = "sampling text";
 
-bool can_be_paged(const ir::Graph& model) {
-  if (!model.controls().empty()) return false;
-  ir::Remarks remarks;
-  passes::PassManager manager(remarks);
-  ir::Graph copy = model.clone();
-  passes::quantize(copy, {}, manager);
+bool can_write_text(const ir::Graph& model) {
   try {
-    passes::fuse(copy, {.pages_cache = true}, manager);
-    return true;
-  } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kUnsupported) throw;
+    return !std::ranges::contains(passes::try_paging(model, {}).states, StateInfo::Kind::kWrittenOnce,
+                                  &StateInfo::kind);
+  } catch (const passes::Unpageable&) {
     return false;
   }
 }
 
 // Decoding is bound by reading the weights. In int8 it is faster, and writes text that is as good.
-std::shared_ptr<const runtime::Shards> compile_for_decoding(const ir::Graph& model, const Host& host) {
+generation::Engine engine_for(const ir::Graph& model, const Host& host) {
+  constexpr int64_t kBatch = 32;  // More would not be faster, and their cache is large.
   const auto to_int8 = [&](ir::Graph& graph) {
     passes::WeightFormat format = *passes::weight_format_named("int8");
     format.targets.resize(1);
@@ -39,19 +34,20 @@ std::shared_ptr<const runtime::Shards> compile_for_decoding(const ir::Graph& mod
       passes::install(layer, passes::round_to_nearest(layer, format), report);
     }
   };
-  return compile(model.clone(), {.precision = {to_int8, true}, .pages_cache = true}, host.cpu);
+  const auto [shards, decoder] =
+      compile(model.clone(), {.precision = {to_int8, true}, .paging = passes::Paging()}, host.cpu);
+  return {shards, decoder, host.cpu, {}, {.max_sequences = kBatch, .prefix_cache = false}};
 }
 
 // Each starts from a random token, and is drawn from the model's own distribution.
 Texts write_texts(const ir::Graph& model, int64_t length, std::mt19937_64& random, const Host& host) {
   constexpr int64_t kFewestTexts = 8;
-  constexpr int64_t kBatch = 32;  // More would not be faster, and their cache is large.
-  generation::Engine engine(compile_for_decoding(model, host), host.cpu, {}, {.max_sequences = kBatch});
+  generation::Engine engine = engine_for(model, host);
   const int64_t each =
-      std::min({Sample::kMostTokens, engine.context_length(), ceil_div(length, kFewestTexts)});
+      std::min({Sample::kMostTokens, engine.limits().longest_sequence(), ceil_div(length, kFewestTexts)});
   Texts texts(ceil_div(length, each));
   for (std::vector<int64_t>& text : texts) {
-    text.push_back(static_cast<int64_t>(random() % engine.vocabulary_size()));
+    text.push_back(static_cast<int64_t>(random() % engine.limits().decoder.vocabulary));
     engine.add({.prompt = text, .max_new_tokens = each - 1, .temperature = 1, .seed = random()});
   }
   for (int64_t done = 0; !engine.is_idle();) {
@@ -79,7 +75,7 @@ SourcedSamples make_samples(const ir::Graph& model, int64_t length, uint64_t see
   const SampleReader reader(model);
   if (reader.vocabulary() <= 0) return {};
   std::mt19937_64 random(seed);
-  const bool writes = can_be_paged(model);
+  const bool writes = can_write_text(model);
   const Texts texts =
       writes ? write_texts(model, length, random, host) : random_texts(reader, length, random);
   SourcedSamples own{writes ? SampleSource::kOwnText : SampleSource::kRandomTokens};

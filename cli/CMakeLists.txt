@@ -14,6 +14,7 @@ add_executable(tilefuse
   outputs.cc
   pass_log.cc
   profile.cc
+  python_package.cc
   quantization.cc
   ranks.cc
   run.cc

@@ -24,7 +24,7 @@ struct Trial {
 
 Reference reference_for(const Arguments& arguments, const Plan& plan, std::span<const Tensor> inputs,
                         uint64_t seed) {
-  ModelOptions options;
+  ModelOptions options = arguments.compile.model;
   for (const ValueInfo& input : plan.model().inputs) {
     options.keep_inputs.insert(input.name);
     if (input.shape) options.shapes[input.name] = *input.shape;
@@ -104,7 +104,8 @@ bool compares_on_samples(const Arguments& arguments) {
 int compare(const Arguments& arguments) {
   if (compares_on_samples(arguments)) {
     const Plan plan = Plan::load(arguments.plan);
-    const auto [source, divergence] = tilefuse::compare(arguments.file, plan, arguments.samples);
+    const auto [source, divergence] =
+        tilefuse::compare(arguments.file, plan, arguments.samples, arguments.compile.model);
     print_divergence(divergence, source);
     print_worst_layers(plan.model().quantization.layers);
     check_tolerance(arguments, divergence.relative_error);

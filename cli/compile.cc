@@ -92,6 +92,7 @@ int compile(const Arguments& arguments) {
   if (arguments.explain) explain(remarks);
   if (!options.quantize.format.empty())
     print_quantization(options.quantize.format, plan.model().quantization);
+  if (const std::optional<DecoderInfo>& decoder = plan.model().decoder) note_unpaged(decoder->unpaged_reason);
   const PlanReport report = plan.report();
   if (plan.ranks() > 1) report_sharding(report, replicated);
   fmt::println("Wrote {}: {} step{}, {} of weights", printable(arguments.output.string()),

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "cli/display.h"
+#include "cli/inputs.h"
 #include "cli/json.h"
 #include "cli/open_plan.h"
 #include "cli/process.h"
@@ -15,7 +16,7 @@ namespace tilefuse::cli {
 namespace {
 
 struct Outcome {
-  std::vector<Progress> sequences;  // All of each prompt's.
+  std::vector<Progress> sequences;  // All of each sequence's.
   GeneratorStatistics before;
   GeneratorStatistics after;
 
@@ -49,11 +50,13 @@ void show(const Progress& news, const Outcome& outcome, size_t prompt) {
 
 Outcome generate_all(Generator& generator, const Arguments& arguments, bool streams) {
   Outcome outcome{.before = generator.statistics()};
-  for (const std::vector<int64_t>& prompt : arguments.prompts) {
-    Request request = arguments.request;
+  Request request = arguments.request;
+  request.encoder_inputs = read_named_inputs(arguments.inputs);
+  for (const auto [place, prompt] : std::views::enumerate(arguments.prompts)) {
     request.prompt = prompt;
-    outcome.sequences.push_back({with_context(fmt::format("prompt {}", outcome.sequences.size()),
-                                              [&] { return generator.add(request); })});
+    const int64_t first =
+        with_context(fmt::format("prompt {}", place), [&] { return generator.add(request); });
+    for (int64_t sample = 0; sample < request.n; ++sample) outcome.sequences.push_back({first + sample});
   }
   while (!generator.is_idle()) {
     for (const Progress& news : generator.step()) {
@@ -61,6 +64,8 @@ Outcome generate_all(Generator& generator, const Arguments& arguments, bool stre
       if (streams) show(news, outcome, prompt);
       Progress& all = outcome.sequences[prompt];
       all.tokens.insert(all.tokens.end(), news.tokens.begin(), news.tokens.end());
+      std::ranges::copy(news.logprobs, std::back_inserter(all.logprobs));
+      std::ranges::copy(news.prompt_logprobs, std::back_inserter(all.prompt_logprobs));
       all.finish = news.finish;
       all.seed = news.seed;
       all.error = news.error;
@@ -80,12 +85,22 @@ const char* name_of(Finish finish) {
   return "invalid_logits";
 }
 
+Json to_json(std::span<const TokenLogprob> logprobs) {
+  Json all = Json::array();
+  for (const auto& [token, logprob, top] : logprobs)
+    all.push_back({{"token", token}, {"logprob", logprob}, {"top", top}});
+  return all;
+}
+
 Json to_json(const Outcome& outcome) {
   Json sequences = Json::array();
-  for (const auto& [number, tokens, finish, seed, error] : outcome.sequences) {
-    Json& sequence = sequences.emplace_back(Json{{"tokens", tokens}, {"finish", name_of(finish.value())}});
-    if (seed) sequence["seed"] = *seed;
-    if (finish == Finish::kFailed) sequence["error"] = error;
+  for (const Progress& all : outcome.sequences) {
+    Json& sequence =
+        sequences.emplace_back(Json{{"tokens", all.tokens}, {"finish", name_of(all.finish.value())}});
+    if (all.seed) sequence["seed"] = *all.seed;
+    if (all.finish == Finish::kFailed) sequence["error"] = all.error;
+    if (!all.logprobs.empty()) sequence["logprobs"] = to_json(all.logprobs);
+    if (!all.prompt_logprobs.empty()) sequence["prompt_logprobs"] = to_json(all.prompt_logprobs);
   }
   return {{"sequences", sequences},
           {"prefill_tokens_per_second", outcome.prefill_rate()},
@@ -93,6 +108,8 @@ Json to_json(const Outcome& outcome) {
           {"steps", outcome.total(&GeneratorStatistics::steps)},
           {"drafted_tokens", outcome.total(&GeneratorStatistics::drafted_tokens)},
           {"accepted_tokens", outcome.total(&GeneratorStatistics::accepted_tokens)},
+          {"cached_tokens", outcome.total(&GeneratorStatistics::cached_tokens)},
+          {"preemptions", outcome.total(&GeneratorStatistics::preemptions)},
           {"cache_bytes", outcome.after.cache_bytes},
           {"peak_memory_bytes", peak_memory_bytes()}};
 }
@@ -106,18 +123,24 @@ void summarize(const Outcome& outcome) {
                            : "");
 }
 
-void report_fresh_seeds(const Outcome& outcome) {
+// "2", or "2.0" if each prompt has several sequences.
+std::string number_of(int64_t place, int64_t n) {
+  return n == 1 ? fmt::to_string(place) : fmt::format("{}.{}", place / n, place % n);
+}
+
+void report_fresh_seeds(const Outcome& outcome, int64_t n) {
   for (const auto [prompt, sequence] : std::views::enumerate(outcome.sequences)) {
-    if (sequence.seed) fmt::println(stderr, "Prompt {} was sampled with --seed {}", prompt, *sequence.seed);
+    if (sequence.seed)
+      fmt::println(stderr, "Prompt {} was sampled with --seed {}", number_of(prompt, n), *sequence.seed);
   }
 }
 
-void require_no_failure(const Outcome& outcome) {
+void require_no_failure(const Outcome& outcome, int64_t n) {
   std::vector<std::string> failures;
   for (const auto [prompt, sequence] : std::views::enumerate(outcome.sequences)) {
     if (sequence.finish != Finish::kFailed && sequence.finish != Finish::kInvalidLogits) continue;
     failures.push_back(fmt::format(
-        "prompt {}: after {} new tokens, {}", prompt, sequence.tokens.size(),
+        "prompt {}: after {} new tokens, {}", number_of(prompt, n), sequence.tokens.size(),
         sequence.finish == Finish::kFailed ? sequence.error : "the model's logits are NaN or infinite"));
   }
   if (!failures.empty()) fail(ErrorKind::kInvalidArgument, "{}", fmt::join(failures, "; "));
@@ -127,23 +150,27 @@ void generate_on(const Rank& rank, const Plan& plan) {
   const Arguments& arguments = rank.arguments;
   GeneratorOptions options = arguments.generator;
   options.session = rank.session_options();
+  if (arguments.repeat > 1) options.prefix_cache = false;  // The rate of prefill would mean nothing.
   Generator generator(plan, options);
+  if (rank.is_first()) note_unpaged(generator.unpaged_reason());
   for (int turn = 1; turn < arguments.repeat; ++turn) generate_all(generator, arguments, /*streams=*/false);
   const Outcome outcome = generate_all(generator, arguments, rank.is_first() && !arguments.json);
   if (!rank.is_first()) return;
   if (arguments.json) {
     print_json(to_json(outcome));
   } else {
-    if (!arguments.request.seed) report_fresh_seeds(outcome);
+    if (!arguments.request.seed) report_fresh_seeds(outcome, arguments.request.n);
     summarize(outcome);
   }
   std::fflush(stdout);
-  require_no_failure(outcome);
+  require_no_failure(outcome, arguments.request.n);
 }
 
 }  // namespace
 
 int generate(const Arguments& arguments) {
+  if ((arguments.request.logprobs || arguments.request.prompt_logprobs) && !arguments.json)
+    fail(ErrorKind::kInvalidArgument, "log-probabilities are printed only with --json");
   Arguments paged = arguments;
   paged.compile.paged_kv = true;
   for_each_rank(paged, open_plan, generate_on);

@@ -131,6 +131,22 @@ GivenInputs read_inputs(std::span<const std::string> flags, std::span<const Tens
   return reader.given();
 }
 
+std::map<std::string, Tensor> read_named_inputs(std::span<const std::string> flags) {
+  std::map<std::string, Tensor> tensors;
+  Strings none{ModelInfo()};
+  for (const std::string& flag : flags) {
+    const size_t equals = flag.find('=');
+    if (is_npz(flag)) {
+      tensors.merge(with_context(quote(flag), [&] { return read_npz(flag, none); }));
+    } else if (equals != std::string::npos) {
+      tensors.emplace(flag.substr(0, equals), read_tensor(flag.substr(equals + 1), nullptr));
+    } else {
+      fail(ErrorKind::kInvalidArgument, "{} is not NAME=FILE, and no .npz file", quote(flag));
+    }
+  }
+  return tensors;
+}
+
 std::vector<Tensor> require_all(const GivenInputs& given, std::span<const TensorInfo> wanted) {
   std::vector<Tensor> tensors;
   std::string missing;

@@ -17,6 +17,9 @@ using GivenInputs = std::vector<std::optional<Tensor>>;
 GivenInputs read_inputs(std::span<const std::string> flags, std::span<const TensorInfo> wanted,
                         Strings& strings);
 
+// The same flags, for inputs whose names and types are not known here. A name ends at the first '='.
+std::map<std::string, Tensor> read_named_inputs(std::span<const std::string> flags);
+
 // Throws if any is missing.
 std::vector<Tensor> require_all(const GivenInputs& given, std::span<const TensorInfo> wanted);
 

@@ -1,7 +1,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
+#include <map>
 #include <ranges>
+#include <utility>
 
 #include "cli/display.h"
 #include "cli/inputs.h"
@@ -41,11 +44,40 @@ void print_ports(std::string_view heading, std::span<const TensorInfo> ports) {
   fmt::println("");
 }
 
+constexpr std::array kStateKinds{"paged", "windowed", "recurrent", "written once"};
+
+void print_decoder(const ModelInfo& model, const DecoderInfo& decoder) {
+  std::map<std::string_view, int> counts;
+  for (const StateInfo& state : decoder.states) ++counts[kStateKinds[std::to_underlying(state.kind)]];
+  fmt::print("  decoder: a context of {} tokens", decoder.context);
+  for (const auto& [kind, count] : counts) fmt::print("; {} states {}", count, kind);
+  if (!decoder.unpaged_reason.empty()) fmt::print("; {}", printable(decoder.unpaged_reason));
+  if (!model.files.empty())
+    fmt::print("\n  files: {}", printable(fmt::to_string(fmt::join(std::views::keys(model.files), ", "))));
+  fmt::println("\n");
+}
+
+Json decoder_json(const ModelInfo& model) {
+  if (!model.decoder) return nullptr;
+  const auto& [vocabulary, context, restart_length, states, unpaged_reason] = *model.decoder;
+  Json described = Json::array();
+  for (const auto& [input, kind, window] : states)
+    described.push_back(
+        {{"input", input}, {"kind", kStateKinds[std::to_underlying(kind)]}, {"window", window}});
+  return {{"vocabulary", vocabulary},
+          {"context", context},
+          {"restart_length", restart_length},
+          {"states", described},
+          {"unpaged_reason", unpaged_reason.empty() ? Json() : Json(unpaged_reason)},
+          {"files", std::ranges::to<std::vector>(std::views::keys(model.files))}};
+}
+
 void print_table(const Plan& plan, const Arguments& arguments) {
   Dims dims;
   const PlanReport report = example_report(plan, arguments, dims);
   print_ports("inputs", plan.inputs());
   print_ports("outputs", plan.outputs());
+  if (const ModelInfo& model = plan.model(); model.decoder) print_decoder(model, *model.decoder);
   if (const auto symbols = symbols_of(plan); !symbols.empty())
     fmt::println("  symbols: {}\n", fmt::join(symbols, ", "));
 
@@ -117,6 +149,7 @@ Json to_json(const Plan& plan, const PlanReport& report) {
           {"outputs", to_json(plan.outputs())},
           {"metadata", plan.model().metadata},
           {"strings", plan.model().strings},
+          {"decoder", decoder_json(plan.model())},
           {"symbols", symbols_of(plan)},
           {"steps", steps},
           {"arena_bytes", or_null(report.arena_bytes)},

@@ -7,6 +7,7 @@
 #include <ranges>
 
 #include "cli/display.h"
+#include "cli/python_package.h"
 #include "cli/quantization.h"
 #include "cli/verbs.h"
 #include "support/text_options.h"
@@ -65,6 +66,8 @@ class Parser {
     add_check();
     add_bench();
     add_generate();
+    add_verb_of_package("chat", "Talk to a language model");
+    add_verb_of_package("serve", "Serve a model over HTTP");
   }
 
   int execute(int argc, char** argv) {
@@ -73,6 +76,9 @@ class Parser {
     } catch (const CLI::ParseError& error) {
       return app_.exit(error) == 0 ? 0 : kBadUsage;
     }
+    if (names_checkpoint(arguments_.file))
+      throw NeedsPackage(
+          fmt::format("{} is no file, so it is taken for a checkpoint", quote(arguments_.file.string())));
     for (const std::string& library : plugins_) load_plugin(library);
     if (verb_) return verb_(arguments_);
     fmt::print(stderr, "{}", app_.help());
@@ -85,6 +91,17 @@ class Parser {
     add_repeated(added, "--plugin", "FILE", "A shared library of custom operators",
                  [this](const std::string& library) { plugins_.push_back(library); });
     return added;
+  }
+
+  void add_verb_of_package(const std::string& name, const std::string& description) {
+    app_.add_subcommand(name, description)->preparse_callback([name](size_t) {
+      throw NeedsPackage(fmt::format("the verb is {}", quote(name)));
+    });
+  }
+
+  static void add_flag_of_package(CLI::App& verb, const std::string& flag, const std::string& description) {
+    add_repeated(verb, flag, "NAME", description,
+                 [flag](const std::string&) { throw NeedsPackage(fmt::format("{} is given", flag)); });
   }
 
   // A flag that may be repeated, and takes one value each time.
@@ -157,6 +174,10 @@ class Parser {
     for (const OptionInfo& option : compile_options()) {
       if (option.name != "dim") add_compile_flag(verb, option);
     }
+    add_flag_of_package(verb, "--revision", "The revision of a checkpoint on the hub");
+    add_flag_of_package(
+        verb, "--tokenizer",
+        "For samples of text, and for the plan to keep: a file, a folder or a name on the hub");
     add_samples(verb, "--calibration", "Typical inputs to quantize by",
                 arguments_.compile.quantize.calibration)
         ->each([this](const std::string&) { arguments_.has_compile_flags = true; })
@@ -219,6 +240,10 @@ class Parser {
     CLI::App& verb = add_verb("compare", "Measure a plan's error against its model's reference run", compare);
     verb.add_option("MODEL", arguments_.file, "An ONNX file")->required()->type_name("FILE");
     verb.add_option("PLAN", arguments_.plan, "A plan compiled from it")->required()->type_name("FILE");
+    verb.add_option("--data-folder", arguments_.compile.model.data_folder,
+                    "Where the model's external data lies [default: beside its file]")
+        ->type_name("DIR");
+    add_flag_of_package(verb, "--tokenizer", "For samples of text: a file, a folder or a name on the hub");
     add_samples(verb, "--samples", "Inputs to measure the divergence on", arguments_.samples);
     add_inputs(verb);
     add_dims(verb, "The size of a symbol in the inputs that are made up");
@@ -276,6 +301,36 @@ class Parser {
         ->check(CLI::Range(0, INT32_MAX));
     verb.add_option("--top-p", request.top_p, "Draw from the fewest tokens that hold this share [default: 1]")
         ->check(real_within(1e-9, 1));
+    verb.add_option("--min-p", request.min_p,
+                    "Draw from the tokens that are this share as likely as the likeliest [default: 0]")
+        ->check(real_within(0, 1));
+    verb.add_option("--repetition-penalty", request.repetition_penalty,
+                    "Divides the logits of the tokens so far [default: 1]");
+    verb.add_option("--presence-penalty", request.presence_penalty,
+                    "Is taken off the logits of the new tokens so far");
+    verb.add_option("--frequency-penalty", request.frequency_penalty,
+                    "The same, for each time that one has come");
+    add_repeated(verb, "--logit-bias", "TOKEN=BIAS", "Is added to a token's logit",
+                 [&request](const std::string& text) {
+                   parse_flag("--logit-bias", [&] {
+                     const auto [token, bias] = name_and_value(text, "TOKEN=BIAS");
+                     request.logit_bias[parse_number<int64_t>(token)] = parse_number<double>(bias);
+                   });
+                 });
+    verb.add_option_function<std::string>(
+            "--allowed-tokens",
+            [&request](const std::string& text) {
+              request.allowed_tokens = parse_tokens("--allowed-tokens", text);
+            },
+            "Pick only from these")
+        ->type_name("1,2,3");
+    verb.add_option("--logprobs", request.logprobs,
+                    "With --json: report each new token's log-probability, and this many of the likeliest");
+    verb.add_option("--prompt-logprobs", request.prompt_logprobs, "The same for the prompt's tokens");
+    verb.add_option("-n", request.n, "The sequences to make of each prompt [default: 1]");
+    add_repeated(verb, "-i,--input", "NAME=FILE",
+                 "An encoder's input from a .npy or .pb file, or all at once as FILE.npz",
+                 [this](const std::string& text) { arguments_.inputs.push_back(text); });
     verb.add_option("--seed", request.seed,
                     "For each prompt's draws [default: a fresh one for each, which is reported]");
   }
@@ -291,11 +346,15 @@ class Parser {
     add_count("--speculate", options.speculate, 0,
               "Guess this many tokens from repeats, and verify them in one step");
     add_count("--kv-blocks", options.kv_blocks, 0,
-              "The blocks in the cache's pool; 0 is enough for 131072 positions");
+              "The blocks in the cache's pool; 0 goes by the memory that is free");
     add_count("--kv-block-size", options.kv_block_size, 1, "The positions in a block");
     add_count("--max-sequences", options.max_sequences, 1, "More sequences than this wait their turn");
     add_count("--prompt-chunk", options.prompt_chunk, 1, "The tokens of prompts that one step takes");
-    verb.add_option("--repeat", arguments_.repeat, "Generate this many times, and report the last")
+    verb.add_flag_callback(
+        "--no-prefix-cache", [&options] { options.prefix_cache = false; },
+        "Compute every prompt in full, even if another starts alike");
+    verb.add_option("--repeat", arguments_.repeat,
+                    "Generate this many times with no prefix cache, and report the last")
         ->check(CLI::Range(1, 1 << 30));
     verb.add_flag("--json", arguments_.json, "Print JSON at the end, not tokens as they come");
     add_ranks(verb);
@@ -317,6 +376,8 @@ int main(int argc, char** argv) {
   try {
     const int status = tilefuse::cli::Parser().execute(argc, argv);
     return std::fflush(stdout) == 0 ? status : complain("cannot write to standard output");
+  } catch (const tilefuse::cli::NeedsPackage& need) {
+    return hand_over(need, {argv, argv + argc});
   } catch (const std::exception& error) {
     return complain(tilefuse::cli::message_of(error));
   }

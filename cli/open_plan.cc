@@ -4,6 +4,7 @@
 
 #include <cstdio>
 
+#include "cli/display.h"
 #include "support/error.h"
 #include "support/extension.h"
 #include "support/text.h"
@@ -41,6 +42,11 @@ Plan open_plan(const Arguments& arguments) {
          quote(arguments.file.string()));
   }
   return Plan::load(arguments.file, {.verify_weights = arguments.verify});
+}
+
+void note_unpaged(std::string_view reason) {
+  if (!reason.empty())
+    fmt::println(stderr, "It generates one sequence at a time, since {}", printable(reason));
 }
 
 }  // namespace tilefuse::cli

@@ -31,4 +31,7 @@ bool is_meant_as_plan(const std::filesystem::path& file);
 // Loads the verb's plan, or compiles its model in memory.
 Plan open_plan(const Arguments& arguments);
 
+// Says on standard error why a decoder generates one sequence at a time, if there is a reason.
+void note_unpaged(std::string_view reason);
+
 }  // namespace tilefuse::cli

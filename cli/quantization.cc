@@ -5,6 +5,7 @@
 
 #include "cli/display.h"
 #include "cli/npy.h"
+#include "cli/python_package.h"
 #include "support/error.h"
 #include "support/extension.h"
 #include "support/text.h"
@@ -37,9 +38,7 @@ void read_samples(const std::filesystem::path& path, std::vector<Sample>& sample
   } else if (!std::filesystem::exists(path, ignored)) {
     fail(ErrorKind::kIo, "{} does not exist", quote(path.string()));
   } else if (has_extension(path, ".txt")) {
-    fail(ErrorKind::kInvalidArgument,
-         "{} is text, which only the Python package can tokenize: run `python -m tilefuse` instead",
-         quote(path.string()));
+    throw NeedsPackage(fmt::format("{} is text", quote(path.string())));
   }
   for (const std::filesystem::path& file : files) {
     Strings none{ModelInfo()};

@@ -175,7 +175,9 @@ class Importer {
   void import_input(const OnnxValueInfo& input, Scope& scope) {
     const bool imported = attempt("its type", "input " + quote(input.name), [&] {
       if (scope.values.contains(input.name)) fail(ErrorKind::kInvalidModel, "the input is listed twice");
-      scope.values[input.name] = boundary_.add_input(input);
+      const auto fixed = options_.fixed_inputs.find(input.name);
+      scope.values[input.name] = fixed != options_.fixed_inputs.end() ? graph_.add_constant(fixed->second)
+                                                                      : boundary_.add_input(input);
     });
     if (!imported) scope.unsupported.insert(input.name);
   }

@@ -21,6 +21,7 @@ struct ImportOptions {
   std::map<std::string, int64_t> optional_dims = {};    // As `dims`, but the model need not have them.
   std::map<std::string, ir::Tensor> initializers = {};  // In place of any of the same names.
   Hints hints = {};  // Each must name a symbol, unless the state has hints from a run.
+  std::map<std::string, ir::Tensor> fixed_inputs = {};  // Constants in place of the inputs of these names.
 };
 
 // Reads an ONNX model, and spells what its outputs depend on in the IR's ops. Functions are inlined.

@@ -1,234 +1,226 @@
 #include "generation/engine.h"
 
-#include <bit>
 #include <chrono>
 #include <ranges>
 
-#include "generation/drafts.h"
-#include "generation/isolation.h"
+#include "generation/requests.h"
+#include "generation/running/isolation.h"
+#include "generation/running/paged_runner.h"
+#include "generation/running/unpaged_runner.h"
+#include "generation/sampling/logits.h"
 #include "runtime/seeds.h"
 #include "support/error.h"
 
 namespace tilefuse::generation {
 namespace {
 
-constexpr int64_t kUsualPoolPositions = 1 << 17;
-constexpr int64_t kUsualNewTokens = 256;
-
-GeneratorOptions settled(GeneratorOptions options) {
-  const auto check = [](std::string_view what, int64_t value, int64_t least, int64_t most) {
-    if (value < least || value > most)
-      fail(ErrorKind::kInvalidArgument, "{} is {}, but must be from {} to {}", what, value, least, most);
-  };
-  check("the number of blocks", options.kv_blocks, 0, INT32_MAX);
-  check("the size of a block", options.kv_block_size, 1, kUsualPoolPositions);
-  check("the number of sequences", options.max_sequences, 1, INT32_MAX);
-  check("the size of a prompt's chunk", options.prompt_chunk, 1, INT32_MAX);
-  check("the number of drafts", options.speculate, 0, kUsualNewTokens);
-  if (options.kv_blocks == 0) options.kv_blocks = ceil_div(kUsualPoolPositions, options.kv_block_size);
-  return options;
-}
-
-// For ranks to compare their requests by.
-uint64_t fingerprint_of(const Request& request, int64_t new_tokens) {
-  uint64_t hash = 0;
-  const auto add = [&](auto... words) { ((hash = ir::split_mix(hash, words)), ...); };
-  add(request.prompt.size(), new_tokens, request.top_k, std::bit_cast<uint64_t>(request.temperature),
-      std::bit_cast<uint64_t>(request.top_p), request.seed.has_value(), request.seed.value_or(0));
-  std::ranges::for_each(request.prompt, add);
-  std::ranges::for_each(request.stop_tokens, add);
-  return hash;
+std::unique_ptr<Runner> make_runner(const std::shared_ptr<const runtime::Shards>& shards,
+                                    const Limits& limits, const runtime::Device& device,
+                                    const runtime::QueueOptions& queue) {
+  if (limits.is_paged())
+    return std::make_unique<PagedRunner>(shards, limits.decoder, limits.layout, device, queue);
+  return std::make_unique<UnpagedRunner>(shards, device, queue);
 }
 
 }  // namespace
 
-Engine::Engine(const std::shared_ptr<const runtime::Shards>& shards, const runtime::Device& device,
+Engine::Engine(const std::shared_ptr<const runtime::Shards>& shards,
+               const std::optional<DecoderInfo>& decoder, const runtime::Device& device,
                const runtime::QueueOptions& queue, const GeneratorOptions& options)
-    : limits_(ModelLimits::of(shards->front())),
-      options_(settled(options)),
-      model_(shards, device, queue, options_.kv_blocks, options_.kv_block_size),
-      pool_(options_.kv_blocks) {}
+    : limits_(runtime::aborting_on_failure(
+          queue.communicator.get(), [&] { return Limits::of(shards->front(), decoder, queue, options); })),
+      runner_(make_runner(shards, limits_, device, queue)),
+      encoder_(Encoder::of(runtime::shard_of(*shards, runner_->ranks().first_rank()), device, queue.threads)),
+      scheduler_(limits_.layout, limits_.scheduling) {
+  limits_.takes_encoder_inputs = encoder_.has_value();
+}
 
-void Engine::check_tokens(std::span<const int64_t> tokens, std::string_view role) const {
-  for (const int64_t token : tokens) {
-    if (token >= 0 && token < limits_.vocabulary) continue;
-    fail(ErrorKind::kInvalidArgument, "the {} {} is outside the vocabulary, which runs from 0 to {}", role,
-         token, limits_.vocabulary - 1);
+std::shared_ptr<const Source> Engine::encode(const Request& request) {
+  if (!encoder_) return nullptr;
+  runner_->ranks().check_process();
+  NamedTensors inputs;
+  for (const auto& [name, tensor] : request.encoder_inputs) {
+    ir::check_rank(tensor.shape().size());
+    inputs[name] = {ir::TensorView::dense(tensor.type(), ir::Extents(tensor.shape()), tensor.bytes().data())};
   }
+  auto source = std::make_shared<const Source>(encoder_->encode(inputs));
+  const StateLayout& layout = limits_.layout;
+  if (layout.has_written_once && source->length() > layout.blocks * layout.block_size)
+    fail(ErrorKind::kInvalidArgument,
+         "the encoder gives {} positions, which are more than the pool's {} blocks of {}", source->length(),
+         layout.blocks, layout.block_size);
+  return source;
 }
 
 int64_t Engine::add(Request request) {
+  const int64_t wanted = check_request(request, limits_);
+  const std::shared_ptr<const Source> source = encode(request);
   const int64_t given = std::ssize(request.prompt);
-  if (given == 0) fail(ErrorKind::kInvalidArgument, "the prompt is empty");
-  check_tokens(request.prompt, "token");
-  check_tokens(request.stop_tokens, "stop token");
-  const int64_t wanted =
-      request.max_new_tokens.value_or(std::clamp<int64_t>(context_length() - given, 1, kUsualNewTokens));
-  if (wanted < 0)
-    fail(ErrorKind::kInvalidArgument, "the number of new tokens is {}, but must be at least 0", wanted);
-  const auto refuse_length = [&](std::string_view limit) {
-    fail(ErrorKind::kInvalidArgument, "the prompt's {} tokens and {} new ones are a longer context than {}",
-         given, wanted, limit);
-  };
-  if (wanted > limits_.context - given)
-    refuse_length(fmt::format("the model's {} positions", limits_.context));
-  if (wanted > pool_positions() - given) {
-    refuse_length(fmt::format("the pool's {} positions, in {} blocks of {}", pool_positions(),
-                              options_.kv_blocks, options_.kv_block_size));
+  const uint64_t fingerprint = runner_->ranks().outside_ranks() ? fingerprint_of(request) : 0;
+  request.encoder_inputs.clear();  // They may be the caller's memory.
+  const auto shared = std::make_shared<const Request>(std::move(request));
+
+  const int64_t first = std::exchange(next_number_, next_number_ + shared->n);
+  for (int64_t number = first; number < next_number_; ++number) {
+    Sample& sample = samples_.emplace(number, Sample{shared, fingerprint, Sampler(*shared), Steering(shared)})
+                         .first->second;
+    if (const std::optional<uint64_t> seed = sample.sampler.seed())
+      sample.sampler.set_seed(*seed + (number - first));
+    if (wanted == 0 && !shared->prompt_logprobs) {
+      empty_requests_.push_back(number);
+      continue;
+    }
+    scheduler_.add({.number = number,
+                    .tokens = shared->prompt,
+                    .length = given,
+                    .final_length = given + wanted,
+                    .first_logit = shared->prompt_logprobs ? 0 : given - 1,
+                    .is_guided = shared->is_guided,
+                    .is_paused = shared->is_guided && wanted > 0,
+                    .source = source,
+                    .source_length = source ? source->length() : 0});
   }
-  if (wanted == 0) empty_requests_.push_back(next_number_);
-  waiting_.emplace(next_number_, Sequence{next_number_, fingerprint_of(request, wanted), Sampler(request),
-                                          std::move(request.stop_tokens), std::move(request.prompt), given,
-                                          given + wanted});
-  return next_number_++;
+  return first;
 }
 
 void Engine::cancel(int64_t sequence) {
-  waiting_.erase(sequence);
-  const auto found = std::ranges::find(running_, sequence, &Sequence::number);
-  if (found == running_.end()) return;
-  pool_.give_back(found->blocks);
-  running_.erase(found);
+  scheduler_.remove(sequence);
+  samples_.erase(sequence);
+}
+
+void Engine::allow(int64_t sequence, std::span<const uint32_t> mask) {
+  Sequence* scheduled = scheduler_.find(sequence);
+  if (!scheduled) return;
+  if (!scheduled->is_guided)
+    fail(ErrorKind::kInvalidArgument, "sequence {} is not guided, so it takes no mask", sequence);
+  samples_.at(sequence).steering.allow(mask);
+  scheduled->is_paused = false;
 }
 
 // Ranks that picked different tokens would mix them in every later step. So they compare their requests, and
 // all take the first rank's fresh seed.
-void Engine::agree_on_start(Sequence& sequence) {
-  runtime::Communicator* ranks = model_.ranks().outside_ranks();
+void Engine::agree_on_start(int64_t sequence, Sample& sample) {
+  runtime::Communicator* ranks = runner_->ranks().outside_ranks();
   runtime::aborting_on_failure(ranks, [&] {
-    const bool needs_seed = sequence.sampler.needs_seed();
+    const bool needs_seed = sample.sampler.needs_seed();
     uint64_t seed = needs_seed ? runtime::fresh_seed() : 0;
     if (ranks) {
       const auto handshake = runtime::Handshake::of(
-          runtime::Handshake::kAnyPlan, "starting sequence {}, whose request has the hash {:016x}",
-          sequence.number, sequence.fingerprint);
+          runtime::Handshake::kAnyPlan, "starting sequence {}, whose request has the hash {:016x}", sequence,
+          sample.fingerprint);
       seed = std::stoull(ranks->all_gather(handshake, fmt::to_string(seed)).front());
     }
-    if (needs_seed) sequence.sampler.set_seed(seed);
+    if (needs_seed) sample.sampler.set_seed(seed);
   });
+  sample.has_started = true;
 }
 
-// In order of arrival, so that a long sequence cannot be passed over for ever.
-void Engine::admit() {
-  while (!waiting_.empty() && std::ssize(running_) < options_.max_sequences) {
-    Sequence& next = waiting_.begin()->second;
-    // The last token is never read.
-    const int64_t blocks = ceil_div(next.final_length - 1, options_.kv_block_size);
-    if (blocks > pool_.available()) return;
-    agree_on_start(next);
-    next.blocks = pool_.take(blocks);
-    running_.push_back(std::move(waiting_.extract(waiting_.begin()).mapped()));
+void Engine::pick(Sample& sample, std::span<const float> logits, Progress& progress) {
+  const Request& request = *sample.request;
+  const std::span<const float> steered = sample.steering.apply(logits, steered_logits_);
+  // A mask could hide the model's NaN.
+  const bool is_valid = steered.data() == logits.data() || find_largest(logits);
+  const std::optional<int64_t> token = is_valid ? sample.sampler.pick(steered) : std::nullopt;
+  if (!token) {
+    const bool is_all_banned = is_valid && steered.data() != logits.data();
+    progress.finish = is_all_banned ? Finish::kFailed : Finish::kInvalidLogits;
+    if (is_all_banned) progress.error = "no token is allowed";
+    return;
   }
+  progress.tokens.push_back(*token);
+  sample.steering.note_picked(*token);
+  if (request.logprobs) progress.logprobs.push_back(logprob_of(logits, *token, *request.logprobs));
+  if (std::ranges::contains(request.stop_tokens, *token)) progress.finish = Finish::kStop;
 }
 
-// Prompts are read in order of arrival too, so the sequences that are past theirs come first.
-void Engine::choose_batch() {
-  batch_.clear();
-  int64_t room = options_.prompt_chunk;
-  for (Sequence& sequence : running_) {
-    std::vector<int64_t>& tokens = sequence.tokens;
-    tokens.resize(sequence.length);
-    int64_t count = 0;
-    int64_t logit_count = 0;
-    if (sequence.sampled > 0) {
-      append_drafts(tokens, std::min(options_.speculate, sequence.final_length - sequence.length - 1));
-      count = logit_count = std::ssize(tokens) - sequence.cached;
-    } else {
-      count = std::min(room, sequence.length - sequence.cached);
-      logit_count = sequence.cached + count == sequence.length ? 1 : 0;
-      room -= count;
-    }
-    if (count == 0) return;
-    batch_.push_back({sequence.number, sequence.cached, std::span(tokens).subspan(sequence.cached, count),
-                      logit_count, sequence.blocks,
-                      std::span(tokens).subspan(sequence.length - sequence.sampled, sequence.sampled)});
-  }
-}
-
-// A draft stands if it is just the token that would have been picked without it.
-Progress Engine::accept(Sequence& sequence, const BatchEntry& entry, std::span<const float> logits) {
-  const int64_t end = entry.first_position + std::ssize(entry.tokens);
-  for (int64_t position = entry.first_position; position < end; ++position)
-    pool_.note_written(sequence.blocks[position / options_.kv_block_size]);
-
-  Progress progress{.sequence = sequence.number, .seed = sequence.sampler.seed()};
+Progress Engine::accept(const BatchEntry& entry, std::span<const float> logits) {
+  const Sequence& sequence = *scheduler_.find(entry.sequence);
+  Sample& sample = samples_.at(entry.sequence);
+  Progress progress{
+      .sequence = entry.sequence, .seed = sample.sampler.seed(), .cached_tokens = sequence.cached_tokens};
   for (int64_t row = 0; row < entry.logit_count && !progress.finish; ++row) {
-    if (row > 0 && entry.tokens[row] != progress.tokens.back()) break;
-    const size_t width = logits.size() / entry.logit_count;
-    const std::optional<int64_t> token =
-        sequence.sampler.pick(logits.subspan(row * width, limits_.candidates));
-    if (!token) {
-      progress.finish = Finish::kInvalidLogits;
-      break;
+    const int64_t position = entry.end() - entry.logit_count + row;
+    const std::span<const float> own =
+        logits.subspan(row * (logits.size() / entry.logit_count), limits_.candidates);
+    if (position + 1 < sequence.length) {
+      if (find_largest(own)) {
+        sample.prompt_logprobs.push_back(
+            logprob_of(own, sequence.tokens[position + 1], sample.request->prompt_logprobs.value_or(0)));
+      } else {
+        progress.finish = Finish::kInvalidLogits;
+      }
+      continue;
     }
-    progress.tokens.push_back(*token);
-    statistics_.accepted_tokens += row > 0 ? 1 : 0;
-    if (sequence.length + row + 1 == sequence.final_length) progress.finish = Finish::kLength;
-    if (std::ranges::contains(sequence.stop_tokens, *token)) progress.finish = Finish::kStop;
+    // A draft stands if it is just the token that would have been picked without it.
+    if (position >= sequence.length && sequence.tokens[position] != progress.tokens.back()) break;
+    if (sequence.length < sequence.final_length) pick(sample, own, progress);
+    if (!progress.finish && sequence.length + std::ssize(progress.tokens) == sequence.final_length)
+      progress.finish = Finish::kLength;
   }
-
-  if (sequence.sampled > 0) {
-    statistics_.drafted_tokens += entry.logit_count - 1;
-    statistics_.decoded_tokens += std::ssize(progress.tokens);
-  } else {
-    statistics_.prompt_tokens += std::ssize(entry.tokens);
-  }
-  sequence.tokens.resize(sequence.length);
-  sequence.tokens.insert(sequence.tokens.end(), progress.tokens.begin(), progress.tokens.end());
-  sequence.length = std::ssize(sequence.tokens);
-  sequence.sampled = std::ssize(progress.tokens);
-  sequence.cached = entry.logit_count > 0 ? sequence.length - 1 : end;
+  if (progress.finish || !progress.tokens.empty())
+    progress.prompt_logprobs = std::exchange(sample.prompt_logprobs, {});
+  if (sequence.length > sequence.prompt_length) statistics_.decoded_tokens += std::ssize(progress.tokens);
+  statistics_.accepted_tokens += std::max<int64_t>(std::ssize(progress.tokens) - 1, 0);
+  scheduler_.advance(entry, progress.tokens);
   return progress;
 }
 
 // Nothing is accepted until every run has been made, so an error that is thrown loses no token.
-std::vector<Progress> Engine::run_batch() {
+std::vector<Progress> Engine::run(std::span<BatchEntry> batch) {
   std::vector<Progress> news;
-  const auto take = [&](Sequence& sequence, const BatchEntry& entry, std::span<const float> logits) {
-    if (Progress progress = accept(sequence, entry, logits); !logits.empty())
+  const auto take = [&](const BatchEntry& entry, std::span<const float> logits) {
+    if (Progress progress = accept(entry, logits); progress.finish || !progress.tokens.empty())
       news.push_back(std::move(progress));
   };
-  const std::expected<ir::TensorView, Error> logits = model_.run(batch_);
+  const std::expected<ir::TensorView, Error> logits = runner_->run(batch);
   if (logits) {
     LogitRows rows(*logits);
-    for (auto [sequence, entry] : std::views::zip(running_, batch_)) take(sequence, entry, rows.take(entry));
+    for (const BatchEntry& entry : batch) take(entry, rows.take(entry));
     return news;
   }
-  const std::vector<EntryResult> results = isolate_failures(model_, batch_, logits.error());
-  for (auto [sequence, entry, result] : std::views::zip(running_, batch_, results)) {
+  const std::vector<EntryResult> results = isolate_failures(*runner_, batch, logits.error());
+  for (const auto [entry, result] : std::views::zip(batch, results)) {
     if (result) {
-      take(sequence, entry, *result);
+      take(entry, *result);
     } else {
-      news.push_back({sequence.number, {}, Finish::kFailed, sequence.sampler.seed(), result.error()});
+      news.push_back(
+          {entry.sequence, {}, Finish::kFailed, samples_.at(entry.sequence).sampler.seed(), result.error()});
     }
   }
   return news;
 }
 
+void Engine::count(Batch batch, double seconds) {
+  int64_t rows = 0;
+  int64_t prompt_rows = 0;
+  for (const BatchEntry& entry : batch) {
+    rows += std::ssize(entry.tokens);
+    prompt_rows += entry.is_decoding ? 0 : std::ssize(entry.tokens);
+    statistics_.drafted_tokens += entry.draft_count;
+  }
+  const double prompt_share = static_cast<double>(prompt_rows) / static_cast<double>(rows);
+  statistics_.prompt_tokens += prompt_rows;
+  statistics_.prompt_seconds += seconds * prompt_share;
+  statistics_.decode_seconds += seconds * (1 - prompt_share);
+  ++statistics_.steps;
+}
+
 std::vector<Progress> Engine::step() {
-  model_.ranks().check_process();
+  runner_->ranks().check_process();
   const auto start = std::chrono::steady_clock::now();
   std::vector<Progress> news;
   for (const int64_t number : std::exchange(empty_requests_, {})) {
-    if (const auto found = waiting_.find(number); found != waiting_.end())
+    if (const auto found = samples_.find(number); found != samples_.end())
       news.push_back({number, {}, Finish::kLength, found->second.sampler.seed()});
   }
-  if (news.empty() && !is_idle()) {
-    admit();
-    choose_batch();
-    news = run_batch();
-
-    int64_t rows = 0;
-    int64_t prompt_rows = 0;
-    for (const BatchEntry& entry : batch_) {
-      rows += std::ssize(entry.tokens);
-      prompt_rows += entry.sampled.empty() ? std::ssize(entry.tokens) : 0;
+  if (const std::span<BatchEntry> batch = news.empty() ? scheduler_.schedule() : std::span<BatchEntry>();
+      !batch.empty()) {
+    for (const BatchEntry& entry : batch) {
+      if (Sample& sample = samples_.at(entry.sequence); !sample.has_started)
+        agree_on_start(entry.sequence, sample);
     }
-    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    const double prompt_share = static_cast<double>(prompt_rows) / static_cast<double>(rows);
-    statistics_.prompt_seconds += seconds * prompt_share;
-    statistics_.decode_seconds += seconds * (1 - prompt_share);
-    ++statistics_.steps;
+    news = run(batch);
+    count(batch, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
   for (const Progress& progress : news) {
     if (progress.finish) cancel(progress.sequence);
@@ -238,8 +230,17 @@ std::vector<Progress> Engine::step() {
 
 GeneratorStatistics Engine::statistics() const {
   GeneratorStatistics statistics = statistics_;
-  for (const ir::TensorView& pool : model_.pools())
-    statistics.cache_bytes += ir::bytes_of(pool.type, pool.count() / options_.kv_blocks) * pool_.written();
+  statistics.cached_tokens = scheduler_.cached_tokens();
+  statistics.preemptions = scheduler_.preemptions();
+  statistics.running = scheduler_.running();
+  statistics.waiting = scheduler_.waiting();
+  statistics.blocks = limits_.layout.blocks;
+  for (const auto& [kind, bytes] : limits_.unit_bytes) {
+    const BlockPool& pool = scheduler_.states().pool(kind);
+    statistics.cache_bytes += bytes * pool.touched();
+    if (kind != StateInfo::Kind::kRecurrent)
+      statistics.blocks_in_use = std::max(statistics.blocks_in_use, pool.in_use());
+  }
   return statistics;
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "ir/paged_inputs.h"
+
 namespace tilefuse::ir {
 
 static_assert(kSequenceIndexWidth == 2 + kMaxRank);
@@ -44,7 +46,7 @@ ModelInfo with_ports(ModelInfo model, const Signature& signature) {
     }
     return values;
   };
-  model.inputs = describe(signature.inputs);
+  model.inputs = describe(paged::callers_inputs(signature));
   model.outputs = describe(signature.outputs);
   return model;
 }

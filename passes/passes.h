@@ -5,8 +5,19 @@
 
 namespace tilefuse::passes {
 
+// Folding makes a constant of up to this size out of however little.
+inline constexpr int64_t kAlwaysFoldedBytes = 16 << 20;
+
 // Computes what depends only on weights and shapes.
 bool fold_constants(PassContext& context);
+// Whether the node joins float weights, such as a layer's experts, into a stack that would be costly to copy.
+bool is_large_stack(const ir::Node& node);
+// Leaves those for quantization, which can read their parts.
+bool fold_all_but_stacks(PassContext& context);
+// Has a product with matrices that are gathered from a stack of weights pick them itself.
+bool index_experts(PassContext& context);
+// Turns the ways in which exporters spell out a mixture of experts into such products.
+bool raise_experts(PassContext& context);
 // Moves each dequantization past the views and casts between it and a product or a gather.
 bool sink_dequantize(PassContext& context);
 // Removes ops that do nothing, and brings the rest into the forms that the fusions look for.
@@ -54,16 +65,13 @@ bool fuse_elementwise(PassContext& context);
 // Has convolutions apply a cheap function of their input as they read it, where no epilogue could take it.
 bool fuse_prologues(PassContext& context);
 
-// Moves an all-reduce above a reshape that lies between it and its matmul.
+// Moves an all-reduce above a reshape that lies between it and its matmul, and below the sum of a token's
+// experts.
 bool hoist_all_reduce(PassContext& context);
 // Joins a matmul and the all-reduce after it. It comes last, since no other pass handles MatMulAllReduce.
 bool fuse_all_reduce(PassContext& context);
 
 // The same as fuse_elementwise, but only for the ops that lead up to `value`.
 bool fuse_elementwise_ending_in(ir::Graph& graph, ir::Value* value);
-
-// Rewrites a decoder to use a paged cache, with the inputs of ir/paged_inputs.h. Throws kUnsupported, with
-// the reason, if it cannot.
-ir::Graph page_cache(const ir::Graph& decoder, std::optional<ElementType> cache_type);
 
 }  // namespace tilefuse::passes

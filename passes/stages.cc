@@ -1,5 +1,6 @@
 #include "passes/stages.h"
 
+#include "passes/driver/extract.h"
 #include "passes/passes.h"
 #include "passes/quantization/activations.h"
 #include "support/error.h"
@@ -32,12 +33,29 @@ void fuse_within_shard(ir::Graph& graph, const Options& options, PassManager& pa
   passes.run(graph, {PASS(fuse_all_reduce)});
 }
 
+void require_straight_line(const ir::Graph& graph, const Options& options) {
+  if (graph.controls().empty()) return;
+  const std::string reason = fmt::format("{} loops, branches, or has a size that only a run can tell",
+                                         ir::describe(graph.controls().front()->origins));
+  if (options.ranks > 1) fail(ErrorKind::kUnsupported, "it cannot be made tensor-parallel, since {}", reason);
+  if (options.paging) throw Unpageable(reason);
+}
+
 }  // namespace
 
-void canonicalize(ir::Graph& model, PassManager& passes) {
+void canonicalize(ir::Graph& model, PassManager& passes, bool leaves_stacks) {
   passes.stage("canonicalize", model, [&](ir::Graph& graph) {
     // Codes must be recognised before folding can turn them into values.
-    passes.run(graph, {PASS(sink_dequantize), kFold, kSimplify, kMerge});
+    const auto clean_up = [&] {
+      passes.run(graph, {PASS(index_experts), PASS(sink_dequantize),
+                         leaves_stacks ? PASS(fold_all_but_stacks) : kFold, kSimplify, kMerge});
+    };
+    clean_up();
+    const uint64_t revision = graph.revision();
+    passes.run(graph, {PASS(raise_experts)});
+    if (graph.revision() == revision) return;
+    graph = extract(graph, outputs_of(graph));  // Nothing counts each expert's tokens any more.
+    clean_up();
   });
 }
 
@@ -66,7 +84,8 @@ void fold_batch_norms(ir::Graph& graph, PassManager& passes) {
   passes.run(graph, {PASS(fold_into_convolutions), kFold, kSimplify, kMerge});
 }
 
-void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
+std::optional<DecoderInfo> fuse(ir::Graph& model, const Options& options, PassManager& passes) {
+  std::optional<DecoderInfo> decoder;
   passes.stage("fuse", model, [&](ir::Graph& graph) {
     // From the most specific to the most general: a Map would hide the patterns from the others.
     if (options.fuse) {
@@ -76,12 +95,13 @@ void fuse(ir::Graph& model, const Options& options, PassManager& passes) {
       passes.run(graph, {PASS(raise_tiny_weights), PASS(widen_transposed_convolutions), kFold});
       passes.run(graph, {PASS(fuse_activations), PASS(fuse_normalization), PASS(fuse_rotary)});
     }
-    if (options.fuse || options.pages_cache) passes.run(graph, {PASS(fuse_attention)});
-    if (!options.pages_cache) return;
+    if (options.fuse || options.paging) passes.run(graph, {PASS(fuse_attention)});
+    if (!options.paging) return;
     passes.run(graph, {PASS(group_heads), kSimplify, kMerge});
-    passes.step("page_cache", graph, [&] { graph = page_cache(graph, options.cache_type); });
+    passes.step("page_cache", graph, [&] { decoder = page_cache(graph, *options.paging); });
     passes.run(graph, {kFold, kSimplify, kMerge});
   });
+  return decoder;
 }
 
 Optimized shard(ir::Graph model, const Options& options, PassManager& passes) {
@@ -105,17 +125,24 @@ Optimized shard(ir::Graph model, const Options& options, PassManager& passes) {
   return result;
 }
 
+DecoderInfo try_paging(const ir::Graph& graph, const Paging& paging) {
+  const Options options{.paging = paging};
+  require_straight_line(graph, options);
+  ir::Remarks unread;
+  PassManager passes(unread);
+  ir::Graph copy = graph.clone();
+  quantize(copy, options, passes);
+  return fuse(copy, options, passes).value();
+}
+
 Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes) {
-  if (!graph.controls().empty() && (options.ranks > 1 || options.pages_cache)) {
-    fail(ErrorKind::kUnsupported, "{}, since {} loops, branches, or has a size that only a run can tell",
-         options.pages_cache ? "its cache cannot be paged" : "it cannot be made tensor-parallel",
-         ir::describe(graph.controls().front()->origins));
-  }
-  check_exclusions(graph, options.precision.excluded);
-  canonicalize(graph, passes);
+  canonicalize(graph, passes, options.precision.reads_only_weights);
+  require_straight_line(graph, options);
   quantize(graph, options, passes);
-  fuse(graph, options, passes);
-  return shard(std::move(graph), options, passes);
+  std::optional<DecoderInfo> decoder = fuse(graph, options, passes);
+  Optimized result = shard(std::move(graph), options, passes);
+  result.decoder = std::move(decoder);
+  return result;
 }
 
 }  // namespace tilefuse::passes

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "passes/driver/pass_manager.h"
+#include "passes/paging/paging.h"
 #include "passes/sharding/sharding.h"
 
 namespace tilefuse::passes {
@@ -19,33 +20,38 @@ struct Precision {
   std::optional<bool> int8_activations;
   // Patterns for the nodes to leave as they are.
   std::vector<std::string> excluded;
+  // Whether `quantize_weights` never runs the model, so that stacks of weights need not be joined before it.
+  bool reads_only_weights = false;
 };
 
 struct Options {
   bool fuse = true;
   Precision precision;
   int ranks = 1;  // To shard the model over.
-  bool pages_cache = false;
-  std::optional<ElementType> cache_type = std::nullopt;
+  std::optional<Paging> paging = std::nullopt;
   bool sums_scaled_codes_exactly = true;  // Of the target. If not, an int32 product must stay one.
 };
 
 struct Optimized {
   std::vector<ir::Graph> shards;  // One for each rank.
   std::vector<Replica> replicas;
+  std::optional<DecoderInfo> decoder = std::nullopt;
 };
 
 // Folds constants, removes what does nothing, and moves each dequantization down to its reader.
-void canonicalize(ir::Graph& graph, PassManager& passes);
+void canonicalize(ir::Graph& graph, PassManager& passes, bool leaves_stacks = false);
 // Lowers the precision as the options say, and hands all codes to the matmuls and gathers that read them.
 void quantize(ir::Graph& graph, const Options& options, PassManager& passes);
 // Folds batch norms into convolutions. `fuse` does so too, but not once their weights are quantized.
 void fold_batch_norms(ir::Graph& graph, PassManager& passes);
 // Recognises activations, norms and attention as single ops, and pages the cache if that is asked for.
-void fuse(ir::Graph& graph, const Options& options, PassManager& passes);
+std::optional<DecoderInfo> fuse(ir::Graph& graph, const Options& options, PassManager& passes);
 // Makes a graph for each rank, and in each the fusions that would have hidden the model's structure from
 // sharding.
 Optimized shard(ir::Graph graph, const Options& options, PassManager& passes);
+
+// What paging a canonical graph would declare. Throws Unpageable if it cannot be paged.
+DecoderInfo try_paging(const ir::Graph& graph, const Paging& paging);
 
 // All four, in that order.
 Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes);

@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${PROJECT_BINARY_DIR}/python/tilefuse)
 
 nanobind_add_module(tilefuse_python STABLE_ABI NB_DOMAIN tilefuse NB_SUPPRESS_WARNINGS NOSTRIP
+  native/communicator.cc
   native/generator.cc
   native/module.cc
   native/plan.cc
@@ -28,7 +29,7 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/python/sitecustomize.py
 
 # Links, so that an edit needs no build.
 file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tilefuse CONFIGURE_DEPENDS
-     tilefuse/*.py tilefuse/*.pyi tilefuse/*.typed)
+     tilefuse/*.py tilefuse/*.pyi tilefuse/*.typed tilefuse/*.html tilefuse/*.js tilefuse/*.css)
 foreach(source IN LISTS sources)
   cmake_path(GET source PARENT_PATH folder)
   file(MAKE_DIRECTORY ${package}/${folder})

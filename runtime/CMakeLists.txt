@@ -8,6 +8,7 @@ target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 
 add_library(tilefuse_runtime OBJECT
   communicator.cc
+  declared_states.cc
   local_ranks.cc
   model_metadata.cc
   modules.cc

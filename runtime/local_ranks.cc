@@ -34,11 +34,6 @@ class RootCause {
   std::exception_ptr exception_;
 };
 
-// Other inputs may still run after these: an index out of range, say, or more rows than memory holds.
-bool is_fault_of_inputs(const Error& error) {
-  return error.kind() == ErrorKind::kInvalidArgument || error.kind() == ErrorKind::kOutOfMemory;
-}
-
 }  // namespace
 
 LocalRanks::LocalRanks(const std::shared_ptr<const Shards>& shards, const Device& device,

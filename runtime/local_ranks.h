@@ -13,6 +13,11 @@
 
 namespace tilefuse::runtime {
 
+// Other inputs may still run after these: an index out of range, say, or more rows than memory holds.
+inline bool is_fault_of_inputs(const Error& error) {
+  return error.kind() == ErrorKind::kInvalidArgument || error.kind() == ErrorKind::kOutOfMemory;
+}
+
 // The ranks of a plan that one caller runs. With a communicator, that is its rank. Without, it is all that
 // the plan has: the first on the caller's thread, and each of the others on a thread of its own.
 class LocalRanks {

@@ -5,6 +5,8 @@
 
 #include "ir/graph/attributes.h"
 #include "ir/model_info.h"
+#include "ir/paged_inputs.h"
+#include "runtime/declared_states.h"
 #include "runtime/plan.pb.h"
 #include "support/error.h"
 
@@ -100,6 +102,46 @@ Quantization decode(const schema::Quantization& message) {
   return quantization;
 }
 
+using Entries = google::protobuf::RepeatedPtrField<schema::Model::Entry>;
+
+void encode(const std::map<std::string, std::string>& map, Entries& entries) {
+  for (const auto& [key, value] : map) {
+    schema::Model::Entry& entry = *entries.Add();
+    entry.set_key(key);
+    entry.set_value(value);
+  }
+}
+
+std::map<std::string, std::string> decode(const Entries& entries) {
+  std::map<std::string, std::string> map;
+  for (const schema::Model::Entry& entry : entries) map[entry.key()] = entry.value();
+  return map;
+}
+
+void encode(const DecoderInfo& decoder, schema::Decoder& message) {
+  message.set_vocabulary(decoder.vocabulary);
+  message.set_context(decoder.context);
+  message.set_restart_length(decoder.restart_length);
+  message.set_unpaged_reason(decoder.unpaged_reason);
+  for (const auto& [input, kind, window] : decoder.states) {
+    schema::Decoder::State& state = *message.add_states();
+    state.set_input(input);
+    state.set_kind(static_cast<schema::Decoder::State::Kind>(kind));
+    state.set_window(window);
+  }
+}
+
+DecoderInfo decode(const schema::Decoder& message) {
+  DecoderInfo decoder{
+      message.vocabulary(), message.context(), message.restart_length(), {}, message.unpaged_reason()};
+  for (const schema::Decoder::State& state : message.states()) {
+    if (!schema::Decoder::State::Kind_IsValid(state.kind()))
+      fail(ErrorKind::kInvalidPlan, "it has a kind of state that this release does not know");
+    decoder.states.push_back({state.input(), static_cast<StateInfo::Kind>(state.kind()), state.window()});
+  }
+  return decoder;
+}
+
 bool are_made_of(std::span<const ValueInfo> values, std::span<const ir::Port> ports) {
   const auto element = [](const ir::Port& port) { return port.type.element; };
   return std::ranges::equal(ir::ports_of(values), ports, {}, element, element);
@@ -114,11 +156,9 @@ void encode_model(const ModelInfo& model, schema::Model& message) {
   message.set_description(model.description);
   message.set_graph_description(model.graph_description);
   if (model.version) message.set_version(*model.version);
-  for (const auto& [key, value] : model.metadata) {
-    schema::Model::Entry& entry = *message.add_metadata();
-    entry.set_key(key);
-    entry.set_value(value);
-  }
+  encode(model.metadata, *message.mutable_metadata());
+  encode(model.files, *message.mutable_files());
+  if (model.decoder) encode(*model.decoder, *message.mutable_decoder());
   encode(model.inputs, *message.mutable_inputs());
   encode(model.outputs, *message.mutable_outputs());
   encode(model.overridable, *message.mutable_overridable());
@@ -126,18 +166,23 @@ void encode_model(const ModelInfo& model, schema::Model& message) {
   if (!model.quantization.layers.empty()) encode(model.quantization, *message.mutable_quantization());
 }
 
-ModelInfo decode_model(const schema::Model& message, const ir::Signature& signature) {
+ModelInfo decode_model(const schema::Model& message, const Plan& plan) {
+  const ir::Signature& signature = plan.signature;
   ModelInfo model{message.producer_name(), message.graph_name(), message.domain(), message.description(),
                   message.graph_description()};
   if (message.has_version()) model.version = message.version();
-  for (const schema::Model::Entry& entry : message.metadata()) model.metadata[entry.key()] = entry.value();
+  model.metadata = decode(message.metadata());
+  model.files = decode(message.files());
+  model.decoder = message.has_decoder() ? decode(message.decoder()) : infer_decoder(plan);
+  if (model.decoder) check_decoder(*model.decoder, signature);
   model.inputs = decode(message.inputs());
   model.outputs = decode(message.outputs());
   model.overridable = decode(message.overridable());
   model.strings = std::ranges::to<std::vector>(message.strings());
   model.quantization = decode(message.quantization());
   if (model.outputs.empty()) return ir::with_ports(std::move(model), signature);
-  if (!are_made_of(model.inputs, signature.inputs) || !are_made_of(model.outputs, signature.outputs))
+  if (!are_made_of(model.inputs, ir::paged::callers_inputs(signature)) ||
+      !are_made_of(model.outputs, signature.outputs))
     fail(ErrorKind::kInvalidPlan, "its tensors are not those of the model's inputs and outputs");
   return model;
 }

@@ -16,6 +16,11 @@ bool Plan::has_foreseeable_outputs() const {
          });
 }
 
+const Plan* Plan::entry(std::string_view wanted) const {
+  const auto found = std::ranges::find(entries, wanted, &Plan::name);
+  return found == entries.end() ? nullptr : &*found;
+}
+
 ir::Types Plan::types_of(std::span<const ValueId> ids) const {
   ir::Types types;
   for (const ValueId id : ids) types.push_back(values[id].type);
@@ -85,6 +90,7 @@ std::vector<std::span<const std::byte>> distinct_weights(std::span<const Plan> p
     for (const Step& step : plan.steps) {
       for (const Plan& body : step.bodies) self(body);
     }
+    for (const Plan& entry : plan.entries) self(entry);
   };
   for (const Plan& plan : plans) collect(plan);
   return distinct;

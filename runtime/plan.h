@@ -113,7 +113,12 @@ struct Plan {
   std::vector<ValueId> outputs;
   std::vector<Slot> slots;
   std::vector<Stage> stages;
+  // Further entry points, such as a decoder's encoder. They share the bytes of equal weights with this plan.
+  std::vector<Plan> entries;
+  std::string name;  // Of such an entry point.
 
+  // Null if there is none of that name.
+  const Plan* entry(std::string_view wanted) const;
   // Where a stage ends.
   Stage after(size_t stage) const {
     return stage + 1 < stages.size() ? stages[stage + 1] : Stage{steps.size(), slots.size()};

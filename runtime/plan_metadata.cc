@@ -46,6 +46,8 @@ class Encoder {
     signature(plan);
     for (const Weight& source : plan.weights) weight(source, offset_of(source), *message_.add_weights());
     for (const Step& source : plan.steps) step(source, offset_of, *message_.add_steps());
+    message_.set_name(plan.name);
+    for (const Plan& entry : plan.entries) *message_.add_entries() = Encoder().encode(entry, offset_of);
     return std::move(message_);
   }
 
@@ -193,7 +195,11 @@ class Decoder {
       builder.add_step(std::move(decoded));
     }
     for (const schema::Output& output : message.outputs()) builder.add_output(output.name(), output.value());
-    return std::move(builder).finish();
+    Plan plan = std::move(builder).finish();
+    plan.name = message.name();
+    for (const schema::Plan& entry : message.entries())
+      plan.entries.push_back(Decoder().decode(entry, weights, device));
+    return plan;
   }
 
  private:
@@ -343,7 +349,7 @@ Metadata decode_metadata(std::string_view metadata, const SharedBytes& weights,
   for (const std::string& other : message.other_ranks())
     shards.push_back(Decoder().decode(parse_plan(other), weights, device));
   check_shards(shards);
-  ModelInfo model = decode_model(message.model(), shards.front().signature);
+  ModelInfo model = decode_model(message.model(), shards.front());
   return {std::move(shards), std::move(model), std::ranges::to<std::vector>(message.block_checksums())};
 }
 

@@ -64,4 +64,10 @@ inline void apply_option(const Setters& setters, std::string_view name, std::str
   with_context("the option " + quote(name), [&] { setter->second(value); });
 }
 
+inline std::pair<std::string, std::string_view> name_and_value(std::string_view text, std::string_view form) {
+  const size_t equals = text.rfind('=');
+  if (equals == std::string_view::npos) fail(ErrorKind::kInvalidArgument, "{} is not {}", quote(text), form);
+  return {std::string(text.substr(0, equals)), text.substr(equals + 1)};
+}
+
 }  // namespace tilefuse

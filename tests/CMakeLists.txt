@@ -17,6 +17,7 @@ add_executable(tilefuse_tests
   backend/attention_test.cc
   backend/chunks_test.cc
   backend/convolution_test.cc
+  backend/experts_test.cc
   backend/kernels_test.cc
   backend/layouts_test.cc
   backend/matmul_test.cc
@@ -28,6 +29,7 @@ add_executable(tilefuse_tests
   frontend/files_test.cc
   frontend/operators_test.cc
   generation/engine_test.cc
+  generation/scheduler_test.cc
   ir/graph_test.cc
   ir/minifloat_test.cc
   ir/size_test.cc

@@ -39,6 +39,7 @@ MAY_INCLUDE = {
 }
 VOCABULARY = [
     "support/",
+    "tilefuse/decoder_info.h",
     "tilefuse/error.h",
     "tilefuse/element_type.h",
     "tilefuse/model_info.h",

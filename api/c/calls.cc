@@ -1,5 +1,6 @@
 #include "api/c/calls.h"
 
+#include "ir/extents.h"
 #include "tilefuse/operator.h"
 #include "tilefuse/version.h"
 
@@ -45,6 +46,18 @@ tilefuse_status status_of_current_exception() noexcept {
   } catch (...) {
     return noted(TILEFUSE_INTERNAL, "an unknown exception");
   }
+}
+
+std::vector<Tensor> borrow(const tilefuse_tensor* first, size_t count, std::string_view role) {
+  std::vector<Tensor> tensors;
+  for (const auto& [type, rank, shape, data] : array_of(first, count, "the tensors")) {
+    with_context([&] { return fmt::format("{} {}", role, tensors.size()); },
+                 [&] {
+                   const ir::Extents sizes(array_of(shape, rank, "its shape"));
+                   tensors.push_back(Tensor::borrow(ElementType{type}, {sizes.begin(), sizes.end()}, data));
+                 });
+  }
+  return tensors;
 }
 
 }  // namespace tilefuse::api

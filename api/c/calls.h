@@ -6,6 +6,7 @@
 #include "support/text_options.h"
 #include "tilefuse/c_api.h"
 #include "tilefuse/plan.h"
+#include "tilefuse/tensor.h"
 
 namespace tilefuse::api {
 
@@ -55,6 +56,8 @@ void for_each_option(const tilefuse_option* options, const auto& take) {
 inline void read_options(const tilefuse_option* options, const Setters& setters) {
   for_each_option(options, [&](const char* name, const char* value) { apply_option(setters, name, value); });
 }
+
+std::vector<Tensor> borrow(const tilefuse_tensor* first, size_t count, std::string_view role);
 
 tilefuse_plan* new_handle(const Plan& plan);
 const Plan& plan_of(const tilefuse_plan* handle);

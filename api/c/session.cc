@@ -1,7 +1,6 @@
 #include "tilefuse/session.h"
 
 #include "api/c/calls.h"
-#include "ir/extents.h"
 
 using namespace tilefuse;
 using namespace tilefuse::api;
@@ -11,22 +10,6 @@ struct tilefuse_session {
   std::vector<Tensor> outputs;
   std::vector<tilefuse_tensor> output_views;
 };
-
-namespace {
-
-std::vector<Tensor> borrow(const tilefuse_tensor* first, size_t count, std::string_view role) {
-  std::vector<Tensor> tensors;
-  for (const auto& [type, rank, shape, data] : array_of(first, count, "the tensors")) {
-    with_context([&] { return fmt::format("{} {}", role, tensors.size()); },
-                 [&] {
-                   const ir::Extents sizes(array_of(shape, rank, "its shape"));
-                   tensors.push_back(Tensor::borrow(ElementType{type}, {sizes.begin(), sizes.end()}, data));
-                 });
-  }
-  return tensors;
-}
-
-}  // namespace
 
 tilefuse_status tilefuse_session_create(const tilefuse_plan* plan, const tilefuse_option* options,
                                         tilefuse_session** session) {

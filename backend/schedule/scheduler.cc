@@ -105,13 +105,19 @@ runtime::Plan make_plan(ir::Graph graph, const runtime::Device& device, const ru
 }  // namespace
 
 runtime::Shards make_plans(std::vector<ir::Graph> graphs, const runtime::Device& device,
-                           const Options& options, ir::Remarks& remarks) {
+                           const Options& options, ir::Remarks& remarks, std::vector<Entry> entries) {
   int64_t total_bytes = 0;
   for (const ir::Graph& graph : graphs) total_bytes += constant_bytes(graph.sorted_nodes());
+  for (Entry& entry : entries) total_bytes += constant_bytes(entry.graph.sorted_nodes());
   WeightPool pool(device, options.progress, total_bytes);
   runtime::Shards shards;
   for (ir::Graph& graph : graphs)
     shards.push_back(make_plan(std::move(graph), device, options.tuning, pool, remarks));
+  for (Entry& entry : entries) {
+    runtime::Plan plan = make_plan(std::move(entry.graph), device, options.tuning, pool, remarks);
+    plan.name = entry.name;
+    for (runtime::Plan& shard : shards) shard.entries.push_back(plan);
+  }
   runtime::check_shards(shards);
   return shards;
 }

@@ -13,9 +13,14 @@ struct Options {
   PackingProgress progress;
 };
 
+struct Entry {
+  std::string name;
+  ir::Graph graph;
+};
+
 // Orders the steps, turns rearrangements into views, plans the memory and packs the weights.
-// There is a graph for each rank, or just one.
+// There is a graph for each rank, or just one. Every rank has all of each further entry point.
 runtime::Shards make_plans(std::vector<ir::Graph> graphs, const runtime::Device& device,
-                           const Options& options, ir::Remarks& remarks);
+                           const Options& options, ir::Remarks& remarks, std::vector<Entry> entries = {});
 
 }  // namespace tilefuse::schedule

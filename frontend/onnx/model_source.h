@@ -14,13 +14,14 @@ namespace tilefuse::frontend {
 struct ModelSource {
   static ModelSource of_file(const std::filesystem::path& path, const FileOpener& open = read_file) {
     const bool is_text = has_extension(path, ".onnxtxt") || has_extension(path, ".onnxtext");
-    return {quote(path.string()), open(path), ExternalData::beside(path), is_text};
+    return {quote(path.string()), open(path), ExternalData::beside(path), is_text, path};
   }
 
   std::string name;  // For messages.
   SharedBytes content;
   ExternalData external;
-  bool is_text = false;  // Whether it is in ONNX's text syntax.
+  bool is_text = false;             // Whether it is in ONNX's text syntax.
+  std::filesystem::path path = {};  // Empty if it came from memory.
 };
 
 }  // namespace tilefuse::frontend

@@ -119,6 +119,15 @@ typedef enum tilefuse_finish {
   TILEFUSE_FINISH_FAILED = 4,
 } tilefuse_finish;
 
+/// A token's log-probability, and those of the likeliest tokens in its place.
+typedef struct tilefuse_logprob {
+  int64_t token;
+  double logprob;
+  const int64_t* top_tokens;
+  const double* top_logprobs;
+  size_t top_count;
+} tilefuse_logprob;
+
 /// What one step did for one sequence. Later releases may add fields.
 typedef struct tilefuse_progress {
   int64_t sequence;
@@ -128,16 +137,30 @@ typedef struct tilefuse_progress {
   int has_seed;       ///< 0 if it draws nothing, as at a temperature of 0.
   uint64_t seed;      ///< The request's, or else a fresh one. As the option "seed", it repeats the sequence.
   const char* error;  ///< Why it has ended as TILEFUSE_FINISH_FAILED, and otherwise NULL.
+  int64_t cached_tokens;             ///< Those of its prompt that it did not have to compute.
+  const tilefuse_logprob* logprobs;  ///< For each of `tokens`, if they were asked for.
+  size_t logprob_count;
+  const tilefuse_logprob* prompt_logprobs;  ///< All come with the sequence's first progress.
+  size_t prompt_logprob_count;
 } tilefuse_progress;
 
 /// As in generator.h. The options are "threads", "kv_blocks", "kv_block_size", "max_sequences",
-/// "prompt_chunk" and "speculate".
+/// "prompt_chunk", "speculate" and "prefix_cache".
 tilefuse_status tilefuse_generator_create(const tilefuse_plan* plan, const tilefuse_option* options,
                                           tilefuse_generator** generator);
-/// The options are "max_new_tokens", "temperature", "top_k", "top_p", "seed" and, once for each,
-/// "stop_token".
+/// The options are "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty",
+/// "presence_penalty", "frequency_penalty", "logprobs", "prompt_logprobs", "n", "guided" and, once for each,
+/// "stop_token", "allowed_token" and "logit_bias", which is TOKEN=BIAS.
 tilefuse_status tilefuse_generator_add(tilefuse_generator* generator, const int64_t* prompt, size_t length,
                                        const tilefuse_option* options, int64_t* sequence);
+/// The same for an encoder-decoder, with a name for each of the encoder's inputs.
+tilefuse_status tilefuse_generator_add_encoded(tilefuse_generator* generator, const int64_t* prompt,
+                                               size_t length, const char* const* names,
+                                               const tilefuse_tensor* inputs, size_t input_count,
+                                               const tilefuse_option* options, int64_t* sequence);
+/// A guided sequence may pick token t next if bit t % 32 of word t / 32 is set.
+tilefuse_status tilefuse_generator_allow(tilefuse_generator* generator, int64_t sequence,
+                                         const uint32_t* mask, size_t word_count);
 tilefuse_status tilefuse_generator_cancel(tilefuse_generator* generator, int64_t sequence);
 /// Gives 1 if every sequence has ended, and otherwise 0.
 tilefuse_status tilefuse_generator_is_idle(const tilefuse_generator* generator, int* is_idle);

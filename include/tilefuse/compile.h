@@ -111,7 +111,8 @@ struct CompileOptions {
   bool fuse = true;
   QuantizeOptions quantize;
 
-  /// Rewrites a decoder's past and present into attention over a pool of blocks, for a Generator.
+  /// Rewrites a decoder's past and present into pools of blocks, for a Generator. A decoder that cannot be
+  /// paged is compiled as it is, and its ModelInfo says why.
   bool paged_kv = false;
   /// Of that pool: float32 or float16. By default it is float16 only if the model's own cache is.
   std::optional<ElementType> kv_type;
@@ -146,6 +147,13 @@ struct CompileOptions {
   /// Lets 3 x 3 convolutions go by Winograd's algorithm, which is faster and has a few times the rounding
   /// error.
   bool winograd = true;
+
+  /// With `paged_kv`, the ONNX file of a decoder's encoder. By default it is the `encoder_model.onnx` that
+  /// Optimum writes beside the decoder.
+  std::filesystem::path encoder = {};
+  /// With `paged_kv`, where the tokenizer, the chat template and the settings for generation lie, which the
+  /// plan keeps. By default they are looked for beside the model.
+  std::filesystem::path tokenizer_folder = {};
 };
 
 /// An option that set_option takes. The command's flag is its name, with dashes for underscores.

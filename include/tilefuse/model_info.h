@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "tilefuse/decoder_info.h"
 #include "tilefuse/element_type.h"
 #include "tilefuse/quantization.h"
 
@@ -61,6 +62,10 @@ struct ModelInfo {
   std::vector<std::string> strings;
 
   Quantization quantization;  ///< It has no layers unless compiling quantized some.
+
+  std::optional<DecoderInfo> decoder = std::nullopt;  ///< If it was compiled for generation.
+  /// The files that a decoder needs for text, such as tokenizer.json, by name.
+  std::map<std::string, std::string> files = {};
 };
 
 }  // namespace tilefuse

@@ -16,6 +16,7 @@
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
 #include "ir/ops/random.h"
+#include "ir/ops/recurrent_state.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/roi_align.h"
 #include "ir/ops/roi_pool.h"
@@ -35,8 +36,8 @@
   X(Fourier) X(Gather) X(GatherElements) X(GatherNd) X(If) X(Interpolate) X(Iota) X(LinearAttention) \
   X(Lookup) X(Loop) X(Map) X(MatMul) X(MatMulAllReduce) X(Measure) X(Normalize) X(Pad) X(PagedAttention) \
   X(Pool) X(Random) X(Reduce) X(Reinterpret) X(Reshape) X(Resize) X(RoiAlign) X(RoiPool) X(Rotary) \
-  X(RowOrder) X(ScatterNd) X(Sizes) X(Slice) X(Softmax) X(SuppressBoxes) X(TopPositions) X(Transpose) \
-  X(TreeEnsemble) X(TruePositions) X(Upload)
+  X(RowOrder) X(ScatterNd) X(Sizes) X(Slice) X(Softmax) X(StatefulConv) X(StatefulLinearAttention) \
+  X(SuppressBoxes) X(TopPositions) X(Transpose) X(TreeEnsemble) X(TruePositions) X(Upload)
 // clang-format on
 
 namespace tilefuse::ir {

@@ -23,14 +23,26 @@ Tensor scaled(const TensorView& input, double scale) {
   return transformed(input, input.type, [&](double x) { return x * scale; });
 }
 
+template <class Sizes, class Number>
+Sizes with_last(Sizes shape, const Number& size) {
+  shape.back() = size;
+  return shape;
+}
+
 }  // namespace
 
 Types Attention::infer(Inference& inference) const {
-  const std::span<const Type> inputs = inference.inputs_at_least(kOperands);
+  const std::span<const Type> inputs = inference.inputs_at_least(kOperands + (has_sinks ? 1 : 0));
   const Type product = infer_product(inference, inputs[0], inputs[1]);
-  const Type logits = infer_epilogue(inference, scores, product, inputs.subspan(kOperands));
+  const Type logits = infer_epilogue(inference, scores, product, sides(inputs));
   if (!is_float(product.element) || !is_float(logits.element) || !is_float(inputs[2].element)) {
     fail(ErrorKind::kInvalidModel, "attention needs floats, not {} and {}", logits, inputs[2]);
+  }
+  if (has_sinks) {
+    const Type& sinks = inputs.back();
+    const Shape column = with_last(logits.shape, Size(1));
+    if (!is_float(sinks.element) || inference.broadcast(column, sinks.shape) != column)
+      fail(ErrorKind::kInvalidModel, "{} are not sinks for {}", sinks, logits);
   }
   return {infer_product(inference, {inputs[2].element, logits.shape}, inputs[2])};
 }
@@ -43,16 +55,20 @@ bool Attention::map_axis(AxisMap& map) {
 
 void Attention::evaluate(const Evaluation& evaluation) const {
   const std::span<const TensorView> inputs = evaluation.inputs;
-  const std::span<const TensorView> sides = inputs.subspan(kOperands);
   const Tensor product = evaluate_product(scaled(inputs[0], query_scale), scaled(inputs[1], key_scale));
 
   Extents shape = product.shape;
-  for (const TensorView& side : sides) shape = broadcast_extents(shape, side.shape);
-  const Tensor logits =
-      Tensor::allocate(scores.empty() ? product.type : scores.instructions().back().type, shape);
-  evaluate_epilogue(scores, product, sides, logits);
+  for (const TensorView& side : sides(inputs)) shape = broadcast_extents(shape, side.shape);
+  const size_t last = shape.size() - 1;
+  const Tensor with_sinks =
+      Tensor::allocate(scores.empty() ? product.type : scores.instructions().back().type,
+                       with_last(shape, shape[last] + (has_sinks ? 1 : 0)));
+  const TensorView logits = with_sinks.narrowed(last, 0, shape[last]);
+  evaluate_epilogue(scores, product, sides(inputs), logits);
+  if (has_sinks)
+    copy_elements(inputs.back().broadcast_to(with_last(shape, 1)), with_sinks.narrowed(last, shape[last], 1));
 
-  const std::array<TensorView, 1> in_place{logits};
+  const std::array<TensorView, 1> in_place{with_sinks};
   Softmax().evaluate({in_place, in_place});
   const Tensor weights = transformed(
       logits, inputs[2].type, [&](double weight) { return nan_is_zero && std::isnan(weight) ? 0 : weight; });

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "ir/ops/elementwise.h"
+#include "ir/ops/indexing.h"
 #include "support/error.h"
 
 namespace tilefuse::ir {
@@ -60,6 +61,29 @@ void multiply_matrices(const TensorView& a, const TensorView& b, const TensorVie
     }
   }
   copy_elements(TensorView::dense(wide_type, product.shape, sums.data()), product);
+}
+
+Type picked_type(const Type& stack, const Type& indices) {
+  if (stack.rank() != 3 || indices.element != ElementType::kInt64)
+    fail(ErrorKind::kInvalidModel, "{} cannot pick matrices from {}", indices, stack);
+  Type picked{stack.element, indices.shape};
+  picked.shape.insert(picked.shape.end(), stack.shape.begin() + 1, stack.shape.end());
+  return picked;
+}
+
+Tensor evaluate_indexed_product(const TensorView& a, const TensorView& stack, const TensorView& indices) {
+  const Extents batch = broadcast_extents(a.shape.first(a.rank() - 2), indices.shape);
+  Extents shape = batch;
+  shape.push_back(a.shape[a.rank() - 2]);
+  shape.push_back(stack.shape.back());
+  Tensor product = Tensor::allocate(a.type, shape);
+  if (product.count() == 0) return product;
+  for_each_index(batch, [&](const Extents& index) {
+    const int64_t matrix = resolve_index(indices.broadcast_to(batch).get(index), stack.shape[0]);
+    copy_elements(evaluate_product(broadcast_batch(a, shape).at(index), stack.at({matrix})),
+                  product.at(index));
+  });
+  return product;
 }
 
 }  // namespace
@@ -122,8 +146,11 @@ int64_t MatMul::rounding_block(std::span<const Type> inputs) const {
 
 bool MatMul::map_axis(AxisMap& map) const {
   const size_t back = map.from_end();
-  return (back == 0 || map.link_encoded(a, left(map.input_numbers()), back)) &&
-         (back == 1 || map.link_encoded(b, right(map.input_numbers()), back)) &&
+  const auto link_right = [&] {
+    return indexed && back > 1 ? map.link_broadcast(operand_count() - 1, back - 2)
+                               : map.link_encoded(b, right(map.input_numbers()), back);
+  };
+  return (back == 0 || map.link_encoded(a, left(map.input_numbers()), back)) && (back == 1 || link_right()) &&
          map.link_broadcasts(operand_count());
 }
 
@@ -134,8 +161,10 @@ bool MatMul::map_depth(AxisMap& map) const {
 
 Types MatMul::infer(Inference& inference) const {
   const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
+  const Type first = a.infer(inference, left(inputs));
+  const Type second = b.infer(inference, right(inputs));
   const Type product =
-      infer_product(inference, a.infer(inference, left(inputs)), b.infer(inference, right(inputs)));
+      infer_product(inference, first, indexed ? picked_type(second, indices(inputs)) : second);
   if (rotated && !(b.has_scale && is_float32_or_half(product.element)))
     fail(ErrorKind::kInvalidModel, "it is rotated, but has no quantized weight of floats");
   return {infer_epilogue(inference, epilogue, product, inputs.subspan(operand_count()))};
@@ -149,8 +178,10 @@ void MatMul::evaluate(const Evaluation& evaluation) const {
   Encoding weights = b;
   const bool is_in_float32 = block > 0 || rotated;
   if (is_in_float32) weights.decoded = ElementType::kFloat32;
-  Tensor product = evaluate_product(is_in_float32 ? rotated_and_rounded(exact, rotated, block) : exact,
-                                    weights.values(right(evaluation.inputs)));
+  const Tensor first = is_in_float32 ? rotated_and_rounded(exact, rotated, block) : exact;
+  const Tensor second = weights.values(right(evaluation.inputs));
+  Tensor product = indexed ? evaluate_indexed_product(first, second, indices(evaluation.inputs))
+                           : evaluate_product(first, second);
   if (product.type != exact.type) product = product.cast(exact.type);
   evaluate_epilogue(epilogue, product, evaluation.inputs.subspan(operand_count()), evaluation.output());
 }

@@ -22,12 +22,22 @@ struct MatMul : EncodedOperands {
   bool int8_activations = false;
   // Says that b was stored after rotate_blocks along K. Then a is rotated to match, before any rounding.
   bool rotated = false;
+  // Says that b is a stack of matrices, such as a model's experts, from which a last operand of int64 picks
+  // one for each place in the batch. That is a product with Gather(b, indices), which copies nothing.
+  bool indexed = false;
 
   void fields(this auto& self, const auto& visit) {
     visit("epilogue", self.epilogue);
     self.encoding_fields(visit);
     visit_optional(visit, "int8_activations", self.int8_activations);
     visit_optional(visit, "rotated", self.rotated);
+    visit_optional(visit, "indexed", self.indexed);
+  }
+
+  size_t operand_count() const { return EncodedOperands::operand_count() + (indexed ? 1 : 0); }
+  template <class T>
+  const T& indices(std::span<const T> inputs) const {
+    return inputs[operand_count() - 1];
   }
 
   // The type of the product, before the epilogue.

@@ -25,7 +25,8 @@ TensorView pooled(const Evaluation& evaluation, size_t pool, int64_t head, PageT
 }  // namespace
 
 Types PagedAttention::infer(Inference& inference) const {
-  const std::span<const Type> inputs = inference.inputs(kInputCount);
+  const std::span<const Type> inputs =
+      inference.inputs(kInputCount + (has_biases ? 1 : 0) + (has_sinks ? 1 : 0));
   constexpr std::array<size_t, kInputCount> kRanks{4, 3, 3, 4, 4, 1, 1, 1, 2};
   for (size_t i = 0; i < kInputCount; ++i) {
     const bool suits =
@@ -33,7 +34,8 @@ Types PagedAttention::infer(Inference& inference) const {
     if (!suits || inputs[i].rank() != kRanks[i])
       fail(ErrorKind::kInvalidModel, "its {} cannot be {}", kInputNames[i], inputs[i]);
   }
-  if (window < 0 || context < 0 || !is_float(scores.infer(std::array{inputs[kQueries].element})))
+  const std::array arguments{inputs[kQueries].element, ElementType::kFloat32};
+  if (window < 0 || context < 0 || !is_float(scores.infer(std::span(arguments).first(has_biases ? 2 : 1))))
     fail(ErrorKind::kInvalidModel, "its window or context is negative, or its scores are not floats");
 
   const auto require = [&](size_t input, const Shape& shape) {
@@ -47,33 +49,45 @@ Types PagedAttention::infer(Inference& inference) const {
   const Size& tokens = queries[0];
   const Size& heads = queries[1];
   const Size& width = inputs[kValues].shape[2];
-  require(kKeys, {tokens, heads, queries[3]});
-  require(kValues, {tokens, heads, width});
+  const Size stored = inputs[kSlots].shape[0] == 0 ? 0 : tokens;
+  require(kKeys, {stored, heads, queries[3]});
+  require(kValues, {stored, heads, width});
+  require(kSlots, {stored});
   require(kKeyPool, {heads, pool[1], queries[3], pool[3]});
   require(kValuePool, {heads, pool[1], pool[3], width});
-  for (const size_t input : {kSlots, kLengths, kTableRows}) require(input, {tokens});
+  for (const size_t input : {kLengths, kTableRows}) require(input, {tokens});
+  for (size_t input = kInputCount; input < inputs.size(); ++input) {
+    Type wanted{ElementType::kFloat32, {heads, queries[2]}};
+    if (has_biases && input == kInputCount)
+      wanted.shape.emplace_back(
+          std::max<int64_t>(inputs[input].rank() == 3 ? inputs[input].shape[2].constant_term() : 0, 1));
+    if (inputs[input] != wanted)
+      fail(ErrorKind::kInvalidModel, "its biases or sinks are {}, but must be {}", inputs[input], wanted);
+  }
   return {{inputs[kValues].element, {tokens, heads, queries[2], width}}};
 }
 
 // A part of the heads reads and writes only its own part of the pools.
 bool PagedAttention::map_axis(AxisMap& map) {
+  if (map.axis() != 1 && map.axis() != 2) return false;
+  for (size_t input = kInputCount; input < map.input_numbers().size(); ++input)
+    map.link(input, map.axis() - 1);
   if (map.axis() == 2) return map.link(kQueries, 2);
-  return map.axis() == 1 && map.link(kQueries, 1) && map.link(kKeys, 1) && map.link(kValues, 1) &&
-         map.link(kKeyPool, 0) && map.link(kValuePool, 0);
+  return map.link(kQueries, 1) && map.link(kKeys, 1) && map.link(kValues, 1) && map.link(kKeyPool, 0) &&
+         map.link(kValuePool, 0);
 }
 
 void PagedAttention::evaluate(const Evaluation& evaluation) const {
   const std::span<const TensorView> inputs = evaluation.inputs;
   const PageTable table(*this, inputs);
-  const Extents tokens_and_heads = inputs[kQueries].shape.first(2);
-  for_each_index(tokens_and_heads, [&](const Extents& index) {
+  for_each_index(inputs[kKeys].shape.first(2), [&](const Extents& index) {
     const std::optional<PageTable::Slot> slot = table.own_slot(index[0]);
     if (!slot) return;
     copy_elements(inputs[kKeys].at(index), pooled(evaluation, kKeyPool, index[1], *slot).at({0}));
     copy_elements(inputs[kValues].at(index), pooled(evaluation, kValuePool, index[1], *slot).at({0}));
   });
 
-  for_each_index(tokens_and_heads, [&](const Extents& index) {
+  for_each_index(inputs[kQueries].shape.first(2), [&](const Extents& index) {
     const PageTable::Positions seen = table.seen_by(index[0]);
     const auto collect = [&](size_t pool, size_t like) {
       Tensor rows = Tensor::allocate(inputs[like].type, {seen.end - seen.begin, inputs[like].shape.back()});
@@ -85,9 +99,18 @@ void PagedAttention::evaluate(const Evaluation& evaluation) const {
     };
     const Tensor keys = collect(kKeyPool, kQueries);
     const Tensor values = collect(kValuePool, kValues);
-    Attention{scores, scale}.evaluate(
-        {std::array<TensorView, 3>{inputs[kQueries].at(index), keys.transposed(Axes{1, 0}), values},
-         std::array{evaluation.output().at(index)}});
+    std::vector<TensorView> operands{inputs[kQueries].at(index), keys.transposed(Axes{1, 0}), values};
+    const int64_t members = inputs[kQueries].shape[2];
+    const Tensor biases = Tensor::allocate(ElementType::kFloat32, {members, has_biases ? keys.shape[0] : 0});
+    for_each_index(biases.shape, [&](const Extents& at) {
+      const TensorView& all = inputs[kInputCount];
+      biases.set(at,
+                 all.get({index[1], at[0], bias_position(seen.end - 1, seen.begin + at[1], all.shape[2])}));
+    });
+    if (has_biases) operands.push_back(biases);
+    if (has_sinks) operands.push_back(inputs.back().narrowed(0, index[1], 1).transposed(Axes{1, 0}));
+    Attention{.scores = scores, .query_scale = scale, .has_sinks = has_sinks}.evaluate(
+        {operands, std::array{evaluation.output().at(index)}});
   });
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "ir/graph/op.h"
 #include "ir/program.h"
 
@@ -8,10 +10,10 @@ namespace tilefuse::ir {
 // Stores each token's key and value in its slot of two pools of blocks. Then each token attends to the first
 // `lengths` positions of its sequence, whose blocks are listed in its row of the tables:
 //
-//   softmax(scores((scale * q) · keys)) · values
+//   softmax(scores((scale * q) · keys, bias)) · values
 //
-// This is the only op that writes to its inputs. The pools are inputs of the model that nothing else reads,
-// so the writes put no constraint on the order of nodes.
+// The pools are inputs of the model. Any other op that reads them stores the same in them first, so the
+// writes put no constraint on the order of nodes. To attend to an encoder, it has no keys, values or slots.
 struct PagedAttention {
   static constexpr std::string_view kName = "PagedAttention";
   enum Input : size_t {
@@ -24,19 +26,31 @@ struct PagedAttention {
     kLengths,    // [tokens]: a token with none gives zeros.
     kTableRows,  // [tokens]
     kTables,     // [sequences, blocks of each]
-    kInputCount
+    kInputCount  // The biases follow, if it has any, and then the sinks. Both are float32.
   };
 
   Program scores;
   double scale = 1;
   int64_t window = 0;   // If not 0, a token sees only this many of its last positions.
   int64_t context = 0;  // The longest sequence for which this op is proved to match the model.
+  // The biases are [heads, members, length], by the key's position or by its distance from the query. The
+  // last holds from there on.
+  bool has_biases = false;
+  bool is_bias_by_distance = false;
+  bool has_sinks = false;  // They are [heads, members], and count as in Attention.
 
   void fields(this auto& self, const auto& visit) {
     visit("scores", self.scores);
     visit("scale", self.scale);
     visit_optional(visit, "window", self.window);
     visit("context", self.context);
+    visit_optional(visit, "has_biases", self.has_biases);
+    visit_optional(visit, "is_bias_by_distance", self.is_bias_by_distance);
+    visit_optional(visit, "has_sinks", self.has_sinks);
+  }
+
+  int64_t bias_position(int64_t query, int64_t key, int64_t length) const {
+    return std::clamp<int64_t>(is_bias_by_distance ? query - key : key, 0, length - 1);
   }
 
   Types infer(Inference& inference) const;

@@ -78,8 +78,41 @@ bool merges_batch_axes(const ir::Reshape& op, const ir::Node& node) {
   return keeps_matrices(op, node) && op.shape.size() > 2 && op.shape.size() < node.input(0)->rank();
 }
 
+// The value that was folded, if elementwise ops lead from that to this one.
+const Value* folded_source(const Value* value, int reach = 4) {
+  const ir::Node* node = value->producer();
+  if (const auto* reshape = value->producer_as<ir::Reshape>())
+    return merges_batch_axes(*reshape, *node) ? node->input(0) : nullptr;
+  if (reach == 0 || !value->producer_as<ir::Elementwise>() || !value->sole_consumer()) return nullptr;
+  for (const Value* input : node->inputs()) {
+    if (const Value* source = folded_source(input, reach - 1); source && source->producer_as<ir::MatMul>())
+      return source;
+  }
+  return nullptr;
+}
+
+// Of reshape(f(x...)), where the reshape unfolds the batch again.
+Value* unfold_operands(Match& match) {
+  const ir::Node& node = *match.root()->producer()->input(0)->producer();
+  const ir::Shape& whole = match.root()->shape();
+  const Value* source = folded_source(node.output());
+  if (!source || node.output()->rank() != 3 ||
+      !std::equal(whole.begin(), whole.end() - 2, source->shape().begin(), source->shape().end() - 2))
+    return match.decline("it was not folded from this batch");
+  ir::Values inputs = node.inputs();
+  for (Value*& input : inputs) {
+    if (input->rank() < 3 || input->shape()[0] == 1) continue;
+    if (input->shape()[0] != node.output()->shape()[0])
+      return match.decline("an operand may or may not have a batch");
+    ir::Shape shape = whole;
+    std::ranges::copy(std::span(input->shape()).last(2), shape.end() - 2);
+    input = match.add(ir::Reshape{shape}, {input});
+  }
+  return match.add(node.op(), inputs);
+}
+
 // Some models fold their heads into the batch around each product. That takes copies, and hides attention.
-std::array<Rule, 2> unfolding_rules() {
+std::array<Rule, 3> unfolding_rules() {
   const Pattern a = any();
   const Pattern b = any();
   const auto folded = [](const Pattern& x) { return op<ir::Reshape>({x}, merges_batch_axes); };
@@ -101,7 +134,37 @@ std::array<Rule, 2> unfolding_rules() {
     return refolded(m, {m[a], m[turned] ? m.add(of_matrices(m[b]->rank()), {m[b]}) : m[b]});
   };
   return {{{op<ir::MatMul>({folded_a, one_of({turned, folded_b})}, is_bare), multiply},
-           {op<ir::Softmax>({folded_a}), [=](Match& m) { return refolded(m, {m[a]}); }}}};
+           {op<ir::Softmax>({folded_a}), [=](Match& m) { return refolded(m, {m[a]}); }},
+           {op<ir::Reshape>({op<ir::Elementwise>({})}, keeps_matrices), unfold_operands}}};
+}
+
+bool is_made_of_constants(const Value& value, int reach) {
+  const ir::Node* node = value.producer();
+  return value.constant() ||
+         (reach > 0 && node && ir::fixed(value.shape()) && symbol_count(node->op().attributes()) == 0 &&
+          (node->op().as<ir::Elementwise>() || node->op().as<ir::Iota>() || node->op().is_view()) &&
+          std::ranges::all_of(node->inputs(),
+                              [&](const Value* input) { return is_made_of_constants(*input, reach - 1); }));
+}
+
+// Such as the rotary angles of a long context.
+bool is_table_too_large_to_fold(const Value& value) {
+  constexpr int kReach = 6;
+  return value.rank() == 2 && is_made_of_constants(value, kReach) &&
+         value.type().bytes().constant_term() > kAlwaysFoldedBytes;
+}
+
+// Computes only the rows that are looked up.
+Value* look_up_operands(Match& match) {
+  const ir::Node& gather = *match.root()->producer();
+  const ir::Node& table = *gather.input(0)->producer();
+  ir::Values inputs = table.inputs();
+  for (Value*& input : inputs) {
+    if (input->rank() < 2) continue;
+    input = input->shape()[0] == 1 ? match.add(ir::Reshape{{input->shape()[1]}}, {input})
+                                   : match.add(gather.op(), {input, gather.input(1)});
+  }
+  return match.add(table.op(), inputs);
 }
 
 std::vector<Rule> rules() {
@@ -126,6 +189,10 @@ std::vector<Rule> rules() {
   };
   const auto one_part = [](const ir::Concat&, const ir::Node& node) { return node.inputs().size() == 1; };
   const auto unchanged = [](const auto&, const ir::Node& node) { return keeps_type(*node.output()); };
+  const auto of_rows = [](const ir::Gather& op, const ir::Node&) { return op.axis == 0; };
+  const auto is_row_maximum = [](const ir::Reduce& op, const ir::Node& node) {
+    return op.reduction == ir::Reduction::kMax && op.axes == ir::Axes{std::ssize(node.output()->shape()) - 1};
+  };
   const Pattern ones = one_of({exactly(1), op<ir::Broadcast>({exactly(1)})});
   const Pattern positions = one_of({op<ir::Iota>({}), op<ir::Reshape>({op<ir::Iota>({})})});
 
@@ -140,6 +207,9 @@ std::vector<Rule> rules() {
       {call(Function::kPow, {x, exactly(3)}), cube},
       {exactly(0) <= positions, all_true},
       {op<ir::Elementwise>({x}, reads_only_broadcasts), sink_broadcasts},
+      {op<ir::Softmax>({x - op<ir::Reduce>({x}, is_row_maximum)}), skip_inner},
+      {op<ir::Gather>({such_that(op<ir::Elementwise>({}), is_table_too_large_to_fold)}, of_rows),
+       look_up_operands},
 
       {cast(x), to_x},  // The driver declines unless the type is already right.
       {cast(such_that(cast(x), is_lossless_cast)), skip_inner},

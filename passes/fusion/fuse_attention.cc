@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "ir/ops/attention.h"
+#include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/views.h"
@@ -18,7 +19,7 @@ bool is_narrow_float(const Value& value) { return ir::is_float32_or_half(value.e
 
 bool is_quantized(const Value& product) {
   const ir::MatMul& op = *product.producer_as<ir::MatMul>();
-  return op.a.has_scale || op.b.has_scale;
+  return op.a.has_scale || op.b.has_scale || op.indexed;
 }
 
 // Queries or keys, with the scale that some exporters put on them instead of on the scores.
@@ -59,13 +60,26 @@ double take_out_scale(ir::Program& scores) {
   return factor;
 }
 
+bool appends_column(const ir::Concat& op, const ir::Node& node) {
+  return node.inputs().size() == 2 && op.axis + 1 == std::ssize(node.output()->shape()) &&
+         node.input(1)->shape().back() == 1;
+}
+
 Rule attention() {
   const Scaled q;
   const Scaled k;
   const Pattern v = any();
   const Pattern product = op<ir::MatMul>({q.pattern, k.pattern});
   const Pattern logits = one_of({product, any()});
-  const Pattern softmax = op<ir::Softmax>({logits});
+  // A sink is one more score, whose weight is dropped.
+  const Pattern sinks = any();
+  const auto drops_last = [](const ir::Slice& op, const ir::Node& node) {
+    return op.axis + 1 == std::ssize(node.output()->shape()) && op.start == 0 && op.step == 1 &&
+           op.count + 1 == node.input(0)->shape().back();
+  };
+  const Pattern softmax =
+      one_of({op<ir::Slice>({op<ir::Softmax>({op<ir::Concat>({logits, sinks}, appends_column)})}, drops_last),
+              op<ir::Softmax>({logits})});
   // Half-precision models take the softmax in float32, and cast back.
   const Pattern narrowed = one_of({cast(softmax), softmax});
   const Pattern guarded = select(call(ir::Function::kIsNan, {narrowed}), exactly(0), narrowed);
@@ -88,7 +102,10 @@ Rule attention() {
     inputs.insert(inputs.end(), first_inputs.begin() + ir::MatMul().operand_count(), first_inputs.end());
     ir::Program scores = m[product]->producer_as<ir::MatMul>()->epilogue;
     const double query_scale = q.scale(m) * take_out_scale(scores);
-    return m.add(ir::Attention{scores, query_scale, k.scale(m), m[guarded] != nullptr}, inputs);
+    if (m[sinks])
+      inputs.push_back(m[sinks]->producer_as<ir::Broadcast>() ? m[sinks]->producer()->input(0) : m[sinks]);
+    return m.add(ir::Attention{scores, query_scale, k.scale(m), m[guarded] != nullptr, m[sinks] != nullptr},
+                 inputs);
   };
   return {op<ir::MatMul>({one_of({guarded, narrowed, sideways}), v}, is_bare), rewrite, "attention"};
 }
@@ -99,7 +116,11 @@ bool fuse_attention(PassContext& context) {
   // Whatever scales and masks the scores first becomes their matmul's epilogue.
   bool changed = false;
   for (const ir::Node* node : context.worklist) {
-    if (node->op().as<ir::Softmax>()) changed |= fuse_elementwise_ending_in(context.graph, node->input(0));
+    if (!node->op().as<ir::Softmax>()) continue;
+    Value* scores = node->input(0);
+    const auto* concat = scores->producer_as<ir::Concat>();
+    if (concat && appends_column(*concat, *scores->producer())) scores = scores->producer()->input(0);
+    changed |= fuse_elementwise_ending_in(context.graph, scores);
   }
   return apply_rules(context, std::array{attention()}) || changed;
 }

@@ -39,14 +39,17 @@ class Cells {
   Affine at_first(const Affine& x) const { return x.substituted(runs_.size() - 1, runs_.back().first); }
   Affine at_last(const Affine& x) const { return x.substituted(runs_.size() - 1, runs_.back().last); }
 
-  // Counts a step of work. Throws Unproved after a few seconds' worth.
-  void spend();
-
- private:
   struct Bounds {
     ir::Integer low;
     ir::Integer high;
   };
+  // They may be wider than the cell's.
+  Bounds bounds_of(const Affine& x) const;
+
+  // Counts a step of work. Throws Unproved after a few seconds' worth.
+  void spend();
+
+ private:
   struct Run {
     Affine first;
     Affine last;
@@ -55,7 +58,6 @@ class Cells {
   };
 
   bool is_nonnegative(const Affine& x);
-  Bounds bounds_of(const Affine& x) const;
 
   std::vector<Run> runs_;  // By variable, from the outermost.
   int64_t work_ = 0;

@@ -51,12 +51,21 @@ std::optional<Affine> apply_to_whole_numbers(Cells& cells, Function function, co
 
 // To a whole number, x < 2.5 is x < 3, and x <= 2.5 is x <= 2.
 std::optional<Affine> whole_operand(Cells& cells, Function function, const Element& operand, bool is_left) {
-  if (operand.whole() || (function != Function::kLess && function != Function::kLessOrEqual))
+  if (operand.whole() || operand.is_term() ||
+      (function != Function::kLess && function != Function::kLessOrEqual))
     return operand.whole();
   const double bound = std::clamp(operand.pin(cells).as_real(), -0x1p60, 0x1p60);
   if (std::isnan(bound)) return std::nullopt;
   return static_cast<Integer>(is_left == (function == Function::kLess) ? std::floor(bound)
                                                                        : std::ceil(bound));
+}
+
+Scalar apply_to_scalars(Function function, const ir::Arguments& arguments) {
+  try {
+    return ir::apply(function, arguments);
+  } catch (const Error& error) {
+    throw StepFails(error.what());
+  }
 }
 
 }  // namespace
@@ -85,7 +94,68 @@ Element Element::of(Cells& cells, ElementType type, const Affine& number) {
   return element;
 }
 
+struct Element::Term {
+  Function function;
+  std::vector<Element> operands;
+  std::optional<ir::TensorView> table = std::nullopt;
+
+  bool has_form_of(const Term& other) const {
+    const auto place = [](const ir::TensorView& view) {
+      return std::tuple(view.data, view.shape[0], view.strides[0]);
+    };
+    return function == other.function && table.transform(place) == other.table.transform(place);
+  }
+};
+
+Element Element::term(ElementType type, Function function, std::vector<Element> operands) {
+  Element element(type, {});
+  element.term_ = std::make_shared<const Term>(function, std::move(operands));
+  return element;
+}
+
+Element Element::entry(const ir::TensorView& table, const Element& index) {
+  Element element(table.type, {});
+  element.term_ = std::make_shared<const Term>(Function::kCast, std::vector{index}, table);
+  return element;
+}
+
+Affine Element::number() const {
+  if (term_) throw Unproved("an index or a count in it is irregular");
+  return formula_.value_or(scalar_.as_integer());
+}
+
+Scalar Element::at(const std::function<Integer(const Affine&)>& value_of) const {
+  if (!term_) return formula_ ? Scalar::integer(value_of(*formula_)).cast(type_) : scalar_;
+  ir::Arguments arguments;
+  std::ranges::transform(term_->operands, arguments.begin(),
+                         [&](const Element& operand) { return operand.at(value_of); });
+  if (!term_->table) return apply_to_scalars(term_->function, arguments).cast(type_);
+  const Integer index = arguments[0].as_integer();
+  const int64_t length = term_->table->shape[0];
+  if (index < -length || index >= length) throw StepFails("an index is out of range");
+  return term_->table->get({static_cast<int64_t>(index < 0 ? index + length : index)});
+}
+
+Range Element::range(const Cells& cells) const {
+  if (formula_) {
+    const auto [low, high] = cells.bounds_of(*formula_);
+    return {static_cast<double>(low), static_cast<double>(high)};
+  }
+  if (!term_) return {scalar_.as_real(), scalar_.as_real()};
+  if (!term_->table)
+    return range_of(term_->function, type_,
+                    term_->operands[term_->function == Function::kSelect ? 1 : 0].range(cells),
+                    term_->operands.back().range(cells));
+  Range all{INFINITY, -INFINITY};
+  for (int64_t index = 0; index < term_->table->shape[0]; ++index) {
+    const double value = term_->table->get({index}).as_real();
+    all = all.joined({value, value});
+  }
+  return all;
+}
+
 std::optional<Affine> Element::whole() const {
+  if (term_) return std::nullopt;
   if (formula_ || !scalar_.is_real()) return number();
   const double value = scalar_.as_real();
   const bool is_whole =
@@ -94,17 +164,25 @@ std::optional<Affine> Element::whole() const {
 }
 
 Scalar Element::pin(Cells& cells) const {
-  return formula_ ? Scalar::integer(cells.pin(*formula_)).cast(type_) : scalar_;
+  return at([&](const Affine& formula) { return cells.pin(formula); });
 }
 
 bool Element::is_same(Cells& cells, const Element& other) const {
+  if (term_ || other.term_) {
+    const auto are_same = [&](const Element& a, const Element& b) { return a.is_same(cells, b); };
+    const bool is_same_term = term_ && other.term_ && type_ == other.type_ &&
+                              term_->has_form_of(*other.term_) &&
+                              std::ranges::equal(term_->operands, other.term_->operands, are_same);
+    return is_same_term || are_same({type_, pin(cells)}, {other.type_, other.pin(cells)});
+  }
   const std::optional<Affine> a = whole();
   const std::optional<Affine> b = other.whole();
   if (a || b) return a && b && cells.equal(*a, *b);
   return std::bit_cast<uint64_t>(scalar_.as_real()) == std::bit_cast<uint64_t>(other.scalar_.as_real());
 }
 
-Element apply(Cells& cells, Function function, std::span<const Element> operands, ElementType type) {
+Element apply(Cells& cells, Function function, std::span<const Element> operands, ElementType type,
+              Irregular irregular) {
   if (std::ranges::any_of(operands, &Element::varies)) {
     const std::optional<Affine> a = whole_operand(cells, function, operands.front(), /*is_left=*/true);
     const std::optional<Affine> b = whole_operand(cells, function, operands.back(), /*is_left=*/false);
@@ -116,15 +194,13 @@ Element apply(Cells& cells, Function function, std::span<const Element> operands
       const auto sign = [&](const Affine& x) { return cells.at_most(0, x) ? 1.0 : -1.0; };
       return {type, Scalar::real(0.0 * sign(*a) * (function == Function::kNeg ? -1 : sign(*b)))};
     }
+    if (irregular == Irregular::kKept)
+      return Element::term(type, function, {operands.begin(), operands.end()});
   }
   ir::Arguments arguments;
   std::ranges::transform(operands, arguments.begin(),
                          [&](const Element& operand) { return operand.pin(cells); });
-  try {
-    return {type, ir::apply(function, arguments)};
-  } catch (const Error& error) {
-    throw StepFails(error.what());
-  }
+  return {type, apply_to_scalars(function, arguments)};
 }
 
 const std::optional<Element>& Registers::operator[](ir::Register r) {
@@ -141,7 +217,8 @@ std::optional<Element> Registers::evaluate(const ir::Instruction& instruction) {
   using Kind = ir::Instruction::Kind;
   if (instruction.kind == Kind::kInput) return input_(instruction.input);
   if (instruction.kind == Kind::kLiteral) return Element(instruction.type, Scalar::real(instruction.literal));
-  if (instruction.function == Function::kSelect)
+  const bool selects = instruction.function == Function::kSelect;
+  if (selects && !(*this)[instruction.arguments[0]].transform(&Element::is_term).value_or(false))
     return branch_of(instruction).and_then([&](ir::Register branch) { return (*this)[branch]; });
   std::vector<Element> operands;
   for (const ir::Register r : instruction.operands()) {
@@ -149,7 +226,8 @@ std::optional<Element> Registers::evaluate(const ir::Instruction& instruction) {
     if (!operand) return std::nullopt;
     operands.push_back(*operand);
   }
-  return apply(cells_, instruction.function, operands, instruction.type);
+  return selects ? Element::term(instruction.type, Function::kSelect, operands)
+                 : apply(cells_, instruction.function, operands, instruction.type, irregular_);
 }
 
 }  // namespace tilefuse::passes

@@ -1,12 +1,10 @@
 #include "passes/paging/prover.h"
 
+#include "ir/decoder_ports.h"
 #include "ir/ops/indexing.h"
 
 namespace tilefuse::passes {
 namespace {
-
-// The context of a model that sets no limit of its own.
-constexpr int64_t kLongestContext = 1 << 17;
 
 bool finds_its_indices(Step& step, const ir::Node& lookup, int64_t first_axis) {
   try {
@@ -22,7 +20,7 @@ bool finds_its_indices(Step& step, const ir::Node& lookup, int64_t first_axis) {
 
 }  // namespace
 
-Prover::Prover(const Decoder& decoder) : decoder_(decoder), context_(kLongestContext) {
+Prover::Prover(const Decoder& decoder) : decoder_(decoder), context_(kLongest) {
   for (const auto& [past, added] : {std::pair(0, 1), std::pair(1, 1), std::pair(0, 2)}) {
     if (const ir::Check* check = failed_check(past, added))
       refuse_paging("it does not take {} tokens after {}: {}", added, past, check->complaint);
@@ -35,6 +33,9 @@ Prover::Prover(const Decoder& decoder) : decoder_(decoder), context_(kLongestCon
     limit_context([&](Step& step) { return finds_its_indices(step, *node, *axis); });
     if (context_ < 2) refuse_paging("{} fails at position {}", ir::describe(node->origins), context_);
   }
+  // A slice that runs off the end of a table of positions leaves no token at all.
+  limit_context([&](Step& step) { return step.cells().at_most(1, step.size(decoder.logits()->shape()[1])); });
+  if (context_ == kLongest) context_ = ir::kUsualContext;
 }
 
 void Prover::limit_context(const std::function<bool(Step&)>& accepts) {
@@ -71,12 +72,15 @@ void Prover::in_every_step(Cells& cells, const Affine& query, const Affine& last
   };
   cells.sweep(0, query, [&](const Affine& past) {
     cells.sweep(last + 1, context_, [&](const Affine& length) {
-      try {
-        Step whole = step(cells, past, length - past);
-        claim(whole);
-      } catch (const Unproved& failure) {
-        if (!is_rejected(past, length - past, failure)) throw;
-      }
+      const auto try_with = [&](const Affine& source) {
+        try {
+          Step whole = step(cells, past, length - past, source);
+          claim(whole);
+        } catch (const Unproved& failure) {
+          if (!is_rejected(past, length - past, failure)) throw;
+        }
+      };
+      decoder_.has_encoder() ? cells.sweep(1, kLongest, try_with) : try_with(Decoder::kUsualSource);
     });
   });
 }
@@ -112,6 +116,31 @@ std::optional<ir::Size> Prover::size_for(const ir::Size& size, const ir::Size& t
       [&](const Line& line) { return line.slope * tokens + static_cast<int64_t>(line.offset.as_integer()); });
 }
 
+ir::Shape Prover::shape_for(const ir::Value* value, const ir::Size& tokens) {
+  ir::Shape shape;
+  for (const ir::Size& axis : value->shape()) {
+    const std::optional<ir::Size> size = size_for(axis, tokens);
+    if (!size) refuse_paging("the size {} depends on more than the number of new tokens", axis);
+    shape.push_back(*size);
+  }
+  return shape;
+}
+
+void Prover::find_jump(const ir::Value* value, Line& line, int64_t& length) {
+  Cells cells;
+  try {
+    cells.sweep(0, context_ - 1, [&](const Affine& past) {
+      const Affine excess = step(cells, past, 1).element(value, Index(value->rank())).number() -
+                            past * line.slope - line.offset.as_integer();
+      if (cells.equal(excess, 0)) return;
+      line.jump = static_cast<int64_t>(cells.sample(excess));
+      length = static_cast<int64_t>(cells.sample(past));
+      throw Unproved("it has jumped");
+    });
+  } catch (const Unproved&) {  // NOLINT(bugprone-empty-catch): the proof decides.
+  }
+}
+
 std::optional<Line> Prover::line_of(const ir::Value* value) {
   const ir::Size tokens = ir::Size::symbol(0, "tokens");
   std::optional<size_t> token_axis;
@@ -138,19 +167,27 @@ std::optional<Line> Prover::line_of(const ir::Value* value) {
       token_axis && first[0].whole() && first[1].whole() && value->element() != ElementType::kBool;
   const auto slope =
       static_cast<int64_t>(counts ? (first[1].number() - first[0].number()).constant_term() : 0);
+  Line line{slope, first[0].pin(none)};
+  int64_t length = restart_length_;
+  if (slope != 0 && !is_float(value->element())) find_jump(value, line, length);
+  if (restart_length_ != 0 && length != restart_length_) return std::nullopt;
   const auto is_on_line = [&](Step& step, const Affine& position) {
+    const int64_t jump =
+        line.jump == 0 || step.cells().at_most(step.past() + step.added(), length) ? 0 : line.jump;
     step.for_each_index(others, [&](Index index) {
       if (token_axis) index[*token_axis] = position - step.past();
       const Element element = step.element(value, index);
       const bool fits =
-          slope == 0
-              ? element.is_same(step.cells(), first[0])
-              : element.whole() && step.cells().equal(element.number(), first[0].number() + position * slope);
+          slope == 0 ? element.is_same(step.cells(), first[0])
+                     : element.whole() &&
+                           step.cells().equal(element.number(), first[0].number() + position * slope + jump);
       if (!fits) throw Unproved("it is not on the line");
     });
     return true;
   };
-  return always(is_on_line) ? std::optional(Line{slope, first[0].pin(none)}) : std::nullopt;
+  if (!always(is_on_line)) return std::nullopt;
+  restart_length_ = length;
+  return line;
 }
 
 }  // namespace tilefuse::passes

@@ -1,8 +1,5 @@
 #include "passes/paging/scores.h"
 
-#include <algorithm>
-#include <cmath>
-#include <limits>
 #include <map>
 
 namespace tilefuse::passes {
@@ -14,7 +11,6 @@ using Kind = ir::Instruction::Kind;
 
 // exp(-104) is 0 in float32.
 constexpr double kNoWeight = -104;
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 class Specializer {
  public:
@@ -43,12 +39,19 @@ class Specializer {
     return known(y) == neutral ? x : known(x) == neutral ? std::optional(y) : std::nullopt;
   }
 
+  Register bias(ElementType type) {
+    const Register given = result_.input(1, ElementType::kFloat32);
+    return type == ElementType::kFloat32 ? given : result_.apply(Function::kCast, std::array{given}, type);
+  }
+
   Register emit(Register r) {
     if (const auto done = emitted_.find(r); done != emitted_.end()) return done->second;
     const ir::Instruction& instruction = all_[r];
     if (const std::optional<double> value = known(r))
       return emitted_[r] = result_.literal(*value, instruction.type);
-    if (instruction.kind == Kind::kInput) return emitted_[r] = result_.input(0, instruction.type);
+    if (instruction.kind == Kind::kInput)
+      return emitted_[r] =
+                 instruction.input == 0 ? result_.input(0, instruction.type) : bias(instruction.type);
     if (const std::optional<Register> operand = passed_on(instruction)) return emitted_[r] = emit(*operand);
     std::vector<Register> operands;
     for (const Register operand : instruction.operands()) operands.push_back(emit(operand));
@@ -62,46 +65,17 @@ class Specializer {
   ir::Program result_;
 };
 
-struct Range {
-  double low;
-  double high;
-};
-
-// Whether the function is monotonic in each operand while the other is fixed, so that its extremes are at
-// corners.
-bool is_monotonic(const ir::Instruction& instruction, const Range& second) {
-  using enum Function;
-  if (instruction.function == kDiv) return second.low > 0 || second.high < 0;
-  return std::ranges::contains(
-      std::array{kCast, kAdd, kSub, kMul, kMin, kMax, kNeg, kExp, kTanh, kAtan, kErf, kSigmoid, kSoftplus},
-      instruction.function);
-}
-
-Range range_of(const ir::Instruction& instruction, std::span<const Range> earlier, const Range& product) {
-  if (instruction.kind == Kind::kInput) return product;
-  if (instruction.kind == Kind::kLiteral) return {instruction.literal, instruction.literal};
-  const Range& x = earlier[instruction.arguments[instruction.function == Function::kSelect ? 1 : 0]];
-  const Range& y = earlier[instruction.operands().back()];
-  if (instruction.function == Function::kSelect) return {std::min(x.low, y.low), std::max(x.high, y.high)};
-  if (!is_float(instruction.type) || !is_monotonic(instruction, y))
-    return {ir::lowest_of(instruction.type).as_real(), ir::largest_of(instruction.type).as_real()};
-  Range range{kInfinity, -kInfinity};
-  for (const double a : {x.low, x.high}) {
-    for (const double b : {y.low, y.high}) {
-      const double corner =
-          ir::apply(instruction.function, {ir::Scalar::real(a), ir::Scalar::real(b)}).as_real();
-      if (std::isnan(corner)) return {-kInfinity, kInfinity};
-      range = {std::min(range.low, corner), std::max(range.high, corner)};
-    }
-  }
-  return range;
-}
-
-Range range_of(const ir::Program& program, const Range& product) {
+Range range_of(const ir::Program& program, const std::array<Range, 2>& inputs) {
   std::vector<Range> ranges;
-  for (const ir::Instruction& instruction : program.instructions())
-    ranges.push_back(range_of(instruction, ranges, product));
-  return ranges.empty() ? product : ranges.back();
+  for (const ir::Instruction& one : program.instructions()) {
+    ranges.push_back(one.kind == Kind::kInput ? inputs.at(one.input)
+                     : one.kind == Kind::kLiteral
+                         ? Range{one.literal, one.literal}
+                         : passes::range_of(one.function, one.type,
+                                            ranges[one.arguments[one.function == Function::kSelect ? 1 : 0]],
+                                            ranges[one.operands().back()]));
+  }
+  return ranges.empty() ? inputs[0] : ranges.back();
 }
 
 }  // namespace
@@ -110,9 +84,11 @@ ir::Program specialize(Cells& cells, const ir::Program& program, const Registers
   return Specializer(cells, program, known).run();
 }
 
-bool hides_key(const ir::Program& masked, const ir::Program& seen, double largest_product) {
+bool hides_key(const Score& masked, const Score& seen, double largest_product) {
   const Range product{-largest_product, largest_product};
-  return range_of(masked, product).high - range_of(seen, product).low <= kNoWeight;
+  return range_of(masked.program, {product, masked.bias}).high -
+             range_of(seen.program, {product, seen.bias}).low <=
+         kNoWeight;
 }
 
 }  // namespace tilefuse::passes

@@ -51,7 +51,10 @@ Size Step::polynomial_of(const Size& size) {
 Size Step::polynomial_of(const Size::Atom& atom) {
   if (atom.kind == Kind::kSymbol) {
     return mapped(decoder_.meaning_of(atom.symbol), [&](const Size::Atom& part) {
-      if (part.kind == Kind::kSymbol) return size_of(part.symbol == Decoder::kPast ? past_ : added_);
+      if (part.kind == Kind::kSymbol)
+        return size_of(part.symbol == Decoder::kPast    ? past_
+                       : part.symbol == Decoder::kAdded ? added_
+                                                        : source_);
       const int64_t kept = part.operands.front().constant_term();  // Of min(kept, past).
       return size_of(cells_.at_most(past_, kept) ? past_ : kept);
     });
@@ -122,7 +125,7 @@ Element Step::element(const ir::Value* value, const Index& index) {
   if (value->constant()) return tables_.look_up(cells_, *value->constant(), index);
   if (!decoder_.is_positional(value)) throw Unproved("it depends on the tokens");
   if (!value->producer())
-    return Element::of(cells_, value->element(), value == decoder_.mask() ? 1 : past_ + index[1]);
+    return Element::of(cells_, value->element(), decoder_.is_mask(value) ? 1 : past_ + index.back());
 
   if (const auto known = elements_.find({value, index}); known != elements_.end()) return known->second;
   if (++depth_ > kDeepestChain) throw Unproved("it is the end of too long a chain of nodes");

@@ -9,8 +9,18 @@ namespace tilefuse::passes {
 // It gives the sizes, and the elements of the values that depend on no token. It lasts for one cell.
 class Step {
  public:
-  Step(const Decoder& decoder, Tables& tables, Cells& cells, const Affine& past, const Affine& added)
-      : decoder_(decoder), tables_(tables), cells_(cells), past_(past), added_(added) {}
+  Step(const Decoder& decoder, Tables& tables, Cells& cells, const Affine& past, const Affine& added,
+       const Affine& source, Irregular irregular = Irregular::kPinned)
+      : decoder_(decoder),
+        tables_(tables),
+        cells_(cells),
+        past_(past),
+        added_(added),
+        source_(source),
+        irregular_(irregular) {}
+
+  Step keeping_terms() const { return {decoder_, tables_, cells_, past_, added_, source_, Irregular::kKept}; }
+  Irregular irregular() const { return irregular_; }
 
   Cells& cells() const { return cells_; }
   const Affine& past() const { return past_; }
@@ -43,6 +53,8 @@ class Step {
   Cells& cells_;
   Affine past_;
   Affine added_;
+  Affine source_;
+  Irregular irregular_;
   std::map<ir::Size, Affine> sizes_;
   std::map<const ir::Size::Atom*, ir::Size> atoms_;
   std::map<std::pair<const ir::Value*, Index>, Element> elements_;

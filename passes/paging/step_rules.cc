@@ -67,8 +67,8 @@ class Rules {
       return step_.broadcast_element(node_.input(number), node_.output()->shape(), index_);
     };
     if (op.program.empty()) return operand(0);
-    return *Registers(cells_, op.program,
-                      operand)[static_cast<ir::Register>(op.program.instructions().size() - 1)];
+    return *Registers(cells_, op.program, operand,
+                      step_.irregular())[static_cast<ir::Register>(op.program.instructions().size() - 1)];
   }
 
   Element of(const ir::Broadcast& /*op*/) {
@@ -150,8 +150,18 @@ class Rules {
   Element of(const ir::Gather& op) {
     const size_t end = op.axis + node_.input(1)->rank();
     Index source = part_of(index_, 0, op.axis);
-    source.push_back(step_.resolve_index(input(1, part_of(index_, op.axis, end)), length(0, op.axis)));
-    return input(0, joined(source, part_of(index_, end, index_.size())));
+    const Element position = input(1, part_of(index_, op.axis, end));
+    const ir::Tensor* table = position.is_term() ? node_.input(0)->constant() : nullptr;
+    source.push_back(table ? 0 : step_.resolve_index(position, length(0, op.axis)));
+    source = joined(source, part_of(index_, end, index_.size()));
+    if (!table) return input(0, source);
+
+    ir::Extents start;
+    for (const Affine& coordinate : source) start.push_back(static_cast<int64_t>(cells_.pin(coordinate)));
+    ir::TensorView line = table->moved(table->offset_of(start));
+    line.shape = {table->shape[op.axis]};
+    line.strides = {table->strides[op.axis]};
+    return Element::entry(line, position);
   }
 
   Element of(const ir::GatherElements& op) {

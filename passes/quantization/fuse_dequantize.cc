@@ -64,7 +64,8 @@ std::optional<QuantizedOperand> absorb(ir::Graph& graph, const Value* value, ir:
 }
 
 // Each matrix of a batch must find its scales by its own index.
-std::string_view obstacle(const ir::MatMul& /*op*/, size_t /*operand*/, const ir::Encoding& encoding) {
+std::string_view obstacle(const ir::MatMul& op, size_t operand, const ir::Encoding& encoding) {
+  if (op.indexed && operand == 0) return "its rows are regrouped by expert";
   const bool spans_batch = std::any_of(encoding.block.begin(), encoding.block.end() - 2,
                                        [](int64_t extent) { return extent > 1; });
   return spans_batch ? "its blocks span several matrices of the batch" : "";

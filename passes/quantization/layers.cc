@@ -8,7 +8,10 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/matmul.h"
 #include "ir/ops/reductions.h"
+#include "ir/ops/views.h"
+#include "passes/passes.h"
 #include "passes/quantization/quantized_operand.h"
+#include "passes/quantization/quantizer.h"
 #include "support/error.h"
 #include "support/node_patterns.h"
 #include "support/text.h"
@@ -24,13 +27,31 @@ bool is_named(const Node& node, const std::string& pattern) {
                              [&](const std::string& name) { return names(pattern, name); });
 }
 
+const Value* before_widening(const Value* value) {
+  const std::optional<QuantizedOperand> cast = QuantizedOperand::of(value);
+  return cast && cast->encoding.parameter_count() == 1 && cast->parts.scale->scalar() == 1 ? cast->parts.codes
+                                                                                           : value;
+}
+
 // The constant that `value` is, or that it merely widens; otherwise null.
 const ir::Tensor* float_weight(const Value* value) {
-  const std::optional<QuantizedOperand> cast = QuantizedOperand::of(value);
-  if (cast && cast->encoding.parameter_count() == 1 && cast->parts.scale->scalar() == 1)
-    value = cast->parts.codes;
-  const ir::Tensor* constant = value->constant();
+  const ir::Tensor* constant = before_widening(value)->constant();
   return constant && constant->count() > 0 && ir::is_float32_or_half(constant->type) ? constant : nullptr;
+}
+
+// The same as a list of one, or else the parts of a stack that is yet to be joined.
+std::vector<ir::Tensor> float_parts(const Value* value) {
+  if (const ir::Tensor* whole = float_weight(value)) return {*whole};
+  value = before_widening(value);
+  const auto* transpose = value->producer_as<ir::Transpose>();
+  if (transpose && transpose->permutation[0] == 0) value = value->producer()->input(0);
+  if (!value->producer() || !is_large_stack(*value->producer())) return {};
+  std::vector<ir::Tensor> parts;
+  for (const Value* part : value->producer()->inputs()) {
+    const ir::Tensor& stored = *part->constant();
+    parts.push_back(transpose ? ir::Tensor{stored.transposed(transpose->permutation), stored.owner} : stored);
+  }
+  return parts;
 }
 
 // Whether a gathered row is used as a vector of features. Factors, such as rotary positions' cosines, would
@@ -69,8 +90,7 @@ class LayerFinder {
       if (gather && gather->axis == 0 && node->input(0)->rank() == 2 && float_weight(node->input(0))) {
         if (!is_excluded(*node, excluded)) gathers_.push_back(node);
       } else if (const std::optional<size_t> side = side_of_weight(*node)) {
-        is_excluded(*node, excluded) ? kept_.push_back({*float_weight(node->input(*side)), *side == 0})
-                                     : add_reader(node, *side);
+        is_excluded(*node, excluded) ? kept_.push_back(weight_of(*node, *side)) : add_reader(node, *side);
       }
     }
     for (Node* gather : gathers_) add_gather(gather);
@@ -92,15 +112,21 @@ class LayerFinder {
  private:
   static std::optional<size_t> side_of_weight(const Node& node) {
     if (!node.op().as<ir::MatMul>()) return std::nullopt;
-    if (float_weight(node.input(1))) return 1;
+    if (!float_parts(node.input(1)).empty()) return 1;
+    if (node.op().as<ir::MatMul>()->indexed) return std::nullopt;
     if (float_weight(node.input(0)) && node.input(0)->rank() == 2) return 0;
     return std::nullopt;
+  }
+
+  static Weight weight_of(const Node& node, size_t side) {
+    const std::vector<ir::Tensor> parts = float_parts(node.input(side));
+    return {.stored = parts.front(), .is_transposed = side == 0, .further = {parts.begin() + 1, parts.end()}};
   }
 
   // The side of a product that a weight is on decides the axis of its blocks.
   void add_reader(Node* node, size_t side) {
     const auto [found, is_new] = positions_.try_emplace({node->input(side), side}, weights_.size());
-    if (is_new) weights_.push_back({*float_weight(node->input(side)), side == 0});
+    if (is_new) weights_.push_back(weight_of(*node, side));
     weights_[found->second].readers.push_back(node);
   }
 
@@ -144,11 +170,13 @@ bool is_excluded(const Node& node, Exclusions excluded) {
   return std::ranges::any_of(excluded, [&](const std::string& pattern) { return is_named(node, pattern); });
 }
 
-void check_exclusions(ir::Graph& model, Exclusions excluded) {
+void check_exclusions(std::span<ir::Graph* const> models, Exclusions excluded) {
   if (excluded.empty()) return;
   std::vector<Node*> nodes;
-  for (ir::Graph* graph : graphs_in(model))
-    std::ranges::copy(graph->sorted_nodes(), std::back_inserter(nodes));
+  for (ir::Graph* model : models) {
+    for (ir::Graph* graph : graphs_in(*model))
+      std::ranges::copy(graph->sorted_nodes(), std::back_inserter(nodes));
+  }
   for (const std::string& pattern : excluded) {
     if (std::ranges::any_of(nodes, [&](const Node* node) { return is_named(*node, pattern); })) continue;
     ir::Origins matmuls;
@@ -170,6 +198,18 @@ std::vector<ir::Graph*> graphs_in(ir::Graph& model) {
   return graphs;
 }
 
+ir::Extents Weight::shape() const {
+  ir::Extents whole = values().shape;
+  for (const ir::Tensor& part : further) whole[0] += part.shape[0];
+  return whole;
+}
+
+std::vector<ir::TensorView> Weight::matrices() const {
+  std::vector<ir::TensorView> all = matrices_in(values());
+  for (const ir::Tensor& part : further) std::ranges::copy(matrices_in(part), std::back_inserter(all));
+  return all;
+}
+
 ir::Origins Weight::nodes() const {
   ir::Origins all;
   for (const Node* reader : readers) all.merge(reader->origins);
@@ -183,7 +223,7 @@ int64_t Layer::depth() const {
 
 int64_t Layer::columns() const {
   int64_t count = 0;
-  for (const Weight& weight : weights) count += weight.stored.count() / depth();
+  for (const Weight& weight : weights) count += weight.shape().product() / depth();
   return count;
 }
 

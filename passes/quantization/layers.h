@@ -14,7 +14,7 @@ using Exclusions = std::span<const std::string>;
 
 bool is_excluded(const ir::Node& node, Exclusions excluded);
 // Throws kInvalidArgument for a pattern that names no node, which is most likely a slip.
-void check_exclusions(ir::Graph& model, Exclusions excluded);
+void check_exclusions(std::span<ir::Graph* const> models, Exclusions excluded);
 
 // The graph, and all that are nested in it.
 std::vector<ir::Graph*> graphs_in(ir::Graph& model);
@@ -25,8 +25,13 @@ struct Weight {
   bool is_transposed = false;
   // Matmuls, and gathers from a table of embeddings that is its transpose.
   std::vector<ir::Node*> readers;
+  // Of a stack that has been left unjoined, so as not to copy it: the parts that follow `stored`.
+  std::vector<ir::Tensor> further = {};
 
-  // As [..., K, N].
+  // Of all the parts, as [..., K, N].
+  ir::Extents shape() const;
+  std::vector<ir::TensorView> matrices() const;
+  // Of `stored` alone.
   ir::TensorView values() const {
     return is_transposed ? stored.transposed(ir::Axes{1, 0}) : ir::TensorView(stored);
   }

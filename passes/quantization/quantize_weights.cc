@@ -25,8 +25,9 @@ QuantizedWeights round_to_nearest(const Layer& layer, const WeightFormat& format
   for (const Weight& weight : layer.weights) {
     const bool rotates =
         gains_by_rotation && !weight.is_transposed && std::ranges::all_of(weight.readers, rounds_activations);
-    all.push_back(with_context([&] { return ir::describe(weight.nodes()); },
-                               [&] { return round_to_nearest(weight.values(), format, rotates); }));
+    all.push_back(
+        with_context([&] { return ir::describe(weight.nodes()); },
+                     [&] { return round_to_nearest(weight.matrices(), weight.shape(), format, rotates); }));
   }
   return all;
 }
@@ -47,11 +48,16 @@ Value* QuantizedReaders::add_product(const Node& reader, Value* other, bool is_l
   if (is_left)
     return graph_.add(reader.op(), {weight.transposed(graph_).dequantize(graph_, reader.origins), other},
                       reader.origins);
-  if (!quantized.is_rotated)
-    return graph_.add(reader.op(), {other, weight.dequantize(graph_, reader.origins)}, reader.origins);
+  ir::Values inputs = reader.inputs();
+  inputs[0] = other;
+  if (!quantized.is_rotated) {
+    inputs[1] = weight.dequantize(graph_, reader.origins);
+    return graph_.add(reader.op(), inputs, reader.origins);
+  }
 
   // A rotated weight means nothing without its matmul, so it is never a value of its own.
-  MatMulNode matmul{*reader.op().as<ir::MatMul>(), {.parts = {other}}, weight};
+  MatMulNode matmul{
+      *reader.op().as<ir::MatMul>(), {.parts = {other}}, weight, {inputs.begin() + 2, inputs.end()}};
   matmul.op.rotated = true;
   if (const std::optional<ir::Tensor>& scales = quantized.input_scales) {
     ir::Extents shape;
@@ -100,7 +106,7 @@ Value* QuantizedReaders::constant(const ir::Tensor& tensor) {
 void install(const Layer& layer, const QuantizedWeights& quantized, std::vector<QuantizedLayer>& report) {
   QuantizedReaders readers(*layer.graph);
   for (const auto [weight, codes] : std::views::zip(layer.weights, quantized)) {
-    const ir::Extents& shape = weight.stored.shape;
+    const ir::Extents shape = weight.is_transposed ? weight.stored.shape : weight.shape();
     report.push_back({weight.nodes().names(),
                       {shape.begin(), shape.end()},
                       ir::byte_count(weight.stored.type, shape),

@@ -48,7 +48,7 @@ ProductNode<Op> ProductNode<Op>::of(const ir::Node& node) {
   return {op,
           {op.a, op.template left<Value*>(inputs)},
           {op.b, op.template right<Value*>(inputs)},
-          {inputs.begin() + op.operand_count(), inputs.end()}};
+          {inputs.begin() + op.EncodedOperands::operand_count(), inputs.end()}};
 }
 
 template <class Op>

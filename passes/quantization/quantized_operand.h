@@ -34,7 +34,7 @@ struct ProductNode {
   Op op;  // Its encodings give way to those of the operands.
   QuantizedOperand a;
   QuantizedOperand b;
-  ir::Values sides;
+  ir::Values sides;  // After any indices.
 
   static ProductNode of(const ir::Node& node);
   Op encoded_op() const;

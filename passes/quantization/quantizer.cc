@@ -69,7 +69,7 @@ class BlockQuantizer {
 };
 
 // Quantizes the rows of one matrix that share their scales, and gives the squared error.
-double quantize_band(BlockQuantizer quantizer, const ir::TensorView& weight, int64_t width,
+double quantize_band(BlockQuantizer& quantizer, const ir::TensorView& weight, int64_t width,
                      const ir::TensorView& codes, const ir::TensorView& scales) {
   const int bits = bits_of(codes.type);
   const auto* source = reinterpret_cast<const float*>(weight.data);
@@ -94,40 +94,73 @@ double quantize_band(BlockQuantizer quantizer, const ir::TensorView& weight, int
   return squared_error;
 }
 
-// Fills in the codes and the scales, and gives the squared error.
-double quantize_blocks(const ir::Tensor& weight, const WeightFormat& format, const BlockQuantizer& quantizer,
-                       QuantizedWeight& result) {
-  const ir::Tensor& codes = result.parts.codes;
-  const ir::Tensor& scales = result.parts.scale;
-  const size_t k_axis = weight.rank() - 2;
-  const ir::Extents bands = scales.shape.first(k_axis + 1);
-  std::vector<double> errors(bands.product());
-  parallel_for(std::ssize(errors), [&](int64_t position) {
-    const ir::Extents index = ir::index_at(bands, position);
-    const int64_t k = index.back() * format.block_size;
-    const auto band_of = [&](const ir::TensorView& tensor) {
-      return tensor.at(index.first(k_axis))
-          .narrowed(0, k, std::min(format.block_size, weight.shape[k_axis] - k));
-    };
-    errors[position] = quantize_band(quantizer, band_of(weight), result.encoding.block.back(), band_of(codes),
-                                     scales.at(index));
-  });
-  return std::accumulate(errors.begin(), errors.end(), 0.0);
-}
-
-// The same for a format that is only a narrower float.
-double narrow(const ir::Tensor& weight, ElementType type, QuantizedWeight& result) {
-  const double largest = ir::largest_of(type).as_real();
-  result.parts.scale.set({}, ir::Scalar::real(1));
+// Fills in the codes and the scales of a dense matrix, and gives the squared error.
+double quantize_blocks(const ir::Tensor& weight, int64_t depth, int64_t width, BlockQuantizer quantizer,
+                       const ir::TensorView& codes, const ir::TensorView& scales) {
   double squared_error = 0;
-  std::byte* code = result.parts.codes.data;
-  for (const float value : floats_of(weight)) {
-    ir::Scalar::real(std::clamp<double>(value, -largest, largest)).store(type, code);
-    squared_error += square(ir::Scalar::load(type, code).as_real() - value);
-    code += ir::bytes_of(type);
+  for (int64_t k = 0; k < weight.shape[0]; k += depth) {
+    const int64_t rows = std::min(depth, weight.shape[0] - k);
+    squared_error += quantize_band(quantizer, weight.narrowed(0, k, rows), width, codes.narrowed(0, k, rows),
+                                   scales.at({k / depth}));
   }
   return squared_error;
 }
+
+// The same for a format that is only a narrower float.
+double narrow(const ir::Tensor& weight, const ir::TensorView& codes) {
+  const double largest = ir::largest_of(codes.type).as_real();
+  double squared_error = 0;
+  for (int64_t k = 0; k < weight.shape[0]; ++k) {
+    std::byte* code = codes.at({k}).data;
+    for (const float value : floats_of(weight).subspan(k * weight.shape[1], weight.shape[1])) {
+      ir::Scalar::real(std::clamp<double>(value, -largest, largest)).store(codes.type, code);
+      squared_error += square(ir::Scalar::load(codes.type, code).as_real() - value);
+      code += ir::bytes_of(codes.type);
+    }
+  }
+  return squared_error;
+}
+
+// A weight, some columns of one matrix at a time.
+class Strips {
+ public:
+  Strips(std::span<const ir::TensorView> matrices, int64_t unit, bool rotates)
+      : matrices_(matrices), width_(round_up(kWidth, unit)), rotates_(rotates) {}
+
+  int64_t count() const { return std::ssize(matrices_) * per_matrix(); }
+  int64_t matrix(int64_t strip) const { return strip / per_matrix(); }
+  int64_t first_column(int64_t strip) const { return strip % per_matrix() * width_; }
+
+  ir::Tensor values(int64_t strip) const {
+    const ir::TensorView& own = matrices_[matrix(strip)];
+    const int64_t first = first_column(strip);
+    ir::Tensor exact =
+        ir::Tensor{own.narrowed(1, first, std::min(width_, own.shape[1] - first))}.cast(kFloat32);
+    if (rotates_) rotate_columns(exact, 1);
+    return exact;
+  }
+
+  float largest() const {
+    std::vector<float> each(count());
+    parallel_for(count(), [&](int64_t strip) {
+      const ir::Tensor exact = values(strip);
+      for (const float value : floats_of(exact)) each[strip] = std::max(each[strip], std::abs(value));
+    });
+    return std::ranges::max(each);
+  }
+
+ private:
+  static constexpr int64_t kWidth = 64;
+
+  int64_t per_matrix() const { return ceil_div(matrices_.front().shape[1], width_); }
+
+  std::span<const ir::TensorView> matrices_;
+  int64_t width_;
+  bool rotates_;
+};
+
+// Scales of so little range are measured against the largest.
+bool needs_outer_scale(const WeightFormat& format) { return format.scale == kFloat8E4m3fn; }
 
 }  // namespace
 
@@ -146,8 +179,7 @@ QuantizedWeight QuantizedWeight::allocate(const ir::Extents& shape, const Weight
   result.parts.codes = ir::Tensor::allocate(format.codes, padded);
   result.parts.codes.shape = shape;
 
-  // Scales of so little range are measured against the largest.
-  if (format.scale == kFloat8E4m3fn) {
+  if (needs_outer_scale(format)) {
     const auto full_range =
         static_cast<float>(ir::largest_of(format.codes).as_real() * ir::largest_of(format.scale).as_real());
     result.encoding.has_outer_scale = true;
@@ -192,26 +224,50 @@ void rotate_columns(const ir::TensorView& dense, float factor) {
   }
 }
 
-QuantizedWeight round_to_nearest(const ir::TensorView& weight, const WeightFormat& format, bool rotates) {
-  const ir::Tensor exact = ir::Tensor{weight}.cast(kFloat32);
-  if (rotates) rotate_columns(exact, 1);
-  double squared_norm = 0;
-  float largest = 0;
-  for (const float value : floats_of(exact)) {
-    squared_norm += square(value);
-    largest = std::max(largest, std::abs(value));
-  }
-  if (!std::isfinite(squared_norm))
-    fail(ErrorKind::kInvalidModel, "its weight holds NaN or an infinity, and cannot be quantized");
+std::vector<ir::TensorView> matrices_in(const ir::TensorView& weight) {
+  std::vector<ir::TensorView> matrices;
+  ir::for_each_index(weight.shape.first(weight.rank() - 2),
+                     [&](const ir::Extents& index) { matrices.push_back(weight.at(index)); });
+  return matrices;
+}
 
-  QuantizedWeight result = QuantizedWeight::allocate(weight.shape, format, largest);
+QuantizedWeight round_to_nearest(const ir::TensorView& weight, const WeightFormat& format, bool rotates) {
+  return round_to_nearest(matrices_in(weight), weight.shape, format, rotates);
+}
+
+QuantizedWeight round_to_nearest(std::span<const ir::TensorView> matrices, const ir::Extents& shape,
+                                 const WeightFormat& format, bool rotates) {
+  const int64_t block_width = format.has_square_blocks ? format.block_size : 1;
+  const Strips strips(matrices, 2 * block_width, rotates);
+  QuantizedWeight result =
+      QuantizedWeight::allocate(shape, format, needs_outer_scale(format) ? strips.largest() : 0);
   result.is_rotated = rotates;
+  if (format.targets.empty()) result.parts.scale.set({}, ir::Scalar::real(1));
   // A rotated weight is larger than the model's, but is never rounded to its type.
-  const auto limit = static_cast<float>(ir::largest_of(rotates ? kFloat32 : weight.type).as_real());
-  const double squared_error =
-      format.targets.empty() ? narrow(exact, format.codes, result)
-                             : quantize_blocks(exact, format, {format, result.outer_scale(), limit}, result);
-  result.relative_error = squared_error == 0 ? 0 : std::sqrt(squared_error / squared_norm);
+  const auto limit = static_cast<float>(ir::largest_of(rotates ? kFloat32 : matrices.front().type).as_real());
+
+  std::vector<double> norms(strips.count());
+  std::vector<double> errors(strips.count());
+  parallel_for(strips.count(), [&](int64_t strip) {
+    const ir::Tensor exact = strips.values(strip);
+    double norm = 0;
+    for (const float value : floats_of(exact)) norm += square(value);
+    if (!std::isfinite(norm))
+      fail(ErrorKind::kInvalidModel, "its weight holds NaN or an infinity, and cannot be quantized");
+    norms[strip] = norm;
+    const ir::Extents matrix = ir::index_at(shape.first(shape.size() - 2), strips.matrix(strip));
+    const int64_t first = strips.first_column(strip);
+    const ir::TensorView codes = result.parts.codes.at(matrix).narrowed(1, first, exact.shape[1]);
+    errors[strip] = format.targets.empty()
+                        ? narrow(exact, codes)
+                        : quantize_blocks(exact, format.block_size, block_width,
+                                          {format, result.outer_scale(), limit}, codes,
+                                          result.parts.scale.at(matrix).narrowed(
+                                              1, first / block_width, ceil_div(exact.shape[1], block_width)));
+  });
+  const double squared_error = std::accumulate(errors.begin(), errors.end(), 0.0);
+  result.relative_error =
+      squared_error == 0 ? 0 : std::sqrt(squared_error / std::accumulate(norms.begin(), norms.end(), 0.0));
   return result;
 }
 

@@ -31,5 +31,11 @@ void rotate_columns(const ir::TensorView& dense, float factor);
 // `weight` is [..., K, N], and is first rotated along K if so asked. Throws kInvalidModel if it holds NaN or
 // an infinity.
 QuantizedWeight round_to_nearest(const ir::TensorView& weight, const WeightFormat& format, bool rotates);
+// The same for a weight of this shape, whose matrices may lie anywhere. It copies only a strip of one at a
+// time.
+QuantizedWeight round_to_nearest(std::span<const ir::TensorView> matrices, const ir::Extents& shape,
+                                 const WeightFormat& format, bool rotates);
+
+std::vector<ir::TensorView> matrices_in(const ir::TensorView& weight);
 
 }  // namespace tilefuse::passes

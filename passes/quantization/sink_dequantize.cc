@@ -23,6 +23,12 @@ const Value* viewed_by(const Value* value) {
   return value;
 }
 
+bool is_stored(const Value* value) {
+  value = viewed_by(value);
+  return value->constant() || (value->producer_as<ir::Concat>() && value->rank() == 3 &&
+                               std::ranges::all_of(value->producer()->inputs(), is_stored));
+}
+
 // The operand of a cast that only widens codes, or half-precision weights; otherwise null.
 Value* widened_by(const Value& value) {
   const auto* op = value.producer_as<ir::Elementwise>();
@@ -30,7 +36,7 @@ Value* widened_by(const Value& value) {
   Value* codes = value.producer()->input(0);
   const ElementType from = codes->element();
   const ElementType to = value.element();
-  const bool is_half_weight = is_float(from) && bits_of(from) == 16 && viewed_by(codes)->constant();
+  const bool is_half_weight = is_float(from) && bits_of(from) == 16 && is_stored(codes);
   if (is_half_weight || from == kFloat8E8m0) return to == kFloat32 ? codes : nullptr;
   const bool is_exact = ir::is_float32_or_half(to) || (to == kInt32 && is_integer(from));
   return bits_of(from) <= 8 && from != kBool && is_exact ? codes : nullptr;

@@ -18,6 +18,7 @@ namespace nb = nanobind;
 
 void bind_plan(nb::module_& module);
 void bind_session(nb::module_& module);
+void bind_communicator(nb::module_& module);
 void bind_generator(nb::module_& module);
 
 // Names in a model, and so the messages that quote them, need not be UTF-8.
@@ -69,5 +70,10 @@ class WithoutGil {
   PyThreadState* state_;
   WithoutGil* outer_;
 };
+
+auto without_gil(const auto& function) {
+  const WithoutGil released;
+  return function();
+}
 
 }  // namespace tilefuse::python

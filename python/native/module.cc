@@ -88,5 +88,6 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   module.def("is_target_usable", tilefuse::is_target_usable, nb::call_guard<WithoutGil>());
   bind_plan(module);
   bind_session(module);
+  bind_communicator(module);
   bind_generator(module);
 }

@@ -64,11 +64,40 @@ nb::object describe(const std::optional<Divergence>& divergence) {
 }
 
 template <class Model>
-Plan compile_model(const Model& model, const TextOptions& given, const std::vector<NamedArrays>& samples) {
+Plan compile_model(const Model& model, const TextOptions& given, const std::vector<NamedArrays>& samples,
+                   nb::handle progress) {
   CompileOptions options = with_text_options({}, given);
   add_samples(options, samples);
+  if (!progress.is_none()) {
+    options.on_progress = [progress](std::string_view stage, double fraction) {
+      WithoutGil::check_signals();
+      const nb::gil_scoped_acquire with_gil;
+      progress(to_str(stage), fraction);
+    };
+  }
   const WithoutGil without_gil;
   return compile(model, options);
+}
+
+nb::object compare_with(const path& model, const Plan& plan, const TextOptions& given,
+                        const std::vector<NamedArrays>& samples) {
+  CompileOptions options = with_text_options({}, given);
+  add_samples(options, samples);
+  return describe(without_gil(
+      [&] { return compare(model, plan, options.quantize.calibration, options.model).divergence; }));
+}
+
+nb::dict files_of(const Plan& plan) {
+  nb::dict files;
+  for (const auto& [name, bytes] : plan.model().files)
+    files[to_str(name)] = nb::bytes(bytes.data(), bytes.size());
+  return files;
+}
+
+// None if it is no decoder's.
+nb::object unpaged_reason(const Plan& plan) {
+  const std::optional<DecoderInfo>& decoder = plan.model().decoder;
+  return decoder ? to_str(decoder->unpaged_reason) : nb::object(nb::none());
 }
 
 }  // namespace
@@ -110,14 +139,21 @@ void bind_plan(nb::module_& module) {
       .def("outputs", [](const Plan& plan) { return describe(plan.outputs()); })
       .def("model", [](const Plan& plan) { return python::describe(plan.model()); })
       .def("divergence", [](const Plan& plan) { return describe(plan.model().quantization.divergence); })
+      .def("files", files_of)
+      .def("unpaged_reason", unpaged_reason)
       .def("target", &Plan::target)
       .def("ranks", &Plan::ranks);
-  module.def("compile_file", compile_model<path>);
-  module.def("compile_bytes",
-             [](const nb::bytes& model, const TextOptions& given, const std::vector<NamedArrays>& samples) {
-               return compile_model(std::span(static_cast<const std::byte*>(model.data()), model.size()),
-                                    given, samples);
-             });
+  module.def("compile_file", compile_model<path>, nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none() = nb::none());
+  module.def(
+      "compile_bytes",
+      [](const nb::bytes& model, const TextOptions& given, const std::vector<NamedArrays>& samples,
+         nb::handle progress) {
+        return compile_model(std::span(static_cast<const std::byte*>(model.data()), model.size()), given,
+                             samples, progress);
+      },
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none() = nb::none());
+  module.def("compare", compare_with);
   module.def("load_plugin", load_plugin, nb::call_guard<WithoutGil>());
 }
 

@@ -1,6 +1,8 @@
 """An ahead-of-time compiler and runtime for ONNX models. `tilefuse.text` adds text in and text out."""
 
 from tilefuse import _native
+from tilefuse._communicator import Communicator
+from tilefuse._compare import compare
 from tilefuse._compile import compile
 from tilefuse._drop_in.binding import IOBinding
 from tilefuse._drop_in.environment import (
@@ -24,12 +26,13 @@ from tilefuse._drop_in.options import (
 from tilefuse._drop_in.session import InferenceSession
 from tilefuse._drop_in.values import ModelMetadata, NodeArg, OrtValue
 from tilefuse._error import Error
-from tilefuse._generator import Generator, GeneratorStatistics, Progress
+from tilefuse._generator import Generator, GeneratorStatistics, Progress, TokenLogprob
 from tilefuse._plan import Divergence, Plan, TensorInfo
 from tilefuse._plugins import install_prefix, load_plugin, ort_plugin_path
 from tilefuse._session import Session
 
 __all__ = [
+    "Communicator",
     "Divergence",
     "Error",
     "ExecutionMode",
@@ -48,6 +51,8 @@ __all__ = [
     "Session",
     "SessionOptions",
     "TensorInfo",
+    "TokenLogprob",
+    "compare",
     "compile",
     "disable_telemetry_events",
     "get_all_providers",

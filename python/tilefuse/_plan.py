@@ -79,6 +79,21 @@ class Plan:
         return None if fields is None else Divergence(*fields)
 
     @property
+    def files(self) -> dict[str, bytes]:
+        """Those that a decoder needs for text, such as tokenizer.json, by name."""
+        return self._native.files()
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is a decoder that was compiled with `paged_kv=True`."""
+        return self._native.unpaged_reason() is not None
+
+    @property
+    def unpaged_reason(self) -> str | None:
+        """Why such a decoder's cache could not be paged, if it could not."""
+        return self._native.unpaged_reason() or None
+
+    @property
     def ranks(self) -> int:
         """Those of a tensor-parallel plan, and 1 for any other."""
         return self._native.ranks()

@@ -14,8 +14,9 @@ namespace {
 
 // The length picks the options, so that a mutant is a plain ONNX file.
 passes::Options options_for(size_t length) {
-  passes::Options options{
-      .fuse = length % 8 != 0, .ranks = length % 8 == 1 ? 2 : 1, .pages_cache = length % 16 == 2};
+  passes::Options options{.fuse = length % 8 != 0,
+                          .ranks = length % 8 == 1 ? 2 : 1,
+                          .paging = length % 16 == 2 ? std::optional(passes::Paging()) : std::nullopt};
   if (length % 8 != 3) return options;
   options.precision.quantize_weights = [=](ir::Graph& model) {
     const passes::WeightFormat& format =
@@ -53,10 +54,15 @@ void try_input(std::string_view bytes) {
   ir::Remarks remarks;
   passes::PassManager manager(remarks, {}, passes::PassManager::Verify::kEachPass);
   const passes::Options options = options_for(bytes.size());
-  passes::Optimized optimized = passes::optimize(std::move(graph), options, manager);
+  passes::Optimized optimized;
+  try {
+    optimized = passes::optimize(std::move(graph), options, manager);
+  } catch (const passes::Unpageable&) {
+    return;
+  }
   const runtime::Shards shards =
       schedule::make_plans(std::move(optimized.shards), api::find_device("cpu"), {}, remarks);
-  reloaded(shards, options.pages_cache ? ModelInfo() : state.model);
+  reloaded(shards, options.paging ? ModelInfo{.decoder = optimized.decoder} : state.model);
   exercise(shards);
 }
 

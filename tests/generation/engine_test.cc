@@ -1,9 +1,11 @@
 #include "generation/engine.h"
 
 #include <map>
+#include <thread>
 
 #include "api/running.h"
-#include "generation/drafts.h"
+#include "generation/running/paged_runner.h"
+#include "generation/scheduling/drafts.h"
 #include "tests/testing.h"
 
 namespace tilefuse::test {
@@ -15,9 +17,11 @@ using Tokens = std::vector<int64_t>;
 class Generation : public testing::TestWithParam<std::string> {
  protected:
   generation::Engine& start(const GeneratorOptions& options) {
-    const auto [shards, queue] = api::Launch::of(compile(path_, {.paged_kv = true}), {.threads = 2});
-    engine_.emplace(shards, api::find_device("cpu"), queue, options);
-    for (const ir::TensorView& pool : engine_->model().pools())
+    const Plan plan = compile(path_, {.paged_kv = true});
+    const auto [shards, queue] = api::Launch::of(plan, {.threads = 2});
+    engine_.emplace(shards, plan.model().decoder, api::find_device("cpu"), queue, options);
+    for (const ir::TensorView& pool :
+         dynamic_cast<const generation::PagedRunner&>(engine_->runner()).states())
       std::fill_n(pool.data, ir::byte_count(pool.type, pool.shape), std::byte{0xFF});
     return *engine_;
   }
@@ -69,7 +73,7 @@ class Generation : public testing::TestWithParam<std::string> {
   std::optional<generation::Engine> engine_;
 };
 
-TEST_P(Generation, SequencesWaitForFreedBlocksAndReuseThem) {
+TEST_P(Generation, SequencesArePreemptedAndReuseFreedBlocks) {
   const std::vector prompts{prompt_of(30), prompt_of(1), prompt_of(17), prompt_of(5), prompt_of(29)};
   for (const auto& [block_size, drafts] : {std::pair{16, 0}, {5, 3}, {1, 1}}) {
     const int64_t blocks = ceil_div(60, block_size);
@@ -80,11 +84,12 @@ TEST_P(Generation, SequencesWaitForFreedBlocksAndReuseThem) {
     finish();
     for (int64_t i = 0; i < std::ssize(prompts); ++i)
       EXPECT_EQ(generated[i], plain_loop(prompts[i], 20)) << i;
+    EXPECT_GT(engine.statistics().preemptions, 0);
   }
 }
 
 TEST_P(Generation, SequencesJoinAndLeaveBetweenSteps) {
-  generation::Engine& engine = start({.kv_blocks = 8});
+  generation::Engine& engine = start({.max_sequences = 2});
   const std::vector prompts{prompt_of(3), prompt_of(20), prompt_of(9)};
   engine.add({prompts[0], 30});
   for (int turn = 0; turn < 4; ++turn) step();
@@ -100,15 +105,6 @@ TEST_P(Generation, SequencesJoinAndLeaveBetweenSteps) {
   EXPECT_EQ(generated[2], plain_loop(prompts[2], 12));
 }
 
-TEST_P(Generation, AdvanceStepMakesAllButTheFirstDecodingStep) {
-  generation::Engine& engine = start({.kv_blocks = 8});
-  engine.add({prompt_of(4), 20});
-  engine.add({prompt_of(9), 20});
-  finish();
-  EXPECT_EQ(engine.statistics().steps, 20);
-  EXPECT_EQ(engine.model().advanced_steps(), 18);
-}
-
 INSTANTIATE_TEST_SUITE_P(Exports, Generation,
                          testing::Values("gpt2", "llama", "llama_nbits", "llama_genai_int4"),
                          [](const auto& test) { return test.param; });
@@ -116,17 +112,41 @@ INSTANTIATE_TEST_SUITE_P(Exports, Generation,
 // This one soon repeats a token for good, so that all its drafts stand.
 using RepetitiveGeneration = Generation;
 
-TEST_P(RepetitiveGeneration, AdvanceStepMakesStepsWithDraftsToo) {
+TEST_P(RepetitiveGeneration, DraftsThatStandSaveSteps) {
   generation::Engine& engine = start({.kv_blocks = 8, .speculate = 3});
   const Tokens prompt{5, 9, 100, 7};
   engine.add({prompt, 100});
   finish();
   EXPECT_EQ(generated[0], plain_loop(prompt, 100));
   EXPECT_LT(engine.statistics().steps, 50);
-  EXPECT_GT(engine.model().advanced_steps(), engine.statistics().steps / 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(Exports, RepetitiveGeneration, testing::Values("gpt2"));
+
+TEST(Generator, ThreadsShareOneThroughStreams) {
+  constexpr int kThreads = 6;
+  Generator generator(compile(TILEFUSE_SOURCE_DIR "/tests/command/exports/llama.onnx", {.paged_kv = true}),
+                      {.kv_blocks = 6});
+  const auto generate = [&](int64_t first, Tokens& tokens) {
+    Generator::Stream stream = generator.open_stream();
+    stream.add({{first, 7, 9}, 40});
+    while (!stream.is_idle()) {
+      stream.advance();
+      for (const Progress& progress : stream.read())
+        std::ranges::copy(progress.tokens, std::back_inserter(tokens));
+    }
+  };
+  std::array<Tokens, kThreads> alone;
+  std::array<Tokens, kThreads> together;
+  for (int i = 0; i < kThreads; ++i) generate(i, alone[i]);
+  {
+    std::vector<std::jthread> threads;
+    for (int i = 0; i < kThreads; ++i) threads.emplace_back(generate, i, std::ref(together[i]));
+  }
+  EXPECT_EQ(alone[0].size(), 40);
+  EXPECT_EQ(together, alone);
+  EXPECT_EQ(generator.statistics().blocks_in_use, 0);
+}
 
 Tokens drafts_after(Tokens tokens, int64_t count) {
   const int64_t length = std::ssize(tokens);
@@ -160,7 +180,8 @@ TEST(Sampler, DrawsInProportionFromWhatTopKAndTopPLeave) {
       {{.temperature = 2}, {0.1, 0.4, 0.2, 0, 0.3}},
       {{.temperature = 2, .top_k = 3}, {0, 4.0 / 9, 2.0 / 9, 0, 3.0 / 9}},
       {{.temperature = 2, .top_p = 0.65}, {0, 4.0 / 7, 0, 0, 3.0 / 7}},
-      {{.temperature = 2, .top_k = 2, .top_p = 0.55}, {0, 1, 0, 0, 0}}};
+      {{.temperature = 2, .top_k = 2, .top_p = 0.55}, {0, 1, 0, 0, 0}},
+      {{.temperature = 2, .min_p = 0.6}, {0, 4.0 / 7, 0, 0, 3.0 / 7}}};
   constexpr int kDraws = 20000;
   for (const auto& [request, shares] : cases) {
     generation::Sampler sampler(request);

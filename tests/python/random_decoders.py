@@ -270,10 +270,9 @@ def trial(seed):
     """Gives whether the decoder is regular, and whether it was paged."""
     decoder = RandomDecoder(seed)
     regular = is_regular(decoder)
-    try:
-        plan = tilefuse.compile(decoder.model, paged_kv=True)
-    except tilefuse.Error as error:
-        assert error.kind == "unsupported" and "node" in str(error), f"seed {seed}: {error}"
+    plan = tilefuse.compile(decoder.model, paged_kv=True)
+    if plan.unpaged_reason:
+        assert "node" in plan.unpaged_reason, f"seed {seed}: {plan.unpaged_reason}"
         return regular, False
     assert regular, f"seed {seed} was paged, but has a step that differs"
     assert_same_tokens(decoder, plan)

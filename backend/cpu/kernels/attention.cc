@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/sinks.h"
 #include "backend/cpu/microkernels/panels.h"
 #include "backend/cpu/prefetch.h"
 #include "backend/cpu/vector_program.h"
@@ -41,7 +42,7 @@ class AttentionKernel final : public TiledKernel {
         op_(op),
         scores_(op.scores, context.simd),
         only_adds_mask_(only_adds_mask(op.scores)),
-        sides_(context.step.inputs.size() - ir::Attention::kOperands) {}
+        sides_(op.sides<runtime::ValueId>(context.step.inputs).size()) {}
 
   void run(const Tile& tile) const override {
     const Grid::Cell cell = grid_[tile.index];
@@ -119,6 +120,7 @@ class AttentionKernel final : public TiledKernel {
     v_ = broadcast(tensors.inputs[2], keys, width_);
     for (size_t i = 0; i < sides_.size(); ++i)
       sides_[i] = broadcast(tensors.inputs[ir::Attention::kOperands + i], queries, keys);
+    if (op_.has_sinks) sinks_ = broadcast(tensors.inputs.back(), queries, 1);
 
     const ir::Extents heads = output_.shape.first(row_axis);
     const int64_t blocks_wanted = threads() == 1 ? 1 : ceil_div(4 * int64_t{threads()}, heads.product());
@@ -208,7 +210,11 @@ class AttentionKernel final : public TiledKernel {
       // The total is 0 or NaN just where softmax gives NaN, or where there are no keys to sum over.
       const float total = scratch.total[query];
       if (total > 0 || (!op_.nan_is_zero && chunks_.extent > 0)) {
-        simd().scale(scratch.sums + query * stride, stride, 1 / total);
+        if (op_.has_sinks)
+          simd().load(matrix_at(sinks_, cell.batch).at(cell.rows.begin + query, 0), 1, 1, scratch.scores, 0);
+        simd().scale(
+            scratch.sums + query * stride, stride,
+            op_.has_sinks ? reciprocal_with_sink(total, scratch.largest[query], *scratch.scores) : 1 / total);
       } else {
         std::fill_n(scratch.sums + query * stride, stride, 0.0F);
       }
@@ -223,6 +229,7 @@ class AttentionKernel final : public TiledKernel {
   ir::TensorView q_;
   ir::TensorView k_;
   ir::TensorView v_;
+  ir::TensorView sinks_;
   ir::TensorView output_;
   std::vector<ir::TensorView> sides_;
   int64_t depth_ = 0;
@@ -238,7 +245,8 @@ KernelPointer make_attention(const KernelContext& context) {
   const auto* op = context.step.op.as<ir::Attention>();
   if (!op || !op->scores.fits_float_lanes()) return nullptr;
   const ir::Types inputs = context.plan.types_of(context.step.inputs);
-  if (!ir::is_float32_or_half(inputs[0].element) || !ir::is_float32_or_half(inputs[2].element))
+  if (!ir::is_float32_or_half(inputs[0].element) || !ir::is_float32_or_half(inputs[2].element) ||
+      (op->has_sinks && !ir::is_float32_or_half(inputs.back().element)))
     return nullptr;
   return std::make_unique<AttentionKernel>(context, *op);
 }

@@ -40,21 +40,22 @@ KernelPointer make_roi_align(const KernelContext& context);
 KernelPointer make_rotary(const KernelContext& context);
 KernelPointer make_scan(const KernelContext& context);
 KernelPointer make_softmax(const KernelContext& context);
+KernelPointer make_stateful_conv(const KernelContext& context);
 KernelPointer make_suppress_boxes(const KernelContext& context);
 KernelPointer make_top_positions(const KernelContext& context);
 KernelPointer make_tree_ensemble(const KernelContext& context);
 
 // The first that takes a step wins, so those for images come before the general ones.
-inline constexpr std::array kKernelMakers{make_image_norm,    make_image_pool,   make_image_stream,
-                                          make_attention,     make_conv,         make_copy,
-                                          make_dequantize,    make_fourier,      make_indexed,
-                                          make_integer_map,   make_interpolate,  make_linear_attention,
-                                          make_lookup,        make_map,          make_matmul,
-                                          make_normalize,     make_pad,          make_paged_attention,
-                                          make_pool,          make_random,       make_reduce,
-                                          make_resize,        make_roi_align,    make_rotary,
-                                          make_scan,          make_softmax,      make_suppress_boxes,
-                                          make_top_positions, make_tree_ensemble};
+inline constexpr std::array kKernelMakers{make_image_norm,     make_image_pool,    make_image_stream,
+                                          make_attention,      make_conv,          make_copy,
+                                          make_dequantize,     make_fourier,       make_indexed,
+                                          make_integer_map,    make_interpolate,   make_linear_attention,
+                                          make_lookup,         make_map,           make_matmul,
+                                          make_normalize,      make_pad,           make_paged_attention,
+                                          make_pool,           make_random,        make_reduce,
+                                          make_resize,         make_roi_align,     make_rotary,
+                                          make_scan,           make_softmax,       make_stateful_conv,
+                                          make_suppress_boxes, make_top_positions, make_tree_ensemble};
 
 // The user's kernel for a Custom, or that of the maker which takes the step, or null.
 KernelPointer make_tuned_kernel(const KernelContext& context);

@@ -9,6 +9,7 @@
 #include <limits>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/sinks.h"
 #include "backend/cpu/tiling.h"
 #include "backend/cpu/vector_program.h"
 
@@ -100,7 +101,7 @@ class PagedAttentionKernel final : public TiledKernel {
                  : std::min(round_up(ceil_div(wanted, cells), threads()), most_chunks_);
     const int64_t queries = groups_.piece * members_;
     constexpr int64_t kMergesPerTile = 512;
-    stored_ = {tokens, kPanel};
+    stored_ = {inputs_[kSlots].shape[0], kPanel};
     merged_ = Partition::even(parts_ > 1 ? cells : 0, kMergesPerTile / (queries * most_chunks_ + 1));
 
     const int64_t stride = partials_at(nullptr).stride();
@@ -109,6 +110,7 @@ class PagedAttentionKernel final : public TiledKernel {
     scratch.take(std::max(scores_.scratch_floats(), widest));
     queries_offset_ = scratch.take(queries * padded(depth_));
     scores_offset_ = scratch.take(queries * kScoreStride);
+    biases_offset_ = scratch.take(op_.has_biases ? queries * kScoreStride : 0);
     block_offset_ = scratch.take(kKeyChunk * widest);
     partials_offset_ = scratch.take(queries * stride);
     merged_offset_ = scratch.take(queries * stride);
@@ -216,7 +218,9 @@ class PagedAttentionKernel final : public TiledKernel {
     });
     if (!op_.scores.empty()) {
       const Matrix block = Matrix::of_floats(scores + (keys.begin - first), kScoreStride);
-      scores_.run({block, {}, {}}, queries, keys.end - keys.begin, block, scratch);
+      ProgramInputs inputs(block, {}, {});
+      if (op_.has_biases) inputs.add(biases_of(run, keys, scratch + biases_offset_));
+      scores_.run(inputs, queries, keys.end - keys.begin, block, scratch);
     }
     weigh(table, run, {first, padded(keys.end - first)}, scores, partials);
 
@@ -237,6 +241,26 @@ class PagedAttentionKernel final : public TiledKernel {
       });
     });
     return partials;
+  }
+
+  Matrix biases_of(const Run& run, Positions keys, float* rows) const {
+    const ir::TensorView& all = inputs_[kInputCount];
+    for (int64_t query = 0; query < run.tokens.size * members_; ++query) {
+      const float* own =
+          reinterpret_cast<const float*>(all.data) + all.offset_of({run.head, query % members_});
+      const int64_t position = run.seen.end - run.tokens.size + query / members_;
+      for (int64_t key = keys.begin; key < keys.end; ++key)
+        rows[query * kScoreStride + key - keys.begin] =
+            own[op_.bias_position(position, key, all.shape[2]) * all.strides[2]];
+    }
+    return Matrix::of_floats(rows, kScoreStride);
+  }
+
+  float reciprocal(const Partials& own, int64_t head, int64_t member) const {
+    if (!op_.has_sinks) return 1 / own.total(member);
+    const ir::TensorView& sinks = inputs_.back();
+    return reciprocal_with_sink(own.total(member), own.largest(member),
+                                reinterpret_cast<const float*>(sinks.data)[sinks.offset_of({head, member})]);
   }
 
   // Calls `visit(positions, tokens)` with the run's tokens that see those positions. A weight of 0 would not
@@ -308,7 +332,7 @@ class PagedAttentionKernel final : public TiledKernel {
       const Partials own = merged.from(i * members_);
       const bool sees_any = run.seen.end - run.tokens.size + 1 + i > 0;
       for (int64_t member = 0; sees_any && member < members_; ++member)
-        simd().scale(own.sums(member), own.width, 1 / own.total(member));
+        simd().scale(own.sums(member), own.width, reciprocal(own, run.head, member));
       simd().store(own.data, own.stride(), members_, width_,
                    matrix_at(output_, ir::Extents{run.tokens.begin + i, run.head}));
     }
@@ -333,6 +357,7 @@ class PagedAttentionKernel final : public TiledKernel {
 
   int64_t queries_offset_ = 0;
   int64_t scores_offset_ = 0;
+  int64_t biases_offset_ = 0;
   int64_t block_offset_ = 0;
   int64_t partials_offset_ = 0;
   int64_t merged_offset_ = 0;

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/matmul/indexed_kernel.h"
 #include "backend/cpu/matmul/product_views.h"
 #include "backend/cpu/microkernels/microkernel.h"
 #include "backend/cpu/microkernels/register_epilogue.h"
@@ -193,6 +194,12 @@ class MatMulKernel final : public TiledKernel {
 bool is_tuned(const ir::Op& op, std::span<const ir::Type> inputs) {
   const auto* matmul = op.as<ir::MatMul>();
   if (!matmul || !matmul->epilogue.fits_float_lanes()) return false;
+  const auto is_wider = [&](const ir::Type& side) {
+    return side.rank() > 0 && side.shape.back() != 1 && side.shape.back() != inputs[1].shape.back();
+  };
+  if (matmul->indexed &&
+      (matmul->a.has_scale || std::ranges::any_of(inputs.subspan(matmul->operand_count()), is_wider)))
+    return false;
   if (!has_int32_product(*matmul)) return ir::is_float32_or_half(matmul->product_type(inputs[0].element));
   // An int32 product is one exact sum of bytes.
   return matmul->is_integer_product(inputs) && bits_of(inputs[0].element) == 8 &&
@@ -222,6 +229,7 @@ KernelPointer make_matmul(const KernelContext& context) {
   const ir::Types inputs = context.plan.types_of(context.step.inputs);
   if (!is_tuned(context.step.op, inputs)) return nullptr;
   const ir::MatMul& op = *context.step.op.as<ir::MatMul>();
+  if (op.indexed) return make_indexed_matmul(context, product_kind(op, inputs));
   return std::make_unique<MatMulKernel>(context, op, product_kind(op, inputs));
 }
 

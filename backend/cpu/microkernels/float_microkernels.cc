@@ -46,8 +46,8 @@ class FloatMicrokernel : public Microkernel {
   int64_t decode_offset_ = 0;
 };
 
-// A few rows decode the weights in registers instead. Against a rotated weight, a first phase rotates the
-// rows.
+// A few rows decode the weights in registers instead. Rows that are rotated or placed go to the workspace in
+// a first phase.
 class DenseMicrokernel final : public FloatMicrokernel {
  public:
   explicit DenseMicrokernel(const MicrokernelContext& context)
@@ -55,7 +55,8 @@ class DenseMicrokernel final : public FloatMicrokernel {
 
   MicrokernelTraits bind(const ProductShape& shape) override {
     shape_ = shape;
-    is_a_ready_ = rotates_a_ || (a_.is_plain_float() && a_.at({}).codes().first.has_float_rows());
+    stages_a_ = rotates_a_ || shape.places > 0;
+    is_a_ready_ = stages_a_ || (a_.is_plain_float() && a_.at({}).codes().first.has_float_rows());
     const int64_t run = QuadFormat::of(b_.codes()).run();
     const bool suits_registers = b_.layout() == dense_layout(b_.codes()) && shape.rows <= kFewRows &&
                                  shape.depth > 0 && shape.depth % run == 0 && b_.block_rows % run == 0 &&
@@ -77,22 +78,28 @@ class DenseMicrokernel final : public FloatMicrokernel {
     a_offset_ = scratch.take(is_a_ready_ ? 0 : tiles.rows * padded(tiles.depth));
     b_offset_ = scratch.take(in_registers_ ? b_.scales_scratch_floats(tiles.depth, tiles.columns)
                                            : panel_floats(tiles));
-    decode_offset_ = scratch.take(std::max(a_.decode_scratch_floats(rotates_a_ ? shape_.depth : tiles.depth),
+    decode_offset_ = scratch.take(std::max(a_.decode_scratch_floats(stages_a_ ? shape_.depth : tiles.depth),
                                            b_.decode_scratch_floats(kPanel)));
-    if (!rotates_a_ || shape_.depth == 0) return {};
-    rows_to_rotate_ = rows_to_prepare(shape_);
-    const int64_t bytes =
-        ir::byte_count(ElementType::kFloat32, {shape_.batch.product(), shape_.rows, rotated_stride()});
-    return {.tiles = {rows_to_rotate_.count()}, .workspace_floats = bytes / kFloatBytes};
+    if (!stages_a_ || shape_.depth == 0) return {};
+    rows_to_stage_ = rows_to_prepare(shape_);
+    const int64_t bytes = ir::byte_count(ElementType::kFloat32, {shape_.row_count(), staged_stride()});
+    return {.tiles = {rows_to_stage_.count()}, .workspace_floats = bytes / kFloatBytes};
   }
 
   void prepare(const Tile& tile) const override {
-    const Grid::Cell cell = rows_to_rotate_[tile.index];
+    const Grid::Cell cell = rows_to_stage_[tile.index];
     const OperandMatrix a = a_.at(cell.batch);
-    for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
-      float* to = rotated_row(cell.batch, row, tile);
-      simd_.integers.rotate_row(a.row(row, shape_.depth, to, tile.scratch + decode_offset_), shape_.depth,
-                                to);
+    for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row)
+      place_row(a, row, shape_.row_number(cell.batch, row), tile);
+  }
+
+  void place_row(const OperandMatrix& a, int64_t row, int64_t place, const Tile& tile) const override {
+    float* to = staged_row(place, tile);
+    const float* values = a.row(row, shape_.depth, to, tile.scratch + decode_offset_);
+    if (rotates_a_) {
+      simd_.integers.rotate_row(values, shape_.depth, to);
+    } else if (values != to) {
+      std::copy_n(values, shape_.depth, to);
     }
   }
 
@@ -154,14 +161,15 @@ class DenseMicrokernel final : public FloatMicrokernel {
   };
 
   // An odd number of cache lines, so that the rows of a tile do not compete for one set.
-  int64_t rotated_stride() const { return padded(shape_.depth) | kPanel; }
-  float* rotated_row(const ir::Extents& batch, int64_t row, const Tile& tile) const {
-    return tile.workspace + shape_.row_number(batch, row) * rotated_stride();
+  int64_t staged_stride() const { return padded(shape_.depth) | kPanel; }
+  float* staged_row(int64_t place, const Tile& tile) const {
+    return tile.workspace + place * staged_stride();
   }
 
   Matrix pack_rows(const ir::Extents& batch, Range rows, Range k, const Tile& tile) const {
-    if (rotates_a_)
-      return Matrix::of_floats(rotated_row(batch, rows.begin, tile) + k.begin, rotated_stride());
+    if (stages_a_)
+      return Matrix::of_floats(staged_row(shape_.row_number(batch, rows.begin), tile) + k.begin,
+                               staged_stride());
     const OperandMatrix a = a_.at(batch);
     if (is_a_ready_) return a.codes().first.at(rows.begin, k.begin);
     float* to = tile.scratch + a_offset_;
@@ -171,8 +179,9 @@ class DenseMicrokernel final : public FloatMicrokernel {
 
   const Operand& a_;
   bool rotates_a_;
+  bool stages_a_ = false;
   ProductShape shape_{};
-  Grid rows_to_rotate_;
+  Grid rows_to_stage_;
   bool is_a_ready_ = false;
   PackedMultiply in_registers_ = nullptr;
   ScratchObject<Packed> packed_;

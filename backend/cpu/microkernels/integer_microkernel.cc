@@ -34,6 +34,7 @@ class IntegerMicrokernel final : public Microkernel {
   MicrokernelTraits bind(const ProductShape& shape) override;
   Work plan(const MatMulTiles& tiles, ScratchLayout& scratch) override;
   void prepare(const Tile& tile) const override;
+  void place_row(const OperandMatrix& a, int64_t row, int64_t place, const Tile& tile) const override;
   void pack(const ProductBlock& block, const Tile& tile) const override;
   void multiply(const Strip& strip, const Tile& tile) const override;
 
@@ -47,7 +48,7 @@ class IntegerMicrokernel final : public Microkernel {
     return reinterpret_cast<std::byte*>(tile.workspace) + row * row_bytes_;
   }
   // The row after all of a's. Its product is the sums of b's columns.
-  int64_t row_of_ones() const { return shape_.batch.product() * shape_.rows; }
+  int64_t row_of_ones() const { return shape_.row_count(); }
   RowEncoding row_encoding() const;
   void round_values(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const;
   void take_codes(const OperandMatrix& a, int64_t row, std::byte* to, float* scratch) const;
@@ -137,21 +138,24 @@ void IntegerMicrokernel::prepare(const Tile& tile) const {
   const OperandMatrix a = a_.at(cell.batch);
   const int64_t first_row = shape_.row_number(cell.batch, 0);
 
-  for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row) {
-    std::byte* to = encoded_row(tile, first_row + row);
-    // Codes are stored a few at a time, and each store would wait its turn for a line that was read
-    // elsewhere.
-    prefetch<Intent::kWrite>(Matrix::of_bytes(to, 0), 1, row_bytes_);
-    if (product_.rounding_block > 0) {
-      round_values(a, row, to, tile.scratch);
-    } else {
-      take_codes(a, row, to, tile.scratch);
-    }
-  }
+  for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row)
+    place_row(a, row, first_row + row, tile);
   if (needs_column_sums_ && tile.index == 0) {
     float* ones = tile.scratch + row_offset_;
     std::fill_n(ones, shape_.depth, 1);
     simd_.integers.encode_row(ones, shape_.depth, row_encoding(), encoded_row(tile, row_of_ones()));
+  }
+}
+
+void IntegerMicrokernel::place_row(const OperandMatrix& a, int64_t row, int64_t place,
+                                   const Tile& tile) const {
+  std::byte* to = encoded_row(tile, place);
+  // Codes are stored a few at a time, and each store would wait its turn for a line that was read elsewhere.
+  prefetch<Intent::kWrite>(Matrix::of_bytes(to, 0), 1, row_bytes_);
+  if (product_.rounding_block > 0) {
+    round_values(a, row, to, tile.scratch);
+  } else {
+    take_codes(a, row, to, tile.scratch);
   }
 }
 

@@ -34,10 +34,16 @@ struct ProductShape {
   int64_t rows;
   int64_t columns;
   int64_t depth;
+  // If not 0, the kernel lays this many rows of a out itself, by `place_row`. A block's rows are then such
+  // places, at most `rows` of them, and its batch is an index into b alone.
+  int64_t places = 0;
 
+  int64_t row_count() const { return places > 0 ? places : batch.product() * rows; }
   // Counted through the whole batch.
   int64_t row_number(const ir::Extents& matrix, int64_t row) const {
-    return ir::TensorView::dense(ElementType::kUint8, batch, nullptr).offset_of(matrix) * rows + row;
+    return places > 0
+               ? row
+               : ir::TensorView::dense(ElementType::kUint8, batch, nullptr).offset_of(matrix) * rows + row;
   }
 };
 
@@ -94,6 +100,9 @@ class Microkernel {
 
   // A kernel's first phase, which packs what many tiles share.
   virtual void prepare(const Tile& /*tile*/) const {}
+  // The same for one row, in place of that phase.
+  virtual void place_row(const OperandMatrix& /*a*/, int64_t /*row*/, int64_t /*place*/,
+                         const Tile& /*tile*/) const {}
   // Brings a block into the form that the inner loop reads. It stays in the tile's scratch memory.
   virtual void pack(const ProductBlock& block, const Tile& tile) const = 0;
   virtual void multiply(const Strip& strip, const Tile& tile) const = 0;

@@ -21,6 +21,7 @@
 #include "backend/cpu/simd/functions-inl.h"
 #include "backend/cpu/simd/pool-inl.h"
 #include "backend/cpu/simd/rows-inl.h"
+#include "backend/cpu/simd/state-inl.h"
 
 namespace tilefuse::cpu::HWY_NAMESPACE {
 
@@ -37,6 +38,7 @@ constexpr VectorLoops kLoops{
     .softmax = softmax,
     .normalize = normalize,
     .scale = scale,
+    .update_state = update_state,
 };
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE

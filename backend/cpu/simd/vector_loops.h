@@ -137,6 +137,21 @@ struct PooledRows {
 };
 using PoolLoop = void (*)(const PooledRows& pooled);
 
+// One token of ir::LinearAttention, for a strip of its state. All are dense.
+struct StateUpdate {
+  static constexpr int64_t kWidth = 2 * kPanel;
+
+  float* state;  // [depth, kWidth]
+  int64_t depth;
+  const float* key;
+  const float* decays;
+  const float* value;
+  const float* rate;     // Null without the delta rule.
+  const float* queries;  // [members, padded(depth)]
+  int64_t members;
+  float* outputs;  // [members, kWidth]
+};
+
 // Combines `count` floats into one. `identity` is what changes nothing when it is combined with them.
 using Fold = float (*)(const float* values, int64_t count, float identity);
 
@@ -164,6 +179,7 @@ struct VectorLoops {
   // ir::Normalize without its epilogue.
   void (*normalize)(const RowBlock& block, float epsilon, bool centered);
   void (*scale)(float* row, int64_t count, float factor);
+  void (*update_state)(const StateUpdate& update);
 };
 
 Variants<VectorLoops> vector_variants();

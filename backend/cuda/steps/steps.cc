@@ -15,7 +15,6 @@
 #include "ir/ops/rotary.h"
 #include "ir/ops/selection.h"
 #include "ir/ops/views.h"
-#include "support/error.h"
 
 namespace tilefuse::cuda {
 namespace {
@@ -30,17 +29,20 @@ bool reads_floats(const StepTypes& types) {
   return is_float32_or_half(types.inputs[0].element) && writes_bytes(types);
 }
 
-bool takes_attention(const StepTypes& types) {
-  return reads_floats(types) && is_float32_or_half(types.inputs[2].element) &&
-         lower(types.op.as<ir::Attention>()->scores);
+bool takes_matmul(const StepTypes& types) {
+  return writes_bytes(types) && !types.op.as<ir::MatMul>()->indexed;
 }
 
-// Its pools are on the GPU, so the host could not run it either.
+bool takes_attention(const StepTypes& types) {
+  return reads_floats(types) && is_float32_or_half(types.inputs[2].element) &&
+         !types.op.as<ir::Attention>()->has_sinks && lower(types.op.as<ir::Attention>()->scores);
+}
+
+// If not, it runs on the host, and its pools lie there.
 bool takes_paged_attention(const StepTypes& types) {
-  const ir::Program& scores = types.op.as<ir::PagedAttention>()->scores;
-  if (!lower(scores))
-    fail(ErrorKind::kUnsupported, "a GPU cannot page attention whose scores are {}", scores);
-  return true;
+  const ir::PagedAttention& op = *types.op.as<ir::PagedAttention>();
+  return lower(op.scores) && !op.has_biases && !op.has_sinks &&
+         types.inputs[ir::PagedAttention::kSlots].shape[0] != 0;
 }
 
 bool takes_sizes(const StepTypes& types) {
@@ -68,7 +70,7 @@ constexpr std::array kKinds{
     StepKind{ir::Iota::kName, kLight, always, encode_enumeration},
     StepKind{ir::Lookup::kName, kLight, always, encode_lookup},
     StepKind{ir::Map::kName, kLight, writes_bytes, encode_map},
-    StepKind{ir::MatMul::kName, kHeavy, writes_bytes, encode_matmul},
+    StepKind{ir::MatMul::kName, kHeavy, takes_matmul, encode_matmul},
     StepKind{ir::MatMulAllReduce::kName, kHeavy, always, encode_all_reduce},
     StepKind{ir::Normalize::kName, kLight, reads_floats, encode_normalize},
     StepKind{ir::PagedAttention::kName, kHeavy, takes_paged_attention, encode_paged_attention},

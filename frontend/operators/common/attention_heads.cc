@@ -62,6 +62,16 @@ class Grouping {
   ir::Size members_;
 };
 
+Value* softmax(NodeView& node, Value* scores, Value* sinks) {
+  if (!sinks) return node.add(ir::Softmax{}, {scores});
+  ir::Shape shape = scores->shape();
+  const ir::Size keys = std::exchange(shape.back(), 1);
+  const int64_t last = std::ssize(shape) - 1;
+  Value* column = node.add(ir::Broadcast{shape}, {node.cast(sinks, scores->element())});
+  return node.add(ir::Slice{last, 0, keys},
+                  {node.add(ir::Softmax{}, {node.add(ir::Concat{last}, {scores, column})})});
+}
+
 }  // namespace
 
 void require_rank(const Value* value, std::string_view role, size_t rank) {
@@ -173,7 +183,8 @@ AttentionStages attend(NodeView& node, Value* q, Value* k, Value* v, const Atten
     x = node.cast(x, q->element());
     return is_blind ? node.apply(kSelect, {is_blind, node.scalar(0, x), x}) : x;
   };
-  Value* weights = node.add(ir::Softmax{}, {node.cast(biased, options.softmax_type.value_or(q->element()))});
+  Value* weights = softmax(node, node.cast(biased, options.softmax_type.value_or(q->element())),
+                           options.sinks ? like_scores(options.sinks) : nullptr);
   Value* result = finished(node.add(ir::MatMul{}, {node.cast(weights, v->element()), grouping.of_keys(v)}));
   return {grouping.ungrouped(product),           grouping.ungrouped(capped), grouping.ungrouped(biased),
           grouping.ungrouped(finished(weights)), grouping.ungrouped(result), grouping.joined(result)};

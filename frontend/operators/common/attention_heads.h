@@ -46,6 +46,8 @@ struct AttentionOptions {
   ir::Values addends;          // More of the same. They are added in turn, so their sum is never stored.
   std::optional<ElementType> softmax_type;
   bool may_hide_all = false;  // If so, a query from which the bias hides every key gives zeros, not NaN.
+  ir::Value* sinks =
+      nullptr;  // A score that counts only in softmax's denominator. It broadcasts to [heads, 1, 1].
 };
 
 // All but the last are by head.

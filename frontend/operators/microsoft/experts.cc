@@ -1,11 +1,9 @@
-// Mixtures of experts. A route takes one token to one of its experts. The routes are sorted by expert, so
-// that each expert multiplies one run of rows, and only a run can tell how long that is.
+// Mixtures of experts, as indexed matmuls over rows of [tokens, k or 1, 1, width].
 #include <array>
 #include <cmath>
 #include <functional>
 
 #include "frontend/operators/microsoft/operators.h"
-#include "ir/graph/folding.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/reductions.h"
 #include "ir/ops/selection.h"
@@ -47,64 +45,6 @@ Choice choose_experts(NodeView& node, Value* logits, Value* shares) {
   return {experts, weights};
 }
 
-// One linear layer of every expert.
-struct Layer {
-  Value* weights = nullptr;  // [experts, outputs, inputs]
-  Value* bias = nullptr;     // [experts, outputs], or null.
-};
-
-class Routes {
- public:
-  Routes(NodeView& node, const Choice& choice, int64_t experts) : node_(node), choice_(choice) {
-    // Sorting and counting have vector kernels only for floats, which count exactly up to here.
-    constexpr int64_t kMostRoutes = 1 << 24;
-    const Size count = choice.experts->type().count();
-    node.require_at_most(count, kMostRoutes, "it has too many tokens");
-    Value* targets = node.cast(node.reshape(choice.experts, {count}), kFloat32);
-    order_ = sorting(targets);
-
-    Value* is_earlier =
-        node.apply(kLessOrEqual, {targets, node.cast(positions(node, experts - 1, 1), kFloat32)});
-    Value* ends = node.add(ir::Reduce{ir::Reduction::kSum, {1}}, {node.cast(is_earlier, kFloat32)});
-    bounds_ = joined(joined({0}, node.extents_in(node.cast(ends, kInt64), "list of experts")), {count});
-  }
-
-  // From a row for each token to one for each route, in sorted order.
-  Value* dispatch(Value* tokens) const {
-    return node_.add(ir::Gather{0}, {tokens, with_size(node_, kDiv, order_, choice_.experts->shape()[1])});
-  }
-
-  Value* apply(const Layer& layer, Value* rows, const ir::MatMul& product) const {
-    ir::Values parts;
-    for (int64_t expert = 0; expert + 1 < std::ssize(bounds_); ++expert) {
-      const auto own = [&](Value* all) {
-        return node_.reshape(node_.add(ir::Slice{0, expert, 1}, {all}),
-                             {all->shape().begin() + 1, all->shape().end()});
-      };
-      Value* x = node_.add(ir::Slice{0, bounds_[expert], bounds_[expert + 1] - bounds_[expert]}, {rows});
-      Value* y = node_.add(product, {x, swap_axes(node_, own(layer.weights), 0, 1)});
-      parts.push_back(layer.bias ? node_.apply(kAdd, {y, own(layer.bias)}) : y);
-    }
-    return node_.add(ir::Concat{0}, parts);
-  }
-
-  // The weighted sum of each token's routes, as float32[tokens, 1, width].
-  Value* combine(Value* rows) const {
-    Value* places = node_.reshape(sorting(node_.cast(order_, kFloat32)), choice_.experts->shape());
-    Value* by_token = node_.cast(node_.add(ir::Gather{0}, {rows, places}), kFloat32);
-    return node_.add(ir::Reduce{ir::Reduction::kSum, {1}},
-                     {node_.apply(kMul, {by_token, unsqueeze(node_, choice_.weights, 2)})});
-  }
-
- private:
-  Value* sorting(Value* keys) const { return node_.add(ir::TopPositions{keys->shape()[0], false}, {keys}); }
-
-  NodeView& node_;
-  Choice choice_;
-  Value* order_ = nullptr;  // The routes, sorted by expert.
-  ir::Shape bounds_;        // Where each expert's run of them starts, and where the last one ends.
-};
-
 enum class Activation { kIdentity, kRelu, kSquaredRelu, kGelu, kSilu, kSwiglu, kGeglu };
 // Where a gated activation finds its linear half: in the third layer, or in the first with its gate.
 enum Fusion : int64_t { kApart, kInterleaved, kConcatenated };
@@ -136,7 +76,7 @@ class FeedForward {
   // Of the results of the first layer, and of the third if there is one.
   Value* activate(Value* first, Value* third) const {
     if (!is_fused()) return gate(first, third);
-    const Size half = floor_div(first->shape()[1], 2);
+    const Size half = floor_div(first->shape().back(), 2);
     const int64_t step = fusion_ == kInterleaved ? 2 : 1;
     return gate(columns_of(node_, first, 0, half, step),
                 columns_of(node_, first, fusion_ == kInterleaved ? 1 : half, half, step));
@@ -202,9 +142,6 @@ Value* mix_experts(NodeView& node, const Format& format) {
   const Value* second = node.input(format.layers[1].weights);
   require_rank(second, "second layer", 3);
   const int64_t experts = require_constant(second->shape()[0], "number of experts");
-  if (experts < 1 || experts > ir::kMaxTrackedElements)
-    fail(ErrorKind::kUnsupported, "it has {} experts, but 1 to {} are supported", experts,
-         ir::kMaxTrackedElements);
   const Size tokens = ir::product(std::span(input->shape()).first(input->rank() - 1));
   const Size width = input->shape().back();
   const Size inner = floor_div(second->shape()[1] * second->shape()[2] * format.packing, max(width, 1));
@@ -215,18 +152,24 @@ Value* mix_experts(NodeView& node, const Format& format) {
   const bool has_third = node.optional_input(format.layers[2].weights) != nullptr;
   if (feed_forward.is_gated() && feed_forward.is_fused() == has_third)
     fail(ErrorKind::kInvalidModel, "a gated activation needs either a swiglu_fusion or a third layer");
-  const Routes routes(node, choose_experts(node, node.reshape(logits, {tokens, experts}), format.shares),
-                      experts);
+  const Choice choice = choose_experts(node, node.reshape(logits, {tokens, experts}), format.shares);
+  ir::MatMul product = format.product;
+  product.indexed = true;
   const auto apply = [&](size_t layer, Value* rows, const Size& outputs) {
+    Value* weights = format.read_weights(layer, {experts, outputs, rows->shape().back()});
+    Value* y = node.add(product, {rows, swap_axes(node, weights, 1, 2), choice.experts});
     Value* bias = node.optional_input(format.layers[layer].bias);
-    if (bias) require_shape(node, bias, "bias of a layer", {experts, outputs});
-    return routes.apply({format.read_weights(layer, {experts, outputs, rows->shape()[1]}), bias}, rows,
-                        format.product);
+    if (!bias) return y;
+    require_shape(node, bias, "bias of a layer", {experts, outputs});
+    return node.apply(kAdd, {y, node.add(ir::Gather{0}, {unsqueeze(node, bias, 1), choice.experts})});
   };
-  Value* rows = routes.dispatch(node.reshape(input, {tokens, width}));
+  Value* rows = node.reshape(input, {tokens, 1, 1, width});
   Value* first = apply(0, rows, feed_forward.is_fused() ? 2 * inner : inner);
   Value* hidden = feed_forward.activate(first, has_third ? apply(2, rows, inner) : nullptr);
-  return node.reshape(node.cast(routes.combine(apply(1, hidden, width)), input->element()), input->shape());
+  Value* results =
+      node.reshape(node.cast(apply(1, hidden, width), kFloat32), {tokens, choice.experts->shape()[1], width});
+  Value* sums = node.add(ir::MatMul{}, {unsqueeze(node, choice.weights, 1), results});
+  return node.reshape(node.cast(sums, input->element()), input->shape());
 }
 
 Results mixture(NodeView& node) {

@@ -234,24 +234,17 @@ History append_to_cache(NodeView& node, const std::array<Value*, 2>& fresh, cons
   return history;
 }
 
-// A sink is a logit that counts only in the softmax's denominator. That is one more key, with a value of
-// zeros and the logit as its bias, so the attention still fuses. A smooth softmax has sinks of 0.
-void add_sinks(NodeView& node, const Size& heads, std::array<Value*, 2>& parts, AttentionOptions& options) {
+// A smooth softmax has sinks of 0.
+Value* sinks_of(NodeView& node, const Value* q) {
+  const bool is_smooth = node.integer("smooth_softmax", 0) == 1;
   Value* sinks = node.optional_input(kSinks);
-  if (node.integer("smooth_softmax", 0) != 1 && !sinks) return;
-  const Size keys = parts[0]->shape()[2];
-  for (Value*& part : parts) part = extended(node, part, 2, keys + 1);
-  for (Value*& addend : options.addends) addend = extended(node, addend, 3, keys + 1);
-  options.bias = extended(node, options.bias, 3, keys + 1);
-  if (!sinks) return;
-  require_shape(node, sinks, "head_sink", {heads});
-  Value* is_sink = with_size(node, kEqual, positions(node, keys + 1), keys);
-  options.addends.push_back(
-      node.apply(kSelect, {is_sink, node.reshape(sinks, {heads, 1, 1}), node.scalar(0, sinks)}));
+  if (!sinks) return is_smooth ? node.scalar(0, q) : nullptr;
+  require_shape(node, sinks, "head_sink", {q->shape()[1]});
+  return node.reshape(sinks, {q->shape()[1], 1, 1});
 }
 
 // The result, and the scores if `qk_output` asks for them: 1 before the softmax, and 2 after it.
-std::pair<Value*, Value*> attend_to(NodeView& node, Value* q, History history, int64_t window) {
+std::pair<Value*, Value*> attend_to(NodeView& node, Value* q, const History& history, int64_t window) {
   const Size keys = history.parts[0]->shape()[2];
   Value* is_seen = visible_keys(node, keys, history.rows, q->shape()[2], window);
   AttentionOptions options{attention_scale(node), node.real("softcap", 0), as_bias(node, is_seen, q)};
@@ -260,7 +253,7 @@ std::pair<Value*, Value*> attend_to(NodeView& node, Value* q, History history, i
     node.require_at_most(history.total, bias->shape()[3], "its attention_bias is shorter than its sequences");
     options.addends.push_back(extended(node, bias, 3, keys));
   }
-  add_sinks(node, q->shape()[1], history.parts, options);
+  options.sinks = sinks_of(node, q);
   const AttentionStages stages = attend(node, q, history.parts[0], history.parts[1], options);
 
   const int64_t shown = node.integer("qk_output", 0);

@@ -1,20 +1,19 @@
-#include "generation/isolation.h"
+#include "generation/running/isolation.h"
 
 namespace tilefuse::generation {
 namespace {
 
 class Isolator {
  public:
-  explicit Isolator(PagedModel& model) : model_(model) {}
+  explicit Isolator(Runner& runner) : runner_(runner) {}
 
   void narrow_down(std::span<BatchEntry> failed, const Error& error) {
     BatchEntry& first = failed.front();
     if (failed.size() > 1) {
       run(failed.first(failed.size() / 2));
       run(failed.subspan(failed.size() / 2));
-    } else if (first.logit_count > 1) {
-      first.tokens = first.tokens.first(1);
-      first.logit_count = 1;
+    } else if (first.draft_count > 0) {
+      first.drop_drafts();
       run(failed);
     } else {
       results.emplace_back(std::unexpect, error.what());
@@ -25,7 +24,7 @@ class Isolator {
 
  private:
   void run(std::span<BatchEntry> part) {
-    const std::expected<ir::TensorView, Error> logits = model_.run(part);
+    const std::expected<ir::TensorView, Error> logits = runner_.run(part);
     if (!logits) return narrow_down(part, logits.error());
     LogitRows rows(*logits);
     for (const BatchEntry& entry : part) {
@@ -34,14 +33,13 @@ class Isolator {
     }
   }
 
-  PagedModel& model_;
+  Runner& runner_;
 };
 
 }  // namespace
 
-std::vector<EntryResult> isolate_failures(PagedModel& model, std::span<BatchEntry> batch,
-                                          const Error& error) {
-  Isolator isolator(model);
+std::vector<EntryResult> isolate_failures(Runner& runner, std::span<BatchEntry> batch, const Error& error) {
+  Isolator isolator(runner);
   isolator.narrow_down(batch, error);
   return std::move(isolator.results);
 }

@@ -12,7 +12,6 @@ namespace tilefuse::generation {
 // Picks one sequence's tokens. Each takes one random number, so it does not matter which step it comes in.
 class Sampler {
  public:
-  // Throws kInvalidArgument for a setting that is out of range.
   explicit Sampler(const Request& request);
 
   // Whether it draws, but has no seed yet. It must then get one before it picks.
@@ -30,6 +29,7 @@ class Sampler {
   double temperature_;
   int64_t top_k_;
   double top_p_;
+  double min_p_;
   std::optional<uint64_t> seed_;
   std::mt19937_64 random_;
 };

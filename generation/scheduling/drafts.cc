@@ -1,4 +1,4 @@
-#include "generation/drafts.h"
+#include "generation/scheduling/drafts.h"
 
 #include <algorithm>
 

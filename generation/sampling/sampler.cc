@@ -1,10 +1,9 @@
-#include "generation/sampler.h"
+#include "generation/sampling/sampler.h"
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
-#include "support/error.h"
+#include "generation/sampling/logits.h"
 
 namespace tilefuse::generation {
 namespace {
@@ -36,40 +35,11 @@ std::span<Candidate> nucleus(std::span<Candidate> candidates, double mass) {
   return candidates.subspan(rest);
 }
 
-// The position of the first largest logit, unless one is NaN. A piece at a time, so that it can be
-// vectorized.
-std::optional<size_t> find_largest(std::span<const float> logits) {
-  constexpr size_t kPiece = 1024;
-  float best = -std::numeric_limits<float>::infinity();
-  size_t position = 0;
-  for (size_t first = 0; first < logits.size(); first += kPiece) {
-    const float* piece = logits.data() + first;
-    const size_t count = std::min(kPiece, logits.size() - first);
-    int notable = 0;
-#pragma omp simd reduction(| : notable)
-    for (size_t i = 0; i < count; ++i) notable |= static_cast<int>(!(piece[i] <= best));
-    if (notable == 0) continue;
-    for (size_t i = 0; i < count; ++i) {
-      if (std::isnan(piece[i])) return std::nullopt;
-      if (piece[i] <= best) continue;
-      best = piece[i];
-      position = first + i;
-    }
-  }
-  return position;
-}
-
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-random-generator-seed): set_seed comes before the first draw.
 Sampler::Sampler(const Request& request)
-    : temperature_(request.temperature), top_k_(request.top_k), top_p_(request.top_p) {
-  if (!std::isfinite(temperature_) || temperature_ < 0)
-    fail(ErrorKind::kInvalidArgument, "the temperature is {}, but must be finite and at least 0",
-         temperature_);
-  if (top_k_ < 0) fail(ErrorKind::kInvalidArgument, "top_k is {}, but must be at least 0", top_k_);
-  if (std::isnan(top_p_) || top_p_ <= 0 || top_p_ > 1)
-    fail(ErrorKind::kInvalidArgument, "top_p is {}, but must be above 0 and at most 1", top_p_);
+    : temperature_(request.temperature), top_k_(request.top_k), top_p_(request.top_p), min_p_(request.min_p) {
   if (request.seed && needs_seed()) set_seed(*request.seed);
 }
 
@@ -80,7 +50,7 @@ void Sampler::set_seed(uint64_t seed) {
 
 std::optional<int64_t> Sampler::pick(std::span<const float> logits) {
   const std::optional<size_t> best = find_largest(logits);
-  if (!best || !std::isfinite(logits[*best])) return std::nullopt;
+  if (!best) return std::nullopt;
   return temperature_ == 0 ? static_cast<int64_t>(*best) : draw(logits, logits[*best]);
 }
 
@@ -100,6 +70,12 @@ int64_t Sampler::draw(std::span<const float> logits, float largest) {
   for (Candidate& candidate : candidates)
     candidate.weight = std::exp(static_cast<float>((double{candidate.weight} - largest) / temperature_));
   if (top_p_ < 1) candidates = nucleus(candidates, top_p_ * total_weight(candidates));
+  if (min_p_ > 0) {
+    // The likeliest has a weight of 1.
+    const auto dropped = std::ranges::remove_if(
+        candidates, [&](const Candidate& candidate) { return candidate.weight < min_p_; });
+    candidates = candidates.first(candidates.size() - dropped.size());
+  }
 
   // The standard's distributions differ between libraries, and a seed should not.
   double left = std::ldexp(static_cast<double>(random_() >> 11), -53) * total_weight(candidates);
