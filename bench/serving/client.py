@@ -27,7 +27,7 @@ def complete(port: int, prompt: Sequence[int], new_tokens: int) -> Timing:
         start = time.perf_counter()
         connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
         response = connection.getresponse()
-        first_line = response.readline()
+        first_line = next((line for line in response if line.startswith(b"data: ")), b"")
         first_token = time.perf_counter()
         text = first_line + response.read()
         end = time.perf_counter()
