@@ -368,3 +368,32 @@ def test_compare_measures_a_paged_plan_against_its_model():
     assert other.perplexity == pytest.approx(np.exp(-rounded.mean()), 1e-4)
     with raises("invalid_argument", "a sample"):
         compare(DECODER, plans[0], [[1.5]])
+
+
+def test_a_recurrent_plan_fed_by_hand(build, tmp_path):
+    model = Hybrid(layers=0)
+    model.build(build)
+    plan = compile(tmp_path / "model.onnx", paged_kv=True)
+    session = Session(plan)
+    pools = {
+        one.name: np.full((3, *one.shape[1:]), np.nan, np.float32) for one in plan.inputs if one.is_updated
+    }
+
+    def run(tokens, reads, writes):
+        inputs = {one.name: np.zeros(len(tokens), np.int64) for one in plan.inputs}
+        inputs |= {
+            "input_ids": np.int64(tokens),
+            "state_reads": np.int64(reads),
+            "state_writes": np.int64(writes),
+        }
+        inputs |= {"logit_rows": np.arange(len(tokens)), "block_tables": np.int64([[0]])}
+        return session.run(inputs | pools)["logits"]
+
+    first = run([1, 2, 3, 4], [-2, -1, -1, -2], [-1, 0, 1, 2])
+    np.testing.assert_allclose(first, np.vstack([model.logits([1, 2, 3]), model.logits([4])]), atol=1e-5)
+    # Slot 0 has the state from before token 3, as if that had been a draft that did not stand.
+    expected = [model.logits(tokens)[-1] for tokens in ([4, 5], [1, 2, 6], [1, 2, 3, 7])]
+    np.testing.assert_allclose(run([5, 6, 7], [2, 0, 1], [-1] * 3), expected, atol=1e-5)
+    for reads, writes in ([3], [-1]), ([-3], [-1]), ([0], [3]), ([-1], [0]):
+        with raises("invalid_argument", "slot|state"):
+            run([1], reads, writes)

@@ -11,6 +11,11 @@ from tests.command.paging import UNPAGED, logprobs_in, scored, tokens_in
 from tests.command.seq2seq import COUNT, DECODER, ENCODER, EXPORTS, recorded
 
 
+def cached_branch(model):
+    [merging] = [node for node in model.graph.node if node.op_type == "If"]
+    return helper.get_node_attr_value(merging, "then_branch")
+
+
 @pytest.fixture
 def page(tilefuse):
     """Gives what the compiler says."""
@@ -61,8 +66,7 @@ def test_without_its_encoder_it_takes_the_hidden_states(tmp_path, page, check):
 def test_a_cross_attention_that_masks_is_not_paged(tmp_path, page, check):
     """The mask hides the encoder's positions from 30 on, so a short input still gives the same tokens."""
     model = onnx.load(EXPORTS / "t5" / DECODER)
-    [merging] = [node for node in model.graph.node if node.op_type == "If"]
-    graph = helper.get_node_attr_value(merging, "then_branch")
+    graph = cached_branch(model)
     place = [place for place, node in enumerate(graph.node) if node.op_type == "Softmax"][-1]
     masking = onnx.parser.parse_graph("""masking () => () {
         mask_shape = Shape(encoder_attention_mask)  length = Gather(mask_shape, second_axis)
@@ -78,6 +82,19 @@ def test_a_cross_attention_that_masks_is_not_paged(tmp_path, page, check):
     reason = page(DECODER, "--encoder", EXPORTS / "t5" / ENCODER)
     assert UNPAGED in reason and "all of its encoder's positions" in reason
     check(recorded("t5")[3], copies=2)
+
+
+def test_half_of_a_merged_decoder_is_refused(tmp_path, page):
+    """As decoder_with_past_model.onnx, it reads keys and values of an encoder that nothing computes."""
+    model = onnx.load(EXPORTS / "whisper" / DECODER)
+    whole, half = model.graph, cached_branch(model)
+    half.input.extend(one for one in whole.input if one.name.startswith(("input_ids", "past", "cache")))
+    half.initializer.extend(whole.initializer)
+    onnx.save(
+        helper.make_model(half, opset_imports=model.opset_import, ir_version=model.ir_version),
+        tmp_path / "half.onnx",
+    )
+    assert "merged" in page("half.onnx", status=1)
 
 
 def test_a_decoder_alone_takes_no_encoder(page):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.command.decoders import DECODERS, Decoder, trimming
-from tests.command.hybrids import Hybrid
+from tests.command.hybrids import Convolution, Hybrid
 from tests.command.paging import UNPAGED
 
 EXPORTS = Path(__file__).parents[1] / "exports"
@@ -260,8 +260,9 @@ def test_a_cache_that_something_else_reads(edited):
     assert re.search("culprit|past_value_0", edited(("x_0 = Identity(embedded)", nodes)))
 
 
-def test_a_size_that_a_flag_fixes(refusal):
-    assert "any number of" in refusal("--dim", "sequence_length=4", file=EXPORTS / "llama.onnx")
+@pytest.mark.parametrize("symbol", ["sequence_length", "past_sequence_length"])
+def test_a_size_that_a_flag_fixes(refusal, symbol):
+    assert "any number of" in refusal("--dim", f"{symbol}=4", file=EXPORTS / "llama.onnx")
 
 
 def test_a_size_that_the_model_fixes(edited):
@@ -354,6 +355,20 @@ def test_an_index_from_the_end_of_a_table_that_is_cut_to_the_sequence(edited):
 def test_a_present_that_is_cut_short(edited, decoder, bounds, reason):
     tensors = {"back": np.int64([-7]), "front": np.int64([7])}
     assert reason in edited(*trimming(bounds), decoder=decoder, tensors=tensors)
+
+
+@pytest.mark.parametrize(
+    ("decoder", "one", "other"),
+    [(LLAMA, "key_0", "key_1"), (Hybrid(last=Convolution()), "state_first", "state_last")],
+    ids=["keys", "recurrent states"],
+)
+def test_presents_that_are_crossed(edited, decoder, one, other):
+    edits = [
+        (f"present_{one}", "crossed"),
+        (f"present_{other}", f"present_{one}"),
+        ("crossed", f"present_{other}"),
+    ]
+    assert "is not what becomes of" in edited(*edits, decoder=decoder)
 
 
 def test_a_present_that_is_changed(edited):

@@ -147,6 +147,17 @@ def test_with_only_windows_a_sequence_may_be_longer_than_the_pool(tilefuse, buil
     assert_scored(decoder, prompts, scored(tilefuse, prompts, 90, "--kv-block-size", 4, "--kv-blocks", 3), 90)
 
 
+def test_a_saved_plan_declares_its_states(build):
+    decoder = Hybrid(windows=(6, 0), short_length=30)
+    declared = decoder.build(build).inspect("--paged-kv")["decoder"]
+    assert {state["input"]: (state["kind"], state["window"]) for state in declared["states"]} == {
+        **dict.fromkeys(["past_state_first", "past_state_last"], ("recurrent", 0)),
+        **dict.fromkeys(["past_key_0", "past_value_0"], ("windowed", 6)),
+        **dict.fromkeys(["past_key_1", "past_value_1"], ("paged", 0)),
+    }
+    assert (declared["vocabulary"], declared["context"], declared["restart_length"]) == (61, 600, 30)
+
+
 def test_a_shared_cache_is_kept_once(tilefuse, build):
     Decoder(shares_cache=True).build(build).compile("--paged-kv")
     assert scored(tilefuse, [[1]], 16)["cache_bytes"] == 16 * 2 * Decoder.kv_heads * Decoder.width * 4

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.command.decoders import DECODERS, UNPAGEABLE
+from tests.command.decoders import DECODERS, UNPAGEABLE, Decoder, trimming
 from tests.command.paging import UNPAGED, assert_scored, draw_prompts, generate, prompt_flags, scored
 from tests.command.sharding import reference, weight
 
@@ -37,6 +37,12 @@ def test_on_two_ranks(build, launcher):
 def test_a_model_that_takes_one_token_at_a_time(tilefuse, build):
     LLAMA.build(build, shapes={"input_ids": ["batch", 1], "position_ids": ["batch", 1]}).compile("--paged-kv")
     assert_scored(LLAMA, PROMPTS, scored(tilefuse, PROMPTS, COUNT), COUNT)
+
+
+def test_a_model_that_trims_its_cache_to_its_window(tilefuse, build):
+    decoder = Decoder(windows=(8, 8))
+    decoder.build(build, *trimming("back, end"), UNPAGEABLE, tensors={"back": np.int64([-7])})
+    assert_scored(decoder, PROMPTS, scored(tilefuse, PROMPTS, COUNT, file="model.onnx"), COUNT)
 
 
 def test_a_prompt_that_sees_all_of_itself(tilefuse, build):
