@@ -15,8 +15,8 @@ constexpr std::string_view kTask = "sampling text";
 
 bool can_write_text(const ir::Graph& model) {
   try {
-    return !std::ranges::contains(passes::try_paging(model, {}).states, StateInfo::Kind::kWrittenOnce,
-                                  &StateInfo::kind);
+    passes::try_paging(model, {});
+    return true;
   } catch (const passes::Unpageable&) {
     return false;
   }

@@ -82,6 +82,8 @@ DecoderPorts DecoderPorts::of(const Signature& signature) {
     const auto role = roles.find(input.name);
     ports.inputs.push_back(role != roles.end() ? Input{role->second} : as_past(input, signature));
   }
+  if (std::ranges::any_of(ports.inputs, &Input::is_written_once) && !ports.has(Role::kUsesCache))
+    fail(ErrorKind::kUnsupported, "nothing computes its encoder's pasts; use decoder_model_merged.onnx");
   // Or else an encoder would pass for one.
   if (!ports.has(Role::kPast) && signature.outputs[ports.logits].name != "logits")
     fail(ErrorKind::kUnsupported, "it has no past, and no output named 'logits'");

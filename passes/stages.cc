@@ -125,14 +125,14 @@ Optimized shard(ir::Graph model, const Options& options, PassManager& passes) {
   return result;
 }
 
-DecoderInfo try_paging(const ir::Graph& graph, const Paging& paging) {
+void try_paging(const ir::Graph& graph, const Paging& paging) {
   const Options options{.paging = paging};
   require_straight_line(graph, options);
   ir::Remarks unread;
   PassManager passes(unread);
   ir::Graph copy = graph.clone();
   quantize(copy, options, passes);
-  return fuse(copy, options, passes).value();
+  fuse(copy, options, passes);
 }
 
 Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes) {

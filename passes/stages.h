@@ -50,8 +50,8 @@ std::optional<DecoderInfo> fuse(ir::Graph& graph, const Options& options, PassMa
 // sharding.
 Optimized shard(ir::Graph graph, const Options& options, PassManager& passes);
 
-// What paging a canonical graph would declare. Throws Unpageable if it cannot be paged.
-DecoderInfo try_paging(const ir::Graph& graph, const Paging& paging);
+// Throws Unpageable if a canonical graph cannot be paged.
+void try_paging(const ir::Graph& graph, const Paging& paging);
 
 // All four, in that order.
 Optimized optimize(ir::Graph graph, const Options& options, PassManager& passes);

@@ -43,6 +43,13 @@ class FaultGuard {
     files_.erase(address);
   }
 
+  void drop_pages() {
+    const std::scoped_lock lock(mutex_);
+    for (const auto& [start, file] : files_) madvise(start, file->status.st_size, MADV_DONTNEED);
+  }
+
+  static inline std::atomic<bool> is_installed = false;
+
  private:
   FaultGuard() {
     const auto unlock = [] { instance().mutex_.unlock(); };
@@ -54,6 +61,7 @@ class FaultGuard {
         instance().pass_on(number, info, context);
     };
     sigaction(SIGBUS, &action, &previous_);
+    is_installed = true;
   }
 
   // The whole mapping goes at once, since the job's result is lost in any case.
@@ -91,6 +99,14 @@ auto version_of(const struct stat& status) {
 }
 
 }  // namespace
+
+void note_copied_weight(int64_t bytes) {
+  constexpr int64_t kMostBytes = 64 << 20;
+  static std::atomic<int64_t> copied = 0;
+  if ((copied += bytes) < kMostBytes || !FaultGuard::is_installed) return;
+  copied = 0;
+  FaultGuard::instance().drop_pages();
+}
 
 SharedBytes MappedFiles::map(const fs::path& path) {
   const InputFile input(path);

@@ -31,4 +31,8 @@ class MappedFiles {
   std::vector<std::shared_ptr<const File>> files_;
 };
 
+// Says that so many bytes have been copied, perhaps from such files. Now and then, all their pages then leave
+// the process, so that a weight does not count twice. They are read again if they are needed.
+void note_copied_weight(int64_t bytes);
+
 }  // namespace tilefuse

@@ -2,6 +2,8 @@
 
 #include <xxhash.h>
 
+#include "support/mapped_files.h"
+
 namespace tilefuse::schedule {
 
 const runtime::Weight& WeightPool::intern(const ir::Tensor& tensor, std::string_view layout) {
@@ -36,6 +38,7 @@ WeightIds WeightPool::add_weights(ir::Graph& graph, std::span<ir::Node* const> n
       if (!weight) weight = &intern(*input->constant(), layout);
       if (!added.contains(weight)) added[weight] = builder.add_weight(*weight);
       ids[{node, operand}] = added[weight];
+      note_copied_weight(input->type().bytes().constant_term());
       done_bytes_ += input->type().bytes().constant_term();
       graph.set_input(node, operand,
                       graph.add_constant({ir::TensorView::dense(weight->type, weight->shape, nullptr)}));

@@ -62,6 +62,8 @@ PagedRunner::PagedRunner(const std::shared_ptr<const runtime::Shards>& shards, c
   const runtime::Plan& own = runtime::shard_of(*shards, ranks_.first_rank());
   if (const runtime::Plan* project = own.entry(ir::paged::kProject))
     project_.emplace(*project, device, options.threads);
+  if (layout.has_written_once && !project_)
+    fail(ErrorKind::kInvalidPlan, "nothing computes the states of its encoder");
   for (const StateInfo& state : decoder.states)
     state_inputs_[state.input] = input_named(signature_, state.input);
   for (const auto [input, port] : std::views::enumerate(signature_.inputs)) {

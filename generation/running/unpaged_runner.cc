@@ -19,7 +19,7 @@ UnpagedRunner::UnpagedRunner(const std::shared_ptr<const runtime::Shards>& shard
 
 // An axis whose size the present knows has that size. Of the others, the first is the batch, and the rest
 // count positions. A recurrent state has none of those, and starts as zeros.
-ir::Tensor UnpagedRunner::first_past(size_t input) const {
+ir::Tensor UnpagedRunner::first_past(size_t input, const Source* source) const {
   const ir::Type& type = plan_.signature.inputs[input].type;
   const ir::Shape& present = plan_.signature.outputs[ports_.inputs[input].present.value()].type.shape;
   const ir::Size& batch = plan_.signature.outputs[ports_.logits].type.shape[0];
@@ -27,7 +27,20 @@ ir::Tensor UnpagedRunner::first_past(size_t input) const {
   for (const auto [own, later] : std::views::zip(type.shape, present))
     shape.push_back(
         own.constant().value_or(later.constant().value_or(shape.size() == 0 || own == batch ? 1 : 0)));
+  // The first step ignores an encoder's past, whose length may have to be that of the encoder all the same.
+  if (source && ports_.inputs[input].is_written_once && shape.size() == 4) shape[2] = source->length();
   return filled(type.element, shape, 0);
+}
+
+// A model with a window may hand back only its last positions.
+int64_t UnpagedRunner::kept_positions(int64_t past) const {
+  std::optional<int64_t> most;
+  for (const auto [tensor, input, port] : std::views::zip(pasts_, ports_.inputs, plan_.signature.inputs)) {
+    if (past > 0 && input.present && !input.is_written_once && tensor.rank() == 4 &&
+        !port.type.shape[2].constant())
+      most = std::max(most.value_or(0), tensor.shape[2]);
+  }
+  return std::min(past, most.value_or(past));
 }
 
 ir::Tensor UnpagedRunner::input_for(size_t input, int64_t past, int64_t end, const Source* source) const {
@@ -40,13 +53,13 @@ ir::Tensor UnpagedRunner::input_for(size_t input, int64_t past, int64_t end, con
   };
   switch (ports_.inputs[input].role) {
     case Role::kTokens: return row_of(std::span(tokens_).subspan(past, end - past));
-    case Role::kMask: return filled(port.type.element, {1, end}, 1);
+    case Role::kMask: return filled(port.type.element, {1, kept_positions(past) + end - past}, 1);
     case Role::kPositions:
     case Role::kCachePositions: return row_of(std::ranges::to<std::vector>(std::views::iota(past, end)));
     case Role::kUsesCache:
       return filled(port.type.element, port.type.rank() == 0 ? ir::Extents() : ir::Extents{1},
                     past > 0 ? 1 : 0);
-    case Role::kPast: return past > 0 ? pasts_[input] : first_past(input);
+    case Role::kPast: return past > 0 ? pasts_[input] : first_past(input, source);
     case Role::kFromEncoder: break;
   }
   if (!source) fail(ErrorKind::kInvalidArgument, "nothing gives its input {}", quote(port.name));

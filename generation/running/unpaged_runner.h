@@ -18,7 +18,8 @@ class UnpagedRunner final : public Runner {
   const runtime::LocalRanks& ranks() const override { return ranks_; }
 
  private:
-  ir::Tensor first_past(size_t input) const;
+  int64_t kept_positions(int64_t past) const;
+  ir::Tensor first_past(size_t input, const Source* source) const;
   ir::Tensor input_for(size_t input, int64_t past, int64_t end, const Source* source) const;
   // Gives the logits of the tokens from `past` up to `end`, as [tokens, vocabulary].
   std::expected<ir::Tensor, Error> run_tokens(int64_t past, int64_t end, const Source* source);

@@ -6,6 +6,7 @@
 #include "ir/ops/indexing.h"
 #include "passes/passes.h"
 #include "support/error.h"
+#include "support/mapped_files.h"
 
 namespace tilefuse::passes {
 namespace {
@@ -29,6 +30,7 @@ bool fold(PassContext& context, bool leaves_stacks) {
     ir::Value* folded = with_context([&] { return ir::describe(node->origins); },
                                      [&] { return ir::fold(context.graph, *node, byte_limit(*node)); });
     if (!folded) continue;
+    if (!node->op().is_view()) note_copied_weight(folded->type().bytes().constant_term());
     context.graph.replace(node->output(), folded);
     changed = true;
   }

@@ -168,26 +168,6 @@ Rule dense_sum() {
 
 }  // namespace
 
-bool index_experts(PassContext& context) {
-  const Pattern rows = any();
-  const Pattern stack = such_that(any(), [](const Value& value) {
-    return value.rank() == 3 && ir::is_float32_or_half(value.element()) && is_weight(value);
-  });
-  const Pattern choices = such_that(any(), [](const Value& value) { return !value.constant(); });
-  const auto is_bare = [](const ir::MatMul& op, const ir::Node& node) {
-    return op.epilogue.empty() && node.inputs().size() == 2;
-  };
-  const auto rewrite = [=](Match& m) {
-    ir::MatMul indexed = *m.root()->producer_as<ir::MatMul>();
-    indexed.indexed = true;
-    return m.add(indexed,
-                 {m[rows], m[stack], m.add(ir::Elementwise{kCast, ElementType::kInt64}, {m[choices]})});
-  };
-  return apply_rules(
-      context,
-      std::array{Rule{op<ir::MatMul>({rows, just(ir::Gather{0}, {stack, choices})}, is_bare), rewrite}});
-}
-
 bool raise_experts(PassContext& context) {
   return apply_rules(context, std::array{unrolled_loop(), dense_sum()});
 }

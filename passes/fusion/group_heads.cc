@@ -76,8 +76,12 @@ Rule grouped_heads(bool is_joined) {
 
 bool group_heads(PassContext& context) {
   // One after the other, or the shorter pattern would always match first.
-  const bool changed = apply_rules(context, std::array{grouped_heads(true)});
-  return apply_rules(context, std::array{grouped_heads(false)}) || changed;
+  bool changed = apply_rules(context, std::array{grouped_heads(true)});
+  changed |= apply_rules(context, std::array{grouped_heads(false)});
+  // Layers that share a cache share its copies too, which go with the last of them.
+  Rule shared = grouped_heads(false);
+  shared.fusion = {};
+  return apply_rules(context, std::array{shared}) || changed;
 }
 
 }  // namespace tilefuse::passes

@@ -10,6 +10,8 @@ namespace {
 
 // Among three neighbours. A mask makes a greater difference.
 constexpr double kMostSpread = 1000;
+// A table takes time and room for each head and position.
+constexpr int64_t kLongestTable = 1 << 14;
 
 std::vector<Index> heads_of(Prover& prover, const ir::Shape& scores) {
   Cells none;
@@ -50,6 +52,7 @@ std::optional<Bias> Bias::find(Prover& prover, const ir::Node& attention) {
       bias.is_by_distance_ |= bias.sample(head, kQuery, 0) != bias.sample(head, kQuery - 1, 0);
     }
     if (seen.low == seen.high || seen.high - seen.low >= kMostSpread) continue;
+    prover.shorten_context(kLongestTable);
     bias.tabulate(heads);
     return bias;
   }

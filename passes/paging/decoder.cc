@@ -181,7 +181,8 @@ void Decoder::note_inputs() {
   for (const Value* input : graph_.inputs()) {
     if (is_positional(input) && !counts.contains(input))
       refuse_paging(
-          "its input {} is not 'input_ids', 'attention_mask', 'position_ids' or an attention's past",
+          "its input {} is not 'input_ids', 'attention_mask', 'position_ids', an attention's past or a "
+          "recurrent state of float32",
           quote(name_of_input(input)));
   }
 }

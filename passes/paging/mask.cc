@@ -37,16 +37,14 @@ bool are_same(const ir::Program& a, const ir::Program& b) {
 class MaskProof {
  public:
   MaskProof(Prover& prover, const ir::Node& attention)
-      : prover_(prover),
-        attention_(attention),
-        last_(prover.context() - 1),
-        keys_(attention.input(1)->shape().back()) {}
+      : prover_(prover), attention_(attention), keys_(attention.input(1)->shape().back()) {}
 
   CausalScores run(bool needs_later_keys_hidden) && {
     // The first and the last query suggest the scores and the window, and the proof decides.
     Step first = prover_.step(cells_, 0, 1);
     const Index first_head(attention_.output()->rank() - 2);
     result_.bias = Bias::find(prover_, attention_);
+    last_ = prover_.context() - 1;
     if (const std::optional<Index> index = index_of(first, first_head, 0, 0))
       result_.program = scores_at(first, *index);
     int64_t oldest = last_;
@@ -117,7 +115,7 @@ class MaskProof {
 
   Prover& prover_;
   const ir::Node& attention_;
-  int64_t last_;
+  int64_t last_ = 0;
   ir::Size keys_;
   Cells cells_;
   CausalScores result_;

@@ -23,6 +23,8 @@ class Prover {
   // The longest sequence that the model can make one token at a time.
   int64_t context() const { return context_; }
 
+  // What has been proved so far still holds.
+  void shorten_context(int64_t length) { context_ = std::min(context_, length); }
   // The length past which some Line jumps, as LongRoPE's positions do; otherwise 0.
   int64_t restart_length() const { return restart_length_; }
 

@@ -91,6 +91,9 @@ void StatefulNodes::check_trimmed(const Cache& cache) {
 
 void StatefulNodes::add_pool(const Cache& cache, bool holds_keys, int64_t window) {
   if (pools_.contains(cache.past)) return;
+  if (!cache.added && !paging_.is_cached_branch)
+    refuse_paging("nothing computes its input {}; use decoder_model_merged.onnx",
+                  quote(decoder_.name_of_input(cache.past)));
   if (cache.added) {
     check_trimmed(cache);
     check_appended(cache);

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "support/error.h"
+#include "support/mapped_files.h"
 #include "support/parallel.h"
 
 namespace tilefuse::passes {
@@ -255,6 +256,7 @@ QuantizedWeight round_to_nearest(std::span<const ir::TensorView> matrices, const
     if (!std::isfinite(norm))
       fail(ErrorKind::kInvalidModel, "its weight holds NaN or an infinity, and cannot be quantized");
     norms[strip] = norm;
+    note_copied_weight(ir::byte_count(matrices.front().type, exact.shape));
     const ir::Extents matrix = ir::index_at(shape.first(shape.size() - 2), strips.matrix(strip));
     const int64_t first = strips.first_column(strip);
     const ir::TensorView codes = result.parts.codes.at(matrix).narrowed(1, first, exact.shape[1]);

@@ -5,7 +5,7 @@ from tilefuse._error import Error
 
 
 class Communicator:
-    """One process's connection to the others of its MPI job. All must make the same calls in the same order."""
+    """One process's connection to the others of its MPI job. All must make the same calls in turn."""
 
     def __init__(self, _connected: _native.Communicator, /) -> None:
         if not isinstance(_connected, _native.Communicator):
@@ -19,7 +19,7 @@ class Communicator:
 
     @staticmethod
     def for_mpi(timeout_seconds: float = 300) -> Communicator:
-        """The timeout is how long a rank waits for the others, in any one exchange, before it ends them all."""
+        """A rank that waits longer than the timeout, in any one exchange, ends them all."""
         return Communicator(_native.Communicator.for_mpi(timeout_seconds))
 
     @property

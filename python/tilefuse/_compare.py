@@ -26,7 +26,9 @@ def compare(
     A sample maps names to arrays, or is a list of tokens. Without samples, a model of text makes its own.
     """
     named = [
-        sample if isinstance(sample, Mapping) else {"input_ids": np.array(to_tokens(sample, "a sample"), np.int64)}
+        sample
+        if isinstance(sample, Mapping)
+        else {"input_ids": np.array(to_tokens(sample, "a sample"), np.int64)}
         for sample in samples
     ]
     arrays = [[(name, *to_numbered(np.asarray(array), name)) for name, array in one.items()] for one in named]

@@ -151,7 +151,13 @@ class Generator:
         """The most tokens, given and new, that the model and the pool allow one sequence."""
         return self._native.context_length()
 
-    def generate(self, prompts: Iterable[Tokens], *, guide: Callable[[], Guide] | None = None, **options: Unpack[RequestOptions]) -> list[Progress]:
+    def generate(
+        self,
+        prompts: Iterable[Tokens],
+        *,
+        guide: Callable[[], Guide] | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> list[Progress]:
         """Gives all the new tokens of each sequence, in their order. The options are those of `stream`.
 
         A prompt that the model cannot run does not raise: its result has the finish "failed", and an `error`.
@@ -170,11 +176,16 @@ class Generator:
         return [totals[place] for place in sorted(totals)]
 
     def stream(
-        self, prompts: Iterable[Tokens], *, guide: Callable[[], Guide] | None = None, **options: Unpack[RequestOptions]
+        self,
+        prompts: Iterable[Tokens],
+        *,
+        guide: Callable[[], Guide] | None = None,
+        **options: Unpack[RequestOptions],
     ) -> collections.abc.Generator[Progress, None, None]:
-        """Yields tokens as they come. `sequence` counts through the `n` of each prompt. See `add` for options.
+        """Yields tokens as they come. `sequence` counts through the `n` of each prompt.
 
         `guide` is called for each sequence, and gives a function from its last token to a mask for `allow`.
+        The other options are those of `add`.
         The stream starts when it is first read. Closing or dropping it cancels what has not ended.
         """
         stream = self._native.open_stream()
@@ -191,7 +202,9 @@ class Generator:
                     number = progress.sequence
                     if guides and not progress.finish:
                         self.allow(number, guides[number](progress.tokens[-1]))
-                    yield replace(progress, sequence=places.pop(number) if progress.finish else places[number])
+                    yield replace(
+                        progress, sequence=places.pop(number) if progress.finish else places[number]
+                    )
         finally:
             stream.cancel_all()
 
@@ -207,7 +220,7 @@ class Generator:
         seed: the same seed gives the same tokens, whatever else is being generated. With None, the default,
             each sequence takes a fresh seed, and reports it as `Progress.seed`.
         repetition_penalty: divides the logit of each token so far, or multiplies a negative one.
-        presence_penalty, frequency_penalty: are taken off the logit of each new token so far, once or each time.
+        presence_penalty, frequency_penalty: lower the logit of each new token so far, once or each time.
         logit_bias: is added to the logits of these tokens.
         allowed_tokens: picks only from these.
         guided: picks each token only once `allow` has given a mask for it.
@@ -249,7 +262,12 @@ def _request(prompt: Tokens, guided: bool, options: RequestOptions) -> dict[str,
     defaults = dict.fromkeys(RequestOptions.__annotations__)
     if unknown := [name for name in options if name not in defaults]:
         raise TypeError(f"there is no option {unknown[0]!r}; the options are {', '.join(defaults)}")
-    request: dict[str, object] = {**defaults, **options, "prompt": to_tokens(prompt, "prompt"), "guided": guided}
+    request: dict[str, object] = {
+        **defaults,
+        **options,
+        "prompt": to_tokens(prompt, "prompt"),
+        "guided": guided,
+    }
     for name in "stop_tokens", "allowed_tokens":
         if request[name] is not None:
             request[name] = to_tokens(request[name], name)
@@ -258,12 +276,16 @@ def _request(prompt: Tokens, guided: bool, options: RequestOptions) -> dict[str,
     inputs = options.get("encoder_inputs") or {}
     if not isinstance(inputs, Mapping):
         raise Error("invalid_argument", "encoder_inputs must be a mapping of names to arrays")
-    request["encoder_inputs"] = [(name, *to_numbered(np.asarray(array), name)) for name, array in inputs.items()]
+    request["encoder_inputs"] = [
+        (name, *to_numbered(np.asarray(array), name)) for name, array in inputs.items()
+    ]
     return request
 
 
 def _read(stream: _native.Stream) -> list[Progress]:
     return [
-        Progress(*entry[:6], [TokenLogprob(*one) for one in entry[6]], [TokenLogprob(*one) for one in entry[7]])
+        Progress(
+            *entry[:6], [TokenLogprob(*one) for one in entry[6]], [TokenLogprob(*one) for one in entry[7]]
+        )
         for entry in stream.read()
     ]

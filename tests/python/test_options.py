@@ -59,6 +59,18 @@ CASES = [
         "paged_kv:1 kv_type:float16",
     ),
     (DECODER, {"paged_kv": True, "kv_type": "f16"}, "--paged-kv --kv-type float16", "paged_kv:1 kv_type:f16"),
+    (
+        DECODER,
+        {"paged_kv": True, "tokenizer": "other"},
+        "--paged-kv --tokenizer-folder other",
+        "paged_kv:1 tokenizer_folder:other",
+    ),
+    (
+        "merged.onnx",
+        {"paged_kv": True, "encoder": "first.onnx"},
+        "--paged-kv --encoder first.onnx",
+        "paged_kv:1 encoder:first.onnx",
+    ),
     ("model.onnx", {"keep_inputs": ["bias"]}, "--keep-input bias", "keep_input:bias"),
     ("model.onnx", {"shapes": {"x": ["n", 2]}}, "--shape x=n,2", "shape:x=n,2"),
     (
@@ -81,6 +93,9 @@ def small_model(tmp_path, monkeypatch):
         model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 17]> {graph}')
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([bias]), "bias"))
         onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    (tmp_path / "other" / "tokenizer.json").write_text("{}")
+    (tmp_path / "merged.onnx").symlink_to(EXPORTS / "t5" / "decoder_model_merged.onnx")
+    (tmp_path / "first.onnx").symlink_to(EXPORTS / "t5" / "encoder_model.onnx")
 
 
 def compile_in_c(build_folder, model, options, plan):

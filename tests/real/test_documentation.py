@@ -18,7 +18,7 @@ EXPECTED = {
     "docs/generation.md": r"(?s)Wrote build/paged\.plan.*^0: \d+$.*^1: \d+$",
     "docs/library.md": r"y\[0, 0\] = 256",
     "docs/onnxruntime.md": r"TilefuseExecutionProvider",
-    "docs/python.md": r"The capital of France is Paris",
+    "docs/python.md": r"GeneratorStatistics\(steps=",
     "docs/quantization.md": r"(?s)Wrote build/int8\.plan: \d+ steps, 2\d\d\.\d MB.*KL divergence 0\.00",
     "docs/ranks.md": r"(?s)4 ranks.* a run .*4 ranks",
     "docs/reliability.md": r"^0 of 20 failed",

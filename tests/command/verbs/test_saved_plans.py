@@ -1,5 +1,6 @@
 """A plan of each format version still opens, and agrees with ONNX's reference evaluator on its model."""
 
+import json
 import re
 from pathlib import Path
 
@@ -17,7 +18,8 @@ ROOT = Path(__file__).parents[3]
 INPUTS = ROOT / "tests" / "runtime" / "plans" / "inputs.npz"
 FOLDERS = sorted(INPUTS.parent.glob("v*"))
 PAGED = [folder for folder in FOLDERS if folder.name.endswith("_paged")]
-UNPAGED = [folder for folder in FOLDERS if folder not in PAGED]
+STATEFUL = [folder for folder in FOLDERS if folder.name.endswith("_states")]
+UNPAGED = [folder for folder in FOLDERS if folder not in PAGED + STATEFUL]
 
 
 class DequantizeLinear(DequantizeLinear_25):
@@ -120,6 +122,22 @@ def test_it_generates(tilefuse, tmp_path, folder):
     np.testing.assert_allclose(
         Step(tilefuse, tmp_path, [tokens[:-1]], file=plan).run(), logits, rtol=0, atol=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [plan for folder in STATEFUL for plan in sorted(folder.glob("*.plan"))],
+    ids=lambda plan: plan.stem,
+)
+def test_it_gives_the_tokens_of_transformers(tilefuse, tmp_path, plan):
+    expected = json.loads((plan.parent / "expected.json").read_text())[plan.stem]
+    flags = ["--kv-block-size", 4, "--prompt-chunk", 5, "--speculate", 2]
+    if "source" in expected:
+        np.savez(tmp_path / "source.npz", input_ids=expected["source"])
+        flags += ["-i", "source.npz"]
+    assert generate(tilefuse, [expected["prompt"]], len(expected["tokens"]), *flags, file=plan) == [
+        expected["tokens"]
+    ]
 
 
 @pytest.mark.parametrize(
