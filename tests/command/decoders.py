@@ -196,6 +196,12 @@ class Decoder:
         )
         return build(nodes, tensors, " ".join(inputs), outputs, inputs)
 
+    @property
+    def without_past(self):
+        """Edits after which the graph reads no past."""
+        edits = [(f"Concat<axis = 2>({past}, ", "Identity(") for past in self.pasts]
+        return [*edits, ("past_shape = Shape(past_key_0)", ""), ("Gather(past_shape, two)", "Identity(zero)")]
+
     def build_merged(self, build, first=(), later=(), tensors=None):
         """As Optimum merges two graphs: one for the prompt, and one for each later token. Each has edits."""
 
@@ -205,16 +211,9 @@ class Decoder:
             return f"{name} () => ({', '.join(f'{name}_{output}' for output in outputs)}) {{ {nodes} }}"
 
         whole = self._nodes()
-        no_past = [
-            (
-                "Shape(past_key_0)  before = Gather(past_shape, two)",
-                "Shape(input_ids)  before = Identity(zero)",
-            )
-        ]
-        no_past += [(f"Concat<axis = 2>({past}, ", "Identity(") for past in self.pasts]
         merged = f"""logits, {", ".join(self.pasts).replace("past", "present")} = If<
             then_branch = {branch("later", replaced(whole, *later))},
-            else_branch = {branch("first", replaced(whole, *no_past, *first))}>(use_cache_branch)"""
+            else_branch = {branch("first", replaced(whole, *self.without_past, *first))}>(use_cache_branch)"""
         tensors = {"use_cache_branch": np.bool_([False])} | (tensors or {})
         return self.build(build, (whole, merged), tensors=tensors, shapes={"use_cache_branch": [1]})
 

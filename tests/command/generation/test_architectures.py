@@ -9,8 +9,7 @@ from tests.command.model import collectives
 from tests.command.paging import UNPAGED, draw_prompts, logprobs_in, scored, tokens_in
 
 EXPORTS = Path(__file__).parents[1] / "exports"
-# The matmuls of one layer's experts. gpt_oss has one matrix for the gate and the way up.
-MIXTURES = {"gpt_oss": 2, "qwen3_moe": 3}
+MIXTURES = ["gpt_oss", "qwen3_moe"]
 LAYERS = 2
 
 
@@ -45,7 +44,7 @@ def test_experts_become_indexed_matmuls(tilefuse, page, name, ranks):
     page(name, "--tensor-parallel", ranks)
     report = json.loads(tilefuse("inspect", "model.plan", "--json", "--verify").stdout)
     indexed = [step for step in report["steps"] if "indexed" in step["attributes"]]
-    assert len(indexed) == LAYERS * MIXTURES[name]
+    assert len(indexed) == LAYERS * 3  # The gate, the way up and the way down.
     assert all(step["op"] == "MatMul" and step["tuned"] for step in indexed)
     assert not {"TruePositions", "ScatterNd"} & {step["op"] for step in report["steps"]}
     # One after each attention, and one after each mixture.

@@ -3,15 +3,17 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.command.decoders import DECODERS, UNPAGEABLE, Decoder, trimming
 from tests.command.paging import UNPAGED, assert_scored, draw_prompts, generate, prompt_flags, scored
-from tests.command.sharding import reference, weight
+from tests.command.sharding import reference
 
 LLAMA = DECODERS["llama"]
 PROMPTS = draw_prompts(LLAMA.vocabulary, 5, 1, 20)
 COUNT = 16
+SEES_ALL = "LessOrEqual(key_places, query_places)", "GreaterOrEqual(key_places, zero)"
 
 
 @pytest.mark.parametrize(
@@ -46,7 +48,7 @@ def test_a_model_that_trims_its_cache_to_its_window(tilefuse, build):
 
 
 def test_a_prompt_that_sees_all_of_itself(tilefuse, build):
-    model = LLAMA.build(build, ("LessOrEqual(key_places, query_places)", "GreaterOrEqual(key_places, zero)"))
+    model = LLAMA.build(build, SEES_ALL)
     tokens, start = list(PROMPTS[2]), 0
     pasts = [np.zeros((1, LLAMA.kv_heads, 0, LLAMA.width), np.float32)] * len(LLAMA.pasts)
     for _ in range(COUNT):
@@ -63,15 +65,20 @@ def test_a_prompt_that_sees_all_of_itself(tilefuse, build):
     assert generate(tilefuse, PROMPTS[2:], COUNT, file="model.onnx") == [tokens[-COUNT:]]
 
 
-def test_a_model_without_a_past_reads_the_whole_sequence_again(tilefuse, build, random):
-    table = weight(random, LLAMA.vocabulary, LLAMA.vocabulary)
-    tensors = {"input_ids": np.int64(0), "table": table, "axis": np.int64(1)}
-    nodes = "rows = Gather(table, input_ids)  logits = CumSum(rows, axis)"
-    build(nodes, tensors, "input_ids", "logits", {"input_ids": ["batch", "sequence"]})
-    tokens = list(PROMPTS[0])
-    for _ in range(COUNT):
-        tokens.append(int(table[tokens].sum(0).argmax()))
-    assert generate(tilefuse, PROMPTS[:1], COUNT, file="model.onnx") == [tokens[-COUNT:]]
+def save_without_past(build, *edits):
+    model = LLAMA.build(build, *LLAMA.without_past, *edits)
+    del model.proto.graph.input[-len(LLAMA.pasts) :], model.proto.graph.output[1:]
+    onnx.save(model.proto, model.folder / "model.onnx")
+
+
+def test_a_model_without_a_past_reads_the_whole_sequence_again(tilefuse, build):
+    save_without_past(build)
+    assert_scored(LLAMA, PROMPTS, scored(tilefuse, PROMPTS, COUNT, file="model.onnx"), COUNT)
+
+
+def test_one_that_also_sees_later_tokens_is_no_decoder(tilefuse, build):
+    save_without_past(build, SEES_ALL)
+    assert "no decoder" in tilefuse("generate", "model.onnx", "--prompt", 1, status=1).stderr
 
 
 def test_a_sequence_that_fails_does_not_harm_the_next(tilefuse, build):
