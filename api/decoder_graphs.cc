@@ -17,7 +17,7 @@ constexpr int64_t kProbeLength = 3;
 ir::Tensor integers(const ir::Type& type, const ir::Extents& shape, int64_t first, int64_t step) {
   const ir::Tensor tensor = ir::Tensor::allocate(type.element, shape);
   ir::for_each_index(shape, [&](const ir::Extents& index) {
-    tensor.set(index, ir::Scalar::integer(first + step * (index.size() == 0 ? 0 : index.back())));
+    tensor.set(index, ir::Scalar::integer(first + step * (index.empty() ? 0 : index.back())));
   });
   return tensor;
 }
@@ -28,8 +28,7 @@ frontend::ImportOptions first_step(const ir::Signature& signature, const ir::Dec
   for (const auto [port, input] : std::views::zip(signature.inputs, ports.inputs)) {
     const auto& [name, type] = port;
     ir::Extents shape;
-    for (const ir::Size& size : type.shape)
-      shape.push_back(size.constant().value_or(shape.size() == 0 ? 1 : 0));
+    for (const ir::Size& size : type.shape) shape.push_back(size.constant().value_or(shape.empty() ? 1 : 0));
     const ir::Extents row = type.rank() == 1 ? ir::Extents{kProbeLength} : ir::Extents{1, kProbeLength};
     switch (input.role) {
       case Role::kTokens: changes.shapes[name] = {1, kProbeLength}; break;

@@ -26,7 +26,7 @@ ir::Tensor UnpagedRunner::first_past(size_t input, const Source* source) const {
   ir::Extents shape;
   for (const auto [own, later] : std::views::zip(type.shape, present))
     shape.push_back(
-        own.constant().value_or(later.constant().value_or(shape.size() == 0 || own == batch ? 1 : 0)));
+        own.constant().value_or(later.constant().value_or(shape.empty() || own == batch ? 1 : 0)));
   // The first step ignores an encoder's past, whose length may have to be that of the encoder all the same.
   if (source && ports_.inputs[input].is_written_once && shape.size() == 4) shape[2] = source->length();
   return filled(type.element, shape, 0);

@@ -34,7 +34,7 @@ struct MatMul : EncodedOperands {
     visit_optional(visit, "indexed", self.indexed);
   }
 
-  size_t operand_count() const { return EncodedOperands::operand_count() + (indexed ? 1 : 0); }
+  size_t operand_count() const { return EncodedOperands::operand_count() + (indexed ? 1 : 0); }  // NOLINT
   template <class T>
   const T& indices(std::span<const T> inputs) const {
     return inputs[operand_count() - 1];

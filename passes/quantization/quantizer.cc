@@ -238,7 +238,7 @@ QuantizedWeight round_to_nearest(const ir::TensorView& weight, const WeightForma
 
 QuantizedWeight round_to_nearest(std::span<const ir::TensorView> matrices, const ir::Extents& shape,
                                  const WeightFormat& format, bool rotates) {
-  const int64_t block_width = format.has_square_blocks ? format.block_size : 1;
+  const int64_t block_width = format.has_square_blocks ? std::max<int64_t>(format.block_size, 1) : 1;
   const Strips strips(matrices, 2 * block_width, rotates);
   QuantizedWeight result =
       QuantizedWeight::allocate(shape, format, needs_outer_scale(format) ? strips.largest() : 0);

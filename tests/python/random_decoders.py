@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 CONTEXT, VOCABULARY, HEADS, WIDTH = 20, 30, 2, 8
 STEPS = [(past, end - past) for past, end in itertools.combinations(range(CONTEXT + 1), 2)]
-CACHES = ["key", "value"]
+CACHES = ["past_key", "past_value"]
 ONE_THREAD = SimpleNamespace(intra_op_num_threads=1)
 
 
@@ -55,7 +55,7 @@ class RandomDecoder:
     def __init__(self, seed):
         self.random, self.g = np.random.default_rng(seed), Graph()
         g = self.g
-        self.count, self.past = g.Gather(g.Shape("input_ids"), 1), g.Gather(g.Shape("key"), 2)
+        self.count, self.past = g.Gather(g.Shape("input_ids"), 1), g.Gather(g.Shape("past_key"), 2)
         self.total = g.Add(self.past, self.count)
         self.square = g.Concat(g.Unsqueeze(self.count, [0]), g.Unsqueeze(self.total, [0]), axis=0)
         seen, positions = g.Expand(self.mask(), self.square), self.positions()
@@ -213,7 +213,7 @@ class RandomDecoder:
             )
             for _ in range(3)
         )
-        k, v = g.Concat("key", k, axis=2), g.Concat("value", v, axis=2)
+        k, v = g.Concat("past_key", k, axis=2), g.Concat("past_value", v, axis=2)
         products = g.MatMul(q, g.Transpose(k, perm=[0, 1, 3, 2]))
         shut = np.float32(self.random.choice([-np.inf, np.finfo(np.float32).min, -1e9]))
         scores = self.one_of(

@@ -269,7 +269,8 @@ def test_quantized_experts_keep_their_codes(build, random):
         mixed(tensors["x"], tensors["logits"], lambda row, e: second[e] @ np.maximum(first[e] @ row, 0)),
     )
     products = [step for step in model.inspect()["steps"] if step["op"] in ("MatMul", "Dequantize")]
-    assert ["b_scaled" in str(step["attributes"]) for step in products] == [True] * 6
+    # The last one sums each token's experts.
+    assert ["b_scaled" in str(step["attributes"]) for step in products] == [True, True, False]
 
 
 @pytest.mark.parametrize(
