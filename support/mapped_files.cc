@@ -103,7 +103,8 @@ auto version_of(const struct stat& status) {
 void note_copied_weight(int64_t bytes) {
   constexpr int64_t kMostBytes = 64 << 20;
   static std::atomic<int64_t> copied = 0;
-  if ((copied += bytes) < kMostBytes || !FaultGuard::is_installed) return;
+  copied += bytes;
+  if (copied < kMostBytes || !FaultGuard::is_installed) return;
   copied = 0;
   FaultGuard::instance().drop_pages();
 }

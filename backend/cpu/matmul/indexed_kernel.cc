@@ -86,7 +86,9 @@ class IndexedMatMulKernel final : public TiledKernel {
     const int64_t routes = batch_.product() * rows_;
     const int64_t most_groups = std::min(matrices_, routes) + routes / kGroupSizes.back();
     columns_ = Partition::even(
-        stack[2], most_groups >= 2 * threads() ? kWidestTile : ceil_div(stack[2], 2 * threads()), 4 * kPanel);
+        stack[2],
+        most_groups >= 2 * int64_t{threads()} ? kWidestTile : ceil_div(stack[2], 2 * int64_t{threads()}),
+        4 * kPanel);
     columns_.piece = padded(std::min(columns_.piece, kWidestTile));
     placed_ = rows_to_prepare({{}, routes, 1, depth_}).rows;
 

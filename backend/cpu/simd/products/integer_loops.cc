@@ -208,33 +208,52 @@ bool needs_correction(const IntegerProduct& product) {
   return product.scales.zeros.data || product.column_sums || product.exact;
 }
 
-// One row goes through the panels one at a time, which makes them a single stream. It does so little with
+// One row goes through each half of the panels in order, which makes two long streams. It does so little with
 // each weight that it must look further ahead.
 constexpr int64_t kStreamPrefetchBytes = 4 * kPrefetchBytes;
 
 // It decodes the scales as it goes: a pause to convert them, or a sum that passed through memory, would slow
 // the stream.
-template <class Method, class Codec>
-void stream_row(const IntegerProduct& product, const PackedCodes& scales) {
+template <class Method, class Codec, int64_t kStreams>
+HWY_INLINE void stream_panels(const IntegerProduct& product, const PackedCodes& scales, int64_t first,
+                              int64_t apart) {
   using Sums = GroupSums<Method, 1, 1>;
   using Scale = Codec::Stored;
   constexpr int64_t kGroupBytes = kUsualSteps * Method::kStepBytes;
   constexpr int64_t kScaleGroupsAhead = 2 * kStreamPrefetchBytes / kGroupBytes;  // Twice the weights' lead.
-  for (int64_t panel = 0; panel < product.panels; ++panel) {
-    const std::byte* a = product.a;
-    const std::byte* b = product.b.data + panel * product.b.panel_bytes;
-    const std::byte* end = b + product.depth / kStep * Method::kStepBytes;
-    const auto* scale = reinterpret_cast<const Scale*>(scales.data + panel * scales.panel_bytes);
-    float* c = product.c + panel * kPanel;
-    Tile<1, 1> totals;
-    if (product.accumulate) totals.load(c, 0);
-    for (; b < end; scale += kPanel) {
-      prefetch_step<1, kGroupBytes>(b, 0, kStreamPrefetchBytes);
-      __builtin_prefetch(scale + kScaleGroupsAhead * kPanel);
-      Sums::of_usual_group(a, 0, b, 0).scale_into(totals, Codec::decode(scale));
+  const std::byte* a = product.a;
+  const std::byte* b = product.b.data + first * product.b.panel_bytes;
+  const std::byte* end = b + product.depth / kStep * Method::kStepBytes;
+  const auto* scale = reinterpret_cast<const Scale*>(scales.data + first * scales.panel_bytes);
+  const int64_t b_apart = apart * product.b.panel_bytes;
+  const int64_t scales_apart = apart * scales.panel_bytes / int64_t{sizeof(Scale)};
+  Registers<Tile<1, 1>, kStreams> totals;
+  for (int64_t stream = 0; stream < kStreams && product.accumulate; ++stream)
+    totals[stream].load(product.c + (first + stream * apart) * kPanel, 0);
+  for (; b < end; scale += kPanel, b += kGroupBytes) {
+    const std::byte* group = a;
+#pragma GCC unroll 2
+    for (int64_t stream = 0; stream < kStreams; ++stream) {
+      const std::byte* own = b + stream * b_apart;
+      prefetch_step<1, kGroupBytes>(own, 0, kStreamPrefetchBytes / kStreams);
+      __builtin_prefetch(scale + stream * scales_apart + kScaleGroupsAhead * kPanel);
+      a = group;
+      Sums::of_usual_group(a, 0, own, 0)
+          .scale_into(totals[stream], Codec::decode(scale + stream * scales_apart));
     }
-    totals.finish(product.post_ops, 0, panel, c, 0);
   }
+  for (int64_t stream = 0; stream < kStreams; ++stream) {
+    const int64_t panel = first + stream * apart;
+    totals[stream].finish(product.post_ops, 0, panel, product.c + panel * kPanel, 0);
+  }
+}
+
+template <class Method, class Codec>
+void stream_row(const IntegerProduct& product, const PackedCodes& scales) {
+  const int64_t half = product.panels / 2;
+  for (int64_t panel = 0; panel < half; ++panel)
+    stream_panels<Method, Codec, 2>(product, scales, panel, half);
+  if (product.panels % 2 == 1) stream_panels<Method, Codec, 1>(product, scales, 2 * half, 0);
 }
 
 template <class Method>
