@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 # SmolLM2's control tokens. Without them, every reply has the length that was asked for.
 BANNED = dict.fromkeys(range(17), -100)
+TIMEOUT_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ def complete(port: int, prompt: Sequence[int], new_tokens: int) -> Timing:
     """One streamed completion, by the likeliest tokens."""
     body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "logit_bias": BANNED}
     data = json.dumps(body | {"stream": True, "stream_options": {"include_usage": True}})
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_SECONDS)) as connection:
         start = time.perf_counter()
         connection.request("POST", "/v1/completions", data, {"Content-Type": "application/json"})
         response = connection.getresponse()
