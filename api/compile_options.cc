@@ -52,8 +52,10 @@ void set_tile(CompileOptions& options, Text text) {
 
 void set_kv_type(CompileOptions& options, Text text) {
   using enum ElementType;
-  word_into(options.kv_type,
-            {{"float16", kFloat16}, {"float32", kFloat32}, {"f16", kFloat16}, {"f32", kFloat32}})(text);
+  word_into(
+      options.kv_type,
+      {{"float16", kFloat16}, {"float32", kFloat32}, {"f16", kFloat16}, {"f32", kFloat32}, {"int8", kInt8}})(
+      text);
 }
 
 // Such as 90MB or 1.5GiB.
@@ -108,7 +110,7 @@ constexpr std::array kRows{
         [](CompileOptions& o, Text v) { set_size(o.model.hints, v); }},
     Row{{"keep_input", kList, "NAME", "Keep an initializer that is also listed as an input"},
         [](CompileOptions& o, Text v) { o.model.keep_inputs.emplace(v); }},
-    Row{{"kv_type", kValue, "float32|float16",
+    Row{{"kv_type", kValue, "float32|float16|int8",
          "The type of a paged cache [default: float16 only if the model's is]"},
         set_kv_type},
     Row{{"paged_kv", kOffByDefault, "", "Keep a decoder's cache in a pool of blocks, for generating"},

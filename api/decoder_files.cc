@@ -15,6 +15,7 @@ using std::filesystem::path;
 constexpr std::array kTextFiles{
     "tokenizer.json",          "tokenizer_config.json", "chat_template.jinja",    "chat_template.json",
     "special_tokens_map.json", "added_tokens.json",     "generation_config.json", "config.json"};
+constexpr std::array kRopeSettings{"rope_scaling", "rope_parameters"};
 
 bool is_file(const path& file) {
   std::error_code ignored;
@@ -27,6 +28,19 @@ std::map<std::string, std::string> read_from(const path& folder) {
     if (is_file(folder / name)) files[name] = read_file(folder / name).text();
   }
   return files;
+}
+
+// Anything but an object has no members.
+nlohmann::json config_of(const std::map<std::string, std::string>& files) {
+  const auto text = files.find("config.json");
+  return text == files.end() ? nullptr
+                             : nlohmann::json::parse(text->second, nullptr, /*allow_exceptions=*/false);
+}
+
+std::optional<int64_t> length_in(const nlohmann::json& object, const char* name) {
+  const auto length = object.find(name);
+  if (length == object.end() || !length->is_number_unsigned() || *length < 2) return std::nullopt;
+  return std::min<uint64_t>(length->get<uint64_t>(), INT32_MAX);
 }
 
 }  // namespace
@@ -50,15 +64,23 @@ std::map<std::string, std::string> read_text_files(const path& model, const Comp
 }
 
 std::optional<int64_t> trained_context(const std::map<std::string, std::string>& files) {
-  if (!files.contains("tokenizer.json") || !files.contains("config.json")) return std::nullopt;
-  const auto config = nlohmann::json::parse(files.at("config.json"), nullptr, /*allow_exceptions=*/false);
-  const auto length = config.find("max_position_embeddings");
-  if (length == config.end() || !length->is_number_unsigned() || *length < 2) return std::nullopt;
+  if (!files.contains("tokenizer.json")) return std::nullopt;
+  const nlohmann::json config = config_of(files);
   // Scaled positions may reach further.
-  for (const char* name : {"rope_scaling", "rope_parameters"}) {
+  for (const char* name : kRopeSettings) {
     if (config.contains(name) && config[name].contains("factor")) return std::nullopt;
   }
-  return std::min<uint64_t>(length->get<uint64_t>(), INT32_MAX);
+  return length_in(config, "max_position_embeddings");
+}
+
+std::optional<int64_t> longrope_switch(const std::map<std::string, std::string>& files) {
+  constexpr const char* kName = "original_max_position_embeddings";
+  const nlohmann::json config = config_of(files);
+  for (const char* name : kRopeSettings) {
+    if (config.contains(name) && config[name].contains("long_factor"))
+      return length_in(config, kName).or_else([&] { return length_in(config[name], kName); });
+  }
+  return std::nullopt;
 }
 
 std::optional<path> find_encoder(const path& model, const CompileOptions& options) {

@@ -29,8 +29,10 @@ std::optional<ElementType> cache_type_of(const CompileOptions& options) {
   const std::optional<ElementType> type = options.kv_type;
   if (type && !options.paged_kv)
     fail(ErrorKind::kInvalidArgument, "a type for the cache needs a paged cache");
-  if (type && type != ElementType::kFloat32 && type != ElementType::kFloat16)
-    fail(ErrorKind::kInvalidArgument, "the cache can be float32 or float16, but not {}", *type);
+  if (type && type != ElementType::kFloat32 && type != ElementType::kFloat16 && type != ElementType::kInt8)
+    fail(ErrorKind::kInvalidArgument, "the cache can be float32, float16 or int8, but not {}", *type);
+  if (type == ElementType::kInt8 && options.target != "cpu")
+    fail(ErrorKind::kUnsupported, "only the CPU has a cache of int8");
   return type;
 }
 
@@ -122,6 +124,7 @@ class Pipeline {
       add_encoder(model, graph.signature(), entries);
       shards = compile(std::move(graph), std::move(entries));
       info.decoder = ports->unpaged(shards.front().signature, reason);
+      info.decoder->restart_length = longrope_switch(info.files).value_or(0);
     }
     int64_t& context = info.decoder.value().context;
     if (context == ir::kUsualContext)
@@ -175,11 +178,9 @@ class Pipeline {
   }
 
   passes::Optimized optimize(ir::Graph graph, int ranks, const std::optional<passes::Paging>& paging) {
-    passes::Options optimizing{options_.fuse,
-                               {.excluded = options_.quantize.exclude},
-                               ranks,
-                               paging,
-                               device_.sums_scaled_codes_exactly()};
+    passes::Options optimizing{
+        options_.fuse, {.excluded = options_.quantize.exclude}, ranks,
+        paging,        device_.sums_scaled_codes_exactly(),     &device_ == &device_.host()};
     if (options_.quantize.activations != Activations::kAsModelAsks)
       optimizing.precision.int8_activations = options_.quantize.activations == Activations::kInt8;
     optimizing.precision.reads_only_weights =

@@ -69,6 +69,7 @@ Limits Limits::of(const runtime::Plan& plan, const std::optional<DecoderInfo>& d
                                has_logits ? signature.outputs[logits].type.shape.back().constant_term() : 0);
   if (!limits.is_paged()) {
     limits.scheduling = {.max_sequences = 1, .prompt_chunk = INT64_MAX, .speculate = 0};
+    limits.layout.restart_length = decoder.restart_length;
     return limits;
   }
 

@@ -58,12 +58,18 @@ bool group_heads(PassContext& context);
 bool scale_integer_products(PassContext& context);
 // Turns products of one value with several weights, such as Q, K and V, into one wider product.
 bool merge_projections(PassContext& context);
+// Also those whose activation the next matmul can take as its prologue, such as the two of a SwiGLU.
+bool merge_projections_and_gates(PassContext& context);
 // Turns comparisons of integers with a table of constants into ones of floats, which can fuse.
 bool compare_in_floats(PassContext& context);
 // Joins elementwise ops into Maps, and Maps into the epilogue of the op before them.
 bool fuse_elementwise(PassContext& context);
 // Has convolutions apply a cheap function of their input as they read it, where no epilogue could take it.
 bool fuse_prologues(PassContext& context);
+// Has a matmul that rounds its rows first apply the norm or the elementwise work that makes them.
+bool fuse_row_prologues(PassContext& context);
+// Has a paged attention turn its own queries and keys.
+bool fuse_rotary_into_attention(PassContext& context);
 
 // Moves an all-reduce above a reshape that lies between it and its matmul, and below the sum of a token's
 // experts.

@@ -20,10 +20,12 @@ add_executable(tilefuse_tests
   backend/experts_test.cc
   backend/kernels_test.cc
   backend/layouts_test.cc
+  backend/many_threads_test.cc
   backend/matmul_test.cc
   backend/packed_simd_test.cc
   backend/paged_attention_test.cc
   backend/quantized_matmul_test.cc
+  backend/row_prologue_test.cc
   backend/schedule_test.cc
   backend/simd_test.cc
   frontend/files_test.cc

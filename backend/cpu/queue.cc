@@ -1,5 +1,7 @@
 #include "backend/cpu/queue.h"
 
+#include <ranges>
+
 #include "backend/cpu/collectives/steps.h"
 #include "backend/cpu/image/image_kernel.h"
 #include "backend/cpu/kernels/kernels.h"
@@ -14,6 +16,8 @@ class LocalStep final : public LoadedStep {
       : kernel_(make_kernel(context)), image_kernel_(dynamic_cast<ImageKernel*>(kernel_.get())) {}
 
   ImageKernel* image_kernel() const { return image_kernel_; }
+
+  const TiledKernel* first_kernel() const override { return kernel_.get(); }
 
   void bind(const ir::Evaluation& tensors) override { kernel_->bind(tensors); }
   void prepare(TileRunner& workers, std::byte* /*staging*/) override { workers.reserve(kernel_->work()); }
@@ -56,13 +60,21 @@ class Queue final : public runtime::Queue {
     for (const auto& kernel : kernels) bytes = std::max(bytes, as_step(kernel).staging_bytes());
     std::byte* staging = staging_.reserve(bytes);
     for (const auto& kernel : kernels) as_step(kernel).prepare(workers_, staging);
+    const TiledKernel* upcoming = nullptr;
+    for (const auto& kernel : std::views::reverse(kernels)) {
+      as_step(kernel).upcoming = upcoming;
+      const TiledKernel* own = as_step(kernel).first_kernel();
+      if (own && own->work().phase_of_weights) upcoming = own;
+    }
   }
 
   void run(Kernels kernels, runtime::Trace* trace, size_t first_step) override {
     const auto run_all = [&] {
       for (size_t index = 0; index < kernels.size(); ++index) {
         const runtime::Tracer tracer{trace, first_step + index};
-        tracer.record(runtime::Trace::kComputeQueue, [&] { as_step(kernels[index]).run(workers_, tracer); });
+        LoadedStep& step = as_step(kernels[index]);
+        workers_.expect(step.upcoming);
+        tracer.record(runtime::Trace::kComputeQueue, [&] { step.run(workers_, tracer); });
       }
     };
     workers_.enter(std::cref(run_all));

@@ -15,6 +15,11 @@ class LoadedStep : public runtime::Kernel {
   // Comes between `bind` and `run`, and again whenever the staging memory may have moved.
   virtual void prepare(TileRunner& workers, std::byte* staging) = 0;
   virtual void run(TileRunner& workers, const runtime::Tracer& tracer) = 0;
+  // The kernel that it starts with, if any.
+  virtual const TiledKernel* first_kernel() const { return nullptr; }
+
+  // The first kernel of a later step that has a Work::phase_of_weights. The queue sets it.
+  const TiledKernel* upcoming = nullptr;
 };
 
 std::unique_ptr<runtime::Queue> make_queue(const InstructionSet& simd, const runtime::QueueOptions& options);

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 #include <new>
+#include <optional>
+#include <span>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -29,7 +31,12 @@ struct Work {
   std::array<int64_t, kPhases> tiles{};
   int64_t scratch_floats = 0;    // For each thread.
   int64_t workspace_floats = 0;  // Shared by all tiles, to carry results from one phase to the next.
+  // The phase that reads weights which are known beforehand, if one does.
+  std::optional<size_t> phase_of_weights{};
 };
+
+// Memory that a thread reads from front to back, both at the same pace: a weight's codes and their scales.
+using WeightStreams = std::array<std::span<const std::byte>, 2>;
 
 struct Tile {
   size_t phase;
@@ -50,6 +57,8 @@ class TiledKernel : public runtime::Kernel {
   // The position, in row-major order, of the first element of the result that needs a tile. Any earlier one
   // will do, but then less of the work can overlap with a collective.
   virtual int64_t first_element(size_t /*phase*/, int64_t /*tile*/) const { return 0; }
+  // Where a thread will read weights from if it starts with this tile of Work::phase_of_weights.
+  virtual WeightStreams weights_from(int64_t /*tile*/) const { return {}; }
   // For `inspect`, once bound.
   virtual std::string describe_tile() const { return ""; }
 

@@ -75,7 +75,7 @@ Matrix matrix_at(const ir::TensorView& view, const ir::Extents& batch) {
 MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const MicrokernelTraits& traits,
                                 const runtime::Tuning& overrides, int threads) {
   const int64_t l2_elements = l2_cache_bytes() / traits.element_bytes;
-  constexpr int64_t kStreamDepth = 8192;  // A stream is best left unbroken.
+  constexpr int64_t kStreamDepth = 1 << 15;  // A stream is best left unbroken.
   const int64_t deepest = traits.streams_b ? kStreamDepth : traits.cached_depth;
   const int64_t depth = Partition::even(shape.depth, deepest, traits.depth_unit).piece;
   // A stream passes 64 columns too quickly to repay setting up a tile, and its shares are equal anyway.
@@ -101,7 +101,10 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const MicrokernelTrait
 
   // Then smaller, until each thread has several tiles and the last to finish leaves the others idle only
   // briefly.
-  constexpr int64_t kLeastWork = 1 << 18;  // Multiply-adds; less would not repay waking a thread.
+  // Less than a few microseconds would not repay waking a thread. Fetching a weight from memory takes as long
+  // as several multiply-adds.
+  constexpr int64_t kLeastWork = 1 << 17;
+  constexpr int64_t kRowsPerFetch = 8;
   const int64_t wanted = threads == 1 ? 1 : (traits.streams_b ? 2 : 4) * threads;
   const auto tiles = [&] {
     return shape.batch * ceil_div(shape.rows, rows) * ceil_div(shape.columns, columns);
@@ -110,7 +113,8 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const MicrokernelTrait
   const auto has_enough_tiles = [&] {
     return tiles() >= wanted || (traits.converts_a && traits.converts_b && tiles() % threads == 0);
   };
-  while (!has_enough_tiles() && rows * std::min(columns, shape.columns) * shape.depth >= 2 * kLeastWork) {
+  while (!has_enough_tiles() &&
+         std::max(rows, kRowsPerFetch) * std::min(columns, shape.columns) * shape.depth >= 2 * kLeastWork) {
     if (columns > 64 || (rows < 48 && columns > kPanel)) {
       columns = padded(columns / 2);
     } else if (rows >= 12) {

@@ -81,7 +81,8 @@ struct MicrokernelTraits {
   // A few rows read b just once, straight from memory.
   bool streams_b = false;
   bool takes_post_ops = true;
-  std::string_view label;  // For `inspect`.
+  bool places_rows = false;  // Each row of a goes to the workspace first, where all tiles read it.
+  std::string_view label;    // For `inspect`.
 };
 
 int64_t l1_cache_bytes();

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "backend/mpi/library.h"
+#include "backend/mpi/shared_channels.h"
 
 namespace tilefuse::mpi {
 namespace {
@@ -43,10 +44,11 @@ struct Connection {
   MPI_Comm all = MPI_COMM_NULL;
   Neighbour own{};
   std::vector<Neighbour> neighbours;
+  std::optional<SharedChannels> channels;
 };
 
 void connect(Connection& connection) {
-  auto& [all, own, neighbours] = connection;
+  auto& [all, own, neighbours, channels] = connection;
   MPI_Comm_dup(MPI_COMM_WORLD, &all);
   MPI_Comm_rank(all, &own.rank);
   MPI_Comm host = MPI_COMM_NULL;
@@ -55,13 +57,14 @@ void connect(Connection& connection) {
   MPI_Comm_size(host, &count);
   neighbours.resize(count);
   MPI_Allgather(&own, sizeof own, MPI_BYTE, neighbours.data(), sizeof own, MPI_BYTE, host);
+  channels = SharedChannels::open(host);
   MPI_Comm_free(&host);
 }
 
 class MpiTransport final : public runtime::Transport {
  public:
   MpiTransport(const Connection& connection, Seconds timeout) : all_(connection.all), timeout_(timeout) {
-    survey(connection.own, connection.neighbours);
+    survey(connection);
     MPI_Comm_set_errhandler(all_, MPI_ERRORS_RETURN);
     for (const auto kind : {Notice::kPing, Notice::kAnswer, Notice::kFailure})
       outgoing_[kind] = {kind, world_.rank};
@@ -83,9 +86,13 @@ class MpiTransport final : public runtime::Transport {
 
   runtime::World world() const override { return world_; }
   // Just under Open MPI's eager limits, past which it asks the receiver before it sends.
-  size_t short_length(int peer) const override { return peers_[peer].is_neighbour ? 4000 : 64000; }
+  size_t short_length(int peer) const override {
+    const Peer& other = peers_[peer];
+    return other.channel ? other.channel->longest_message() : other.is_neighbour ? 4000 : 64000;
+  }
 
   void send(int peer, std::span<const std::byte> bytes) override {
+    if (SharedChannel* channel = channel_for(peer, bytes.size())) return channel->send(bytes);
     const std::scoped_lock lock(library().mutex);
     in_pieces(peer, bytes, [&](const std::byte* data, int size) {
       return MPI_Isend(data, size, MPI_BYTE, peer, kData, all_, add_request(peers_[peer].sends));
@@ -93,6 +100,7 @@ class MpiTransport final : public runtime::Transport {
   }
 
   void receive(int peer, std::span<std::byte> bytes) override {
+    if (SharedChannel* channel = channel_for(peer, bytes.size())) return channel->receive(bytes);
     const std::scoped_lock lock(library().mutex);
     in_pieces(peer, bytes, [&](std::byte* data, int size) {
       return MPI_Irecv(data, size, MPI_BYTE, peer, kData, all_, add_request(peers_[peer].receives));
@@ -100,14 +108,23 @@ class MpiTransport final : public runtime::Transport {
   }
 
   std::optional<std::string> poll() override {
+    bool has_moved = false;
+    for (Peer& peer : peers_) has_moved |= peer.channel && peer.channel->poll();
+    if (has_moved) return failure_;  // Any rank that has to wait polls again.
     const std::scoped_lock lock(library().mutex);
     if (!is_usable()) return library().failure.value_or("MPI has been finalized");
     advance();
     return failure_;
   }
 
-  bool is_sending(int peer) const override { return peers_[peer].sends > 0; }
-  bool is_receiving(int peer) const override { return peers_[peer].receives > 0; }
+  bool is_sending(int peer) const override {
+    const Peer& other = peers_[peer];
+    return other.sends > 0 || (other.channel && other.channel->is_sending());
+  }
+  bool is_receiving(int peer) const override {
+    const Peer& other = peers_[peer];
+    return other.receives > 0 || (other.channel && other.channel->is_receiving());
+  }
 
   void ping_all() override {
     const std::scoped_lock lock(library().mutex);
@@ -139,24 +156,33 @@ class MpiTransport final : public runtime::Transport {
     int receives = 0;
     bool has_answered = false;
     bool is_neighbour = false;
+    std::optional<SharedChannel> channel;
   };
 
-  void survey(const Neighbour& own, std::vector<Neighbour> neighbours) {
+  void survey(const Connection& connection) {
+    const auto& [all, own, neighbours, channels] = connection;
     world_.rank = own.rank;
     MPI_Comm_size(all_, &world_.size);
     peers_.resize(world_.size);
     world_.spans_hosts = neighbours.size() < peers_.size();
-    for (auto& [rank, cores] : neighbours) {
+    for (int local = 0; auto [rank, cores] : neighbours) {
       peers_[rank].is_neighbour = true;
+      if (channels && rank != own.rank) peers_[rank].channel.emplace(*channels, local);
+      ++local;
       CPU_AND(&cores, &cores, &own.cores);
       if (rank != own.rank && CPU_COUNT(&cores) > 0) ++world_.core_sharers;
     }
   }
 
+  SharedChannel* channel_for(int peer, size_t length) {
+    std::optional<SharedChannel>& channel = peers_[peer].channel;
+    return channel && length > 0 && length <= channel->longest_message() ? &*channel : nullptr;
+  }
+
   // A few short messages cost less than the round trip of a long one. Beyond that, only MPI's int cuts it up.
   template <class Byte>
   void in_pieces(int peer, std::span<Byte> bytes, const auto& start) {
-    const size_t most_short_pieces = peers_[peer].is_neighbour ? 2 : 8;
+    const size_t most_short_pieces = peers_[peer].is_neighbour ? 0 : 8;
     const size_t piece =
         bytes.size() <= most_short_pieces * short_length(peer) ? short_length(peer) : 1UZ << 30;
     if (!is_usable()) return;

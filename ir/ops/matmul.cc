@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "ir/ops/elementwise.h"
 #include "ir/ops/indexing.h"
+#include "ir/ops/reductions.h"
+#include "ir/rounding.h"
 #include "support/error.h"
 
 namespace tilefuse::ir {
@@ -30,13 +32,8 @@ Tensor rotated_and_rounded(const Tensor& exact, bool rotates, int64_t block) {
     if (rotates) rotate_blocks(reinterpret_cast<float*>(rounded.data) + row, depth, 1, 1.0F / kRotationBlock);
     for (int64_t k = 0; block > 0 && k < depth; k += block) {
       const std::span values(reinterpret_cast<float*>(rounded.data) + row + k, std::min(block, depth - k));
-      float largest = 0;
-      for (const float value : values)
-        largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : NAN;
-      if (largest == 0) continue;
-      const float lift = largest < 0x1p-64F ? 0x1p64F : 1;  // A tiny number's reciprocal would overflow.
-      const float factor = 127 / (largest * lift);
-      for (float& value : values) value = std::nearbyint(value * lift * factor) * (largest / 127);
+      const float scale = round_to_int8(values);
+      for (float& value : values) value *= scale;
     }
   }
   return rounded;
@@ -130,6 +127,33 @@ TensorView broadcast_batch(const TensorView& operand, const Extents& result) {
   return operand.broadcast_to(shape);
 }
 
+bool RowPrologue::keeps_type(const Type& x, std::span<const Type> sides) const {
+  std::vector<ElementType> elements{x.element};
+  for (const Type& side : sides) {
+    const auto fits = [](const Size& own, const Size& whole) { return own == 1 || own == whole; };
+    if (side.rank() > x.rank() || !std::equal(side.shape.rbegin(), side.shape.rend(), x.shape.rbegin(), fits))
+      return false;
+    elements.push_back(side.element);
+  }
+  return x.element == ElementType::kFloat32 && program.infer(elements) == x.element;
+}
+
+Tensor RowPrologue::apply(const TensorView& x, std::span<const TensorView> sides) const {
+  std::vector<TensorView> inputs{x};
+  inputs.insert(inputs.end(), sides.begin(), sides.end());
+  Tensor result = Tensor::allocate(x.type, x.shape);
+  if (normalizes) {
+    Normalize{epsilon, centered, program}.evaluate({inputs, std::array<TensorView, 1>{result}});
+  } else {
+    program.evaluate(inputs, result);
+  }
+  return result;
+}
+
+bool MatMul::suits_prologue(std::span<const Type> inputs) const {
+  return !indexed && inputs[0].element == ElementType::kFloat32 && rounding_block(inputs) > 0;
+}
+
 bool MatMul::is_integer_product(std::span<const Type> inputs) const {
   return !rotated && a.rounded == ElementType::kFloat32 && b.rounded == ElementType::kFloat32 &&
          suits_integer_products(a, left(inputs), a.block_from_end(0)) &&
@@ -150,17 +174,21 @@ bool MatMul::map_axis(AxisMap& map) const {
     return indexed && back > 1 ? map.link_broadcast(operand_count() - 1, back - 2)
                                : map.link_encoded(b, right(map.input_numbers()), back);
   };
-  return (back == 0 || map.link_encoded(a, left(map.input_numbers()), back)) && (back == 1 || link_right()) &&
-         map.link_broadcasts(operand_count());
+  return prologue.empty() && (back == 0 || map.link_encoded(a, left(map.input_numbers()), back)) &&
+         (back == 1 || link_right()) && map.link_broadcasts(operand_count());
 }
 
 bool MatMul::map_depth(AxisMap& map) const {
-  return map.link_encoded(a, left(map.input_numbers()), 0) &&
+  return prologue.empty() && map.link_encoded(a, left(map.input_numbers()), 0) &&
          map.link_encoded(b, right(map.input_numbers()), 1) && map.links()[0] && map.links()[1];
 }
 
 Types MatMul::infer(Inference& inference) const {
+  if (prologue.side_count < 0 || std::cmp_greater_equal(prologue.side_count, Program::kMaxInputs))
+    fail(ErrorKind::kInvalidModel, "its prologue cannot have {} side inputs", prologue.side_count);
   const std::span<const Type> inputs = inference.inputs_at_least(operand_count());
+  if (!prologue.empty() && (indexed || !prologue.keeps_type(inputs[0], prologue_sides(inputs))))
+    fail(ErrorKind::kInvalidModel, "its prologue does not suit {}", inputs[0]);
   const Type first = a.infer(inference, left(inputs));
   const Type second = b.infer(inference, right(inputs));
   const Type product =
@@ -173,7 +201,11 @@ Types MatMul::infer(Inference& inference) const {
 void MatMul::evaluate(const Evaluation& evaluation) const {
   Types types;
   for (const TensorView& input : evaluation.inputs) types.push_back({input.type, shape_of(input.shape)});
-  const Tensor exact = a.values(left(evaluation.inputs));
+  QuantizedTensor<TensorView> rows = left(evaluation.inputs);
+  Tensor prepared;
+  if (!prologue.empty())
+    rows.codes = prepared = prologue.apply(rows.codes, prologue_sides(evaluation.inputs));
+  const Tensor exact = a.values(rows);
   const int64_t block = rounding_block(types);
   Encoding weights = b;
   const bool is_in_float32 = block > 0 || rotated;

@@ -3,8 +3,12 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <bit>
 
 #include "ir/ops/attention.h"
+#include "ir/ops/rotary.h"
+#include "ir/quantization.h"
+#include "ir/rounding.h"
 #include "support/error.h"
 
 namespace tilefuse::ir {
@@ -16,21 +20,64 @@ constexpr std::array<std::string_view, kInputCount> kInputNames{"queries",  "key
                                                                 "key pool", "value pool", "slot_mapping",
                                                                 "seq_lens", "table_rows", "block_tables"};
 
-// Where one head keeps the key or the value of a slot, as [1, width].
+using ScaleBytes = std::array<int8_t, PagedAttention::kScaleBytes>;
+
+// Where one head keeps the key or the value of a slot.
 TensorView pooled(const Evaluation& evaluation, size_t pool, int64_t head, PageTable::Slot slot) {
   const TensorView block = evaluation.inputs[pool].at({head, slot.block});
-  return (pool == kKeyPool ? block.transposed(Axes{1, 0}) : block).narrowed(0, slot.offset, 1);
+  return (pool == kKeyPool ? block.transposed(Axes{1, 0}) : block).at({slot.offset});
+}
+
+void store(const TensorView& row, bool is_key, const TensorView& stored) {
+  if (stored.type != ElementType::kInt8) return copy_elements(row, stored);
+  const int64_t length = row.count();
+  const Tensor codes = Tensor::allocate(ElementType::kFloat32, {length});
+  copy_elements(row, codes);
+  auto* numbers = reinterpret_cast<float*>(codes.data);
+  if (is_key) rotate_blocks(numbers, length, 1, 1);
+  const auto scale = std::bit_cast<ScaleBytes>(round_to_int8(std::span(numbers, length)));
+  copy_elements(codes, stored.narrowed(0, 0, length));
+  copy_elements(TensorView::dense(stored.type, {std::ssize(scale)}, scale.data()),
+                stored.narrowed(0, length, std::ssize(scale)));
+}
+
+void load(const TensorView& stored, bool is_key, const TensorView& row) {
+  if (stored.type != ElementType::kInt8) return copy_elements(stored, row);
+  const int64_t length = row.count();
+  ScaleBytes scale{};
+  copy_elements(stored.narrowed(0, length, std::ssize(scale)),
+                TensorView::dense(stored.type, {std::ssize(scale)}, scale.data()));
+  const Tensor values = Tensor::allocate(ElementType::kFloat32, {length});
+  copy_elements(stored.narrowed(0, 0, length), values);
+  auto* numbers = reinterpret_cast<float*>(values.data);
+  for (float& number : std::span(numbers, length)) number *= std::bit_cast<float>(scale);
+  if (is_key) rotate_blocks(numbers, length, 1, 1.0F / kRotationBlock);
+  copy_elements(values, row);
+}
+
+// The queries or the keys, as they meet each other.
+Tensor after_rotary(const PagedAttention& op, std::span<const TensorView> inputs, size_t input) {
+  const TensorView& x = inputs[input];
+  if (!op.has_rotary) return Tensor{x};
+  Tensor turned = Tensor::allocate(x.type, x.shape);
+  for (int64_t token = 0; token < x.shape[0]; ++token) {
+    const std::array operands{x.at({token}), inputs[op.cosines_input()].at({token}),
+                              inputs[op.cosines_input() + 1].at({token})};
+    Rotary{op.is_interleaved}.evaluate({operands, std::array{turned.at({token})}});
+  }
+  return turned;
 }
 
 }  // namespace
 
 Types PagedAttention::infer(Inference& inference) const {
-  const std::span<const Type> inputs =
-      inference.inputs(kInputCount + (has_biases ? 1 : 0) + (has_sinks ? 1 : 0));
+  const std::span<const Type> inputs = inference.inputs(cosines_input() + (has_rotary ? 2 : 0));
+  const bool has_codes =
+      inputs[kKeyPool].element == ElementType::kInt8 && inputs[kValuePool].element == ElementType::kInt8;
   constexpr std::array<size_t, kInputCount> kRanks{4, 3, 3, 4, 4, 1, 1, 1, 2};
   for (size_t i = 0; i < kInputCount; ++i) {
-    const bool suits =
-        i < kSlots ? is_float32_or_half(inputs[i].element) : inputs[i].element == ElementType::kInt64;
+    const bool suits = i < kSlots ? is_float32_or_half(inputs[i].element) || (i >= kKeyPool && has_codes)
+                                  : inputs[i].element == ElementType::kInt64;
     if (!suits || inputs[i].rank() != kRanks[i])
       fail(ErrorKind::kInvalidModel, "its {} cannot be {}", kInputNames[i], inputs[i]);
   }
@@ -53,10 +100,10 @@ Types PagedAttention::infer(Inference& inference) const {
   require(kKeys, {stored, heads, queries[3]});
   require(kValues, {stored, heads, width});
   require(kSlots, {stored});
-  require(kKeyPool, {heads, pool[1], queries[3], pool[3]});
-  require(kValuePool, {heads, pool[1], pool[3], width});
+  require(kKeyPool, {heads, pool[1], stored_length(inputs[kKeyPool].element, queries[3]), pool[3]});
+  require(kValuePool, {heads, pool[1], pool[3], stored_length(inputs[kValuePool].element, width)});
   for (const size_t input : {kLengths, kTableRows}) require(input, {tokens});
-  for (size_t input = kInputCount; input < inputs.size(); ++input) {
+  for (size_t input = kInputCount; input < cosines_input(); ++input) {
     Type wanted{ElementType::kFloat32, {heads, queries[2]}};
     if (has_biases && input == kInputCount)
       wanted.shape.emplace_back(
@@ -64,14 +111,21 @@ Types PagedAttention::infer(Inference& inference) const {
     if (inputs[input] != wanted)
       fail(ErrorKind::kInvalidModel, "its biases or sinks are {}, but must be {}", inputs[input], wanted);
   }
+  if (has_rotary) {
+    const Type& cosines = inputs[cosines_input()];
+    const int64_t angles = cosines.rank() == 2 ? cosines.shape[1].constant_term() : 0;
+    if (cosines != Type{ElementType::kFloat32, {tokens, angles / 2 * 2}} || inputs.back() != cosines)
+      fail(ErrorKind::kInvalidModel, "{} cannot be turned by {} and {}", inputs[kQueries], cosines,
+           inputs.back());
+    inference.require_at_most(angles, queries[3], "it turns more values than a head has");
+  }
   return {{inputs[kValues].element, {tokens, heads, queries[2], width}}};
 }
 
 // A part of the heads reads and writes only its own part of the pools.
-bool PagedAttention::map_axis(AxisMap& map) {
+bool PagedAttention::map_axis(AxisMap& map) const {
   if (map.axis() != 1 && map.axis() != 2) return false;
-  for (size_t input = kInputCount; input < map.input_numbers().size(); ++input)
-    map.link(input, map.axis() - 1);
+  for (size_t input = kInputCount; input < cosines_input(); ++input) map.link(input, map.axis() - 1);
   if (map.axis() == 2) return map.link(kQueries, 2);
   return map.link(kQueries, 1) && map.link(kKeys, 1) && map.link(kValues, 1) && map.link(kKeyPool, 0) &&
          map.link(kValuePool, 0);
@@ -80,11 +134,13 @@ bool PagedAttention::map_axis(AxisMap& map) {
 void PagedAttention::evaluate(const Evaluation& evaluation) const {
   const std::span<const TensorView> inputs = evaluation.inputs;
   const PageTable table(*this, inputs);
+  const Tensor queries = after_rotary(*this, inputs, kQueries);
+  const Tensor new_keys = after_rotary(*this, inputs, kKeys);
   for_each_index(inputs[kKeys].shape.first(2), [&](const Extents& index) {
     const std::optional<PageTable::Slot> slot = table.own_slot(index[0]);
     if (!slot) return;
-    copy_elements(inputs[kKeys].at(index), pooled(evaluation, kKeyPool, index[1], *slot).at({0}));
-    copy_elements(inputs[kValues].at(index), pooled(evaluation, kValuePool, index[1], *slot).at({0}));
+    store(new_keys.at(index), /*is_key=*/true, pooled(evaluation, kKeyPool, index[1], *slot));
+    store(inputs[kValues].at(index), /*is_key=*/false, pooled(evaluation, kValuePool, index[1], *slot));
   });
 
   for_each_index(inputs[kQueries].shape.first(2), [&](const Extents& index) {
@@ -93,13 +149,13 @@ void PagedAttention::evaluate(const Evaluation& evaluation) const {
       Tensor rows = Tensor::allocate(inputs[like].type, {seen.end - seen.begin, inputs[like].shape.back()});
       for (int64_t row = 0; row < rows.shape[0]; ++row) {
         const PageTable::Slot slot = table.slot_of(table.sequence_of(index[0]), seen.begin + row);
-        copy_elements(pooled(evaluation, pool, index[1], slot), rows.narrowed(0, row, 1));
+        load(pooled(evaluation, pool, index[1], slot), pool == kKeyPool, rows.at({row}));
       }
       return rows;
     };
     const Tensor keys = collect(kKeyPool, kQueries);
     const Tensor values = collect(kValuePool, kValues);
-    std::vector<TensorView> operands{inputs[kQueries].at(index), keys.transposed(Axes{1, 0}), values};
+    std::vector<TensorView> operands{queries.at(index), keys.transposed(Axes{1, 0}), values};
     const int64_t members = inputs[kQueries].shape[2];
     const Tensor biases = Tensor::allocate(ElementType::kFloat32, {members, has_biases ? keys.shape[0] : 0});
     for_each_index(biases.shape, [&](const Extents& at) {
@@ -108,7 +164,7 @@ void PagedAttention::evaluate(const Evaluation& evaluation) const {
                  all.get({index[1], at[0], bias_position(seen.end - 1, seen.begin + at[1], all.shape[2])}));
     });
     if (has_biases) operands.push_back(biases);
-    if (has_sinks) operands.push_back(inputs.back().narrowed(0, index[1], 1).transposed(Axes{1, 0}));
+    if (has_sinks) operands.push_back(inputs[sinks_input()].narrowed(0, index[1], 1).transposed(Axes{1, 0}));
     Attention{.scores = scores, .query_scale = scale, .has_sinks = has_sinks}.evaluate(
         {operands, std::array{evaluation.output().at(index)}});
   });

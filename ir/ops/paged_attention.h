@@ -14,6 +14,9 @@ namespace tilefuse::ir {
 //
 // The pools are inputs of the model. Any other op that reads them stores the same in them first, so the
 // writes put no constraint on the order of nodes. To attend to an encoder, it has no keys, values or slots.
+//
+// In pools of int8, each key and value is what round_to_int8 makes of it, followed by the bytes of its scale.
+// A key first goes through rotate_blocks, since a few of its channels may dwarf the others.
 struct PagedAttention {
   static constexpr std::string_view kName = "PagedAttention";
   enum Input : size_t {
@@ -26,8 +29,9 @@ struct PagedAttention {
     kLengths,    // [tokens]: a token with none gives zeros.
     kTableRows,  // [tokens]
     kTables,     // [sequences, blocks of each]
-    kInputCount  // The biases follow, if it has any, and then the sinks. Both are float32.
+    kInputCount  // Then come any biases, sinks, cosines and sines, in that order and in float32.
   };
+  static constexpr int64_t kScaleBytes = sizeof(float);
 
   Program scores;
   double scale = 1;
@@ -38,6 +42,9 @@ struct PagedAttention {
   bool has_biases = false;
   bool is_bias_by_distance = false;
   bool has_sinks = false;  // They are [heads, members], and count as in Attention.
+  // Queries and keys first go through Rotary, with cosines and sines of [tokens, angles].
+  bool has_rotary = false;
+  bool is_interleaved = false;
 
   void fields(this auto& self, const auto& visit) {
     visit("scores", self.scores);
@@ -47,6 +54,15 @@ struct PagedAttention {
     visit_optional(visit, "has_biases", self.has_biases);
     visit_optional(visit, "is_bias_by_distance", self.is_bias_by_distance);
     visit_optional(visit, "has_sinks", self.has_sinks);
+    visit_optional(visit, "has_rotary", self.has_rotary);
+    visit_optional(visit, "is_interleaved", self.is_interleaved);
+  }
+
+  size_t sinks_input() const { return kInputCount + (has_biases ? 1 : 0); }
+  size_t cosines_input() const { return sinks_input() + (has_sinks ? 1 : 0); }
+  // The elements that a pool of this type has for a key or a value of this length.
+  static Size stored_length(ElementType pool, const Size& length) {
+    return pool == ElementType::kInt8 ? length + kScaleBytes : length;
   }
 
   int64_t bias_position(int64_t query, int64_t key, int64_t length) const {
@@ -56,7 +72,7 @@ struct PagedAttention {
   Types infer(Inference& inference) const;
   void evaluate(const Evaluation& evaluation) const;
   static OpTraits traits() { return {.written_inputs = 1U << kKeyPool | 1U << kValuePool}; }
-  static bool map_axis(AxisMap& map);
+  bool map_axis(AxisMap& map) const;
 };
 
 // Reads the indices of a PagedAttention, and throws kInvalidArgument for one that is out of range.

@@ -77,12 +77,21 @@ bool are_alike(const MatMulNode& first, const MatMulNode& second) {
          std::ranges::equal(encoding.inputs(first.b.parts), encoding.inputs(second.b.parts), can_be_joined);
 }
 
+// Whether a chain of elementwise ops leads from here to the rows of a matmul that can take it as its
+// prologue.
+bool leads_to_prologue(const Value* value) {
+  const ir::Node* next = value->sole_consumer();
+  while (next && next->op().as<ir::Elementwise>()) next = (value = next->output())->sole_consumer();
+  const auto* matmul = next ? next->op().as<ir::MatMul>() : nullptr;
+  return matmul && next->input(0) == value && matmul->suits_prologue(ir::types_of(next->inputs()));
+}
+
 // Why a slice of a merged product would serve this projection worse than a product of its own.
-std::string obstacle(const Projection& projection) {
+std::string obstacle(const Projection& projection, bool takes_gates) {
   if (projection.result->is_graph_output())
     return "it is an output of the model, and would have to be copied out";
   const ir::Node* next = projection.result->sole_consumer();
-  if (next && next->op().as<ir::Elementwise>())
+  if (next && next->op().as<ir::Elementwise>() && !(takes_gates && leads_to_prologue(projection.result)))
     return "it would lose its own epilogue, " + ir::describe(next->origins);
   if (next && next->op().as<ir::AllReduce>())
     return "it would lose its all-reduce, " + ir::describe(next->origins);
@@ -147,7 +156,7 @@ void merge(ir::Graph& graph, std::span<const Projection> projections, const ir::
   }
 }
 
-bool merge_projections_of(ir::Graph& graph, Value* x, ir::Remarks& remarks) {
+bool merge_projections_of(ir::Graph& graph, Value* x, bool takes_gates, ir::Remarks& remarks) {
   std::vector<Projection> projections;
   for (const ir::Use& use : x->uses()) {
     std::optional<Projection> projection = as_projection(use);
@@ -158,7 +167,7 @@ bool merge_projections_of(ir::Graph& graph, Value* x, ir::Remarks& remarks) {
   if (projections.size() < 2) return false;
 
   std::erase_if(projections, [&](const Projection& projection) {
-    const std::string reason = obstacle(projection);
+    const std::string reason = obstacle(projection, takes_gates);
     if (!reason.empty()) remarks.record(kFusion, projection.origins, reason);
     return !reason.empty();
   });
@@ -171,17 +180,21 @@ bool merge_projections_of(ir::Graph& graph, Value* x, ir::Remarks& remarks) {
   return true;
 }
 
-}  // namespace
-
-bool merge_projections(PassContext& context) {
+bool merge_all(PassContext& context, bool takes_gates) {
   bool changed = false;
   std::unordered_set<const Value*> seen;
   for (const ir::Node* node : context.worklist) {
     if (!node->is_erased() && node->op().as<ir::MatMul>() && seen.insert(node->input(0)).second) {
-      changed |= merge_projections_of(context.graph, node->input(0), context.remarks);
+      changed |= merge_projections_of(context.graph, node->input(0), takes_gates, context.remarks);
     }
   }
   return changed;
 }
+
+}  // namespace
+
+bool merge_projections(PassContext& context) { return merge_all(context, /*takes_gates=*/false); }
+
+bool merge_projections_and_gates(PassContext& context) { return merge_all(context, /*takes_gates=*/true); }
 
 }  // namespace tilefuse::passes

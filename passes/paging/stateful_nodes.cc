@@ -98,17 +98,19 @@ void StatefulNodes::add_pool(const Cache& cache, bool holds_keys, int64_t window
     check_trimmed(cache);
     check_appended(cache);
   }
-  ir::Shape shape{cache.shape()[1], paged_.symbol(ir::paged::kBlocks), paged_.symbol(ir::paged::kBlockSize),
-                  cache.shape()[3]};
-  if (holds_keys) std::swap(shape[2], shape[3]);
   const bool is_half = cache.past->element() == ElementType::kFloat16;
-  pools_[cache.past] = paged_.add_state(
-      {decoder_.name_of_input(cache.past),
-       !cache.added ? Kind::kWrittenOnce
-       : window > 0 ? Kind::kWindowed
-                    : Kind::kPaged,
-       window},
-      {paging_.cache_type.value_or(is_half ? ElementType::kFloat16 : ElementType::kFloat32), shape});
+  ElementType type = paging_.cache_type.value_or(is_half ? ElementType::kFloat16 : ElementType::kFloat32);
+  // An encoder's keys and values are copied into their pools, which rounds nothing to int8.
+  if (!cache.added && type == ElementType::kInt8) type = ElementType::kFloat16;
+  ir::Shape shape{cache.shape()[1], paged_.symbol(ir::paged::kBlocks), paged_.symbol(ir::paged::kBlockSize),
+                  ir::PagedAttention::stored_length(type, cache.shape()[3])};
+  if (holds_keys) std::swap(shape[2], shape[3]);
+  pools_[cache.past] = paged_.add_state({decoder_.name_of_input(cache.past),
+                                         !cache.added ? Kind::kWrittenOnce
+                                         : window > 0 ? Kind::kWindowed
+                                                      : Kind::kPaged,
+                                         window},
+                                        {type, shape});
   if (window > 0) windowed_.insert(cache.past);
 }
 

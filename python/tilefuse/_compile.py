@@ -147,7 +147,7 @@ def compile(
     exclude: Sequence[str] = (),
     paged_kv: bool | None = None,
     encoder: str | os.PathLike[str] | None = None,
-    kv_type: Literal["float32", "float16"] | None = None,
+    kv_type: Literal["float32", "float16", "int8"] | None = None,
     tile: tuple[int, int, int] | None = None,
     split_k: int | None = None,
     tensor_parallel: int = 1,

@@ -62,28 +62,43 @@ class Simd : public testing::TestWithParam<const InstructionSet*> {
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
 };
 
-TEST_P(Simd, MultipliesByACachedBlockInAnyPieces) {
-  constexpr int64_t kDepth = 7;
-  for (int64_t rows = 1; rows <= 13; ++rows) {
-    for (int64_t columns = kPanel; columns <= 5 * kPanel; columns += kPanel) {
-      const Guarded<float> a(rows * kDepth), b(kDepth * columns);
-      const Guarded<uint16_t> halves(kDepth * columns);
+TEST_P(Simd, MultipliesByTheKeysAndValuesOfACache) {
+  constexpr int64_t kPanels = 7, kPositions = kPanels * kPanel, kFirst = 19, kEnd = kPositions - 3;
+  for (const ElementType type : {ElementType::kFloat32, ElementType::kFloat16, ElementType::kInt8}) {
+    for (int64_t rows = 1; rows <= 13; ++rows) {
+      const int64_t length = (1 + rows * 4 % 5) * kPanel, panel_size = length * kPanel;
+      const Guarded<float> a(rows * kPositions), b(kPanels * panel_size);
       fill_with_integers(a.elements);
       fill_with_integers(b.elements);
-      simd().store(b.data(), columns, kDepth, columns, halves.matrix(ElementType::kFloat16, columns, 1));
-      for (const Matrix& block :
-           {b.matrix(ElementType::kFloat32, columns, 1), halves.matrix(ElementType::kFloat16, columns, 1)}) {
-        const Guarded<float> c(rows * columns, kNan);
-        for (const auto& [first, depth] : {std::pair<int64_t, int64_t>{0, 3}, {3, kDepth - 3}}) {
-          simd().floats.multiply_cached({rows, columns / kPanel, depth, a.data() + first, kDepth,
-                                         block.at(first, 0), c.data(), columns, first > 0, block.data});
-        }
-        for (int64_t i = 0; i < rows * columns; ++i) {
-          float sum = 0;
-          for (int64_t k = 0; k < kDepth; ++k)
-            sum += a[i / columns * kDepth + k] * b[k * columns + i % columns];
-          ASSERT_EQ(c[i], sum) << rows << " x " << columns;
-        }
+      const Guarded<uint8_t> stored(kPanels * panel_size * bits_of(type) / 8);
+      const Matrix panels{reinterpret_cast<std::byte*>(stored.data()), type, bits_of(type), panel_size, 1};
+      CachedChunk chunk{type, length, kPanel};
+      for (int64_t panel = 0; panel < kPanels; ++panel) {  // In reverse order.
+        simd().store(b.data() + panel * panel_size, 0, 1, panel_size, panels.at(kPanels - 1 - panel, 0));
+        chunk.panels[panel] = chunk.upcoming[panel] = panels.at(kPanels - 1 - panel, 0).data;
+      }
+
+      const Guarded<float> scores(rows * kPositions, kNan);
+      simd().floats.multiply_keys(
+          {rows, a.data(), kPositions, chunk, kFirst, kEnd, scores.data(), kPositions});
+      for (int64_t i = 0; i < rows * kPositions; ++i) {
+        const int64_t position = i % kPositions;
+        float sum = 0;
+        for (int64_t k = 0; k < length; ++k)
+          sum += a[i - position + k] * b[position / kPanel * panel_size + k * kPanel + position % kPanel];
+        ASSERT_TRUE(position < kPanel ? std::isnan(scores[i]) : scores[i] == sum)
+            << rows << " rows, at " << i;
+      }
+
+      chunk.row_stride = length;
+      const Guarded<float> sums(rows * length, 1);
+      for (const auto& [first, end] : {std::pair<int64_t, int64_t>{kFirst, 21}, {21, kEnd}})
+        simd().floats.multiply_values({rows, a.data(), kPositions, chunk, first, end, sums.data(), length});
+      for (int64_t i = 0; i < rows * length; ++i) {
+        float sum = 1;
+        for (int64_t position = kFirst; position < kEnd; ++position)
+          sum += a[i / length * kPositions + position] * b[position * length + i % length];
+        ASSERT_EQ(sums[i], sum) << rows << " x " << length;
       }
     }
   }

@@ -58,6 +58,7 @@ class AllReduceStep final : public LoadedStep {
   }
 
   int64_t staging_bytes() const override { return staging_bytes_; }
+  const TiledKernel* first_kernel() const override { return product_.get(); }
 
   void prepare(TileRunner& workers, std::byte* staging) override {
     if (staging != staging_) bind_kernels(staging);

@@ -1,7 +1,8 @@
-#include "ir/ops/rotary.h"
+#include "backend/cpu/kernels/rotary.h"
 
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/tiling.h"
+#include "ir/ops/rotary.h"
 
 namespace tilefuse::cpu {
 namespace {
@@ -38,10 +39,9 @@ class RotaryKernel final : public TiledKernel {
     const Matrix x = loaded(kX);
     const Matrix cos = loaded(kCos);
     const Matrix sin = loaded(kSin);
-    const int64_t pairs = views_[kCos].shape.back() / 2;
     for (int64_t row = 0; row < cell.rows.size; ++row) {
-      (op_.interleaved ? turn<2> : turn<1>)(x.at(row, 0).floats(), cos.at(row, 0).floats(),
-                                            sin.at(row, 0).floats(), pairs, op_.interleaved ? 1 : pairs);
+      turn_row(x.at(row, 0).floats(), cos.at(row, 0).floats(), sin.at(row, 0).floats(),
+               views_[kCos].shape.back(), op_.interleaved);
     }
     simd().store(x.floats(), stride, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell));
   }
@@ -64,6 +64,10 @@ class RotaryKernel final : public TiledKernel {
 };
 
 }  // namespace
+
+void turn_row(float* x, const float* cos, const float* sin, int64_t angles, bool is_interleaved) {
+  is_interleaved ? turn<2>(x, cos, sin, angles / 2, 1) : turn<1>(x, cos, sin, angles / 2, angles / 2);
+}
 
 KernelPointer make_rotary(const KernelContext& context) {
   const auto* op = context.step.op.as<ir::Rotary>();

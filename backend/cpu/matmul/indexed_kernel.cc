@@ -90,7 +90,7 @@ class IndexedMatMulKernel final : public TiledKernel {
         most_groups >= 2 * int64_t{threads()} ? kWidestTile : ceil_div(stack[2], 2 * int64_t{threads()}),
         4 * kPanel);
     columns_.piece = padded(std::min(columns_.piece, kWidestTile));
-    placed_ = rows_to_prepare({{}, routes, 1, depth_}).rows;
+    placed_ = rows_to_place({{}, routes, 1, depth_}, threads()).rows;
 
     ScratchLayout scratch;
     scratch.take(epilogue_.scratch_floats());

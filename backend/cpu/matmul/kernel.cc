@@ -6,6 +6,7 @@
 #include "backend/cpu/kernels/kernels.h"
 #include "backend/cpu/matmul/indexed_kernel.h"
 #include "backend/cpu/matmul/product_views.h"
+#include "backend/cpu/matmul/row_prologue.h"
 #include "backend/cpu/microkernels/microkernel.h"
 #include "backend/cpu/microkernels/register_epilogue.h"
 #include "backend/cpu/prefetch.h"
@@ -29,10 +30,12 @@ class MatMulKernel final : public TiledKernel {
         leading_(op.epilogue),
         rest_of_epilogue_(leading_.rest(), context.simd),
         splits_(has_int32_product(op) ? 1 : context.step.tuning.k_splits),
-        views_(context.step.inputs.size() - op.operand_count(), a_, b_) {}
+        views_(context.step.inputs.size() - op.operand_count(), op.prologue.side_count, a_, b_) {
+    if (!op.prologue.empty()) prologue_.emplace(op.prologue, context.simd);
+  }
 
   void run(const Tile& tile) const override {
-    if (tile.phase == kPrepare) return microkernel_->prepare(tile);
+    if (tile.phase == kPlaceRows) return place_rows(tile);
     const int64_t cells = grid_.count();
     const Grid::Cell cell = grid_[tile.index % cells];
     float* sums = splits_ == 1 ? tile.scratch + sums_offset_
@@ -49,11 +52,15 @@ class MatMulKernel final : public TiledKernel {
   }
 
   int64_t first_element(size_t phase, int64_t tile) const override {
-    if (phase == kPrepare) return 0;
+    if (phase == kPlaceRows) return 0;
     const int64_t index = tile % grid_.count();
     const int64_t matrix = index / (grid_.rows.count() * grid_.columns.count());
     const Grid::Cell cell = grid_[index];
     return (matrix * grid_.rows.extent + cell.rows.begin) * grid_.columns.extent + cell.columns.begin;
+  }
+
+  WeightStreams weights_from(int64_t tile) const override {
+    return b_.streams_from(grid_.columns[tile % grid_.columns.count()].begin);
   }
 
   std::string describe_tile() const override {
@@ -62,7 +69,7 @@ class MatMulKernel final : public TiledKernel {
   }
 
  private:
-  enum Phase : size_t { kPrepare, kMultiply, kAddParts };
+  enum Phase : size_t { kPlaceRows, kMultiply, kAddParts };
 
   int64_t tile_floats() const { return tiles_.rows * tiles_.columns; }
 
@@ -94,8 +101,8 @@ class MatMulKernel final : public TiledKernel {
     views_.align(tensors);
 
     const ir::Extents& extents = views_.output().shape;
-    const ProductShape shape{extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(),
-                             depth_};
+    const ProductShape& shape =
+        shape_ = {extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(), depth_};
     traits_ = microkernel_->bind(shape);
     const int64_t longest_part = std::min(depth_, round_up(ceil_div(depth_, splits_), traits_.split_unit));
     tiles_ = choose_matmul_tiles({shape.batch.product() * splits_, shape.rows, shape.columns, longest_part},
@@ -105,7 +112,12 @@ class MatMulKernel final : public TiledKernel {
     ScratchLayout scratch;
     scratch.take(std::max(epilogue_.scratch_floats(), rest_of_epilogue_.scratch_floats()));
     sums_offset_ = scratch.take(tile_floats());
+    if (prologue_) prologue_->plan(depth_, scratch);
     Work work = microkernel_->plan(tiles_, scratch);
+    placed_ = rows_to_place(shape, threads());
+    work.tiles[kPlaceRows] = traits_.places_rows ? placed_.count() : 0;
+    if (b_.is_packed() && shape.batch.product() == 1 && splits_ == 1 && !repeats_column_)
+      work.phase_of_weights = kMultiply;
     work.scratch_floats = scratch.size();
     work.tiles[kMultiply] = grid_.count() * splits_;
     if (splits_ > 1) {
@@ -114,6 +126,20 @@ class MatMulKernel final : public TiledKernel {
       work.workspace_floats += work.tiles[kMultiply] * tile_floats();
     }
     return work;
+  }
+
+  void place_rows(const Tile& tile) const {
+    Grid::Cell cell = placed_[tile.index];
+    const OperandMatrix a = a_.at(cell.batch);
+    const int64_t first_place = shape_.row_number(cell.batch, 0);
+    const Range rows = cell.rows;
+    for (int64_t row = rows.begin; row < rows.begin + rows.size; ++row) {
+      cell.rows = {row, 1};
+      microkernel_->place_row(prologue_ ? a.with_codes(prologue_->apply(a.codes().at(row, 0),
+                                                                        views_.prologue_sides(), cell, tile))
+                                        : a,
+                              row, first_place + row, tile);
+    }
   }
 
   // Sums the cell over one range of K and, unless K is split, finishes it.
@@ -177,6 +203,7 @@ class MatMulKernel final : public TiledKernel {
   Operand a_;
   Operand b_;
   std::unique_ptr<Microkernel> microkernel_;
+  std::optional<RowPrologue> prologue_;
   VectorProgram epilogue_;
   RegisterEpilogue leading_;
   VectorProgram rest_of_epilogue_;
@@ -186,6 +213,8 @@ class MatMulKernel final : public TiledKernel {
   bool repeats_column_ = false;
   MicrokernelTraits traits_{};
   MatMulTiles tiles_{};
+  ProductShape shape_{};
+  Grid placed_;
   Grid grid_;
   int64_t sums_offset_ = 0;
   int64_t parts_offset_ = 0;
@@ -194,6 +223,9 @@ class MatMulKernel final : public TiledKernel {
 bool is_tuned(const ir::Op& op, std::span<const ir::Type> inputs) {
   const auto* matmul = op.as<ir::MatMul>();
   if (!matmul || !matmul->epilogue.fits_float_lanes()) return false;
+  if (!matmul->prologue.empty() &&
+      !(matmul->suits_prologue(inputs) && matmul->prologue.program.fits_float_lanes()))
+    return false;
   const auto is_wider = [&](const ir::Type& side) {
     return side.rank() > 0 && side.shape.back() != 1 && side.shape.back() != inputs[1].shape.back();
   };

@@ -12,12 +12,13 @@ bool varies_by_row(const ir::TensorView& view) { return view.strides[row_axis(vi
 
 }  // namespace
 
-ProductViews::ProductViews(size_t side_count, Operand& a, Operand& b)
+ProductViews::ProductViews(size_t side_count, size_t prologue_side_count, Operand& a, Operand& b)
     : a_(a),
       b_(b),
-      all_(1 + side_count + a.views().size() + b.views().size()),
+      all_(1 + side_count + prologue_side_count + a.views().size() + b.views().size()),
       sides_(std::span(all_).subspan(1, side_count)),
-      of_a_(std::span(all_).subspan(1 + side_count, a.views().size())),
+      prologue_sides_(std::span(all_).subspan(1 + side_count, prologue_side_count)),
+      of_a_(std::span(all_).subspan(1 + side_count + prologue_side_count, a.views().size())),
       of_b_(std::span(all_).last(b.views().size())) {}
 
 void ProductViews::align(const ir::Evaluation& tensors) {
@@ -40,6 +41,10 @@ void ProductViews::broadcast_to_output(const ir::Evaluation& tensors) {
   };
   std::ranges::transform(tensors.inputs.last(sides_.size()), sides_.begin(),
                          [&](const ir::TensorView& side) { return side.broadcast_to(shape); });
+  std::ranges::transform(
+      tensors.inputs.last(prologue_sides_.size() + sides_.size()).first(prologue_sides_.size()),
+      prologue_sides_.begin(),
+      [&](const ir::TensorView& side) { return over_the_rows(side.broadcast_to(tensors.inputs[0].shape)); });
   std::ranges::transform(a_.views(), of_a_.begin(), over_the_rows);
   std::ranges::transform(b_.views(), of_b_.begin(), [&](const ir::TensorView& view) {
     return over_the_rows(view.narrowed(row_axis(view), 0, 1));

@@ -11,13 +11,14 @@ namespace tilefuse::cpu {
 // merged: against a shared weight, the whole batch becomes more rows.
 class ProductViews {
  public:
-  ProductViews(size_t side_count, Operand& a, Operand& b);
+  ProductViews(size_t side_count, size_t prologue_side_count, Operand& a, Operand& b);
 
   // The operands must be bound to `tensors`. They are given their views on the new axes.
   void align(const ir::Evaluation& tensors);
 
   const ir::TensorView& output() const { return all_.front(); }
   std::span<const ir::TensorView> sides() const { return sides_; }
+  std::span<const ir::TensorView> prologue_sides() const { return prologue_sides_; }
 
  private:
   void broadcast_to_output(const ir::Evaluation& tensors);
@@ -26,8 +27,9 @@ class ProductViews {
 
   Operand& a_;
   Operand& b_;
-  std::vector<ir::TensorView> all_;  // The output, and then these three.
+  std::vector<ir::TensorView> all_;  // The output, and then these four.
   std::span<ir::TensorView> sides_;
+  std::span<ir::TensorView> prologue_sides_;
   std::span<ir::TensorView> of_a_;
   std::span<ir::TensorView> of_b_;
 };

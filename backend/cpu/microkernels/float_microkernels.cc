@@ -70,6 +70,7 @@ class DenseMicrokernel final : public FloatMicrokernel {
     own.streams_b = in_registers_ != nullptr;
     own.converts_b &= !own.streams_b;
     own.takes_post_ops = !own.streams_b;
+    own.places_rows = stages_a_;
     return own;
   }
 
@@ -81,16 +82,8 @@ class DenseMicrokernel final : public FloatMicrokernel {
     decode_offset_ = scratch.take(std::max(a_.decode_scratch_floats(stages_a_ ? shape_.depth : tiles.depth),
                                            b_.decode_scratch_floats(kPanel)));
     if (!stages_a_ || shape_.depth == 0) return {};
-    rows_to_stage_ = rows_to_prepare(shape_);
     const int64_t bytes = ir::byte_count(ElementType::kFloat32, {shape_.row_count(), staged_stride()});
-    return {.tiles = {rows_to_stage_.count()}, .workspace_floats = bytes / kFloatBytes};
-  }
-
-  void prepare(const Tile& tile) const override {
-    const Grid::Cell cell = rows_to_stage_[tile.index];
-    const OperandMatrix a = a_.at(cell.batch);
-    for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row)
-      place_row(a, row, shape_.row_number(cell.batch, row), tile);
+    return {.workspace_floats = bytes / kFloatBytes};
   }
 
   void place_row(const OperandMatrix& a, int64_t row, int64_t place, const Tile& tile) const override {
@@ -181,7 +174,6 @@ class DenseMicrokernel final : public FloatMicrokernel {
   bool rotates_a_;
   bool stages_a_ = false;
   ProductShape shape_{};
-  Grid rows_to_stage_;
   bool is_a_ready_ = false;
   PackedMultiply in_registers_ = nullptr;
   ScratchObject<Packed> packed_;

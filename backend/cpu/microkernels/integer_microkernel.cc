@@ -8,7 +8,7 @@
 namespace tilefuse::cpu {
 namespace {
 
-// Fewer rows at a time would not repay loading a block of weights, or widening nibbles.
+// Fewer rows at a time would not repay loading a block of weights.
 constexpr int64_t kFewestRows = 12;
 // Long groups may go to AMX, and these rows fill its tiles as well as the registers of any other set.
 constexpr int64_t kTiledRows = 48;
@@ -33,7 +33,6 @@ class IntegerMicrokernel final : public Microkernel {
 
   MicrokernelTraits bind(const ProductShape& shape) override;
   Work plan(const MatMulTiles& tiles, ScratchLayout& scratch) override;
-  void prepare(const Tile& tile) const override;
   void place_row(const OperandMatrix& a, int64_t row, int64_t place, const Tile& tile) const override;
   void pack(const ProductBlock& block, const Tile& tile) const override;
   void multiply(const Strip& strip, const Tile& tile) const override;
@@ -66,7 +65,6 @@ class IntegerMicrokernel final : public Microkernel {
   int64_t group_ = kStep;
   int64_t group_bytes_ = 0;
   int64_t row_bytes_ = 0;
-  Grid rows_to_encode_;
   RowStream stream_ = nullptr;
   bool widens_b_ = false;
   ScratchObject<Packed> packed_;
@@ -109,42 +107,27 @@ MicrokernelTraits IntegerMicrokernel::bind(const ProductShape& shape) {
           .converts_b = !is_b_ready_,
           .streams_b = shape.rows <= kFewRows,
           .takes_post_ops = shape.depth > 0 && !product_.gives_int32,
+          .places_rows = true,
           .label = ", int8"};
 }
 
 Work IntegerMicrokernel::plan(const MatMulTiles& tiles, ScratchLayout& scratch) {
   const int64_t depth = std::max<int64_t>(shape_.depth, 1);
-  rows_to_encode_ = rows_to_prepare(shape_);
-
   packed_ = scratch.take<Packed>();
   row_offset_ = scratch.take(depth);
   decode_offset_ = scratch.take(a_.decode_scratch_floats(depth));
   b_offset_ = scratch.take(is_b_ready_ ? 0 : quad_rows(b_.codes(), tiles.depth) * tiles.columns);
   const int bits = QuadFormat::of(b_.codes()).bits;
-  widens_b_ = !stream_ && bits < 8 && (bits != 4 || tiles.rows >= kFewestRows);
+  widens_b_ = !stream_ && bits < 8 && (bits != 4 || tiles.rows >= simd_.integers.rows_to_widen);
   widened_offset_ = scratch.take(widens_b_ ? quad_rows(ElementType::kUint8, tiles.depth) * tiles.columns : 0);
   scales_offset_ = scratch.take(stream_ ? 0 : b_.scales_scratch_floats(tiles.depth, tiles.columns));
   column_sums_offset_ = scratch.take(needs_column_sums_ ? ceil_div(tiles.depth, group_) * tiles.columns : 0);
   const int64_t bytes = ir::byte_count(ElementType::kUint8, {row_of_ones() + 1, row_bytes_});
-  return {.tiles = {shape_.depth > 0 ? rows_to_encode_.count() : 0}, .workspace_floats = bytes / kFloatBytes};
+  return {.workspace_floats = bytes / kFloatBytes};
 }
 
 RowEncoding IntegerMicrokernel::row_encoding() const {
   return {group_, b_.codes(), b_.shared_zero(), product_.rounding_block > 0};
-}
-
-void IntegerMicrokernel::prepare(const Tile& tile) const {
-  const Grid::Cell cell = rows_to_encode_[tile.index];
-  const OperandMatrix a = a_.at(cell.batch);
-  const int64_t first_row = shape_.row_number(cell.batch, 0);
-
-  for (int64_t row = cell.rows.begin; row < cell.rows.begin + cell.rows.size; ++row)
-    place_row(a, row, first_row + row, tile);
-  if (needs_column_sums_ && tile.index == 0) {
-    float* ones = tile.scratch + row_offset_;
-    std::fill_n(ones, shape_.depth, 1);
-    simd_.integers.encode_row(ones, shape_.depth, row_encoding(), encoded_row(tile, row_of_ones()));
-  }
 }
 
 void IntegerMicrokernel::place_row(const OperandMatrix& a, int64_t row, int64_t place,
@@ -156,6 +139,11 @@ void IntegerMicrokernel::place_row(const OperandMatrix& a, int64_t row, int64_t 
     round_values(a, row, to, tile.scratch);
   } else {
     take_codes(a, row, to, tile.scratch);
+  }
+  if (needs_column_sums_ && place == 0) {
+    float* ones = tile.scratch + row_offset_;
+    std::fill_n(ones, shape_.depth, 1);
+    simd_.integers.encode_row(ones, shape_.depth, row_encoding(), encoded_row(tile, row_of_ones()));
   }
 }
 

@@ -48,10 +48,13 @@ struct ProductShape {
 };
 
 // The tiles of a first phase that goes over the rows of a.
-inline Grid rows_to_prepare(const ProductShape& shape) {
-  constexpr int64_t kTileElements = 8192;
-  return {
-      shape.batch, Partition::even(shape.rows, kTileElements / std::max<int64_t>(shape.depth, 1)), {1, 1}};
+inline Grid rows_to_place(const ProductShape& shape, int threads) {
+  constexpr int64_t kFewestElements = 1024;  // Fewer would not repay a phase on several threads.
+  constexpr int64_t kMostElements = 8192;
+  const int64_t depth = std::max<int64_t>(shape.depth, 1);
+  const int64_t rows = std::clamp(ceil_div(shape.batch.product() * shape.rows, threads),
+                                  ceil_div(kFewestElements, depth), ceil_div(kMostElements, depth));
+  return {shape.batch, Partition::even(shape.rows, rows), {shape.depth, depth}};
 }
 
 // The rows of a convolution's block: see GatheredProduct.
@@ -95,12 +98,12 @@ class Microkernel {
 
   // The operands must be bound first.
   virtual MicrokernelTraits bind(const ProductShape& shape) = 0;
-  // Takes scratch memory for blocks of up to this size, and gives the work that `prepare` has to do.
+  // Takes scratch memory for blocks of up to this size, and gives the workspace and the tiles of `prepare`.
   virtual Work plan(const MatMulTiles& tiles, ScratchLayout& scratch) = 0;
 
-  // A kernel's first phase, which packs what many tiles share.
+  // A convolution's first phase, which packs the weights that many tiles share.
   virtual void prepare(const Tile& /*tile*/) const {}
-  // The same for one row, in place of that phase.
+  // A matmul's first phase calls this for each row, if the traits ask for it.
   virtual void place_row(const OperandMatrix& /*a*/, int64_t /*row*/, int64_t /*place*/,
                          const Tile& /*tile*/) const {}
   // Brings a block into the form that the inner loop reads. It stays in the tile's scratch memory.

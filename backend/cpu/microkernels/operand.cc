@@ -76,6 +76,18 @@ OperandMatrix Operand::at(const ir::Extents& batch, const ir::Extents& parameter
 
 OperandMatrix Operand::at(const ir::Extents& batch) const { return at(batch, batch); }
 
+WeightStreams Operand::streams_from(int64_t column) const {
+  WeightStreams streams;
+  for (size_t part = 0; part < std::min(view_count_, streams.size()); ++part) {
+    const ir::TensorView& view = views_[part];
+    if (layouts_[part] == runtime::kRowMajor) continue;
+    const int64_t panel_bytes = ir::bytes_of(view.type, packed_rows_[part] * kPanel);
+    streams[part] = std::span(view.data, ceil_div(view.shape.back(), kPanel) * panel_bytes)
+                        .subspan(column / kPanel * panel_bytes);
+  }
+  return streams;
+}
+
 int64_t Operand::decode_scratch_floats(int64_t columns) const {
   return encoding_.has_scale ? 3 * (std::max(kStripFloats, padded(columns)) + kPanel) : 0;
 }

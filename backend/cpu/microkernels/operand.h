@@ -44,6 +44,9 @@ class Operand {
   // The type of the scales, if they are packed and need no outer one.
   std::optional<ElementType> packed_scale_type() const;
 
+  // The bytes of a packed matrix's codes and scales, from the panel of this column to the last.
+  WeightStreams streams_from(int64_t column) const;
+
   // What OperandMatrix needs as scratch memory, for blocks of up to this size.
   int64_t decode_scratch_floats(int64_t columns) const;
   int64_t scales_scratch_floats(int64_t depth, int64_t columns) const;
@@ -83,6 +86,13 @@ class OperandMatrix {
   // The parameters of some blocks as they are, with one lane for each.
   void load_scales(Range row_blocks, Range column_blocks, float* to, int64_t to_stride) const;
   void load_zeros(Range row_blocks, Range column_blocks, float* to, int64_t to_stride) const;
+
+  // The same, but with these floats in place of the codes of every row.
+  OperandMatrix with_codes(const float* row) const {
+    OperandMatrix other = *this;
+    other.parts_[Operand::kCodes] = PanelRow::of_matrix(Matrix::of_floats(row, 0));
+    return other;
+  }
 
   const PanelRow& codes() const { return parts_[Operand::kCodes]; }
   // For a packed operand: its panels from this row and column on, and the bytes that `depth` rows of one

@@ -19,16 +19,17 @@
 namespace tilefuse::cpu {
 namespace {
 
-using Job = std::function<void(int64_t)>;
+using Job = ThreadPool::Job;
 
 // Whether the condition came true before spinning had cost about as much as waking a thread does.
-bool spin_until(const auto& condition) {
+bool spin_until(const auto& condition, const Job& idle, int64_t member) {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::microseconds kPatience{100};
   constexpr int kSpinsBetweenClocks = 64;
   for (const Clock::time_point start = Clock::now(); Clock::now() - start < kPatience;) {
     for (int spin = 0; spin < kSpinsBetweenClocks; ++spin) {
       if (condition()) return true;
+      idle(member);
       hwy::Pause();
     }
   }
@@ -45,9 +46,9 @@ class alignas(kAlignment) Mailbox {
   }
 
   // Returns once every helper that joined has left.
-  void close() {
+  void close(const Job& idle) {
     if (state_.fetch_and(~kOpen, std::memory_order_acquire) % kOpen == 0) return;
-    while (!spin_until([&] { return state_.load(std::memory_order_acquire) % kOpen == 0; }))
+    while (!spin_until([&] { return state_.load(std::memory_order_acquire) % kOpen == 0; }, idle, 0))
       std::this_thread::yield();
   }
 
@@ -80,7 +81,9 @@ class alignas(kAlignment) Mailbox {
 
 class ThreadPool::Helpers {
  public:
-  explicit Helpers(int threads) : arena_(threads), is_summoned_(threads) { arena_.initialize(); }
+  Helpers(int threads, Job idle) : idle_(std::move(idle)), arena_(threads), is_summoned_(threads) {
+    arena_.initialize();
+  }
 
   void enter(const std::function<void()>& body) {
     arena_.execute([&] {
@@ -98,7 +101,7 @@ class ThreadPool::Helpers {
       for (int64_t member = 1; member < std::min(members, std::ssize(is_summoned_)); ++member) summon(member);
       job(0);
     });
-    mailbox_.close();
+    mailbox_.close(idle_);
     rethrow();
   }
 
@@ -112,10 +115,12 @@ class ThreadPool::Helpers {
   void help(int64_t member) {
     for (uint64_t last = 0;;) {
       bool has_joined = false;
-      spin_until([&] {
-        has_joined = mailbox_.try_join(last);
-        return has_joined || is_dismissed_.load(std::memory_order_relaxed);
-      });
+      spin_until(
+          [&] {
+            has_joined = mailbox_.try_join(last);
+            return has_joined || is_dismissed_.load(std::memory_order_relaxed);
+          },
+          idle_, member);
       if (!has_joined) break;
       attempt([&] { mailbox_.work(member); });
       mailbox_.leave();
@@ -137,6 +142,7 @@ class ThreadPool::Helpers {
   }
 
   Mailbox mailbox_;
+  Job idle_;
   tbb::task_arena arena_;
   // The caller may itself be in a task of the host's, whose cancellation is not ours.
   tbb::task_group_context context_{tbb::task_group_context::isolated};
@@ -153,10 +159,10 @@ int available_threads() {
 }
 
 // TBB would print a warning if asked for more threads than there are cores.
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads, Job idle) {
   const TbbCall call;
   threads = std::min(threads, available_threads());
-  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads);
+  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads, std::move(idle));
 }
 
 ThreadPool::~ThreadPool() {

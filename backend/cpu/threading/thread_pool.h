@@ -13,7 +13,10 @@ int available_threads();
 // about as long as starting a task does, so a helper stays from one job to the next, unless it is left idle.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  using Job = std::function<void(int64_t member)>;
+
+  // A member calls `idle` again and again while it spins, so that must be brief.
+  ThreadPool(int threads, Job idle);
   ~ThreadPool();
 
   // Calls `body`, inside which jobs may be run. No helper outlasts it.
@@ -21,7 +24,7 @@ class ThreadPool {
   // Calls `job(0)` on this thread, and `job(member)` on each helper below `members` that joins before
   // `job(0)` returns. TBB may start a helper late or never, so member 0 must be able to do all of the work.
   // Rethrows a failure.
-  void run(int64_t members, const std::function<void(int64_t)>& job);
+  void run(int64_t members, const Job& job);
 
  private:
   class Helpers;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/cpu/threading/thread_pool.h"
+#include "backend/cpu/threading/weight_prefetcher.h"
 #include "backend/cpu/tiled_kernel.h"
 #include "runtime/trace.h"
 
@@ -15,7 +16,7 @@ namespace tilefuse::cpu {
 // Shares out the tiles of a phase among the threads of a pool.
 class TileRunner {
  public:
-  explicit TileRunner(int threads) : queues_(threads), pool_(threads) {}
+  explicit TileRunner(int threads);
 
   int count() const { return static_cast<int>(queues_.size()); }
 
@@ -23,7 +24,9 @@ class TileRunner {
   void reserve(const Work& work);
 
   // Calls `body`, inside which kernels may be run.
-  void enter(const std::function<void()>& body) { pool_.enter(body); }
+  void enter(const std::function<void()>& body);
+  // Names the next kernel with weights after the one that is run next, or null. It must outlive `enter`.
+  void expect(const TiledKernel* upcoming) { upcoming_ = upcoming; }
   // All phases.
   void run(const TiledKernel& kernel, const runtime::Tracer& tracer);
   // Some of the tiles of one phase.
@@ -36,14 +39,20 @@ class TileRunner {
   struct alignas(kAlignment) TileQueue {
     std::atomic<int64_t> next;
     int64_t end = 0;
+  };
+  // What only one thread uses.
+  struct alignas(kAlignment) Worker {
     GrowingBuffer scratch_memory;
     float* scratch = nullptr;
+    WeightPrefetcher prefetcher;
   };
 
   void run_tiles(const TiledKernel& kernel, size_t phase, int64_t count, const auto& tile_at,
                  const runtime::Tracer& tracer);
 
   std::vector<TileQueue> queues_;
+  std::vector<Worker> workers_;
+  const TiledKernel* upcoming_ = nullptr;
   GrowingBuffer workspace_memory_;
   float* workspace_ = nullptr;
   ThreadPool pool_;

@@ -124,6 +124,24 @@ def test_unpaged(tilefuse, build, name):
     assert_scored(DECODERS[name], PROMPTS, scored(tilefuse, PROMPTS, COUNT), COUNT)
 
 
+@pytest.mark.parametrize("name", ["longrope", "longrope in a hybrid"])
+def test_unpaged_longrope_starts_again_where_its_config_says(tilefuse, tmp_path, build, name):
+    DECODERS[name].build(build, UNPAGEABLE)
+    config = {"original_max_position_embeddings": 30, "rope_scaling": {"long_factor": [2.0]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert UNPAGED in tilefuse("compile", "model.onnx", "-o", "model.plan", "--paged-kv").stderr
+    assert_scored(DECODERS[name], PROMPTS, scored(tilefuse, PROMPTS, COUNT), COUNT)
+
+
+@pytest.mark.parametrize("name", ["a shared cache with two windows", "sinks", "longrope in a hybrid"])
+def test_a_cache_of_int8_is_close_and_keeps_its_bits(tilefuse, build, name):
+    DECODERS[name].build(build).compile("--paged-kv", "--kv-type", "int8")
+    report = scored(tilefuse, PROMPTS, COUNT)
+    assert_scored(DECODERS[name], PROMPTS, report, COUNT, tolerance=0.05)
+    flags = "--kv-block-size", 5, "--prompt-chunk", 3, "--speculate", 2, "--threads", 3
+    assert_same(scored(tilefuse, PROMPTS, COUNT, *flags), report)
+
+
 @pytest.mark.parametrize("name", ["sinks", "head_sink", "alibi by key", "alibi by distance"])
 def test_past_a_chunk_of_keys(tilefuse, build, name):
     """Threads share the keys of a long sequence, and merge their parts of the softmax."""

@@ -1,4 +1,4 @@
-// Products with a block of a paged cache, which is read where it lies.
+// Products with a chunk of a paged cache, which is read where it lies.
 #if defined(TILEFUSE_SIMD_CACHED_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_CACHED_INL_H
 #undef TILEFUSE_SIMD_CACHED_INL_H
@@ -16,46 +16,103 @@ HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE::cached {
 
 // Few rows take several panels at a time, or their sums would wait for each other.
-template <class T, int64_t kRows, int64_t kPanels = (2 * kRows <= kTileRows * kTilePanels ? 2 : 1)>
-void multiply_rows(const CachedProduct& product, int64_t row, int64_t panel) {
-  const int64_t a_stride = product.a_stride;
-  const int64_t b_stride = product.b.row_stride;
-  const ptrdiff_t ahead = row == 0 ? product.next - product.b.data : 0;
-  for (; panel + kPanels <= product.panels; panel += kPanels) {
-    const float* a = product.a + row * a_stride;
-    const T* b = reinterpret_cast<const T*>(product.b.data) + panel * kPanel;
-    float* c = product.c + row * product.c_stride + panel * kPanel;
-    Tile<kRows, kPanels> tile;
-    if (product.continues) tile.load(c, product.c_stride);
-#pragma GCC unroll 2
-    for (const float* end = a + product.depth; a < end; ++a, b += b_stride) {
-      for (size_t byte = 0; byte < kPanels * kPanel * sizeof(T); byte += 64)
-        __builtin_prefetch(reinterpret_cast<const std::byte*>(b) + ahead + byte, 0, /*to the L2 cache*/ 2);
-      Registers<Vector, kPanels * kPanelVectors> weights;
-#pragma GCC unroll 8
-      for (int64_t v = 0; v < kPanels * kPanelVectors; ++v) weights[v] = Native<T>::widen(b + v * kLanes);
-      tile.add(a, a_stride, weights);
-    }
-    tile.store(c, product.c_stride, /*accumulate=*/false);
-  }
-  if constexpr (kPanels > 1) multiply_rows<T, kRows, 1>(product, row, panel);
-}
-
-template <class T, size_t... kRowsLessOne>
-constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
-  return std::array{multiply_rows<T, kRowsLessOne + 1>...};
+constexpr int64_t panels_for(int64_t rows) {
+  return std::min<int64_t>(std::bit_floor(static_cast<uint64_t>(kTileRows * kTilePanels / rows)), 4);
 }
 
 template <class T>
-void multiply_as(const CachedProduct& product) {
-  static constexpr auto kByRowCount = by_row_count<T>(std::make_index_sequence<kTileRows>());
-  for (int64_t row = 0; row < product.rows; row += kTileRows)
-    kByRowCount[std::min(kTileRows, product.rows - row) - 1](product, row, 0);
+HWY_INLINE const T* panel_at(const CachedChunk::Panels& panels, int64_t panel) {
+  return reinterpret_cast<const T*>(panels[panel]);
 }
 
-inline void multiply(const CachedProduct& product) {
-  product.b.type == ElementType::kFloat16 ? multiply_as<hwy::float16_t>(product)
-                                          : multiply_as<float>(product);
+struct Keys {
+  template <class T, int64_t kRows, int64_t kPanels = panels_for(kRows)>
+  static void multiply(const CachedProduct& product, int64_t row, int64_t done = 0) {
+    const CachedChunk& chunk = product.b;
+    const int64_t a_stride = product.a_stride;
+    const int64_t b_stride = chunk.row_stride;
+    const int64_t first = product.first / kPanel;
+    int64_t panel = first + done;
+    for (; (panel + kPanels - 1) * kPanel < product.end; panel += kPanels) {
+      Registers<const T*, kPanels> keys;
+      Registers<const T*, kPanels> upcoming;
+      for (int64_t p = 0; p < kPanels; ++p) {
+        keys[p] = panel_at<T>(chunk.panels, panel + p);
+        upcoming[p] = panel_at<T>(chunk.upcoming, panel + p);
+      }
+      Tile<kRows, kPanels> tile;
+      const float* a = product.a + row * a_stride;
+#pragma GCC unroll 2
+      for (int64_t k = 0, offset = 0; k < chunk.length; ++k, offset += b_stride) {
+        Registers<Vector, kPanels * kPanelVectors> weights;
+#pragma GCC unroll 4
+        for (int64_t p = 0; p < kPanels; ++p) {
+          __builtin_prefetch(upcoming[p] + k * kPanel, 0, /*to the L2 cache*/ 2);
+          for (int64_t v = 0; v < kPanelVectors; ++v)
+            weights[p * kPanelVectors + v] = Native<T>::widen(keys[p] + offset + v * kLanes);
+        }
+        tile.add(a + k, a_stride, weights);
+      }
+      tile.store(product.c + row * product.c_stride + panel * kPanel, product.c_stride, /*accumulate=*/false);
+    }
+    if constexpr (kPanels > 1) multiply<T, kRows, 1>(product, row, panel - first);
+  }
+};
+
+struct Values {
+  template <class T, int64_t kRows, int64_t kPanels = panels_for(kRows)>
+  static void multiply(const CachedProduct& product, int64_t row, int64_t column = 0) {
+    const CachedChunk& chunk = product.b;
+    const int64_t a_stride = product.a_stride;
+    const int64_t b_stride = chunk.row_stride;
+    for (; column + kPanels * kPanel <= chunk.length; column += kPanels * kPanel) {
+      float* c = product.c + row * product.c_stride + column;
+      Tile<kRows, kPanels> tile;
+      tile.load(c, product.c_stride);
+      const float* a = product.a + row * a_stride + product.first;
+      for (int64_t position = product.first; position < product.end;) {
+        const int64_t panel = position / kPanel;
+        const T* b = panel_at<T>(chunk.panels, panel) + position % kPanel * b_stride + column;
+        const ptrdiff_t ahead = chunk.upcoming[panel] - chunk.panels[panel];
+        const int64_t count = std::min((panel + 1) * kPanel, product.end) - position;
+#pragma GCC unroll 2
+        for (const float* end = a + count; a < end; ++a, b += b_stride) {
+          for (size_t byte = 0; byte < kPanels * kPanel * sizeof(T); byte += 64)
+            __builtin_prefetch(reinterpret_cast<const std::byte*>(b) + ahead + byte, 0,
+                               /*to the L2 cache*/ 2);
+          Registers<Vector, kPanels * kPanelVectors> weights;
+#pragma GCC unroll 16
+          for (int64_t v = 0; v < kPanels * kPanelVectors; ++v) weights[v] = Native<T>::widen(b + v * kLanes);
+          tile.add(a, a_stride, weights);
+        }
+        position += count;
+      }
+      tile.store(c, product.c_stride, /*accumulate=*/false);
+    }
+    if constexpr (kPanels > 1) multiply<T, kRows, 1>(product, row, column);
+  }
+};
+
+template <class Loop, class T, size_t... kRowsLessOne>
+constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
+  return std::array{Loop::template multiply<T, kRowsLessOne + 1>...};
+}
+
+template <class Loop, class T>
+void multiply_as(const CachedProduct& product) {
+  static constexpr auto kByRowCount = by_row_count<Loop, T>(std::make_index_sequence<kTileRows>());
+  const EvenBands bands(product.rows, kTileRows);
+  for (int64_t index = 0, row = 0; index < bands.count; row += bands.height(index++))
+    kByRowCount[bands.height(index) - 1](product, row, 0);
+}
+
+template <class Loop>
+void multiply(const CachedProduct& product) {
+  switch (product.b.type) {
+    case ElementType::kFloat16: return multiply_as<Loop, hwy::float16_t>(product);
+    case ElementType::kInt8: return multiply_as<Loop, int8_t>(product);
+    default: return multiply_as<Loop, float>(product);
+  }
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::cached

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 #include "backend/cpu/simd/targets.h"
@@ -22,7 +23,8 @@ namespace tilefuse::cpu::HWY_NAMESPACE {
 constexpr FloatLoops kLoops{
     .tile_rows = kTileRows,
     .multiply = dense::multiply,
-    .multiply_cached = cached::multiply,
+    .multiply_keys = cached::multiply<cached::Keys>,
+    .multiply_values = cached::multiply<cached::Values>,
     .multiply_gathered = gathered::multiply<>,
 };
 

@@ -1,6 +1,7 @@
 // The inner loops of products in float32.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -33,19 +34,31 @@ struct Product {
   bool fetches_a = false;  // For the first reader of these rows, which may not find them in the cache.
 };
 
-// c = a · b, where b is whole panels of float32 or float16 with dense rows. Each element is one running sum
-// along the depth, so its bits do not depend on where the depth is divided.
+// The keys or the values of consecutive positions, in panels of kPanel positions that may lie anywhere. A
+// panel of keys is [length, kPanel], and one of values is [kPanel, length].
+struct CachedChunk {
+  static constexpr int64_t kPanels = 16;
+  static constexpr int64_t kPositions = kPanels * kPanel;
+  using Panels = std::array<const std::byte*, kPanels>;
+
+  ElementType type;    // float32, float16 or int8.
+  int64_t length;      // For values, a multiple of kPanel.
+  int64_t row_stride;  // In elements.
+  Panels panels;
+  // For each panel that is read, as many bytes are fetched from here into the cache.
+  Panels upcoming;
+};
+
+// Each element of c is one running sum, so its bits do not depend on how the work is divided.
 struct CachedProduct {
   int64_t rows;
-  int64_t panels;
-  int64_t depth;
   const float* a;
   int64_t a_stride;
-  Matrix b;
+  const CachedChunk& b;
+  int64_t first;  // The positions of b that take part.
+  int64_t end;
   float* c;
   int64_t c_stride;
-  bool continues;         // From the sums in c.
-  const std::byte* next;  // As much as b is fetched from here into the cache along the way.
 };
 
 // Consecutive terms of a GatheredProduct: where they start in each row of a, and in each panel of b.
@@ -80,7 +93,10 @@ struct FloatLoops {
   int64_t tile_rows;  // Of the sums that stay in registers.
 
   void (*multiply)(const Product& product);
-  void (*multiply_cached)(const CachedProduct& product);
+  // c[row, position] = a[row] · key, for the whole panels of those positions.
+  void (*multiply_keys)(const CachedProduct& product);
+  // c[row] += a[row, position] * value, for those positions in order.
+  void (*multiply_values)(const CachedProduct& product);
   void (*multiply_gathered)(const GatheredProduct& product);
 };
 

@@ -7,6 +7,8 @@
 #include <cstring>
 #include <utility>
 
+#include "support/memory.h"
+
 #define TILEFUSE_COMPUTES_ON_BYTES
 #include "backend/cpu/simd/targets.h"
 
@@ -210,7 +212,7 @@ bool needs_correction(const IntegerProduct& product) {
 
 // One row goes through each half of the panels in order, which makes two long streams. It does so little with
 // each weight that it must look further ahead.
-constexpr int64_t kStreamPrefetchBytes = 4 * kPrefetchBytes;
+constexpr int64_t kStreamPrefetchBytes = 2 * kPrefetchBytes;
 
 // It decodes the scales as it goes: a pause to convert them, or a sum that passed through memory, would slow
 // the stream.
@@ -220,23 +222,26 @@ HWY_INLINE void stream_panels(const IntegerProduct& product, const PackedCodes& 
   using Sums = GroupSums<Method, 1, 1>;
   using Scale = Codec::Stored;
   constexpr int64_t kGroupBytes = kUsualSteps * Method::kStepBytes;
-  constexpr int64_t kScaleGroupsAhead = 2 * kStreamPrefetchBytes / kGroupBytes;  // Twice the weights' lead.
+  constexpr int64_t kGroupsAhead = kStreamPrefetchBytes / kStreams / kGroupBytes;
   const std::byte* a = product.a;
   const std::byte* b = product.b.data + first * product.b.panel_bytes;
   const std::byte* end = b + product.depth / kStep * Method::kStepBytes;
   const auto* scale = reinterpret_cast<const Scale*>(scales.data + first * scales.panel_bytes);
   const int64_t b_apart = apart * product.b.panel_bytes;
   const int64_t scales_apart = apart * scales.panel_bytes / int64_t{sizeof(Scale)};
+  // From here on, what lies ahead of a stream is its half of the next product, which most likely follows.
+  const std::byte* turn = product.b.data + b_apart - kGroupsAhead * kGroupBytes;
   Registers<Tile<1, 1>, kStreams> totals;
   for (int64_t stream = 0; stream < kStreams && product.accumulate; ++stream)
     totals[stream].load(product.c + (first + stream * apart) * kPanel, 0);
   for (; b < end; scale += kPanel, b += kGroupBytes) {
     const std::byte* group = a;
+    const int64_t skipped = b >= turn ? 1 : 0;
 #pragma GCC unroll 2
     for (int64_t stream = 0; stream < kStreams; ++stream) {
       const std::byte* own = b + stream * b_apart;
-      prefetch_step<1, kGroupBytes>(own, 0, kStreamPrefetchBytes / kStreams);
-      __builtin_prefetch(scale + stream * scales_apart + kScaleGroupsAhead * kPanel);
+      prefetch_step<1, kGroupBytes>(own, 0, skipped * b_apart + kGroupsAhead * kGroupBytes);
+      __builtin_prefetch(scale + (stream + skipped) * scales_apart + kGroupsAhead * kPanel);
       a = group;
       Sums::of_usual_group(a, 0, own, 0)
           .scale_into(totals[stream], Codec::decode(scale + stream * scales_apart));
@@ -336,8 +341,10 @@ class GroupReader {
       prefetch_step<kPanels, kGroupBytes>(
           b_, b_stride_, prefetch_distance<kPanels>(left_ / kStep * Method::kStepBytes, b_stride_));
     }
-    for (int64_t p = 0; p < kPanels; ++p)
-      __builtin_prefetch(next_ + p * next_stride_, 0, /*to the L2 cache*/ 2);
+    for (int64_t line = 0; line < next_step_; line += kWordRowBytes) {
+      for (int64_t p = 0; p < kPanels; ++p)
+        __builtin_prefetch(next_ + p * next_stride_ + line, 0, /*to the L2 cache*/ 2);
+    }
     next_ += next_step_;
   }
 
@@ -394,7 +401,7 @@ void multiply_panels(const IntegerProduct& product, int64_t panel) {
   static constexpr auto kByRowCount = by_row_count<Method, kPanels>(std::make_index_sequence<kMostRows>());
   const EvenBands bands(product.rows, kMostRows);
   const int64_t turns = product.depth / kUsualGroup;
-  const int64_t step = bands.fetch_step(product.next_bytes, turns);
+  const int64_t step = ceil_div(product.next_bytes, std::max<int64_t>(bands.count * turns, 1));
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     Band band{0, product.next.data, step};
     for (int64_t index = 0; index < bands.count; band.row += bands.height(index++), band.next += turns * step)
@@ -446,6 +453,7 @@ void multiply(const IntegerProduct& product) {
 
 constexpr IntegerLoops kLoops{
     .tile_rows = kMostRows,
+    .rows_to_widen = kHasDot ? 12 : 28,
     .group_bytes = group_bytes,
     .rotate_row = rotate_row,
     .encode_row = encode_row,

@@ -62,7 +62,8 @@ struct IntegerProduct {
 using RowStream = void (*)(const IntegerProduct& product, const PackedCodes& scales);
 
 struct IntegerLoops {
-  int64_t tile_rows;  // Of the sums that stay in registers.
+  int64_t tile_rows;      // Of the sums that stay in registers.
+  int64_t rows_to_widen;  // From so many rows on, `widen_quads` repays its pass over nibbles.
 
   // The length of an encoded group, with its header.
   int64_t (*group_bytes)(int64_t group, ElementType weights);

@@ -1,15 +1,15 @@
 // A tile is a few tokens' queries for one head. They meet the keys in chunks at fixed positions. Each chunk
 // gives a softmax of its own, and these are merged in order. So a token's bits depend neither on its
 // neighbours nor on the blocks, and where tiles are few, the chunks can be shared out between threads.
-#include "ir/ops/paged_attention.h"
-
 #include <fmt/format.h>
 
 #include <cmath>
 #include <limits>
 
 #include "backend/cpu/kernels/kernels.h"
+#include "backend/cpu/kernels/rotary.h"
 #include "backend/cpu/kernels/sinks.h"
+#include "backend/cpu/paged/cache_pool.h"
 #include "backend/cpu/tiling.h"
 #include "backend/cpu/vector_program.h"
 
@@ -20,8 +20,8 @@ using enum ir::PagedAttention::Input;
 using Positions = ir::PageTable::Positions;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr int64_t kKeyChunk = 256;
-// A block may end within a panel, and its product is written in whole ones.
+constexpr int64_t kKeyChunk = CachedChunk::kPositions;
+// An odd number of cache lines, so that the rows do not compete for one set.
 constexpr int64_t kScoreStride = kKeyChunk + kPanel;
 // So many rows of scores stay in L1.
 constexpr int64_t kMostQueries = 24;
@@ -58,11 +58,14 @@ class PagedAttentionKernel final : public TiledKernel {
       : TiledKernel(context),
         op_(op),
         scores_(op.scores, context.simd),
-        add_(context.simd.find_loop(ir::Function::kAdd, ElementType::kFloat32)) {}
+        add_(context.simd.find_loop(ir::Function::kAdd, ElementType::kFloat32)),
+        multiply_(context.simd.find_loop(ir::Function::kMul, ElementType::kFloat32)),
+        keys_(context.simd, /*holds_keys=*/true),
+        values_(context.simd, /*holds_keys=*/false) {}
 
   void run(const Tile& tile) const override {
     const ir::PageTable table(op_, inputs_);
-    if (tile.phase == kStore) return store(table, stored_[tile.index], tile.scratch);
+    if (tile.phase == kStore) return store(table, tile);
     if (tile.phase == kAttend)
       return for_each_run(table, tile.index / parts_, [&](const Run& run) { attend(table, run, tile); });
     const Range cells = merged_[tile.index];
@@ -89,6 +92,8 @@ class PagedAttentionKernel final : public TiledKernel {
     members_ = output_.shape[2];
     width_ = output_.shape[3];
     depth_ = inputs_[kQueries].shape[3];
+    keys_.bind(inputs_[kKeyPool], depth_);
+    values_.bind(inputs_[kValuePool], width_);
     most_chunks_ = ceil_div(ir::PageTable(op_, inputs_).longest(), kKeyChunk);
 
     // Only a run can tell where each sequence's tokens are, but while decoding all have as many.
@@ -101,20 +106,22 @@ class PagedAttentionKernel final : public TiledKernel {
                  : std::min(round_up(ceil_div(wanted, cells), threads()), most_chunks_);
     const int64_t queries = groups_.piece * members_;
     constexpr int64_t kMergesPerTile = 512;
-    stored_ = {inputs_[kSlots].shape[0], kPanel};
+    // The tokens of a panel share cache lines. Those of different sequences do not, and go with their cells.
+    stored_ = {inputs_[kSlots].shape[0], std::min(each, kPanel)};
     merged_ = Partition::even(parts_ > 1 ? cells : 0, kMergesPerTile / (queries * most_chunks_ + 1));
 
     const int64_t stride = partials_at(nullptr).stride();
     const int64_t widest = padded(std::max(depth_, width_));
     ScratchLayout scratch;
-    scratch.take(std::max(scores_.scratch_floats(), widest));
+    scratch.take(std::max({scores_.scratch_floats(), 2 * widest, kKeyChunk}));
+    row_offset_ = scratch.take(widest);
     queries_offset_ = scratch.take(queries * padded(depth_));
     scores_offset_ = scratch.take(queries * kScoreStride);
     biases_offset_ = scratch.take(op_.has_biases ? queries * kScoreStride : 0);
-    block_offset_ = scratch.take(kKeyChunk * widest);
+    chunk_offset_ = scratch.take(std::max(keys_.scratch_floats(), values_.scratch_floats()));
     partials_offset_ = scratch.take(queries * stride);
     merged_offset_ = scratch.take(queries * stride);
-    return {{stored_.count(), cells * parts_, merged_.count()},
+    return {{heads_ * stored_.count(), cells * parts_, merged_.count()},
             scratch.size(),
             parts_ > 1 ? heads_ * most_chunks_ * tokens * members_ * stride : 0};
   }
@@ -126,26 +133,34 @@ class PagedAttentionKernel final : public TiledKernel {
         .from(((run.head * most_chunks_ + chunk) * groups_.extent + run.tokens.begin) * members_);
   }
 
-  // From a slot on: keys as [depth, positions], and values as [positions, width].
-  Matrix pooled(size_t pool, int64_t head, ir::PageTable::Slot slot) const {
-    const ir::TensorView& view = inputs_[pool];
-    const ir::Extents& strides = view.strides;
-    return Matrix{view.data, view.type, 8 * ir::bytes_of(view.type), strides[2], strides[3]}.moved(
-        head * strides[0] + slot.block * strides[1] + slot.offset * strides[pool == kKeyPool ? 3 : 2]);
+  // Rows of one token's queries or keys.
+  void turn(int64_t token, float* rows, int64_t count, float* scratch) const {
+    if (!op_.has_rotary) return;
+    const int64_t angles = inputs_.back().shape[1];
+    const auto angles_at = [&](size_t input, float* copy) {
+      const Matrix stored = matrix_at(inputs_[input], ir::Extents()).at(token, 0);
+      if (stored.has_float_rows()) return stored.floats();
+      simd().load(stored, 1, angles, copy, 0);
+      return copy;
+    };
+    const float* cos = angles_at(op_.cosines_input(), scratch);
+    const float* sin = angles_at(op_.cosines_input() + 1, scratch + padded(angles));
+    for (int64_t row = 0; row < count; ++row)
+      turn_row(rows + row * padded(depth_), cos, sin, angles, op_.is_interleaved);
   }
 
-  void store(const ir::PageTable& table, Range tokens, float* row) const {
+  void store(const ir::PageTable& table, const Tile& tile) const {
+    const int64_t head = tile.index / stored_.count();
+    const Range tokens = stored_[tile.index % stored_.count()];
+    float* row = tile.scratch + row_offset_;
     for (int64_t token = tokens.begin; token < tokens.begin + tokens.size; ++token) {
       const std::optional<ir::PageTable::Slot> slot = table.own_slot(token);
       if (!slot) continue;
-      const Matrix keys = matrix_at(inputs_[kKeys], ir::Extents{token});
-      const Matrix values = matrix_at(inputs_[kValues], ir::Extents{token});
-      for (int64_t head = 0; head < heads_; ++head) {
-        simd().load(keys.at(head, 0), 1, depth_, row, 0);
-        simd().store(row, 0, 1, depth_, pooled(kKeyPool, head, *slot).transposed());
-        simd().load(values.at(head, 0), 1, width_, row, 0);
-        simd().store(row, 0, 1, width_, pooled(kValuePool, head, *slot));
-      }
+      simd().load(matrix_at(inputs_[kKeys], ir::Extents{token}).at(head, 0), 1, depth_, row, 0);
+      turn(token, row, 1, tile.scratch);
+      keys_.store(row, head, *slot);
+      simd().load(matrix_at(inputs_[kValues], ir::Extents{token}).at(head, 0), 1, width_, row, 0);
+      values_.store(row, head, *slot);
     }
   }
 
@@ -171,6 +186,11 @@ class PagedAttentionKernel final : public TiledKernel {
     for (int64_t i = 0; i < run.tokens.size; ++i) {
       simd().load(matrix_at(inputs_[kQueries], ir::Extents{run.tokens.begin + i, run.head}), members_, depth_,
                   queries + i * token_floats, padded(depth_));
+      turn(run.tokens.begin + i, queries + i * token_floats, members_, tile.scratch);
+    }
+    for (int64_t query = 0; keys_.has_scales() && query < run.tokens.size * members_; ++query) {
+      float* row = queries + query * padded(depth_);
+      simd().integers.rotate_row(row, depth_, row);
     }
     simd().scale(queries, run.tokens.size * token_floats, static_cast<float>(op_.scale));
 
@@ -183,62 +203,48 @@ class PagedAttentionKernel final : public TiledKernel {
       attend_to_chunk(table, run, chunk, shared_partials(run, chunk, tile), tile.scratch);
   }
 
-  // Calls `visit(slot, positions)` for each part of these positions that lies in one block.
-  static void for_each_block(const ir::PageTable& table, const Run& run, Positions keys, const auto& visit) {
-    for (int64_t position = keys.begin; position < keys.end;) {
-      const ir::PageTable::Slot slot = table.slot_of(run.sequence, position);
-      const Range piece{position, std::min(table.block_size() - slot.offset, keys.end - position)};
-      visit(slot, piece);
-      position += piece.size;
-    }
-  }
-
-  // The inner loop reads whole panels, so a block that has no room for that is copied.
-  Matrix readable(const Matrix& block, int64_t rows, int64_t columns, int64_t room, float* scratch) const {
-    if (padded(columns) <= room && block.column_stride == 1 && block.type != ElementType::kBfloat16)
-      return block;
-    simd().load(block, rows, columns, scratch + block_offset_, padded(columns));
-    return Matrix::of_floats(scratch + block_offset_, padded(columns));
+  // Multiplies each query's scores or weights by the scales of the pool's codes.
+  void apply_scales(const CachePool& pool, const ChunkSlots& slots, int64_t queries, float* scratch) const {
+    if (!pool.has_scales()) return;
+    float* scores = scratch + scores_offset_;
+    std::fill_n(scratch, padded(slots.end), 0.0F);
+    pool.load_scales(slots, scratch);
+    multiply_(Lanes::of(scores, kScoreStride), Lanes::of(scratch, 0), {}, queries, padded(slots.end), scores,
+              kScoreStride);
   }
 
   // While it reads the keys it fetches their values, and while it reads those, the next chunk's keys.
   Partials attend_to_chunk(const ir::PageTable& table, const Run& run, int64_t chunk,
                            const Partials& partials, float* scratch) const {
     const int64_t first = chunk * kKeyChunk;
-    const Positions keys{std::max(first, run.seen.begin), std::min(first + kKeyChunk, run.seen.end)};
+    const Positions seen{std::max(first, run.seen.begin), std::min(first + kKeyChunk, run.seen.end)};
+    const ChunkSlots slots(table, run.head, run.sequence, seen);
     const int64_t queries = run.tokens.size * members_;
     float* scores = scratch + scores_offset_;
 
-    for_each_block(table, run, keys, [&](ir::PageTable::Slot slot, Range piece) {
-      const Matrix block = readable(pooled(kKeyPool, run.head, slot), depth_, piece.size,
-                                    table.block_size() - slot.offset, scratch);
-      simd().floats.multiply_cached({queries, padded(piece.size) / kPanel, depth_, scratch + queries_offset_,
-                                     padded(depth_), block, scores + (piece.begin - first), kScoreStride,
-                                     /*continues=*/false, pooled(kValuePool, run.head, slot).data});
-    });
+    CachedChunk keys = keys_.chunk_at(slots, scratch + chunk_offset_);
+    values_.fetch_during(keys, slots);
+    simd().floats.multiply_keys({queries, scratch + queries_offset_, padded(depth_), keys, slots.first,
+                                 slots.end, scores, kScoreStride});
+    apply_scales(keys_, slots, queries, scratch);
     if (!op_.scores.empty()) {
-      const Matrix block = Matrix::of_floats(scores + (keys.begin - first), kScoreStride);
+      const Matrix block = Matrix::of_floats(scores + slots.first, kScoreStride);
       ProgramInputs inputs(block, {}, {});
-      if (op_.has_biases) inputs.add(biases_of(run, keys, scratch + biases_offset_));
-      scores_.run(inputs, queries, keys.end - keys.begin, block, scratch);
+      if (op_.has_biases) inputs.add(biases_of(run, seen, scratch + biases_offset_));
+      scores_.run(inputs, queries, seen.end - seen.begin, block, scratch);
     }
-    weigh(table, run, {first, padded(keys.end - first)}, scores, partials);
+    weigh(table, run, {first, padded(slots.end)}, scores, partials);
+    apply_scales(values_, slots, queries, scratch);
 
+    CachedChunk values = values_.chunk_at(slots, scratch + chunk_offset_);
+    if (seen.end < run.seen.end)
+      keys_.fetch_during(values, {table, run.head, run.sequence, {seen.end, run.seen.end}});
     for (int64_t query = 0; query < queries; ++query) std::fill_n(partials.sums(query), partials.width, 0.0F);
-    for_each_audience(run, keys, [&](Positions shared, Range tokens) {
+    for_each_audience(run, seen, [&](Positions shared, Range tokens) {
       const int64_t query = tokens.begin * members_;
-      for_each_block(table, run, shared, [&](ir::PageTable::Slot slot, Range piece) {
-        const Matrix block =
-            readable(pooled(kValuePool, run.head, slot), piece.size, width_, width_, scratch);
-        const int64_t later = piece.begin + kKeyChunk;
-        const std::byte* next = later < run.seen.end
-                                    ? pooled(kKeyPool, run.head, table.slot_of(run.sequence, later)).data
-                                    : block.data;
-        simd().floats.multiply_cached({tokens.size * members_, partials.width / kPanel, piece.size,
-                                       scores + query * kScoreStride + (piece.begin - first), kScoreStride,
-                                       block, partials.sums(query), partials.stride(), /*continues=*/true,
-                                       next});
-      });
+      simd().floats.multiply_values({tokens.size * members_, scores + query * kScoreStride, kScoreStride,
+                                     values, shared.begin - first, shared.end - first, partials.sums(query),
+                                     partials.stride()});
     });
     return partials;
   }
@@ -258,22 +264,29 @@ class PagedAttentionKernel final : public TiledKernel {
 
   float reciprocal(const Partials& own, int64_t head, int64_t member) const {
     if (!op_.has_sinks) return 1 / own.total(member);
-    const ir::TensorView& sinks = inputs_.back();
+    const ir::TensorView& sinks = inputs_[op_.sinks_input()];
     return reciprocal_with_sink(own.total(member), own.largest(member),
                                 reinterpret_cast<const float*>(sinks.data)[sinks.offset_of({head, member})]);
   }
 
-  // Calls `visit(positions, tokens)` with the run's tokens that see those positions. A weight of 0 would not
-  // keep a NaN from the others.
-  void for_each_audience(const Run& run, Positions keys, const auto& visit) const {
+  // Calls `visit(positions, tokens)` until each of the run's tokens has had just the positions that it sees,
+  // in order. A weight of 0 would not keep a NaN from the others.
+  void for_each_audience(const Run& run, Positions chunk, const auto& visit) const {
     const int64_t count = run.tokens.size;
-    const int64_t first_end = run.seen.end - count + 1;
-    for (int64_t position = keys.begin; position < keys.end;) {
-      const int64_t first = std::max<int64_t>(position + 1 - first_end, 0);
-      const int64_t end = op_.window > 0 ? std::min(count, position + 1 - first_end + op_.window) : count;
-      const int64_t next = end - first == count ? std::min(keys.end, first_end) : position + 1;
-      visit(Positions{std::exchange(position, next), next}, Range{first, end - first});
-    }
+    const auto seen_by = [&](int64_t token) {
+      const int64_t end = run.seen.end - count + 1 + token;
+      return Positions{std::max(chunk.begin, op_.window > 0 ? end - op_.window : 0),
+                       std::min(chunk.end, end)};
+    };
+    const auto offer = [&](Positions positions, Range tokens) {
+      if (positions.begin < positions.end) visit(positions, tokens);
+    };
+    const int64_t begin = seen_by(count - 1).begin;
+    const Positions by_all{begin, std::max(begin, seen_by(0).end)};
+    for (int64_t token = 0; token < count; ++token)
+      offer({seen_by(token).begin, std::min(seen_by(token).end, by_all.begin)}, {token, 1});
+    offer(by_all, {0, count});
+    for (int64_t token = 0; token < count; ++token) offer({by_all.end, seen_by(token).end}, {token, 1});
   }
 
   // Turns scores into weights, which are 0 for what a token does not see.
@@ -341,6 +354,9 @@ class PagedAttentionKernel final : public TiledKernel {
   const ir::PagedAttention& op_;
   VectorProgram scores_;
   Loop add_;
+  Loop multiply_;
+  CachePool keys_;
+  CachePool values_;
 
   std::span<const ir::TensorView> inputs_;
   ir::TensorView output_;
@@ -355,10 +371,11 @@ class PagedAttentionKernel final : public TiledKernel {
   int64_t parts_ = 1;  // The tiles that share a cell's chunks.
   Partition merged_;   // Of the cells.
 
+  int64_t row_offset_ = 0;
   int64_t queries_offset_ = 0;
   int64_t scores_offset_ = 0;
   int64_t biases_offset_ = 0;
-  int64_t block_offset_ = 0;
+  int64_t chunk_offset_ = 0;
   int64_t partials_offset_ = 0;
   int64_t merged_offset_ = 0;
 };
