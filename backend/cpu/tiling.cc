@@ -79,8 +79,8 @@ MatMulTiles choose_matmul_tiles(const MatMulShape& shape, const MicrokernelTrait
   const int64_t deepest = traits.streams_b ? kStreamDepth : traits.cached_depth;
   const int64_t depth = Partition::even(shape.depth, deepest, traits.depth_unit).piece;
   // A stream passes 64 columns too quickly to repay setting up a tile, and its shares are equal anyway.
-  constexpr int64_t kStreamWeights = 1 << 17;
-  const int64_t stream_columns = std::clamp<int64_t>(kStreamWeights / depth, 64, 256);
+  constexpr int64_t kStreamWeights = 1 << 18;
+  const int64_t stream_columns = std::clamp<int64_t>(kStreamWeights / depth, 64, 512);
   // Results are written fastest in long runs, and that matters the more, the shallower the product is.
   const bool has_room =
       traits.element_bytes == kFloatBytes && shape.columns >= 1024 && 128 * shape.depth <= l2_elements / 4;

@@ -23,8 +23,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr int64_t kKeyChunk = CachedChunk::kPositions;
 // An odd number of cache lines, so that the rows do not compete for one set.
 constexpr int64_t kScoreStride = kKeyChunk + kPanel;
-// So many rows of scores stay in L1.
-constexpr int64_t kMostQueries = 24;
+// More would share the reading of a chunk further, but their scores would crowd it out of the caches.
+constexpr int64_t kMostQueries = 48;
 
 // For each query, a softmax over some of the keys: the weighted sum of the values, the largest score, and the
 // sum of the weights, which are relative to that score.
@@ -98,9 +98,10 @@ class PagedAttentionKernel final : public TiledKernel {
 
     // Only a run can tell where each sequence's tokens are, but while decoding all have as many.
     const int64_t each = ceil_div(tokens, std::max<int64_t>(inputs_[kTables].shape[0], 1));
-    groups_ = {tokens, std::clamp<int64_t>(kMostQueries / members_, 1, each)};
+    const int64_t share = ceil_div(tokens * heads_, threads());
+    groups_ = {tokens, std::clamp<int64_t>(kMostQueries / members_, 1, std::min(each, share))};
     const int64_t cells = groups_.count() * heads_;
-    const int64_t wanted = threads() == 1 ? 1 : 4 * threads();
+    const int64_t wanted = threads() == 1 ? 1 : 8 * threads();
     parts_ = cells >= wanted || most_chunks_ < 2
                  ? 1
                  : std::min(round_up(ceil_div(wanted, cells), threads()), most_chunks_);
@@ -207,13 +208,12 @@ class PagedAttentionKernel final : public TiledKernel {
   void apply_scales(const CachePool& pool, const ChunkSlots& slots, int64_t queries, float* scratch) const {
     if (!pool.has_scales()) return;
     float* scores = scratch + scores_offset_;
-    std::fill_n(scratch, padded(slots.end), 0.0F);
+    std::fill_n(scratch, padded(slots.end()), 0.0F);
     pool.load_scales(slots, scratch);
-    multiply_(Lanes::of(scores, kScoreStride), Lanes::of(scratch, 0), {}, queries, padded(slots.end), scores,
+    multiply_(Lanes::of(scores, kScoreStride), Lanes::of(scratch, 0), {}, queries, padded(slots.end()), scores,
               kScoreStride);
   }
 
-  // While it reads the keys it fetches their values, and while it reads those, the next chunk's keys.
   Partials attend_to_chunk(const ir::PageTable& table, const Run& run, int64_t chunk,
                            const Partials& partials, float* scratch) const {
     const int64_t first = chunk * kKeyChunk;
@@ -222,23 +222,28 @@ class PagedAttentionKernel final : public TiledKernel {
     const int64_t queries = run.tokens.size * members_;
     float* scores = scratch + scores_offset_;
 
+    ReadingOrder order;
+    keys_.list_panels(slots, order);
+    values_.list_panels(slots, order);
+    if (const int64_t end = std::min(run.seen.end, seen.end + CachedChunk::kLead * kPanel); seen.end < end)
+      keys_.list_panels({table, run.head, run.sequence, {seen.end, end}}, order);
+
     CachedChunk keys = keys_.chunk_at(slots, scratch + chunk_offset_);
-    values_.fetch_during(keys, slots);
-    simd().floats.multiply_keys({queries, scratch + queries_offset_, padded(depth_), keys, slots.first,
-                                 slots.end, scores, kScoreStride});
+    order.lead(keys, slots);
+    simd().floats.multiply_keys({queries, scratch + queries_offset_, padded(depth_), keys, slots.first(),
+                                 slots.end(), scores, kScoreStride});
     apply_scales(keys_, slots, queries, scratch);
     if (!op_.scores.empty()) {
-      const Matrix block = Matrix::of_floats(scores + slots.first, kScoreStride);
+      const Matrix block = Matrix::of_floats(scores + slots.first(), kScoreStride);
       ProgramInputs inputs(block, {}, {});
       if (op_.has_biases) inputs.add(biases_of(run, seen, scratch + biases_offset_));
       scores_.run(inputs, queries, seen.end - seen.begin, block, scratch);
     }
-    weigh(table, run, {first, padded(slots.end)}, scores, partials);
+    weigh(table, run, {first, padded(slots.end())}, scores, partials);
     apply_scales(values_, slots, queries, scratch);
 
     CachedChunk values = values_.chunk_at(slots, scratch + chunk_offset_);
-    if (seen.end < run.seen.end)
-      keys_.fetch_during(values, {table, run.head, run.sequence, {seen.end, run.seen.end}});
+    order.lead(values, slots);
     for (int64_t query = 0; query < queries; ++query) std::fill_n(partials.sums(query), partials.width, 0.0F);
     for_each_audience(run, seen, [&](Positions shared, Range tokens) {
       const int64_t query = tokens.begin * members_;
@@ -304,11 +309,11 @@ class PagedAttentionKernel final : public TiledKernel {
         std::fill(row + column_of(seen.end), row + keys.size, -kInfinity);
       }
     }
-    const Partition blocks{queries, kMostQueries};
+    const Partition blocks{queries, RowBlock::kMostRows};
     for (int64_t index = 0; index < blocks.count(); ++index) {
       const auto [first, count] = blocks[index];
-      std::array<float, kMostQueries> largest;
-      std::array<float, kMostQueries> totals;
+      std::array<float, RowBlock::kMostRows> largest;
+      std::array<float, RowBlock::kMostRows> totals;
       largest.fill(-kInfinity);
       simd().exponentiate(RowBlock::in_place(count, keys.size, scores + first * kScoreStride, kScoreStride),
                           largest.data(), totals.data());

@@ -16,12 +16,15 @@ using ScaleBytes = std::array<std::byte, ir::PagedAttention::kScaleBytes>;
 
 ChunkSlots::ChunkSlots(const ir::PageTable& table, int64_t head, int64_t sequence,
                        ir::PageTable::Positions positions)
-    : table(table),
-      head(head),
-      sequence(sequence),
-      start(positions.begin - positions.begin % CachedChunk::kPositions),
-      first(positions.begin - start),
-      end(std::min(positions.end - start, CachedChunk::kPositions)) {}
+    : head_(head) {
+  for (int64_t position = positions.begin; position < positions.end;) {
+    const Slot slot = table.slot_of(sequence, position);
+    const int64_t count =
+        std::min({table.block_size() - slot.offset, kPanel - position % kPanel, positions.end - position});
+    pieces_[count_++] = {slot, position % CachedChunk::kPositions, count};
+    position += count;
+  }
+}
 
 void CachePool::bind(const ir::TensorView& pool, int64_t length) {
   const Matrix block{pool.data, pool.type, bits_of(pool.type), pool.strides[2], pool.strides[3]};
@@ -53,37 +56,36 @@ CachedChunk CachePool::chunk_at(const ChunkSlots& slots, float* scratch) const {
   if (is_read_in_place_) {
     chunk.type = first_.type;
     chunk.row_stride = holds_keys_ ? first_.column_stride : first_.row_stride;
-    slots.for_each_piece([&](Slot slot, int64_t position, int64_t /*count*/) {
-      chunk.panels[position / kPanel] = at(slots.head, {slot.block, slot.offset - position % kPanel}).data;
-    });
+    for (const auto& [slot, position, count] : slots.pieces()) {
+      chunk.panels[position / kPanel] = at(slots.head(), {slot.block, slot.offset - position % kPanel}).data;
+    }
   } else {
     // Loading pads each row to a whole panel, so one that starts within a panel needs room for two.
     chunk.row_stride = holds_keys_ ? 2 * kPanel : chunk.length;
     const int64_t panel_floats = chunk.row_stride * (holds_keys_ ? length_ : kPanel);
-    slots.for_each_piece([&](Slot slot, int64_t position, int64_t count) {
+    for (const auto& [slot, position, count] : slots.pieces()) {
       float* panel = scratch + position / kPanel * panel_floats;
       chunk.panels[position / kPanel] = reinterpret_cast<std::byte*>(panel);
-      const Matrix rows = at(slots.head, slot);
+      const Matrix rows = at(slots.head(), slot);
       holds_keys_ ? simd_.load(rows.transposed(), length_, count, panel + position % kPanel, chunk.row_stride)
                   : simd_.load(rows, count, length_, panel + position % kPanel * chunk.length, chunk.length);
-    });
+    }
   }
   chunk.upcoming = chunk.panels;
   return chunk;
 }
 
 // A block is fetched from front to back, whichever way its positions lie in it.
-void CachePool::fetch_during(CachedChunk& other, const ChunkSlots& slots) const {
+void CachePool::list_panels(const ChunkSlots& slots, ReadingOrder& order) const {
   if (!is_read_in_place_) return;
-  slots.for_each_piece([&](Slot slot, int64_t position, int64_t /*count*/) {
-    other.upcoming[position / kPanel] =
-        at(slots.head, {slot.block, 0}).data + (slot.offset - position % kPanel) * position_bytes_;
-  });
+  for (const auto& [slot, position, count] : slots.pieces()) {
+    order.add(at(slots.head(), {slot.block, 0}).data + (slot.offset - position % kPanel) * position_bytes_);
+  }
 }
 
 void CachePool::load_scales(const ChunkSlots& slots, float* scales) const {
-  slots.for_each_piece([&](Slot slot, int64_t position, int64_t count) {
-    const Matrix stored = at(slots.head, slot).at(0, length_);
+  for (const auto& [slot, position, count] : slots.pieces()) {
+    const Matrix stored = at(slots.head(), slot).at(0, length_);
     const auto gather = [&](int64_t position_stride, int64_t byte_stride) {
 #pragma omp simd
       for (int64_t i = 0; i < count; ++i) {
@@ -98,7 +100,7 @@ void CachePool::load_scales(const ChunkSlots& slots, float* scales) const {
     stored.column_stride == 1 ? gather(stored.row_stride, 1)
     : stored.row_stride == 1  ? gather(1, stored.column_stride)
                               : gather(stored.row_stride, stored.column_stride);
-  });
+  }
 }
 
 }  // namespace tilefuse::cpu

@@ -2,34 +2,56 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
+#include <span>
 
 #include "backend/cpu/simd/instruction_set.h"
 #include "ir/ops/paged_attention.h"
 
 namespace tilefuse::cpu {
 
-// Where one head of one sequence keeps some positions of a chunk.
-struct ChunkSlots {
+// Where one head of one sequence keeps one or more positions of a chunk.
+class ChunkSlots {
+ public:
+  // Positions that lie in one block and in one panel. They count from the start of the chunk.
+  struct Piece {
+    ir::PageTable::Slot slot;
+    int64_t position;
+    int64_t count;
+  };
+
   ChunkSlots(const ir::PageTable& table, int64_t head, int64_t sequence, ir::PageTable::Positions positions);
 
-  // Calls `visit(slot, position, count)` for each run of them that lies in one block and one panel. Its
-  // position counts from the start of the chunk.
-  void for_each_piece(const auto& visit) const {
-    for (int64_t position = first; position < end;) {
-      const ir::PageTable::Slot slot = table.slot_of(sequence, start + position);
-      const int64_t count =
-          std::min({table.block_size() - slot.offset, kPanel - position % kPanel, end - position});
-      visit(slot, position, count);
-      position += count;
+  int64_t head() const { return head_; }
+  std::span<const Piece> pieces() const { return std::span(pieces_).first(count_); }
+  int64_t first() const { return pieces().front().position; }
+  int64_t end() const { return pieces().back().position + pieces().back().count; }
+
+ private:
+  int64_t head_;
+  size_t count_ = 0;
+  std::array<Piece, CachedChunk::kPositions> pieces_;
+};
+
+// The panels that a thread will read: the keys of a chunk, its values, and the first keys of the next.
+class ReadingOrder {
+ public:
+  // A cache has small pages. Touching all at once overlaps their misses in the TLB.
+  void add(const std::byte* panel) {
+    __builtin_prefetch(panel, 0, /*to the L2 cache*/ 2);
+    panels_[count_++] = panel;
+  }
+  // Has the reader of the next chunk in this order fetch what comes a little later.
+  void lead(CachedChunk& chunk, const ChunkSlots& slots) {
+    for (int64_t panel = slots.first() / kPanel; panel * kPanel < slots.end(); ++panel, ++read_) {
+      if (read_ + CachedChunk::kLead < count_) chunk.upcoming[panel] = panels_[read_ + CachedChunk::kLead];
     }
   }
 
-  const ir::PageTable& table;
-  int64_t head;
-  int64_t sequence;
-  int64_t start;  // Of the chunk, in the sequence. The next two count from there.
-  int64_t first;
-  int64_t end;
+ private:
+  std::array<const std::byte*, 2 * CachedChunk::kPanels + CachedChunk::kLead> panels_{};
+  int64_t count_ = 0;
+  int64_t read_ = 0;
 };
 
 class CachePool {
@@ -48,8 +70,8 @@ class CachePool {
 
   // The chunk as the inner loops read it. It fetches nothing ahead.
   CachedChunk chunk_at(const ChunkSlots& slots, float* scratch) const;
-  // Has the reader of a chunk of the other pool fetch these positions along the way.
-  void fetch_during(CachedChunk& other, const ChunkSlots& slots) const;
+  // Adds where to fetch each panel of those positions from.
+  void list_panels(const ChunkSlots& slots, ReadingOrder& order) const;
   // Writes one for each position, where it counts from the start of the chunk.
   void load_scales(const ChunkSlots& slots, float* scales) const;
 

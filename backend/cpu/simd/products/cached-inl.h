@@ -25,12 +25,36 @@ HWY_INLINE const T* panel_at(const CachedChunk::Panels& panels, int64_t panel) {
   return reinterpret_cast<const T*>(panels[panel]);
 }
 
+// Whichever are fewer stay in registers beside the sums: the vectors of b, or the values of a.
+template <class T, int64_t kRows, int64_t kPanels>
+HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const float* a, int64_t a_stride,
+                         const Registers<const T*, kPanels>& b) {
+  constexpr int64_t kVectors = kPanels * kPanelVectors;
+  Registers<Vector, std::min(kRows, kVectors)> held;
+  if constexpr (kVectors <= kRows) {
+#pragma GCC unroll 16
+    for (int64_t v = 0; v < kVectors; ++v) held[v] = Native<T>::widen(b[v / kPanelVectors] + v % kPanelVectors * kLanes);
+    tile.add(a, a_stride, held);
+  } else {
+#pragma GCC unroll 8
+    for (int64_t row = 0; row < kRows; ++row) held[row] = splat(a[row * a_stride]);
+#pragma GCC unroll 16
+    for (int64_t v = 0; v < kVectors; ++v) {
+      const Vector column = pinned(Native<T>::widen(b[v / kPanelVectors] + v % kPanelVectors * kLanes));
+#pragma GCC unroll 8
+      for (int64_t row = 0; row < kRows; ++row) tile.add_at(row, v, held[row], column);
+    }
+    keep_until_here(held);
+  }
+}
+
 struct Keys {
   template <class T, int64_t kRows, int64_t kPanels = panels_for(kRows)>
   static void multiply(const CachedProduct& product, int64_t row, int64_t done = 0) {
     const CachedChunk& chunk = product.b;
     const int64_t a_stride = product.a_stride;
     const int64_t b_stride = chunk.row_stride;
+    const int64_t length = chunk.length;
     const int64_t first = product.first / kPanel;
     int64_t panel = first + done;
     for (; (panel + kPanels - 1) * kPanel < product.end; panel += kPanels) {
@@ -42,16 +66,15 @@ struct Keys {
       }
       Tile<kRows, kPanels> tile;
       const float* a = product.a + row * a_stride;
-#pragma GCC unroll 2
-      for (int64_t k = 0, offset = 0; k < chunk.length; ++k, offset += b_stride) {
-        Registers<Vector, kPanels * kPanelVectors> weights;
+#pragma GCC unroll 1
+      for (int64_t k = 0, offset = 0; k < length; ++k, offset += b_stride) {
+        Registers<const T*, kPanels> b;
 #pragma GCC unroll 4
         for (int64_t p = 0; p < kPanels; ++p) {
           __builtin_prefetch(upcoming[p] + k * kPanel, 0, /*to the L2 cache*/ 2);
-          for (int64_t v = 0; v < kPanelVectors; ++v)
-            weights[p * kPanelVectors + v] = Native<T>::widen(keys[p] + offset + v * kLanes);
+          b[p] = keys[p] + offset;
         }
-        tile.add(a + k, a_stride, weights);
+        add_term(tile, a + k, a_stride, b);
       }
       tile.store(product.c + row * product.c_stride + panel * kPanel, product.c_stride, /*accumulate=*/false);
     }
@@ -75,15 +98,13 @@ struct Values {
         const T* b = panel_at<T>(chunk.panels, panel) + position % kPanel * b_stride + column;
         const ptrdiff_t ahead = chunk.upcoming[panel] - chunk.panels[panel];
         const int64_t count = std::min((panel + 1) * kPanel, product.end) - position;
-#pragma GCC unroll 2
+#pragma GCC unroll 1
         for (const float* end = a + count; a < end; ++a, b += b_stride) {
           for (size_t byte = 0; byte < kPanels * kPanel * sizeof(T); byte += 64)
-            __builtin_prefetch(reinterpret_cast<const std::byte*>(b) + ahead + byte, 0,
-                               /*to the L2 cache*/ 2);
-          Registers<Vector, kPanels * kPanelVectors> weights;
-#pragma GCC unroll 16
-          for (int64_t v = 0; v < kPanels * kPanelVectors; ++v) weights[v] = Native<T>::widen(b + v * kLanes);
-          tile.add(a, a_stride, weights);
+            __builtin_prefetch(reinterpret_cast<const std::byte*>(b) + ahead + byte, 0, /*to the L2 cache*/ 2);
+          Registers<const T*, kPanels> panels;
+          for (int64_t p = 0; p < kPanels; ++p) panels[p] = b + p * kPanel;
+          add_term(tile, a, a_stride, panels);
         }
         position += count;
       }
@@ -98,12 +119,17 @@ constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
   return std::array{Loop::template multiply<T, kRowsLessOne + 1>...};
 }
 
+// A few panels stay in L1 while all the rows and columns pass by.
 template <class Loop, class T>
 void multiply_as(const CachedProduct& product) {
   static constexpr auto kByRowCount = by_row_count<Loop, T>(std::make_index_sequence<kTileRows>());
+  constexpr int64_t kPositions = CachedChunk::kLead * kPanel;
   const EvenBands bands(product.rows, kTileRows);
-  for (int64_t index = 0, row = 0; index < bands.count; row += bands.height(index++))
-    kByRowCount[bands.height(index) - 1](product, row, 0);
+  for (CachedProduct part = product; part.first < product.end; part.first = part.end) {
+    part.end = std::min(product.end, (part.first / kPositions + 1) * kPositions);
+    for (int64_t index = 0, row = 0; index < bands.count; row += bands.height(index++))
+      kByRowCount[bands.height(index) - 1](part, row, 0);
+  }
 }
 
 template <class Loop>

@@ -39,6 +39,7 @@ struct Product {
 struct CachedChunk {
   static constexpr int64_t kPanels = 16;
   static constexpr int64_t kPositions = kPanels * kPanel;
+  static constexpr int64_t kLead = 4;  // The panels that are read at a time, and so the best to fetch ahead.
   using Panels = std::array<const std::byte*, kPanels>;
 
   ElementType type;    // float32, float16 or int8.
