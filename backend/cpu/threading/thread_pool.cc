@@ -39,9 +39,8 @@ bool spin_until(const auto& condition, const Job& idle, int64_t member) {
 // The job on offer, all in one cache line. Only the caller's thread opens and closes it.
 class alignas(kAlignment) Mailbox {
  public:
-  void open(int64_t members, const Job& job) {
+  void open(int64_t members) {
     members_ = members;
-    job_ = &job;
     state_.store(++jobs_ * kJob | kOpen, std::memory_order_release);
   }
 
@@ -61,9 +60,7 @@ class alignas(kAlignment) Mailbox {
     last = state / kJob;
     return true;
   }
-  void work(int64_t member) const {
-    if (member < members_) (*job_)(member);
-  }
+  int64_t members() const { return members_; }
   void leave() { state_.fetch_sub(1, std::memory_order_release); }
 
  private:
@@ -74,14 +71,14 @@ class alignas(kAlignment) Mailbox {
   std::atomic<uint64_t> state_ = 0;
   uint64_t jobs_ = 0;
   int64_t members_ = 0;
-  const Job* job_ = nullptr;
 };
 
 }  // namespace
 
 class ThreadPool::Helpers {
  public:
-  Helpers(int threads, Job idle) : idle_(std::move(idle)), arena_(threads), is_summoned_(threads) {
+  Helpers(int threads, Job job, Job idle)
+      : job_(std::move(job)), idle_(std::move(idle)), arena_(threads), is_summoned_(threads) {
     arena_.initialize();
   }
 
@@ -95,11 +92,11 @@ class ThreadPool::Helpers {
     rethrow();
   }
 
-  void run(int64_t members, const Job& job) {
-    mailbox_.open(members, job);
+  void run(int64_t members) {
+    mailbox_.open(members);
     attempt([&] {
       for (int64_t member = 1; member < std::min(members, std::ssize(is_summoned_)); ++member) summon(member);
-      job(0);
+      job_(0);
     });
     mailbox_.close(idle_);
     rethrow();
@@ -122,7 +119,7 @@ class ThreadPool::Helpers {
           },
           idle_, member);
       if (!has_joined) break;
-      attempt([&] { mailbox_.work(member); });
+      if (member < mailbox_.members()) attempt([&] { job_(member); });
       mailbox_.leave();
     }
     is_summoned_[member] = false;
@@ -142,6 +139,7 @@ class ThreadPool::Helpers {
   }
 
   Mailbox mailbox_;
+  Job job_;
   Job idle_;
   tbb::task_arena arena_;
   // The caller may itself be in a task of the host's, whose cancellation is not ours.
@@ -159,10 +157,10 @@ int available_threads() {
 }
 
 // TBB would print a warning if asked for more threads than there are cores.
-ThreadPool::ThreadPool(int threads, Job idle) {
+ThreadPool::ThreadPool(int threads, Job job, const Job& idle) : job_(std::move(job)) {
   const TbbCall call;
   threads = std::min(threads, available_threads());
-  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads, std::move(idle));
+  if (threads > 1) helpers_ = std::make_unique<Helpers>(threads, job_, idle);
 }
 
 ThreadPool::~ThreadPool() {
@@ -176,9 +174,9 @@ void ThreadPool::enter(const std::function<void()>& body) {
   helpers_->enter(body);
 }
 
-void ThreadPool::run(int64_t members, const Job& job) {
-  if (!helpers_ || members <= 1 || is_tbb_lost()) return job(0);
-  helpers_->run(members, job);
+void ThreadPool::run(int64_t members) {
+  if (!helpers_ || members <= 1 || is_tbb_lost()) return job_(0);
+  helpers_->run(members);
 }
 
 }  // namespace tilefuse::cpu

@@ -15,8 +15,8 @@ class ThreadPool {
  public:
   using Job = std::function<void(int64_t member)>;
 
-  // A member calls `idle` again and again while it spins, so that must be brief.
-  ThreadPool(int threads, Job idle);
+  // `job` is what `run` calls. A member calls `idle` again and again while it spins, so that must be brief.
+  ThreadPool(int threads, Job job, const Job& idle);
   ~ThreadPool();
 
   // Calls `body`, inside which jobs may be run. No helper outlasts it.
@@ -24,11 +24,12 @@ class ThreadPool {
   // Calls `job(0)` on this thread, and `job(member)` on each helper below `members` that joins before
   // `job(0)` returns. TBB may start a helper late or never, so member 0 must be able to do all of the work.
   // Rethrows a failure.
-  void run(int64_t members, const Job& job);
+  void run(int64_t members);
 
  private:
   class Helpers;
 
+  Job job_;
   std::unique_ptr<Helpers> helpers_;  // Null if the caller is alone.
 };
 

@@ -34,12 +34,22 @@ class TileRunner {
            const runtime::Tracer& tracer);
 
  private:
+  struct Phase {
+    const TiledKernel* kernel;
+    size_t number;
+    const int64_t* tiles;  // If null, they count from 0.
+    int64_t threads;
+    const TiledKernel* upcoming;
+    const runtime::Tracer* tracer;  // Null unless the run is traced.
+  };
   // One thread's part of a phase. Its tiles are consecutive, so that what one leaves in the cache or
-  // prefetches serves the next.
+  // prefetches serves the next. Each line from another core delays a thread, so this holds all that it needs.
   struct alignas(kAlignment) TileQueue {
     std::atomic<int64_t> next;
     int64_t end = 0;
+    Phase phase{};
   };
+  static_assert(sizeof(TileQueue) == kAlignment);
   // What only one thread uses.
   struct alignas(kAlignment) Worker {
     GrowingBuffer scratch_memory;
@@ -47,15 +57,16 @@ class TileRunner {
     WeightPrefetcher prefetcher;
   };
 
-  void run_tiles(const TiledKernel& kernel, size_t phase, int64_t count, const auto& tile_at,
+  void run_tiles(const TiledKernel& kernel, size_t phase, const int64_t* tiles, int64_t count,
                  const runtime::Tracer& tracer);
+  void work(int64_t thread);
 
   std::vector<TileQueue> queues_;
   std::vector<Worker> workers_;
-  const TiledKernel* upcoming_ = nullptr;
   GrowingBuffer workspace_memory_;
   float* workspace_ = nullptr;
   ThreadPool pool_;
+  alignas(kAlignment) const TiledKernel* upcoming_ = nullptr;  // It changes, unlike what all threads read.
 };
 
 }  // namespace tilefuse::cpu
