@@ -77,6 +77,8 @@ def rows_in(folder: Path) -> dict[str, Callable[[], list[str]]]:
             rows[f"{size}, tilefuse `{flags}`"] = partial(predictions, size, Decoder.in_tilefuse, flags)
         for flags in LLAMA_CPP[size]:
             rows[f"{size}, llama.cpp `{flags}`"] = partial(predictions, size, Decoder.in_llama_cpp, flags)
+        for kv_type in "float16", "int8":
+            rows[f"A cache of {kv_type}, {size}"] = partial(predictions, size, Decoder.with_cache, kv_type)
     rows |= {f"MiniLM, {name}": partial(sentences, options) for name, options in MINILM.items()}
     rows["ResNet-50, tilefuse"] = partial(images, None)
     return rows | {

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import tilefuse
@@ -16,6 +17,8 @@ from bench.contenders import capture
 from bench.workers.timing import Array
 from models.llama import Exporter, export
 from models.prose import judged_tokens
+
+CACHED_TOKENS = 2048
 
 
 @dataclass
@@ -30,17 +33,38 @@ class Score:
         return [f"{self.size / 1e6:.1f} MB", f"{self.kl:.3g}", f"{self.agreement:.1%}", seconds]
 
 
-def log_probabilities(plan: tilefuse.Plan) -> Iterator[Array]:
-    """For each judged text."""
-    session = tilefuse.InferenceSession(plan)
-    pasts = {
-        past.name: np.zeros((1, int(past.shape[1]), 0, int(past.shape[3])), past.dtype)
+def pasts_of(plan: tilefuse.Plan, length: int) -> dict[str, Array]:
+    """Empty pasts or, for a paged plan, pools with room for one text."""
+    sizes = {"batch_size": 1, "blocks": 1, "block_size": length}
+    return {
+        past.name: np.zeros(
+            [sizes.get(axis, 0) if isinstance(axis, str) else axis for axis in past.shape], past.dtype
+        )
         for past in plan.inputs
         if past.name.startswith("past")
     }
-    for tokens in judged_tokens()[:, None]:
-        feed = {"input_ids": tokens, "attention_mask": np.ones_like(tokens), **pasts}
-        logits = session.run(["logits"], feed)[0][0]
+
+
+def indices_of(tokens: Array, is_paged: bool) -> dict[str, Array]:
+    if not is_paged:
+        return {"input_ids": tokens[None], "attention_mask": np.ones_like(tokens[None])}
+    positions = np.arange(len(tokens))
+    return {
+        **dict.fromkeys(["input_positions", "slot_mapping", "logit_rows"], positions),
+        "input_ids": tokens,
+        "seq_lens": positions + 1,
+        "table_rows": np.zeros_like(positions),
+        "block_tables": np.zeros((1, 1), np.int64),
+    }
+
+
+def log_probabilities(plan: tilefuse.Plan) -> Iterator[Array]:
+    """For each judged text."""
+    session = tilefuse.InferenceSession(plan)
+    is_paged = any(port.name == "block_tables" for port in plan.inputs)
+    for tokens in judged_tokens():
+        feed = indices_of(tokens, is_paged) | pasts_of(plan, len(tokens))
+        logits = session.run(["logits"], feed)[0].reshape(len(tokens), -1)
         logits = logits - logits.max(axis=1, keepdims=True)
         yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
@@ -74,6 +98,11 @@ class Decoder:
         )
         seconds = time.perf_counter() - start
         return self.score(tilefuse.Plan.load(plan), plan.stat().st_size, seconds)
+
+    def with_cache(self, kv_type: Literal["float16", "int8"]) -> Score:
+        """The size is that of the cache."""
+        plan = tilefuse.compile(self.model, paged_kv=True, kv_type=kv_type)
+        return self.score(plan, sum(pool.nbytes for pool in pasts_of(plan, CACHED_TOKENS).values()))
 
     @cached_property
     def quantizer(self) -> Quantizer:

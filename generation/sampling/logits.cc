@@ -9,7 +9,7 @@ namespace tilefuse::generation {
 
 // A piece at a time, so that it can be vectorized.
 std::optional<size_t> find_largest(std::span<const float> logits) {
-  constexpr size_t kPiece = 1024;
+  constexpr size_t kPiece = 128;
   float best = -std::numeric_limits<float>::infinity();
   size_t position = 0;
   for (size_t first = 0; first < logits.size(); first += kPiece) {

@@ -48,7 +48,8 @@ std::optional<Prologue> as_prologue(const ir::Node& node) {
 }  // namespace
 
 bool fuse_row_prologues(PassContext& context) {
-  const Pattern rows = one_of({op<ir::Normalize>({}), op<ir::Map>({}), op<ir::Elementwise>({})});
+  const Pattern rows =
+      one_of({op<ir::Normalize>({any()}), op<ir::Map>({any()}), op<ir::Elementwise>({any()})});
   const Pattern product = op<ir::MatMul>({rows}, [](const ir::MatMul& op, const ir::Node& node) {
     return op.prologue.empty() && op.suits_prologue(ir::types_of(node.inputs()));
   });

@@ -61,8 +61,10 @@ TEST_P(RowPrologue, GivesTheBitsOfTheStepThatItReplaces) {
             2}}) {
     const Model fused = layer.with(nodes);
     EXPECT_EQ(fused.steps(false, rounding()), Strings(steps, "MatMul")) << nodes;
+    const Model unfused = layer.with(nodes, "y, rows");
+    EXPECT_EQ(unfused.steps(false, rounding()).size(), steps + 1) << nodes;
     Compiled together(fused, simd(), {.int8_activations = true});
-    Compiled apart(layer.with(nodes, "y, rows"), simd(), {.threads = 1, .int8_activations = true});
+    Compiled apart(unfused, simd(), {.threads = 1, .int8_activations = true});
     for (const int64_t count : {1, 3, 70}) {
       const Tensors inputs{normal({2, count, kDepth}), normal({count, 1})};
       EXPECT_TRUE(bytes_of(together.run(inputs)) == bytes_of(apart.run(inputs))) << nodes << ", " << count;

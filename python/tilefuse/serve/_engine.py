@@ -19,7 +19,8 @@ from tilefuse.text._replies import Reply, ReplyReader
 from tilefuse.text._requests import TextRequest
 
 # Waking the event loop takes a core from the model's threads, so pieces that come faster go out together.
-_FLUSH_SECONDS = 0.02
+# Each stream costs it as much, so more of them wait longer.
+_FLUSH_SECONDS_FOR_EACH, _SHORTEST_FLUSH, _LONGEST_FLUSH = 0.005, 0.02, 0.1
 
 # The index of a choice, and a piece of it.
 Piece = tuple[int, Reply]
@@ -139,8 +140,9 @@ class Engine:
             for job in self._unflushed:
                 self._send(job, job.outbox)
                 job.outbox = []
+            wait = min(max(_FLUSH_SECONDS_FOR_EACH * len(self._unflushed), _SHORTEST_FLUSH), _LONGEST_FLUSH)
             self._unflushed.clear()
-            self._flush_time = time.perf_counter() + _FLUSH_SECONDS
+            self._flush_time = time.perf_counter() + wait
 
     def _add(self, job: Job) -> None:
         if self.failure:
