@@ -93,9 +93,9 @@ using ForBytes = std::conditional_t<kHasDot, Dot<Kind, kByteShift>, Wide<Kind>>;
 template <class Kind>
 using ForNibbles = std::conditional_t<kHasDot, Dot<Kind, 0>, Pairs<Kind>>;
 
-// The sums, a row of weights, a broadcast, a product and two constants must fit in the registers. AVX-512's
-// have room for the scaled totals too.
-constexpr int64_t kMostRows = kLanes == kPanel ? 6 : HWY_ARCH_X86 && kLanes == 4 ? 2 : 4;
+// The sums, a row of weights, a broadcast and a product must fit in the registers. AVX-512's have room for
+// the scaled totals too.
+constexpr int64_t kMostRows = kLanes > 4 ? 6 : HWY_ARCH_X86 ? 2 : 4;
 constexpr int64_t kMostPanels = kLanes == kPanel ? 2 : 1;
 
 template <class T>
