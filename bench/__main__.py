@@ -8,13 +8,13 @@ from __future__ import annotations
 import argparse
 import sys
 
-from bench.checkpoint_generators import LlamaCppOnCheckpoint
 from bench.comparison import Comparison, measure
 from bench.contenders import LlamaCpp, Stage
-from bench.generators import LlamaCppGenerator
+from bench.generation.contenders import LlamaCppGenerator
 from bench.report import page
 from bench.setting import describe_setting
-from bench.tables import TABLES, Table
+from bench.tables import TABLES
+from bench.tables.table import Table
 from tools.environment import ensure_llama_cpp
 from tools.hosts import HostsUnavailableError
 
@@ -29,17 +29,17 @@ def measure_table(
     page.print_row(columns)
     page.print_row("---" for _ in columns)
     rows: dict[str, list[str]] = {}
-    for comparison in chosen:
-        if comparison.name not in rows:
-            together = [other for other in chosen if table.together or other.peers == comparison.peers]
-            try:
-                with Stage(arguments.threads) as stage:
+    with Stage(arguments.threads) as stage:
+        for comparison in chosen:
+            if comparison.name not in rows:
+                together = [other for other in chosen if table.together or other.peers == comparison.peers]
+                try:
                     for result in measure(together, stage, arguments.rounds, seconds):
                         rows[result.comparison.name] = [cell(result) for cell in columns.values()]
-            except HostsUnavailableError as error:
-                page.print_row([comparison.name, f"Skipped: {error}"])
-                continue
-        page.print_row(rows[comparison.name])
+                except HostsUnavailableError as error:
+                    page.print_row([comparison.name, f"Skipped: {error}"])
+                    continue
+            page.print_row(rows[comparison.name])
     return rows
 
 
@@ -64,8 +64,7 @@ def main() -> None:
 
     rows = [comparison for table in TABLES for comparison in table.comparisons if comparison.name in wanted]
     everyone = [one for row in rows for one in row.contenders()]
-    llamas = LlamaCpp, LlamaCppGenerator, LlamaCppOnCheckpoint
-    has_llama = arguments.write or any(isinstance(one, llamas) for one in everyone)
+    has_llama = arguments.write or any(isinstance(one, (LlamaCpp, LlamaCppGenerator)) for one in everyone)
     if has_llama:
         ensure_llama_cpp()  # Compiling it takes many minutes.
     setting = describe_setting(f"{arguments.threads} threads", has_llama)

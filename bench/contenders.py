@@ -4,6 +4,7 @@ runtime's spinning threads never slow another."""
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -33,10 +34,16 @@ def capture(*command: str | Path) -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
-def openvino_program(module: str) -> Command:
+def python_program(module: str, packages: Path) -> Command:
+    """With those packages ahead of the environment's."""
+    path = os.pathsep.join([str(packages), *filter(None, [os.environ.get("PYTHONPATH")])])
+    return ["env", f"PYTHONPATH={path}", sys.executable, "-m", module]
+
+
+def openvino_program(module: str, packages: Path = PEERS) -> Command:
     """OpenVINO is timed on the TBB that it ships with, not on the one that the checkout's Python loads."""
-    tbb = PEERS / "openvino" / "libs" / "libtbb.so.12"
-    return ["env", f"LD_PRELOAD={tbb}", sys.executable, "-m", module]
+    tbb = packages / "openvino" / "libs" / "libtbb.so.12"
+    return ["env", f"LD_PRELOAD={tbb}", *python_program(module, packages)]
 
 
 def input_flags(inputs: list[str]) -> list[str]:
@@ -51,7 +58,6 @@ class Stage(ExitStack):
         self.scratch = self.enter_context(tempfile.TemporaryDirectory())
         self.threads = str(threads)
         self.workload = lru_cache(None)(self._make_workload)
-        self.file = lru_cache(None)(self._make_file)
         self.plan = lru_cache(None)(self._compile)
         self.two_hosts = lru_cache(None)(self._make_two_hosts)
         self._shared: dict[object, object] = {}
@@ -66,9 +72,6 @@ class Stage(ExitStack):
 
     def _make_workload(self, recipe: Recipe) -> Workload:
         return recipe(self.new_folder())
-
-    def _make_file(self, write: Callable[[Path], Path]) -> Path:
-        return write(self.new_folder())
 
     def _compile(self, model: Path, flags: str) -> Path:
         plan = self.new_folder() / "model.plan"

@@ -17,14 +17,17 @@ BUILD = ROOT / "build"
 PREFIX = BUILD / "env"
 PEERS = BUILD / "peers"
 LLAMA = BUILD / "llama"
+GENAI = BUILD / "genai"
 CLIENTS = BUILD / "clients"
 # What the last run of the command's tests wrote. Its models seed the fuzzers.
 TEST_FILES = BUILD / "test-files"
 PYTHON = PREFIX / "bin" / "python"
 CORES = len(os.sched_getaffinity(0))
 RATTLER = "py-rattler==0.30.0"
-# ONNX Runtime and Hugging Face's clients send telemetry unless these are set before they load.
-NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
+# ONNX Runtime, Hugging Face's clients and NNCF send telemetry unless these are set before they load.
+NO_TELEMETRY = dict.fromkeys(
+    ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "NNCF_CI"), "1"
+)
 
 
 def announce(message: str) -> None:
@@ -110,6 +113,12 @@ def ensure_optimum() -> Path:
 def ensure_peers() -> None:
     """Installs the runtimes that tilefuse is compared with, apart from its own dependencies."""
     _keep_current(PEERS, ROOT / "bench" / "requirements.txt", _install_with_pip)
+
+
+def ensure_genai() -> Path:
+    """It stays off the common path, since it has another release of OpenVINO than the other peers."""
+    _keep_current(GENAI, ROOT / "bench" / "genai-requirements.txt", _install_with_pip)
+    return GENAI
 
 
 def ensure_llama_cpp() -> None:

@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
-import json
 import subprocess
 from pathlib import Path
 
 import gguf
 from tilefuse.checkpoints import Checkpoint
+from tilefuse.checkpoints._blocks import Attention
 from tilefuse.checkpoints._builder import EMBEDDING
 
+from bench.generation.gguf_files import finish_gguf, gguf_writer, interleaved
 from bench.workers.timing import Array
-from bench.workloads.decoders import GGUF_NAMES, blocks_of, finish_gguf, gguf_writer, interleaved
-from models.fetch import fetch_file
 from models.prose import other_paragraphs
 from tools.environment import ensure_llama_cpp_tools
 
 # As many tokens as tilefuse calibrates SmolLM2-135M on.
 CHUNKS_OF_512 = 24
+# Of a layer's weights besides Q, K and V, with the checkpoint's names.
+GGUF_NAMES = {
+    "attn_norm": "input_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+
+
+def head_size(checkpoint: Checkpoint) -> int:
+    attention = checkpoint.decoder.layers[0].mixer
+    assert isinstance(attention, Attention)
+    return attention.head_size
 
 
 def gguf_names(checkpoint: Checkpoint) -> dict[str, str]:
@@ -46,18 +60,10 @@ class Quantizer:
             folder / f"{name}.gguf" for name in ("floats", "matrix", "result")
         )
         checkpoint = Checkpoint(repository)
-        vocabulary = json.loads(fetch_file(repository, "tokenizer.json").read_text())["model"]
-        writer = gguf_writer(checkpoint, self.floats)
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("smollm")
-        writer.add_token_list(sorted(vocabulary["vocab"], key=vocabulary["vocab"].get))
-        writer.add_token_merges(
-            [merge if isinstance(merge, str) else " ".join(merge) for merge in vocabulary["merges"]]
-        )
-        head_size = blocks_of(checkpoint)[0].head_size
+        writer = gguf_writer(checkpoint, self.floats, has_tokenizer=True)
         for name, own in gguf_names(checkpoint).items():
             weight = checkpoint[name]
-            writer.add_tensor(own, interleaved(weight, head_size) if is_rotated(name) else weight)
+            writer.add_tensor(own, interleaved(weight, head_size(checkpoint)) if is_rotated(name) else weight)
         finish_gguf(writer)
 
         text = folder / "text.txt"
@@ -86,5 +92,5 @@ class Dequantized(Checkpoint):
         weight: Array = gguf.dequantize(tensor.data, tensor.tensor_type)
         if not is_rotated(name):
             return weight
-        pairs = blocks_of(self)[0].head_size // 2
+        pairs = head_size(self) // 2
         return weight.reshape(-1, pairs, 2, self.decoder.width).swapaxes(1, 2).reshape(weight.shape)

@@ -18,13 +18,14 @@ from statistics import median
 
 import numpy as np
 import tilefuse
+from tilefuse.checkpoints import Checkpoint
 
 from bench.contenders import Command, Stage
+from bench.generation.gguf_files import write_gguf
 from bench.report.page import print_row
 from bench.serving.client import BANNED, Timing, complete, is_ready
-from bench.serving.gguf_file import gguf_with_vocabulary
 from bench.setting import describe_setting
-from bench.workloads.decoders import float32_onnx
+from models.llama import export
 from models.sentences import SENTENCES
 from models.smollm import SMOLLM, tokenizer
 from tools.environment import ensure_clients, ensure_llama_server
@@ -123,7 +124,9 @@ def main() -> None:
     with Stage(arguments.threads) as stage:
         plan, plan_file = _compile(stage), stage.new_folder() / "smollm.plan"
         plan.save(plan_file)
-        llama: Command = [llama_server, "--model", stage.file(gguf_with_vocabulary), "--offline", "--no-ui"]
+        gguf_file = plan_file.with_suffix(".gguf")
+        write_gguf(Checkpoint(SMOLLM), gguf_file, has_tokenizer=True)
+        llama: Command = [llama_server, "--model", gguf_file, "--offline", "--no-ui"]
         llama += ["--parallel", str(CLIENTS), "--ctx-size", str(CLIENTS * SLOT_TOKENS)]
         ports = {"tilefuse": start(stage, [sys.executable, "-m", "tilefuse.serve", plan_file])}
         ports |= {flash: start(stage, [*llama, "--flash-attn", flash]) for flash in ("on", "off")}
@@ -147,7 +150,7 @@ def main() -> None:
 def _compile(stage: Stage) -> tilefuse.Plan:
     """Calibrated codes would run at the same speed."""
     return tilefuse.compile(
-        stage.file(float32_onnx),
+        export(SMOLLM, stage.new_folder()),
         paged_kv=True,
         kv_type="float16",
         quantize="int4",

@@ -5,15 +5,28 @@ from __future__ import annotations
 import argparse
 import json
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
-from bench.workers.timing import Array
+WARM_UP_TOKENS = 16
+
+
+class Generation(NamedTuple):
+    tokens: list[int]
+    prefill_seconds: float  # Until the first token.
+    decode_seconds: float  # From the first to the last.
 
 
 class Decoder(Protocol):
-    def forward(self, tokens: list[int], position: int) -> Array:
-        """Gives the last token's logits. Takes a prompt at position 0, and then one token at a time."""
+    def generate(self, prompt: list[int], new_tokens: int) -> Generation:
+        """Greedily, from an empty cache, and without stopping early."""
+
+
+def timed(stream: Iterator[int]) -> Generation:
+    start = time.perf_counter()
+    first = next(stream)
+    prefilled = time.perf_counter()
+    return Generation([first, *stream], prefilled - start, time.perf_counter() - prefilled)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -23,27 +36,22 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--max-new-tokens", type=int, required=True)
     parser.add_argument("--threads", type=int, required=True)
     parser.add_argument("--repeat", type=int, default=1)
+    parser.add_argument("--warm-up", action="store_true", help="first continue the start of the prompt")
     return parser
 
 
-def generate(decoder: Decoder, prompt: list[int], new_tokens: int) -> dict[str, object]:
-    start = time.perf_counter()
-    tokens = [int(decoder.forward(prompt, 0).argmax())]
-    prefilled = time.perf_counter()
-    for position in range(len(prompt), len(prompt) + new_tokens - 1):
-        tokens.append(int(decoder.forward(tokens[-1:], position).argmax()))
-    end = time.perf_counter()
-    return {
-        "sequences": [{"tokens": tokens}],
-        "prefill_tokens_per_second": len(prompt) / (prefilled - start),
-        "decode_tokens_per_second": (new_tokens - 1) / (end - prefilled),
-    }
-
-
-def main(parser: argparse.ArgumentParser, load: Callable[[argparse.Namespace, int], Decoder]) -> None:
-    """`load` takes the arguments, and the number of positions that its cache must hold."""
+def main(parser: argparse.ArgumentParser, load: Callable[[argparse.Namespace], Decoder]) -> None:
     arguments = parser.parse_args()
     start = time.perf_counter()
-    decoder = load(arguments, len(arguments.prompt) + arguments.max_new_tokens)
-    reports = [generate(decoder, arguments.prompt, arguments.max_new_tokens) for _ in range(arguments.repeat)]
-    print(json.dumps({**reports[-1], "whole_seconds": time.perf_counter() - start}))
+    decoder = load(arguments)
+    if arguments.warm_up:
+        decoder.generate(arguments.prompt[:WARM_UP_TOKENS], 2)
+    *_, last = (decoder.generate(arguments.prompt, arguments.max_new_tokens) for _ in range(arguments.repeat))
+    decoded = len(last.tokens) - 1
+    report = {
+        "sequences": [{"tokens": last.tokens}],
+        "prefill_tokens_per_second": len(arguments.prompt) / last.prefill_seconds,
+        "decode_tokens_per_second": decoded and decoded / last.decode_seconds,
+        "whole_seconds": time.perf_counter() - start,
+    }
+    print(json.dumps(report))

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bench.workers.timing import Array, Loaded, main
-from bench.workloads.decoders import BLOCK, ggml_blocks
+from bench.workloads.int4 import BLOCK, ggml_blocks
 
 ROOM_FOR_DESCRIPTIONS = 1 << 22
 

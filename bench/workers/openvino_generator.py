@@ -1,4 +1,4 @@
-"""Generates with OpenVINO, with the cache as its own state, in a process of its own."""
+"""Generates with openvino-genai, in a process of its own."""
 
 from __future__ import annotations
 
@@ -6,34 +6,35 @@ import argparse
 
 import numpy as np
 import openvino
-from openvino._offline_transformations import apply_make_stateful_transformation
+import openvino_genai
 
-from bench.workers.generation import main, make_parser
-from bench.workers.openvino_worker import settings
-from bench.workers.timing import Array
+from bench.workers.generation import Generation, main, make_parser
 
 
 class Decoder:
-    def __init__(self, arguments: argparse.Namespace, positions: int) -> None:
-        core = openvino.Core()
-        model = core.read_model(arguments.model)
-        pasts = model.inputs[2:]
-        self.empty = np.zeros(
-            (1, pasts[0].partial_shape[1].min_length, 0, pasts[0].partial_shape[3].min_length), np.float32
-        )
-        pairs = {past.any_name: past.any_name.replace("past_key_values", "present") for past in pasts}
-        apply_make_stateful_transformation(model, pairs)
-        options = {**settings(arguments.threads, int8_activations=True), "KV_CACHE_PRECISION": "f16"}
-        self.request = core.compile_model(model, "CPU", options).create_infer_request()
-        self.mask = np.ones((1, positions), np.int64)
+    """Paged attention is its default, and so is bfloat16 arithmetic where the CPU has that."""
 
-    def forward(self, tokens: list[int], position: int) -> Array:
-        if position == 0:
-            for state in self.request.query_state():
-                state.state = openvino.Tensor(self.empty)
-        inputs = [np.array([tokens], np.int64), self.mask[:, : position + len(tokens)]]
-        logits: Array = self.request.infer(inputs, share_inputs=True, share_outputs=True)[0]
-        return logits
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        scheduler = openvino_genai.SchedulerConfig()
+        scheduler.enable_prefix_caching = False
+        scheduler.max_num_batched_tokens = len(arguments.prompt)
+        self.pipeline = openvino_genai.LLMPipeline(
+            arguments.model,
+            "CPU",
+            scheduler_config=scheduler,
+            PERFORMANCE_HINT="LATENCY",
+            INFERENCE_NUM_THREADS=arguments.threads,
+            DYNAMIC_QUANTIZATION_GROUP_SIZE=32,
+            KV_CACHE_PRECISION="f16",
+        )
+
+    def generate(self, prompt: list[int], new_tokens: int) -> Generation:
+        """By its own clock, since a callback for each token would slow it."""
+        options = openvino_genai.GenerationConfig(max_new_tokens=new_tokens, ignore_eos=True)
+        result = self.pipeline.generate(openvino.Tensor(np.array([prompt], np.int64)), options)
+        metrics = result.perf_metrics
+        decode_seconds = sum(metrics.raw_metrics.m_durations) / 1e6
+        return Generation(result.tokens[0], metrics.get_ttft().mean / 1e3, decode_seconds)
 
 
 if __name__ == "__main__":

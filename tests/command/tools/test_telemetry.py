@@ -8,7 +8,7 @@ import pytest
 
 from tools.environment import ROOT
 
-SWITCHES = ["ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"]
+SWITCHES = ["ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "NNCF_CI"]
 SHOW = ["printenv", *SWITCHES]
 
 
@@ -23,4 +23,5 @@ SHOW = ["printenv", *SWITCHES]
 def test_what_they_start_has_telemetry_off(program):
     environment = os.environ | dict.fromkeys(SWITCHES, "0")
     words = [sys.executable, "-c", program]
-    assert subprocess.check_output(words, cwd=ROOT, env=environment, text=True).split() == ["1", "1", "1"]
+    values = subprocess.check_output(words, cwd=ROOT, env=environment, text=True).split()
+    assert values == ["1"] * len(SWITCHES)

@@ -1,7 +1,8 @@
-"""Converts the random checkpoints for llama.cpp, whose own converter needs PyTorch and a tokenizer."""
+"""Converts checkpoints for llama.cpp, whose own converter needs PyTorch and a tokenizer."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,14 @@ from tilefuse.checkpoints._blocks import (
 from tilefuse.checkpoints._builder import EMBEDDING, HEAD
 
 from bench.workers.timing import Array
-from bench.workloads.decoders import finish_gguf, ggml_blocks, round_to_int4
+from bench.workloads.int4 import ggml_blocks, round_to_int4
 
 Tensors = Iterator[tuple[str, Array]]
 
 # llama.cpp's names for each model_type: its own, and those of the feed-forward's norm and the final norm.
 ARCHITECTURES = {
+    "llama": ("llama", "ffn_norm", "output_norm"),
+    "qwen3": ("qwen3", "ffn_norm", "output_norm"),
     "qwen3_moe": ("qwen3moe", "ffn_norm", "output_norm"),
     "lfm2": ("lfm2", "ffn_norm", "token_embd_norm"),
     "qwen3_5_text": ("qwen35", "post_attention_norm", "output_norm"),
@@ -35,8 +38,40 @@ ARCHITECTURES = {
 ROTARY_SECTIONS = [11, 11, 10, 0]
 
 
+def model_type(checkpoint: Checkpoint) -> str:
+    return str(json.loads((checkpoint.folder / "config.json").read_text())["model_type"])
+
+
+def gguf_writer(checkpoint: Checkpoint, path: Path, has_tokenizer: bool) -> Any:
+    """With all but the weights."""
+    import gguf
+
+    writer = gguf.GGUFWriter(path, ARCHITECTURES[model_type(checkpoint)][0])
+    if has_tokenizer:
+        add_smollm_tokenizer(writer, checkpoint.repository.require("tokenizer.json"))
+    else:
+        writer.add_tokenizer_model("none")
+    add_sizes(writer, checkpoint.decoder)
+    return writer
+
+
+def finish_gguf(writer: Any) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def add_smollm_tokenizer(writer: Any, file: Path) -> None:
+    model = json.loads(file.read_text())["model"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+    writer.add_token_merges([one if isinstance(one, str) else " ".join(one) for one in model["merges"]])
+    writer.add_eos_token_id(model["vocab"]["<|im_end|>"])
+
+
 def add_sizes(writer: Any, decoder: Decoder) -> None:
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(decoder.vocabulary)
     writer.add_block_count(len(decoder.layers))
     writer.add_embedding_length(decoder.width)
@@ -76,6 +111,11 @@ def q4_0(matrix: Array) -> Array:
     return ggml_blocks(*round_to_int4(matrix))
 
 
+def interleaved(matrix: Array, head_size: int) -> Array:
+    """llama.cpp's Llama rotates neighbours, where the checkpoint pairs the two halves of a head."""
+    return matrix.reshape(-1, 2, head_size // 2, matrix.shape[1]).swapaxes(1, 2).reshape(matrix.shape)
+
+
 def tensors_of_block(checkpoint: Checkpoint, block: Mixer | FeedForward, name: str) -> Tensors:
     """Projections are joined wherever llama.cpp can take them as one."""
 
@@ -91,7 +131,10 @@ def tensors_of_block(checkpoint: Checkpoint, block: Mixer | FeedForward, name: s
             stack = [matrix(f"experts.{number}.{part}") for number in range(block.count)]
             yield f"ffn_{role}_exps.weight", np.stack(stack)
     elif isinstance(block, Attention):
-        yield "attn_qkv.weight", matrix("q_proj", "k_proj", "v_proj")
+        rotated = matrix("q_proj", "k_proj")
+        if model_type(checkpoint) == "llama":
+            rotated = interleaved(rotated, block.head_size)
+        yield "attn_qkv.weight", np.concatenate([rotated, matrix("v_proj")])
         for role, part in zip("qk", block.norms):
             yield (
                 f"attn_{role}_norm.weight",
@@ -112,8 +155,8 @@ def tensors_of_block(checkpoint: Checkpoint, block: Mixer | FeedForward, name: s
         yield "shortconv.out_proj.weight", matrix("out_proj")
 
 
-def tensors_of(checkpoint: Checkpoint, feed_forward_norm: str, final_norm: str) -> Tensors:
-    decoder = checkpoint.decoder
+def tensors_of(checkpoint: Checkpoint) -> Tensors:
+    decoder, (_, feed_forward_norm, final_norm) = checkpoint.decoder, ARCHITECTURES[model_type(checkpoint)]
     yield "token_embd.weight", q4_0(checkpoint[EMBEDDING])
     for number, layer in enumerate(decoder.layers):
         prefix = f"model.layers.{number}"
@@ -130,14 +173,12 @@ def tensors_of(checkpoint: Checkpoint, feed_forward_norm: str, final_norm: str) 
         yield "output.weight", q4_0(checkpoint[HEAD])
 
 
-def write_gguf(checkpoint: Checkpoint, model_type: str, path: Path) -> None:
+def write_gguf(checkpoint: Checkpoint, path: Path, has_tokenizer: bool = False) -> None:
     """Every matrix is Q4_0. llama.cpp's own quantizer would keep more bits for the head and the routers."""
     import gguf
 
-    architecture, feed_forward_norm, final_norm = ARCHITECTURES[model_type]
-    writer = gguf.GGUFWriter(path, architecture)
-    add_sizes(writer, checkpoint.decoder)
-    for name, tensor in tensors_of(checkpoint, feed_forward_norm, final_norm):
+    writer = gguf_writer(checkpoint, path, has_tokenizer)
+    for name, tensor in tensors_of(checkpoint):
         writer.add_tensor(
             name, tensor, raw_dtype=gguf.GGMLQuantizationType.Q4_0 if tensor.dtype == np.uint8 else None
         )

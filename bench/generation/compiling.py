@@ -1,9 +1,10 @@
-"""Compiles a random checkpoint, and measures the time and the memory that this takes."""
+"""Compiles a checkpoint, and measures the time and the memory that this takes."""
 
 from __future__ import annotations
 
 import re
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,15 +12,15 @@ from pathlib import Path
 
 from bench.bytes_read import read
 from bench.contenders import Command, Contender, Report, Stage
-from bench.workloads.random_models import RandomModel
+from bench.generation.files import compile_command
+from bench.generation.models import Model
 
-FLAGS = "--paged-kv --kv-type f16 --quantize int4 --rounding nearest --activations int8"
 POLL_SECONDS = 0.01
 
 
 @dataclass(frozen=True)
 class Compiled:
-    plan: Path
+    plan_bytes: int
     seconds: float
     peak_bytes: int
 
@@ -33,34 +34,33 @@ def anonymous_bytes(process: int) -> int:
 
 
 @lru_cache(None)
-def compiled(model: RandomModel) -> Compiled:
+def compiled(model: Model) -> Compiled:
     """Once in each run of the benchmark, since it takes longer than a round."""
-    plan = model.folder().with_name(f"{model.name}.plan")
-    command: Command = ["tilefuse", "compile", model.folder(), "-o", plan, *FLAGS.split()]
-    start, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as compiler:
-        while compiler.poll() is None:
-            peak = max(peak, anonymous_bytes(compiler.pid))
-            time.sleep(POLL_SECONDS)
-    if compiler.returncode:
-        raise subprocess.CalledProcessError(compiler.returncode, command)
-    return Compiled(plan, time.perf_counter() - start, peak)
+    with tempfile.NamedTemporaryFile(suffix=".plan") as plan:
+        command = compile_command(model, Path(plan.name))
+        start, peak = time.perf_counter(), 0
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as compiler:
+            while compiler.poll() is None:
+                peak = max(peak, anonymous_bytes(compiler.pid))
+                time.sleep(POLL_SECONDS)
+        if compiler.returncode:
+            raise subprocess.CalledProcessError(compiler.returncode, command)
+        return Compiled(Path(plan.name).stat().st_size, time.perf_counter() - start, peak)
 
 
 @dataclass(frozen=True)
 class CompilingCheckpoint(Contender):
-    model: RandomModel
+    model: Model
 
     def set_up(self, stage: Stage) -> Command:
         return []
 
     def report(self, command: Command, seconds: float) -> Report:
         result = compiled(self.model)
-        plan_bytes = result.plan.stat().st_size
         return {
             "median_seconds": result.seconds,
             "checkpoint_bytes": sum(tensor.length for tensor in self.model.checkpoint().tensors.values()),
-            "plan_bytes": plan_bytes,
+            "plan_bytes": result.plan_bytes,
             "peak_bytes": result.peak_bytes,
-            "excess_bytes": result.peak_bytes - plan_bytes,
+            "excess_bytes": result.peak_bytes - result.plan_bytes,
         }

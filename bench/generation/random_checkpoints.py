@@ -16,50 +16,8 @@ from tilefuse.checkpoints._blocks import Attention, Decoder, Experts, FeedForwar
 from tilefuse.checkpoints._builder import EMBEDDING, HEAD
 
 from bench.workers.timing import Array
-from bench.workloads.decoders import BLOCK, ZERO_POINT, round_to_int4
+from bench.workloads.int4 import BLOCK, ZERO_POINT, round_to_int4
 
-CONFIGS: dict[str, dict[str, Any]] = {
-    # A sixteenth of the layers and of the vocabulary, so that the head keeps its share of the work.
-    "qwen3-30b-a3b": {
-        "model_type": "qwen3_moe",
-        "num_hidden_layers": 3,
-        "vocab_size": 9472,
-        "hidden_size": 2048,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "moe_intermediate_size": 768,
-        "norm_topk_prob": True,
-        "max_position_embeddings": 40960,
-        "rope_theta": 1e6,
-    },
-    "lfm2-350m": {
-        "model_type": "lfm2",
-        "num_hidden_layers": 16,
-        "vocab_size": 65536,
-        "hidden_size": 1024,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 8,
-        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
-        "block_ff_dim": 6656,
-    },
-    "qwen3.5-0.8b": {
-        "model_type": "qwen3_5_text",
-        "num_hidden_layers": 24,
-        "vocab_size": 248320,
-        "hidden_size": 1024,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 16,
-        "intermediate_size": 3584,
-        "tie_word_embeddings": True,
-        "max_position_embeddings": 262144,
-        "rope_theta": 1e7,
-    },
-}
 POOL_BLOCKS = 1 << 16
 # A code has three significant bits, and bfloat16 has eight.
 SCALE_BITS = 5
@@ -141,21 +99,6 @@ def weights_of(decoder: Decoder) -> Iterator[Weight]:
     yield Weight(f"model.{decoder.final_norm}.weight", (decoder.width,), gain, -decoder.norm_offset)
 
 
-def active_weights(decoder: Decoder) -> int:
-    """Those of the matrices that one token is multiplied by."""
-    count = decoder.vocabulary * decoder.width
-    for layer in decoder.layers:
-        for block in layer.mixer, layer.feed_forward:
-            sizes = [
-                math.prod(one.shape) for one in weights_of_block(block, "", decoder) if len(one.shape) == 2
-            ]
-            if isinstance(block, Experts):
-                router, *experts = sizes
-                sizes = [router, sum(experts) * block.chosen // block.count]
-            count += sum(sizes)
-    return count
-
-
 @lru_cache(None)
 def pool_of_blocks(deviation: float) -> Array:
     """Normal values that int4 holds exactly, so that every runtime's quantizer gives the same model."""
@@ -173,9 +116,9 @@ def draw(weight: Weight, random: np.random.Generator) -> Array:
     return pool_of_blocks(weight.deviation).take(chosen, axis=0)
 
 
-def write_checkpoint(name: str, folder: Path) -> None:
+def write_checkpoint(config: dict[str, Any], folder: Path) -> None:
     """One tensor at a time, where the safetensors package would hold them all."""
-    (folder / "config.json").write_text(json.dumps(CONFIGS[name], indent=2))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
     weights, random = list(weights_of(Checkpoint(folder).decoder)), np.random.default_rng(1)
     entries, end = {}, 0
     for weight in weights:
