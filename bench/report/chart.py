@@ -28,9 +28,9 @@ class Bar:
 
 
 def bars_in(page: str) -> list[Bar]:
-    """One for each row of the tables that compare tilefuse with the fastest peer."""
+    """One for each measured row of the tables that compare tilefuse with the fastest peer."""
     tables = [block.splitlines() for block in page.split("\n\n") if f"| {PEER_COLUMN} |" in block]
-    return [Bar.of(row.strip("| ").split(" | ")) for table in tables for row in table[2:]]
+    return [Bar.of(row.strip("| ").split(" | ")) for table in tables for row in table[2:] if "**" in row]
 
 
 def x_of(ratio: float) -> float:

@@ -16,6 +16,7 @@ SMALL = """Measured on an abacus.
 | --- | --- | --- | --- | --- |
 | sum | 1 ms | 2 ms, <slow> | **2.00x** | 1.90-2.10 |
 | sum of more | 4 ms | 2 ms, quick | **0.50x** | 0.50-0.50 |
+| not yet measured |  |  |  |  |
 
 | Work | tilefuse | One rank | Ratio | Middle half |
 | --- | --- | --- | --- | --- |
