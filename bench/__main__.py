@@ -10,7 +10,7 @@ import sys
 
 from bench.comparison import Comparison, measure
 from bench.contenders import LlamaCpp, Stage
-from bench.generation.contenders import LlamaCppGenerator
+from bench.generation.contenders import Generator, LlamaCppGenerator
 from bench.report import page
 from bench.setting import describe_setting
 from bench.tables import TABLES
@@ -56,6 +56,9 @@ def main() -> None:
     parser.add_argument(
         "--write", action="store_true", help=f"put the rows into {page.PAGE.name} and its chart"
     )
+    parser.add_argument(
+        "--prepare", action="store_true", help="only write the files that are kept between runs"
+    )
     arguments = parser.parse_args()
     names = [comparison.name for table in TABLES for comparison in table.comparisons]
     wanted = {name for name in names if any(part in name for part in arguments.only or [""])}
@@ -67,6 +70,10 @@ def main() -> None:
     has_llama = arguments.write or any(isinstance(one, (LlamaCpp, LlamaCppGenerator)) for one in everyone)
     if has_llama:
         ensure_llama_cpp()  # Compiling it takes many minutes.
+    if arguments.prepare:
+        for generator in dict.fromkeys(one for one in everyone if isinstance(one, Generator)):
+            generator.prepare()
+        return
     setting = describe_setting(f"{arguments.threads} threads", has_llama)
     print(f"{setting}; {arguments.rounds} rounds")
     for table in TABLES:

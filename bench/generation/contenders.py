@@ -39,6 +39,12 @@ class Generator(Contender):
     def program(self, stage: Stage) -> Command:
         """A command that takes the flags of `tilefuse generate` for prompts, and reports as that does."""
 
+    def prepare(self) -> None:
+        """Writes its files and the judge's, which would otherwise be written when they are first needed."""
+        with Stage(threads=1) as stage:
+            self.program(stage)
+        judge.prepare(self.job.model)
+
     def set_up(self, stage: Stage) -> Command:
         prompts, _ = self.job.prompts()
         flags = [word for prompt in prompts for word in ("--prompt", ",".join(map(str, prompt)))]

@@ -8,13 +8,18 @@ from statistics import mean
 
 import numpy as np
 import tilefuse
-from tilefuse.checkpoints._blocks import Attention, Mlp
+from tilefuse.checkpoints._blocks import Attention, Experts, Mlp
 
 from bench.generation.files import float32_onnx
 from bench.generation.models import Model, Prompt
 from bench.workers.timing import Array
 
 Cache = dict[str, Array]
+
+# A broken model may only stutter, and then float32 agrees with it, since it copies its context.
+LEAST_DISTINCT_SHARE = 1 / 8
+# A mixture that repeated itself would find its experts in the processor's cache.
+LEAST_DISTINCT_SHARE_WITH_EXPERTS = 3 / 4
 
 
 class OnnxRuntimeJudge:
@@ -57,11 +62,19 @@ class TilefuseJudge:
         return mean(one.top[0][1] - one.logprob for one in result.prompt_logprobs[-len(tokens) :])
 
 
+def is_dense(model: Model) -> bool:
+    layers = model.checkpoint().decoder.layers
+    return all(isinstance(block, (Attention, Mlp)) for layer in layers for block in layer)
+
+
+def prepare(model: Model) -> None:
+    if is_dense(model):
+        float32_onnx(model)
+
+
 @lru_cache(1)  # A model in float32 takes gigabytes.
 def judge_of(model: Model) -> OnnxRuntimeJudge | TilefuseJudge:
-    layers = model.checkpoint().decoder.layers
-    is_dense = all(isinstance(block, (Attention, Mlp)) for layer in layers for block in layer)
-    return OnnxRuntimeJudge(model) if is_dense else TilefuseJudge(model)
+    return OnnxRuntimeJudge(model) if is_dense(model) else TilefuseJudge(model)
 
 
 @cache
@@ -72,7 +85,9 @@ def shortfall(model: Model, prompt: Prompt, tokens: Prompt) -> float:
 
 def check(model: Model, prompt: Prompt, tokens: Prompt, tolerance: float) -> None:
     gap, distinct = shortfall(model, prompt, tokens), len(set(tokens))
-    if not (gap <= tolerance and distinct >= model.least_distinct_share * len(tokens)):
+    has_experts = any(isinstance(block, Experts) for _, block in model.checkpoint().decoder.layers)
+    share = LEAST_DISTINCT_SHARE_WITH_EXPERTS if has_experts else LEAST_DISTINCT_SHARE
+    if not (gap <= tolerance and distinct >= share * len(tokens)):
         raise AssertionError(
             f"its tokens fall {gap:.3f} short of float32's best logit, and {distinct} are distinct"
         )

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 from tilefuse.checkpoints import Checkpoint
@@ -33,8 +32,6 @@ SHORT_PROMPT_TOKENS = 40
 @dataclass(frozen=True)
 class Model(ABC):
     name: str
-    # Of the new tokens. A broken model may only stutter, and float32 agrees with that: it copies its context.
-    least_distinct_share: ClassVar[float]
 
     @abstractmethod
     def checkpoint(self) -> Checkpoint: ...
@@ -56,8 +53,6 @@ class Model(ABC):
 
 
 class SmolLM2(Model):
-    least_distinct_share = 1 / 8
-
     def checkpoint(self) -> Checkpoint:
         return fetched(f"HuggingFaceTB/{self.name}-Instruct")
 
@@ -74,9 +69,6 @@ class SmolLM2(Model):
 
 
 class RandomModel(Model):
-    # A mixture that repeated itself would also find its experts in the processor's cache.
-    least_distinct_share = 3 / 4
-
     def checkpoint(self) -> Checkpoint:
         write = partial(random_checkpoints.write_checkpoint, CONFIGS[self.name])
         return Checkpoint(self.converted("checkpoint", "", write))
