@@ -8,13 +8,13 @@ from __future__ import annotations
 import argparse
 import sys
 
-from bench.checkpoint_generators import LlamaCppOnCheckpoint
 from bench.comparison import Comparison, measure
 from bench.contenders import LlamaCpp, Stage
-from bench.generators import LlamaCppGenerator
+from bench.generation.contenders import Generator, LlamaCppGenerator
 from bench.report import page
 from bench.setting import describe_setting
-from bench.tables import TABLES, Table
+from bench.tables import TABLES
+from bench.tables.table import Table
 from tools.environment import ensure_llama_cpp
 from tools.hosts import HostsUnavailableError
 
@@ -29,17 +29,17 @@ def measure_table(
     page.print_row(columns)
     page.print_row("---" for _ in columns)
     rows: dict[str, list[str]] = {}
-    for comparison in chosen:
-        if comparison.name not in rows:
-            together = [other for other in chosen if table.together or other.peers == comparison.peers]
-            try:
-                with Stage(arguments.threads) as stage:
+    with Stage(arguments.threads) as stage:
+        for comparison in chosen:
+            if comparison.name not in rows:
+                together = [other for other in chosen if table.together or other.peers == comparison.peers]
+                try:
                     for result in measure(together, stage, arguments.rounds, seconds):
                         rows[result.comparison.name] = [cell(result) for cell in columns.values()]
-            except HostsUnavailableError as error:
-                page.print_row([comparison.name, f"Skipped: {error}"])
-                continue
-        page.print_row(rows[comparison.name])
+                except HostsUnavailableError as error:
+                    page.print_row([comparison.name, f"Skipped: {error}"])
+                    continue
+            page.print_row(rows[comparison.name])
     return rows
 
 
@@ -56,6 +56,9 @@ def main() -> None:
     parser.add_argument(
         "--write", action="store_true", help=f"put the rows into {page.PAGE.name} and its chart"
     )
+    parser.add_argument(
+        "--prepare", action="store_true", help="only write the files that are kept between runs"
+    )
     arguments = parser.parse_args()
     names = [comparison.name for table in TABLES for comparison in table.comparisons]
     wanted = {name for name in names if any(part in name for part in arguments.only or [""])}
@@ -64,10 +67,13 @@ def main() -> None:
 
     rows = [comparison for table in TABLES for comparison in table.comparisons if comparison.name in wanted]
     everyone = [one for row in rows for one in row.contenders()]
-    llamas = LlamaCpp, LlamaCppGenerator, LlamaCppOnCheckpoint
-    has_llama = arguments.write or any(isinstance(one, llamas) for one in everyone)
+    has_llama = arguments.write or any(isinstance(one, (LlamaCpp, LlamaCppGenerator)) for one in everyone)
     if has_llama:
         ensure_llama_cpp()  # Compiling it takes many minutes.
+    if arguments.prepare:
+        for generator in dict.fromkeys(one for one in everyone if isinstance(one, Generator)):
+            generator.prepare()
+        return
     setting = describe_setting(f"{arguments.threads} threads", has_llama)
     print(f"{setting}; {arguments.rounds} rounds")
     for table in TABLES:
