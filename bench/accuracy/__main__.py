@@ -61,6 +61,9 @@ def rows_in(folder: Path) -> dict[str, Callable[[], list[str]]]:
         cells: list[str] = measure(decoder(size), flags).cells()
         return cells
 
+    def cache_cost(size: str, kv_type: str) -> list[str]:
+        return predictions(size, Decoder.with_cache, kv_type)[:-1]  # Nothing is calibrated.
+
     def sentences(options: dict[str, Any]) -> list[str]:
         size, *cosines = encoders.minilm(folder, **options)
         return [f"{size / 1e6:.1f} MB", *(f"{each.mean():.4f}, {each.min():.4f}" for each in cosines)]
@@ -78,7 +81,7 @@ def rows_in(folder: Path) -> dict[str, Callable[[], list[str]]]:
         for flags in LLAMA_CPP[size]:
             rows[f"{size}, llama.cpp `{flags}`"] = partial(predictions, size, Decoder.in_llama_cpp, flags)
         for kv_type in "float16", "int8":
-            rows[f"A cache of {kv_type}, {size}"] = partial(predictions, size, Decoder.with_cache, kv_type)
+            rows[f"A cache of {kv_type}, {size}"] = partial(cache_cost, size, kv_type)
     rows |= {f"MiniLM, {name}": partial(sentences, options) for name, options in MINILM.items()}
     rows["ResNet-50, tilefuse"] = partial(images, None)
     return rows | {

@@ -210,8 +210,22 @@ class PagedAttentionKernel final : public TiledKernel {
     float* scores = scratch + scores_offset_;
     std::fill_n(scratch, padded(slots.end()), 0.0F);
     pool.load_scales(slots, scratch);
-    multiply_(Lanes::of(scores, kScoreStride), Lanes::of(scratch, 0), {}, queries, padded(slots.end()), scores,
-              kScoreStride);
+    multiply_(Lanes::of(scores, kScoreStride), Lanes::of(scratch, 0), {}, queries, padded(slots.end()),
+              scores, kScoreStride);
+  }
+
+  // After a run's last chunk, the thread will most likely take the next token.
+  void list_next_keys(const ir::PageTable& table, const Run& run, int64_t position,
+                      ReadingOrder& order) const {
+    int64_t sequence = run.sequence;
+    Positions next{position, run.seen.end};
+    if (const int64_t token = run.tokens.begin + run.tokens.size;
+        position == run.seen.end && token < groups_.extent) {
+      sequence = table.sequence_of(token);
+      next = table.seen_by(token);
+    }
+    next.end = std::min(next.end, (next.begin / kPanel + CachedChunk::kLead) * kPanel);
+    keys_.list_panels({table, run.head, sequence, next}, order);
   }
 
   Partials attend_to_chunk(const ir::PageTable& table, const Run& run, int64_t chunk,
@@ -225,8 +239,7 @@ class PagedAttentionKernel final : public TiledKernel {
     ReadingOrder order;
     keys_.list_panels(slots, order);
     values_.list_panels(slots, order);
-    if (const int64_t end = std::min(run.seen.end, seen.end + CachedChunk::kLead * kPanel); seen.end < end)
-      keys_.list_panels({table, run.head, run.sequence, {seen.end, end}}, order);
+    list_next_keys(table, run, seen.end, order);
 
     CachedChunk keys = keys_.chunk_at(slots, scratch + chunk_offset_);
     order.lead(keys, slots);

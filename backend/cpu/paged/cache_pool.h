@@ -10,7 +10,7 @@
 
 namespace tilefuse::cpu {
 
-// Where one head of one sequence keeps one or more positions of a chunk.
+// Where one head of one sequence keeps some positions, of which there are at most a chunk.
 class ChunkSlots {
  public:
   // Positions that lie in one block and in one panel. They count from the start of the chunk.
@@ -24,6 +24,7 @@ class ChunkSlots {
 
   int64_t head() const { return head_; }
   std::span<const Piece> pieces() const { return std::span(pieces_).first(count_); }
+  // These two need some.
   int64_t first() const { return pieces().front().position; }
   int64_t end() const { return pieces().back().position + pieces().back().count; }
 

@@ -151,3 +151,10 @@ def test_nothing_is_left_of_the_mask_or_of_copying_the_cache(tilefuse, page, nam
     assert ops.count("PagedAttention") == 2
     assert "Attention" not in ops
     assert not {"Concat", "Copy"} & set(ops[ops.index("PagedAttention") :])
+
+
+@pytest.mark.parametrize("name", ["llama", "llama_dynamo", "llama_genai_int4"])
+def test_a_layer_with_int8_activations_is_five_steps(tilefuse, page, name):
+    page(name, "--activations", "int8", *(["--quantize", "int8"] if name in FLOATS else []))
+    ops = [step["op"] for step in json.loads(tilefuse("inspect", "model.plan", "--json").stdout)["steps"]]
+    assert ops[ops.index("PagedAttention") :][:6] == ["PagedAttention", *["MatMul"] * 4, "PagedAttention"]

@@ -7,8 +7,6 @@
 #include <cstring>
 #include <utility>
 
-#include "support/memory.h"
-
 #define TILEFUSE_COMPUTES_ON_BYTES
 #include "backend/cpu/simd/targets.h"
 
@@ -280,6 +278,11 @@ struct Band {
   int64_t step;  // For each kUsualGroup values of k.
 };
 
+// The lines of each panel that a band can fetch for each of those. Nibbles that are not widened have few
+// bands.
+template <class Method>
+constexpr int64_t kNextLines = Method::kBits == 4 ? 2 : 1;
+
 // Where a tile has got to along k.
 template <class Method, int64_t kRows, int64_t kPanels>
 class GroupReader {
@@ -341,9 +344,9 @@ class GroupReader {
       prefetch_step<kPanels, kGroupBytes>(
           b_, b_stride_, prefetch_distance<kPanels>(left_ / kStep * Method::kStepBytes, b_stride_));
     }
-    for (int64_t line = 0; line < next_step_; line += kWordRowBytes) {
+    for (int64_t line = 0; line < kNextLines<Method>; ++line) {
       for (int64_t p = 0; p < kPanels; ++p)
-        __builtin_prefetch(next_ + p * next_stride_ + line, 0, /*to the L2 cache*/ 2);
+        __builtin_prefetch(next_ + p * next_stride_ + line * kWordRowBytes, 0, /*to the L2 cache*/ 2);
     }
     next_ += next_step_;
   }
@@ -401,7 +404,7 @@ void multiply_panels(const IntegerProduct& product, int64_t panel) {
   static constexpr auto kByRowCount = by_row_count<Method, kPanels>(std::make_index_sequence<kMostRows>());
   const EvenBands bands(product.rows, kMostRows);
   const int64_t turns = product.depth / kUsualGroup;
-  const int64_t step = ceil_div(product.next_bytes, std::max<int64_t>(bands.count * turns, 1));
+  const int64_t step = kNextLines<Method> * bands.fetch_step(product.next_bytes, kNextLines<Method> * turns);
   for (; panel + kPanels <= product.panels; panel += kPanels) {
     Band band{0, product.next.data, step};
     for (int64_t index = 0; index < bands.count; band.row += bands.height(index++), band.next += turns * step)
