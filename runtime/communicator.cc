@@ -43,7 +43,7 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, Seconds timeout
 }
 
 void Communicator::exchange(const Handshake& handshake, std::span<const Transfer> transfers,
-                            std::string_view place) {
+                            std::string_view place, const std::function<void()>& idle) {
   std::unique_lock lock(mutex_);
   if (failure_) throw end("", *failure_);
   if (std::exchange(is_exchanging_, true))
@@ -59,6 +59,7 @@ void Communicator::exchange(const Handshake& handshake, std::span<const Transfer
       ping_deadline = waited + kPingTimeout;
     }
     lock.unlock();
+    if (idle) idle();
     pause(waited, is_background_);
     lock.lock();
   }

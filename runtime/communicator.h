@@ -6,6 +6,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -54,8 +55,9 @@ class Communicator {
   Seconds timeout() const { return timeout_; }
 
   // There is a transfer for each rank, and this rank's own is ignored. `place` is for messages. One thread
-  // at a time may exchange, and it allocates nothing.
-  void exchange(const Handshake& handshake, std::span<const Transfer> transfers, std::string_view place = "");
+  // at a time may exchange, and it allocates nothing. Between its polls it calls `idle`, which must be brief.
+  void exchange(const Handshake& handshake, std::span<const Transfer> transfers, std::string_view place = "",
+                const std::function<void()>& idle = {});
   // Every rank's bytes, which may differ in length.
   std::vector<std::string> all_gather(const Handshake& handshake, std::string_view bytes,
                                       std::string_view place = "");

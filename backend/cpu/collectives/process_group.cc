@@ -59,19 +59,19 @@ void ProcessGroup::all_reduce(const Collective& collective, ir::Reduction reduct
     transfers_[peer] = {share_of(peer, own.data), {inbox, mine.size()}};
     if (peer != rank) inbox += mine.size();
   }
-  communicator_->exchange(collective.handshake, transfers_, collective.place);
+  communicator_->exchange(collective.handshake, transfers_, collective.place, collective.idle);
   const std::span<std::byte> combined = share_of(rank, result);
   combine(reduction, own.type, parts_, std::ssize(mine) / element_bytes, combined.data(), simd_);
   if (is_whole) return;
 
   for (int peer = 0; peer < size; ++peer) transfers_[peer] = {combined, share_of(peer, result)};
-  communicator_->exchange(collective.handshake, transfers_, collective.place);
+  communicator_->exchange(collective.handshake, transfers_, collective.place, collective.idle);
 }
 
 void ProcessGroup::all_gather(const Collective& collective, std::span<const std::byte> own,
                               std::span<const std::span<std::byte>> parts) {
   for (int peer = 0; peer < world().size; ++peer) transfers_[peer] = {own, parts[peer]};
-  communicator_->exchange(collective.handshake, transfers_, collective.place);
+  communicator_->exchange(collective.handshake, transfers_, collective.place, collective.idle);
 }
 
 }  // namespace tilefuse::cpu

@@ -17,6 +17,7 @@ namespace tilefuse::cpu {
 struct Collective {
   runtime::Handshake handshake;
   std::string place;
+  std::function<void()> idle;  // What this rank does while it waits for the others, if anything.
 };
 
 // The collectives on dense host memory, for all the steps of one queue. They allocate nothing.

@@ -27,6 +27,8 @@ class TileRunner {
   void enter(const std::function<void()>& body);
   // Names the next kernel with weights after the one that is run next, or null. It must outlive `enter`.
   void expect(const TiledKernel* upcoming) { upcoming_ = upcoming; }
+  // For the caller's thread while it waits for something else than the pool.
+  void prefetch_some() { workers_.front().prefetcher.fetch_some(0, count()); }
   // All phases.
   void run(const TiledKernel& kernel, const runtime::Tracer& tracer);
   // Some of the tiles of one phase.
