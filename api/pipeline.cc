@@ -178,9 +178,12 @@ class Pipeline {
   }
 
   passes::Optimized optimize(ir::Graph graph, int ranks, const std::optional<passes::Paging>& paging) {
-    passes::Options optimizing{
-        options_.fuse, {.excluded = options_.quantize.exclude}, ranks,
-        paging,        device_.sums_scaled_codes_exactly(),     &device_ == &device_.host()};
+    passes::Options optimizing{.fuse = options_.fuse,
+                               .precision = {.excluded = options_.quantize.exclude},
+                               .ranks = ranks,
+                               .paging = paging,
+                               .sums_scaled_codes_exactly = device_.sums_scaled_codes_exactly(),
+                               .takes_prologues = &device_ == &device_.host()};
     if (options_.quantize.activations != Activations::kAsModelAsks)
       optimizing.precision.int8_activations = options_.quantize.activations == Activations::kInt8;
     optimizing.precision.reads_only_weights =

@@ -26,12 +26,11 @@ void fuse_within_shard(ir::Graph& graph, const Options& options, PassManager& pa
   if (options.sums_scaled_codes_exactly)
     passes.run(graph, {PASS(scale_integer_products), kFold, kSimplify, kMerge});
   passes.run(graph, {PASS(hoist_all_reduce)});
-  passes.run(graph,
-             {options.has_row_prologues ? PASS(merge_projections_and_gates) : PASS(merge_projections)});
+  passes.run(graph, {options.takes_prologues ? PASS(merge_projections_and_gates) : PASS(merge_projections)});
   passes.run(graph, {PASS(compare_in_floats), kFold});
   passes.run(graph, {PASS(fuse_elementwise), kFold, kSimplify});
   passes.run(graph, {PASS(fuse_prologues)});
-  if (options.has_row_prologues)
+  if (options.takes_prologues)
     passes.run(graph, {PASS(fuse_row_prologues), PASS(fuse_rotary_into_attention)});
   passes.run(graph, {PASS(fuse_all_reduce)});
 }

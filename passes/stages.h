@@ -30,7 +30,7 @@ struct Options {
   int ranks = 1;  // To shard the model over.
   std::optional<Paging> paging = std::nullopt;
   bool sums_scaled_codes_exactly = true;  // Of the target. If not, an int32 product must stay one.
-  bool has_row_prologues = true;          // Of the target: whether its MatMul and PagedAttention take them.
+  bool takes_prologues = true;  // Of the target: its MatMul a RowPrologue, and its attention a Rotary.
 };
 
 struct Optimized {

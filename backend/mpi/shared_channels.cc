@@ -15,6 +15,7 @@ namespace {
 constexpr size_t kLineBytes = 64;
 // A rank may start its next exchange before its peer has read the last.
 constexpr size_t kSlots = 2;
+constexpr int kMostRanks = 32;  // Their channels take 9 MB, which grows with the square of their number.
 
 // A row of a decoder and a handshake, or less where the ranks are so many that this would take much memory.
 size_t longest_message_among(int ranks) {
@@ -42,7 +43,7 @@ std::optional<SharedChannels> SharedChannels::open(MPI_Comm host) {
   SharedChannels all{};
   MPI_Comm_size(host, &all.ranks);
   MPI_Comm_rank(host, &all.own);
-  if (all.ranks == 1) return std::nullopt;
+  if (all.ranks == 1 || all.ranks > kMostRanks) return std::nullopt;
   all.longest_message = longest_message_among(all.ranks);
   const size_t bytes = channel_bytes(all.longest_message) * all.ranks * all.ranks;
 

@@ -16,8 +16,8 @@ namespace tilefuse::mpi {
 
 // Memory that all the ranks of a host have mapped, with two slots for each way between any two of them.
 struct SharedChannels {
-  // All the ranks of `host` call this. It gives nothing to all if any cannot map that memory, as in
-  // containers that share only a name.
+  // All the ranks of `host` call this. It gives nothing to all if they are too many, or any cannot map that
+  // memory, as in containers that share only a name.
   static std::optional<SharedChannels> open(MPI_Comm host);
 
   std::shared_ptr<std::byte> memory;

@@ -182,7 +182,7 @@ class MpiTransport final : public runtime::Transport {
   // A few short messages cost less than the round trip of a long one. Beyond that, only MPI's int cuts it up.
   template <class Byte>
   void in_pieces(int peer, std::span<Byte> bytes, const auto& start) {
-    const size_t most_short_pieces = peers_[peer].is_neighbour ? 0 : 8;
+    const size_t most_short_pieces = peers_[peer].channel ? 0 : peers_[peer].is_neighbour ? 2 : 8;
     const size_t piece =
         bytes.size() <= most_short_pieces * short_length(peer) ? short_length(peer) : 1UZ << 30;
     if (!is_usable()) return;

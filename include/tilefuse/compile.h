@@ -114,7 +114,7 @@ struct CompileOptions {
   /// Rewrites a decoder's past and present into pools of blocks, for a Generator. A decoder that cannot be
   /// paged is compiled as it is, and its ModelInfo says why.
   bool paged_kv = false;
-  /// Of that pool: float32 or float16. By default it is float16 only if the model's own cache is.
+  /// Of that pool: float32, float16 or int8. By default it is float16 only if the model's own cache is.
   std::optional<ElementType> kv_type;
   /// The tile of every matmul, rounded to what the kernel can do. 0 leaves a size to the device.
   /// Tiles never change a result.

@@ -14,7 +14,7 @@ using ir::Value;
 using enum ir::PagedAttention::Input;
 
 // A Rotary whose angles vary only by token, and the views that lead from it to an attention.
-struct Turn {
+struct Rope {
   const Node* rotary;
   std::vector<const Node*> views;  // From the last to the first.
 
@@ -23,7 +23,7 @@ struct Turn {
     for (const Node* view : std::views::reverse(views)) value = graph.add(view->op(), {value}, view->origins);
     return value;
   }
-  bool is_like(const Turn& other) const {
+  bool is_like(const Rope& other) const {
     return rotary->op() == other.rotary->op() && rotary->input(1) == other.rotary->input(1) &&
            rotary->input(2) == other.rotary->input(2);
   }
@@ -55,20 +55,20 @@ bool varies_only_by_token(const Value& angles, const ir::Shape& rows, size_t tok
   return own == wanted;
 }
 
-std::optional<Turn> turn_before(const Value* value) {
-  Turn turn{};
+std::optional<Rope> rope_before(const Value* value) {
+  Rope rope{};
   for (std::optional<size_t> token_axis = 0; token_axis && value->sole_consumer() && value->producer();) {
     const Node* node = value->producer();
     if (node->op().as<ir::Rotary>()) {
-      turn.rotary = node;
+      rope.rotary = node;
       const bool suits = node->input(0)->type() == value->type() &&
                          varies_only_by_token(*node->input(1), value->shape(), *token_axis) &&
                          node->input(2)->type() == node->input(1)->type();
-      return suits ? std::optional(turn) : std::nullopt;
+      return suits ? std::optional(rope) : std::nullopt;
     }
     if (!node->op().is_view()) break;
     token_axis = source_axis(*node, *token_axis);
-    turn.views.push_back(node);
+    rope.views.push_back(node);
     value = node->input(0);
   }
   return std::nullopt;
@@ -77,8 +77,8 @@ std::optional<Turn> turn_before(const Value* value) {
 bool fuse(ir::Graph& graph, const Node& node, ir::Remarks& remarks) {
   const auto* attention = node.op().as<ir::PagedAttention>();
   if (!attention || attention->has_rotary || node.input(kQueries) == node.input(kKeys)) return false;
-  const std::optional<Turn> queries = turn_before(node.input(kQueries));
-  const std::optional<Turn> keys = turn_before(node.input(kKeys));
+  const std::optional<Rope> queries = rope_before(node.input(kQueries));
+  const std::optional<Rope> keys = rope_before(node.input(kKeys));
   if (!queries || !keys || !queries->is_like(*keys)) return false;
 
   ir::PagedAttention fused = *attention;

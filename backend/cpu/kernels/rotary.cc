@@ -40,8 +40,8 @@ class RotaryKernel final : public TiledKernel {
     const Matrix cos = loaded(kCos);
     const Matrix sin = loaded(kSin);
     for (int64_t row = 0; row < cell.rows.size; ++row) {
-      turn_row(x.at(row, 0).floats(), cos.at(row, 0).floats(), sin.at(row, 0).floats(),
-               views_[kCos].shape.back(), op_.interleaved);
+      apply_rotary(x.at(row, 0).floats(), cos.at(row, 0).floats(), sin.at(row, 0).floats(),
+                   views_[kCos].shape.back(), op_.interleaved);
     }
     simd().store(x.floats(), stride, cell.rows.size, cell.columns.size, matrix_at(views_[kOutput], cell));
   }
@@ -65,7 +65,7 @@ class RotaryKernel final : public TiledKernel {
 
 }  // namespace
 
-void turn_row(float* x, const float* cos, const float* sin, int64_t angles, bool is_interleaved) {
+void apply_rotary(float* x, const float* cos, const float* sin, int64_t angles, bool is_interleaved) {
   is_interleaved ? turn<2>(x, cos, sin, angles / 2, 1) : turn<1>(x, cos, sin, angles / 2, angles / 2);
 }
 

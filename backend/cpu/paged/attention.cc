@@ -135,7 +135,7 @@ class PagedAttentionKernel final : public TiledKernel {
   }
 
   // Rows of one token's queries or keys.
-  void turn(int64_t token, float* rows, int64_t count, float* scratch) const {
+  void apply_rope(int64_t token, float* rows, int64_t count, float* scratch) const {
     if (!op_.has_rotary) return;
     const int64_t angles = inputs_.back().shape[1];
     const auto angles_at = [&](size_t input, float* copy) {
@@ -147,7 +147,7 @@ class PagedAttentionKernel final : public TiledKernel {
     const float* cos = angles_at(op_.cosines_input(), scratch);
     const float* sin = angles_at(op_.cosines_input() + 1, scratch + padded(angles));
     for (int64_t row = 0; row < count; ++row)
-      turn_row(rows + row * padded(depth_), cos, sin, angles, op_.is_interleaved);
+      apply_rotary(rows + row * padded(depth_), cos, sin, angles, op_.is_interleaved);
   }
 
   void store(const ir::PageTable& table, const Tile& tile) const {
@@ -158,7 +158,7 @@ class PagedAttentionKernel final : public TiledKernel {
       const std::optional<ir::PageTable::Slot> slot = table.own_slot(token);
       if (!slot) continue;
       simd().load(matrix_at(inputs_[kKeys], ir::Extents{token}).at(head, 0), 1, depth_, row, 0);
-      turn(token, row, 1, tile.scratch);
+      apply_rope(token, row, 1, tile.scratch);
       keys_.store(row, head, *slot);
       simd().load(matrix_at(inputs_[kValues], ir::Extents{token}).at(head, 0), 1, width_, row, 0);
       values_.store(row, head, *slot);
@@ -187,7 +187,7 @@ class PagedAttentionKernel final : public TiledKernel {
     for (int64_t i = 0; i < run.tokens.size; ++i) {
       simd().load(matrix_at(inputs_[kQueries], ir::Extents{run.tokens.begin + i, run.head}), members_, depth_,
                   queries + i * token_floats, padded(depth_));
-      turn(run.tokens.begin + i, queries + i * token_floats, members_, tile.scratch);
+      apply_rope(run.tokens.begin + i, queries + i * token_floats, members_, tile.scratch);
     }
     for (int64_t query = 0; keys_.has_scales() && query < run.tokens.size * members_; ++query) {
       float* row = queries + query * padded(depth_);

@@ -42,7 +42,7 @@ void CachePool::store(float* row, int64_t head, Slot slot) const {
   const Matrix to = at(head, slot);
   if (!has_scales()) return simd_.store(row, 0, 1, length_, to);
   if (holds_keys_) {
-    // Its factor is the queries', which this takes off again.
+    // rotate_row divides by the block's size, as the queries need. The keys must not be divided too.
     simd_.integers.rotate_row(row, length_, row);
     simd_.scale(row, length_ - length_ % ir::kRotationBlock, ir::kRotationBlock);
   }
@@ -67,8 +67,11 @@ CachedChunk CachePool::chunk_at(const ChunkSlots& slots, float* scratch) const {
       float* panel = scratch + position / kPanel * panel_floats;
       chunk.panels[position / kPanel] = reinterpret_cast<std::byte*>(panel);
       const Matrix rows = at(slots.head(), slot);
-      holds_keys_ ? simd_.load(rows.transposed(), length_, count, panel + position % kPanel, chunk.row_stride)
-                  : simd_.load(rows, count, length_, panel + position % kPanel * chunk.length, chunk.length);
+      if (holds_keys_) {
+        simd_.load(rows.transposed(), length_, count, panel + position % kPanel, chunk.row_stride);
+      } else {
+        simd_.load(rows, count, length_, panel + position % kPanel * chunk.length, chunk.length);
+      }
     }
   }
   chunk.upcoming = chunk.panels;
@@ -97,9 +100,13 @@ void CachePool::load_scales(const ChunkSlots& slots, float* scales) const {
       }
     };
     // A stride that is known to be 1 makes whole words or whole vectors of these loads.
-    stored.column_stride == 1 ? gather(stored.row_stride, 1)
-    : stored.row_stride == 1  ? gather(1, stored.column_stride)
-                              : gather(stored.row_stride, stored.column_stride);
+    if (stored.column_stride == 1) {
+      gather(stored.row_stride, 1);
+    } else if (stored.row_stride == 1) {
+      gather(1, stored.column_stride);
+    } else {
+      gather(stored.row_stride, stored.column_stride);
+    }
   }
 }
 

@@ -24,7 +24,7 @@ class ChunkSlots {
 
   int64_t head() const { return head_; }
   std::span<const Piece> pieces() const { return std::span(pieces_).first(count_); }
-  // These two need some.
+  // The range that the pieces cover. There must be one.
   int64_t first() const { return pieces().front().position; }
   int64_t end() const { return pieces().back().position + pieces().back().count; }
 
@@ -42,7 +42,8 @@ class ReadingOrder {
     __builtin_prefetch(panel, 0, /*to the L2 cache*/ 2);
     panels_[count_++] = panel;
   }
-  // Has the reader of the next chunk in this order fetch what comes a little later.
+  // Sets `upcoming` for the next chunk in this order: each panel's is the one that is read kLead panels
+  // later.
   void lead(CachedChunk& chunk, const ChunkSlots& slots) {
     for (int64_t panel = slots.first() / kPanel; panel * kPanel < slots.end(); ++panel, ++read_) {
       if (read_ + CachedChunk::kLead < count_) chunk.upcoming[panel] = panels_[read_ + CachedChunk::kLead];
