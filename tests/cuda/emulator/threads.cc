@@ -10,6 +10,7 @@
 #include <cstring>
 #include <deque>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "backend/cuda/kernels/halves.h"
@@ -22,23 +23,47 @@ namespace {
 
 using Function = void (*)(const void* arguments, const Thread& thread);
 
+// Where a fiber or the scheduler has stopped. swapcontext would make a system call at every switch.
+class Context {
+ public:
+  // The next switch to it calls the function, which must never return.
+  void start(std::span<std::byte> stack, void (*function)()) {
+    getcontext(&first_.emplace());
+    first_->uc_stack = {stack.data(), 0, stack.size()};
+    makecontext(&*first_, function, 0);
+  }
+
+  [[gnu::noinline]] void switch_to(Context& other) {
+    first_.reset();
+    if (__builtin_setjmp(registers_) == 0) other.resume();
+  }
+
+ private:
+  [[gnu::noinline]] void resume() {
+    if (first_) setcontext(&*first_);
+    __builtin_longjmp(registers_, 1);
+  }
+
+  std::optional<ucontext_t> first_;
+  void* registers_[5];
+};
+
 struct Fiber {
   enum class State { kReady, kInWarp, kInBlock, kDone };
   using Copies = std::vector<std::pair<std::byte*, const std::byte*>>;
   static constexpr int64_t kStackBytes = 64 << 10;
 
   std::shared_ptr<std::byte> stack = reserve_pages(kStackBytes);
-  ucontext_t context;
-  State state;
+  Context context;
+  State state = State::kReady;
   Thread thread;
   std::deque<Copies> groups;  // The last is still open.
   const void* offered;        // To its warp.
 
+  // One that is done goes on with the next block. Any other is new, or was left by a failure.
   void restart(void (*function)()) {
     groups.assign(1, {});
-    getcontext(&context);
-    context.uc_stack = {stack.get(), 0, kStackBytes};
-    makecontext(&context, function, 0);
+    if (state != State::kDone) context.start({stack.get(), kStackBytes}, function);
   }
 };
 
@@ -61,7 +86,7 @@ class Block {
   Fiber& current() const { return *current_; }
   void wait(Fiber::State state) {
     current_->state = state;
-    swapcontext(&current_->context, &scheduler_);
+    current_->context.switch_to(scheduler_);
   }
 
   // Has the last lane to come call `operation` on the arguments of all.
@@ -91,7 +116,7 @@ class Block {
     do {
       for (Fiber& fiber : warp) {
         current_ = &fiber;
-        swapcontext(&scheduler_, &fiber.context);
+        scheduler_.switch_to(fiber.context);
       }
       require_same_state(warp);
     } while (warp.front().state == Fiber::State::kInWarp);
@@ -101,7 +126,7 @@ class Block {
   const void* arguments_ = nullptr;
   std::vector<Fiber> fibers_{kMostThreads};
   Fiber* current_ = nullptr;
-  ucontext_t scheduler_;
+  Context scheduler_;
 };
 
 Block& block() {
@@ -111,8 +136,10 @@ Block& block() {
 
 void Block::enter() {
   Block& self = block();
-  self.function_(self.arguments_, self.current_->thread);
-  self.wait(Fiber::State::kDone);
+  while (true) {
+    self.function_(self.arguments_, self.current_->thread);
+    self.wait(Fiber::State::kDone);
+  }
 }
 
 template <class Half>
