@@ -21,8 +21,8 @@ endfunction()
 
 # Enough to load and run plans, with no ONNX.
 add_public_library(runtime
-  SOURCES bridge.cc communicator.cc generator.cc limits.cc operator.cc plan.cc queue.cc report.cc runner.cc sequence.cc session.cc tensor.cc
-          version.cc c/calls.cc c/generator.cc c/plan.cc c/session.cc
+  SOURCES bridge.cc communicator.cc generator.cc gpu_memory.cc host_copies.cc limits.cc operator.cc plan.cc queue.cc report.cc runner.cc
+          sequence.cc session.cc tensor.cc version.cc c/calls.cc c/generator.cc c/plan.cc c/session.cc
   OBJECTS tilefuse_cpu tilefuse_generation tilefuse_ir tilefuse_plan_schema tilefuse_runtime tilefuse_simd tilefuse_support
 )
 

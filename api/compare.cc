@@ -28,14 +28,13 @@ Run paged_run(const api::Launch& launch, const DecoderInfo& decoder) {
     GeneratorOptions options;
     options.kv_blocks = ceil_div(sample.length(), options.kv_block_size);
     options.max_sequences = 1;
-    const runtime::Plan& plan = launch.shards->front();
+    const runtime::Device& device = api::find_device(launch.shards->front().target);
     const generation::StateLayout layout =
-        generation::Limits::of(plan, decoder, launch.queue, options).layout;
+        generation::Limits::of(*launch.shards, decoder, device, launch.queue, options).layout;
     if (layout.has_written_once)
       fail(ErrorKind::kUnsupported,
            "the paged plan of an encoder-decoder cannot be compared; compile it unpaged");
-    generation::PagedRunner runner(launch.shards, decoder, layout, api::find_device(plan.target),
-                                   launch.queue);
+    generation::PagedRunner runner(launch.shards, decoder, layout, device, launch.queue);
     const auto blocks = std::ranges::to<std::vector>(std::views::iota(int64_t{0}, layout.blocks));
     const generation::BatchEntry entry{
         .sequence = 0,

@@ -8,8 +8,7 @@
 namespace tilefuse::api {
 namespace {
 
-std::span<const ir::TensorView> view_all(std::span<const Tensor> tensors,
-                                         std::vector<ir::TensorView>& views) {
+std::span<ir::TensorView> view_all(std::span<const Tensor> tensors, std::vector<ir::TensorView>& views) {
   views.resize(tensors.size());
   std::ranges::transform(tensors, views.begin(), view_of);
   return views;
@@ -42,20 +41,41 @@ bool has_random_steps(const runtime::Plan& plan) {
 
 Runner::State::State(const Launch& launch)
     : signature(launch.shards->front().signature),
-      ranks(launch.shards, find_device(launch.shards->front().target), launch.queue) {}
+      ranks(launch.shards, find_device(launch.shards->front().target), launch.queue),
+      copies(*launch.shards, find_device(launch.shards->front().target), ranks.first_rank()) {}
 
 std::span<const ir::TensorView> Runner::State::take_inputs(std::span<const Tensor> tensors) {
   const size_t count = ir::paged::callers_inputs(signature).size();
   view_all(tensors, inputs);
-  if (count == signature.inputs.size()) return inputs;
-  if (tensors.size() != count)
-    fail(ErrorKind::kInvalidArgument, "the model takes {} inputs, but is given {}", count, tensors.size());
-  for (const size_t input : ir::paged::kWindowDefaults) inputs.push_back(view_of(tensors[input]));
+  if (count < signature.inputs.size()) {
+    if (tensors.size() != count)
+      fail(ErrorKind::kInvalidArgument, "the model takes {} inputs, but is given {}", count, tensors.size());
+    for (const size_t input : ir::paged::kWindowDefaults) inputs.push_back(view_of(tensors[input]));
+  }
+  copies.redirect_inputs(inputs);
   return inputs;
 }
 
 void Runner::State::bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors) {
-  ranks.guard([&] { ranks.bind(take_inputs(input_tensors), view_all(output_tensors, outputs)); });
+  ranks.guard([&] {
+    copies.redirect_outputs(view_all(output_tensors, outputs));
+    ranks.bind(take_inputs(input_tensors), outputs);
+  });
+}
+
+void Runner::State::execute(std::span<runtime::Trace> traces) {
+  ranks.guard([&] { copies.fetch(); });
+  ranks.execute(traces);
+  copies.deliver();
+}
+
+void Runner::State::run(const ir::Allocate& allocate) {
+  copies.fetch();
+  ranks.run(inputs, [&](std::span<ir::TensorView> views) {
+    allocate(views);
+    copies.redirect_outputs(views);
+  });
+  copies.deliver();
 }
 
 Runner::Runner(Launch launch, std::shared_ptr<runtime::RandomSeries> series,
@@ -104,13 +124,13 @@ std::vector<Tensor> Runner::run(std::span<const Tensor> inputs) {
 
 void Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
   const auto turn = take_turn();
-  auto& [signature, ranks, input_views, output_views] = *state_;
+  auto& [signature, ranks, copies, input_views, output_views] = *state_;
   const runtime::Plan& plan = launch_.shards->front();
   if (!plan.has_foreseeable_outputs()) {
     return ranks.guard([&] {
       ranks.check_inputs(state_->take_inputs(inputs));
       advance_draws();
-      ranks.run(input_views, allocate);
+      state_->run(allocate);
     });
   }
   ranks.guard([&] {
@@ -121,10 +141,11 @@ void Runner::run(std::span<const Tensor> inputs, const ir::Allocate& allocate) {
       output_views.push_back(ir::TensorView::dense(type, shape, nullptr));
     }
     allocate(output_views);
+    copies.redirect_outputs(output_views);
     ranks.bind(input_views, output_views);
   });
   advance_draws();
-  ranks.execute();
+  state_->execute();
 }
 
 void Runner::run(std::span<const Tensor> inputs, const OutputAllocator& allocate) {
@@ -142,7 +163,7 @@ void Runner::run(std::span<const Tensor> inputs, std::span<const Tensor> outputs
   const auto turn = take_turn();
   state_->bind(inputs, outputs);
   advance_draws();
-  state_->ranks.execute();
+  state_->execute();
 }
 
 std::vector<runtime::Trace> Runner::run_traced(std::span<const Tensor> inputs,
@@ -151,7 +172,7 @@ std::vector<runtime::Trace> Runner::run_traced(std::span<const Tensor> inputs,
   state_->bind(inputs, outputs);
   advance_draws();
   std::vector<runtime::Trace> traces(state_->ranks.size());
-  state_->ranks.execute(traces);
+  state_->execute(traces);
   return traces;
 }
 
@@ -165,7 +186,7 @@ std::vector<Tensor> Runner::allocate_outputs(std::span<const Tensor> inputs) {
     if (!plan.has_foreseeable_outputs()) {
       // The shapes may depend on the draws, so these must be the next run's.
       if (has_random_steps_) ranks.set_random_state(draws_.peek());
-      return ranks.run(views, allocate_into(outputs));
+      return state_->run(allocate_into(outputs));
     }
     for (const ir::Extents& shape : ranks.output_shapes(views)) {
       outputs.emplace_back(plan.signature.outputs[outputs.size()].type.element,
@@ -188,7 +209,7 @@ void Runner::capture(std::span<const Tensor> inputs, std::span<const Tensor> out
 void Runner::replay() {
   const auto turn = take_turn();
   advance_draws();
-  state_->ranks.execute();
+  state_->execute();
 }
 
 void Runner::abort(std::string_view cause) {

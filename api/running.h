@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "api/bridge.h"
+#include "api/host_copies.h"
 #include "runtime/local_ranks.h"
 #include "runtime/seeds.h"
 #include "support/forks.h"
@@ -71,9 +72,13 @@ class Runner {
     // Sets `inputs`, with the defaults for those that callers do not see.
     std::span<const ir::TensorView> take_inputs(std::span<const Tensor> tensors);
     void bind(std::span<const Tensor> input_tensors, std::span<const Tensor> output_tensors);
+    // As those of the ranks, with the copies that they need.
+    void execute(std::span<runtime::Trace> traces = {});
+    void run(const ir::Allocate& allocate);
 
     const ir::Signature& signature;
     runtime::LocalRanks ranks;
+    HostCopies copies;
     // Reused, so that a warm run does not allocate.
     std::vector<ir::TensorView> inputs;
     std::vector<ir::TensorView> outputs;

@@ -28,6 +28,8 @@ struct BatchEntry {
   std::span<const int64_t> state_writes = {};  // For each token, a slot for the state after it, or kNoBlock.
   const Source* source = nullptr;
   std::span<const int64_t> source_blocks = {};  // They are written by the entry at position 0.
+  // If not 0, only this many of the largest logits in each of its rows matter.
+  int64_t likeliest = 0;
 
   int64_t end() const { return first_position + std::ssize(tokens); }
 

@@ -28,7 +28,7 @@ Engine::Engine(const std::shared_ptr<const runtime::Shards>& shards,
                const std::optional<DecoderInfo>& decoder, const runtime::Device& device,
                const runtime::QueueOptions& queue, const GeneratorOptions& options)
     : limits_(runtime::aborting_on_failure(
-          queue.communicator.get(), [&] { return Limits::of(shards->front(), decoder, queue, options); })),
+          queue.communicator.get(), [&] { return Limits::of(*shards, decoder, device, queue, options); })),
       runner_(make_runner(shards, limits_, device, queue)),
       encoder_(Encoder::of(runtime::shard_of(*shards, runner_->ranks().first_rank()), device, queue.threads)),
       scheduler_(limits_.layout, limits_.scheduling) {
@@ -115,12 +115,14 @@ void Engine::agree_on_start(int64_t sequence, Sample& sample) {
   sample.has_started = true;
 }
 
-void Engine::pick(Sample& sample, std::span<const float> logits, Progress& progress) {
+void Engine::pick(Sample& sample, std::span<const float> logits, std::span<const int64_t> tokens,
+                  Progress& progress) {
   const Request& request = *sample.request;
   const std::span<const float> steered = sample.steering.apply(logits, steered_logits_);
   // A mask could hide the model's NaN.
   const bool is_valid = steered.data() == logits.data() || find_largest(logits);
-  const std::optional<int64_t> token = is_valid ? sample.sampler.pick(steered) : std::nullopt;
+  std::optional<int64_t> token = is_valid ? sample.sampler.pick(steered) : std::nullopt;
+  if (token && !tokens.empty()) token = tokens[*token];
   if (!token) {
     const bool is_all_banned = is_valid && steered.data() != logits.data();
     progress.finish = is_all_banned ? Finish::kFailed : Finish::kInvalidLogits;
@@ -133,15 +135,16 @@ void Engine::pick(Sample& sample, std::span<const float> logits, Progress& progr
   if (std::ranges::contains(request.stop_tokens, *token)) progress.finish = Finish::kStop;
 }
 
-Progress Engine::accept(const BatchEntry& entry, std::span<const float> logits) {
+Progress Engine::accept(const BatchEntry& entry, std::span<const float> logits,
+                        std::span<const int64_t> tokens) {
   const Sequence& sequence = *scheduler_.find(entry.sequence);
   Sample& sample = samples_.at(entry.sequence);
   Progress progress{
       .sequence = entry.sequence, .seed = sample.sampler.seed(), .cached_tokens = sequence.cached_tokens};
   for (int64_t row = 0; row < entry.logit_count && !progress.finish; ++row) {
     const int64_t position = entry.end() - entry.logit_count + row;
-    const std::span<const float> own =
-        logits.subspan(row * (logits.size() / entry.logit_count), limits_.candidates);
+    const int64_t width = std::ssize(logits) / entry.logit_count;
+    const std::span<const float> own = logits.subspan(row * width, std::min(width, limits_.candidates));
     if (position + 1 < sequence.length) {
       if (find_largest(own)) {
         sample.prompt_logprobs.push_back(
@@ -153,7 +156,8 @@ Progress Engine::accept(const BatchEntry& entry, std::span<const float> logits) 
     }
     // A draft stands if it is just the token that would have been picked without it.
     if (position >= sequence.length && sequence.tokens[position] != progress.tokens.back()) break;
-    if (sequence.length < sequence.final_length) pick(sample, own, progress);
+    if (sequence.length < sequence.final_length)
+      pick(sample, own, tokens.empty() ? tokens : tokens.subspan(row * width), progress);
     if (!progress.finish && sequence.length + std::ssize(progress.tokens) == sequence.final_length)
       progress.finish = Finish::kLength;
   }
@@ -168,16 +172,24 @@ Progress Engine::accept(const BatchEntry& entry, std::span<const float> logits) 
 // Nothing is accepted until every run has been made, so an error that is thrown loses no token.
 std::vector<Progress> Engine::run(std::span<BatchEntry> batch) {
   std::vector<Progress> news;
-  const auto take = [&](const BatchEntry& entry, std::span<const float> logits) {
-    if (Progress progress = accept(entry, logits); progress.finish || !progress.tokens.empty())
+  const auto take = [&](const BatchEntry& entry, std::span<const float> logits,
+                        std::span<const int64_t> tokens = {}) {
+    if (Progress progress = accept(entry, logits, tokens); progress.finish || !progress.tokens.empty())
       news.push_back(std::move(progress));
   };
+  for (BatchEntry& entry : batch) entry.likeliest = samples_.at(entry.sequence).likeliest();
   const std::expected<ir::TensorView, Error> logits = runner_->run(batch);
   if (logits) {
     LogitRows rows(*logits);
-    for (const BatchEntry& entry : batch) take(entry, rows.take(entry));
+    std::span<const int64_t> tokens = runner_->shortlisted_tokens();
+    for (const BatchEntry& entry : batch) {
+      const std::span<const float> own = rows.take(entry);
+      take(entry, own, tokens);
+      if (!tokens.empty()) tokens = tokens.subspan(own.size());
+    }
     return news;
   }
+  for (BatchEntry& entry : batch) entry.likeliest = 0;
   const std::vector<EntryResult> results = isolate_failures(*runner_, batch, logits.error());
   for (const auto [entry, result] : std::views::zip(batch, results)) {
     if (result) {

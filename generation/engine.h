@@ -37,13 +37,20 @@ class Engine {
     Steering steering;
     bool has_started = false;
     std::vector<TokenLogprob> prompt_logprobs = {};
+
+    // As in BatchEntry.
+    int64_t likeliest() const {
+      return request->logprobs || request->prompt_logprobs || steering.is_active() ? 0 : sampler.likeliest();
+    }
   };
 
   std::shared_ptr<const Source> encode(const Request& request);
   void agree_on_start(int64_t sequence, Sample& sample);
   std::vector<Progress> run(std::span<BatchEntry> batch);
-  void pick(Sample& sample, std::span<const float> logits, Progress& progress);
-  Progress accept(const BatchEntry& entry, std::span<const float> logits);
+  // `tokens` are those of the logits, if these are shortlisted.
+  void pick(Sample& sample, std::span<const float> logits, std::span<const int64_t> tokens,
+            Progress& progress);
+  Progress accept(const BatchEntry& entry, std::span<const float> logits, std::span<const int64_t> tokens);
   void count(Batch batch, double seconds);
 
   Limits limits_;

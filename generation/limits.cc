@@ -1,7 +1,10 @@
 #include "generation/limits.h"
 
+#include <ranges>
+
 #include "generation/running/paged_runner.h"
 #include "ir/decoder_ports.h"
+#include "runtime/accelerator.h"
 #include "runtime/communicator.h"
 #include "support/error.h"
 #include "support/free_memory.h"
@@ -13,8 +16,8 @@ using Kind = StateInfo::Kind;
 
 constexpr int64_t kLongestBlock = 1 << 17;
 constexpr int64_t kMostDrafts = 256;
-// A GPU's pool takes its memory at once.
-constexpr int64_t kDevicePositions = 1 << 17;
+// An encoder's result may be longer than the decoder's context.
+constexpr int64_t kSourcePositions = 1 << 17;
 // In a pool whose size was not chosen. Memory that only caches prefixes should not grow to half of the
 // machine's.
 constexpr int64_t kIdlePositions = 1 << 15;
@@ -45,9 +48,33 @@ DecoderInfo undeclared_decoder(const ir::Signature& signature) {
   }
 }
 
+// What the GPUs have left for each of the ranks here, once a run has uploaded the weights.
+int64_t free_gpu_memory(const runtime::Shards& shards, const runtime::DiscreteDevice& device,
+                        const runtime::Communicator* ranks) {
+  struct Load {
+    int64_t free = 0;
+    int64_t weights = 0;
+    int64_t ranks = 0;
+  };
+  std::map<int, Load> gpus;
+  const int first = ranks ? ranks->world().rank : 0;
+  for (int rank = first; rank < first + (ranks ? 1 : std::ssize(shards)); ++rank) {
+    const std::unique_ptr<runtime::Accelerator> gpu = device.open(rank);
+    Load& load = gpus[gpu->ordinal()];
+    load.free = gpu->free_bytes();
+    for (const auto weight : runtime::distinct_weights({&runtime::shard_of(shards, rank), 1}))
+      load.weights += std::ssize(weight);
+    ++load.ranks;
+  }
+  // Weights that do not fit are there already, for another session, or else the first run will say so.
+  const auto share_of = [](const Load& load) {
+    return (load.free > load.weights ? load.free - load.weights : load.free) / load.ranks;
+  };
+  return std::ranges::min(gpus | std::views::values | std::views::transform(share_of));
+}
+
 // Ranks must schedule alike, so all take the least.
-int64_t agreed_free_memory(runtime::Communicator* ranks) {
-  int64_t bytes = free_memory_bytes();
+int64_t agree_on_least(int64_t bytes, runtime::Communicator* ranks) {
   if (!ranks || ranks->world().size == 1) return bytes;
   const auto handshake = runtime::Handshake::of(runtime::Handshake::kAnyPlan, "making a generator");
   for (const std::string& other : ranks->all_gather(handshake, fmt::to_string(bytes)))
@@ -57,9 +84,10 @@ int64_t agreed_free_memory(runtime::Communicator* ranks) {
 
 }  // namespace
 
-Limits Limits::of(const runtime::Plan& plan, const std::optional<DecoderInfo>& declared,
-                  const runtime::QueueOptions& queue, const GeneratorOptions& options) {
-  const ir::Signature& signature = plan.signature;
+Limits Limits::of(const runtime::Shards& shards, const std::optional<DecoderInfo>& declared,
+                  const runtime::Device& device, const runtime::QueueOptions& queue,
+                  const GeneratorOptions& options) {
+  const ir::Signature& signature = shards.front().signature;
   Limits limits{declared ? *declared : undeclared_decoder(signature)};
   check_options(options);
   const DecoderInfo& decoder = limits.decoder;
@@ -83,7 +111,10 @@ Limits Limits::of(const runtime::Plan& plan, const std::optional<DecoderInfo>& d
   for (const StateInfo& state : decoder.states)
     layout.window = std::max(layout.window, state.kind == Kind::kWindowed ? state.window : 0);
 
-  const int64_t memory = agreed_free_memory(queue.communicator.get());
+  const runtime::DiscreteDevice* discrete = runtime::as_discrete(device);
+  runtime::Communicator* ranks = queue.communicator.get();
+  const int64_t memory =
+      agree_on_least(discrete ? free_gpu_memory(shards, *discrete, ranks) : free_memory_bytes(), ranks);
   int64_t block_bytes = 1;
   for (const auto& [kind, bytes] : limits.unit_bytes) {
     const int64_t each = kSlotsOfSequence + options.speculate;
@@ -92,16 +123,14 @@ Limits Limits::of(const runtime::Plan& plan, const std::optional<DecoderInfo>& d
           std::clamp(memory / 4 / std::max<int64_t>(bytes, 1), each, each * (options.max_sequences + 4));
     block_bytes += kind == Kind::kRecurrent ? 0 : bytes;
   }
-  // An encoder's result may be longer than the decoder's context.
   const int64_t wanted =
       options.max_sequences *
-      ceil_div(layout.has_written_once ? kDevicePositions : decoder.context, layout.block_size);
-  const int64_t usual = plan.target == "cpu"
-                            ? std::clamp<int64_t>(std::min(wanted, memory / 2 / block_bytes), 1, INT32_MAX)
-                            : ceil_div(kDevicePositions, layout.block_size);
+      ceil_div(layout.has_written_once ? kSourcePositions : decoder.context, layout.block_size);
+  const int64_t usual = std::clamp<int64_t>(std::min(wanted, memory / 2 / block_bytes), 1, INT32_MAX);
   layout.blocks = options.kv_blocks > 0 ? options.kv_blocks : usual;
+  // A GPU's pool takes all its memory at once.
   layout.idle_blocks =
-      options.kv_blocks > 0 ? options.kv_blocks : ceil_div(kIdlePositions, layout.block_size);
+      options.kv_blocks > 0 || discrete ? layout.blocks : ceil_div(kIdlePositions, layout.block_size);
   return limits;
 }
 

@@ -22,8 +22,9 @@ struct Limits {
 
   // A plan that declares no decoder is run unpaged. Throws kInvalidArgument if it is no decoder, or an option
   // is out of range.
-  static Limits of(const runtime::Plan& plan, const std::optional<DecoderInfo>& declared,
-                   const runtime::QueueOptions& queue, const GeneratorOptions& options);
+  static Limits of(const runtime::Shards& shards, const std::optional<DecoderInfo>& declared,
+                   const runtime::Device& device, const runtime::QueueOptions& queue,
+                   const GeneratorOptions& options);
 
   bool is_paged() const { return decoder.unpaged_reason.empty(); }
   int64_t longest_sequence() const { return std::min(decoder.context, layout.positions()); }

@@ -7,6 +7,7 @@ target_compile_options(tilefuse_plan_schema PRIVATE -w -O1 ${TILEFUSE_PROTOBUF_O
 target_link_libraries(tilefuse_plan_schema PUBLIC protobuf::libprotobuf)
 
 add_library(tilefuse_runtime OBJECT
+  accelerator.cc
   communicator.cc
   declared_states.cc
   local_ranks.cc

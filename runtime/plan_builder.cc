@@ -4,7 +4,6 @@
 
 #include "ir/ops/collective.h"
 #include "ir/ops/control.h"
-#include "ir/ops/paged_attention.h"
 #include "ir/ops/transfer.h"
 #include "support/error.h"
 
@@ -13,6 +12,15 @@ namespace {
 
 void expect(bool condition, std::string_view fault) {
   if (!condition) fail(ErrorKind::kInvalidPlan, "{}", fault);
+}
+
+bool is_written_from(const Plan& plan, Buffer buffer, bool is_on_device) {
+  return std::ranges::any_of(plan.steps, [&](const Step& step) {
+    for (size_t operand = 0; step.is_on_device == is_on_device && operand < step.inputs.size(); ++operand) {
+      if (plan.values[step.inputs[operand]].buffer == buffer && step.op.writes_to(operand)) return true;
+    }
+    return false;
+  });
 }
 
 std::vector<int64_t> collectives_of(const Plan& plan) {
@@ -97,10 +105,9 @@ void PlanBuilder::check_operands(const Step& step) const {
 
 void PlanBuilder::check_placement(const Step& step, const ir::Types& results) const {
   const Affinity affinity = device_.affinity(step.op, plan_.types_of(step.inputs), results);
-  // What the device takes of these, it must: only it can reach its pools and its other ranks.
+  // Only the device can reach its other ranks.
   const bool is_bound_to_device =
-      ir::is_transfer(step.op) ||
-      (affinity != Affinity::kNone && (ir::is_collective(step.op) || step.op.as<ir::PagedAttention>()));
+      ir::is_transfer(step.op) || (affinity != Affinity::kNone && ir::is_collective(step.op));
   expect(step.is_on_device ? affinity != Affinity::kNone : !is_bound_to_device,
          "a step is placed on a device that cannot run it");
   const bool reads_device = step.is_on_device && !step.op.as<ir::Upload>();
@@ -109,6 +116,8 @@ void PlanBuilder::check_placement(const Step& step, const ir::Types& results) co
     const bool is_everywhere = input.buffer.kind == Buffer::Kind::kWeight && !ir::is_transfer(step.op);
     expect(input.is_on_device == reads_device || is_everywhere || step.op.writes_to(operand),
            "a step reads memory that it cannot reach");
+    expect(!step.op.writes_to(operand) || !is_written_from(plan_, input.buffer, !step.is_on_device),
+           "a cache is both the host's and the device's");
   }
 }
 

@@ -1,5 +1,6 @@
 # All but driver/ is ordinary C++, which the tests also link to an emulator.
 add_library(tilefuse_cuda_steps OBJECT EXCLUDE_FROM_ALL
+  accelerator.cc
   constants.cc
   device.cc
   encoder.cc
@@ -11,15 +12,21 @@ add_library(tilefuse_cuda_steps OBJECT EXCLUDE_FROM_ALL
   steps/attention.cc
   steps/collectives.cc
   steps/elementwise.cc
+  steps/fp8.cc
   steps/gemm.cc
   steps/lowering.cc
   steps/matmul.cc
   steps/movement.cc
   steps/packing.cc
+  steps/pools.cc
+  steps/recurrent.cc
   steps/rows.cc
+  steps/sdpa.cc
+  steps/spatial.cc
   steps/steps.cc
   steps/tiling.cc
   steps/views.cc
+  trials.cc
 )
 target_include_directories(tilefuse_cuda_steps PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(tilefuse_cuda_steps PUBLIC tilefuse::runtime fmt::fmt)
@@ -37,8 +44,8 @@ if(NOT TILEFUSE_WITH_CUDA)
   return()
 endif()
 
-# Loaded on demand. It has CUDA's runtime inside it, and opens cuBLASLt and NCCL when a step needs them.
-add_library(tilefuse_cuda MODULE driver/blas.cc driver/gpu.cc driver/nccl.cc ${TILEFUSE_CUDA_KERNELS})
+# Loaded on demand. It has CUDA's runtime inside it, and opens cuBLASLt, cuDNN and NCCL when a step needs them.
+add_library(tilefuse_cuda MODULE driver/blas.cc driver/dnn.cc driver/gpu.cc driver/nccl.cc ${TILEFUSE_CUDA_KERNELS})
 target_include_directories(tilefuse_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(tilefuse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false;--compress-mode=size>")
 target_link_libraries(tilefuse_cuda PRIVATE tilefuse_cuda_steps ${CMAKE_DL_LIBS})

@@ -1,4 +1,5 @@
 // The module's one export.
+#include "backend/cuda/accelerator.h"
 #include "backend/cuda/queue.h"
 #include "backend/cuda/steps/steps.h"
 #include "ir/ops/transfer.h"
@@ -7,8 +8,8 @@
 namespace tilefuse::cuda {
 namespace {
 
-// Nothing here but make_queue touches a GPU, so plans are compiled and inspected anywhere.
-class Device final : public runtime::Device {
+// Nothing here but make_queue and open touches a GPU, so plans are compiled and inspected anywhere.
+class Device final : public runtime::DiscreteDevice {
  public:
   explicit Device(const runtime::Device& host) : host_(host) {}
 
@@ -21,6 +22,13 @@ class Device final : public runtime::Device {
     const StepKind* kind = kind_of(op);
     return kind && kind->takes({op, inputs, outputs.front()}) ? kind->affinity : runtime::Affinity::kNone;
   }
+
+  bool declines(const ir::Op& op) const override {
+    const StepKind* kind = kind_of(op);
+    return kind && kind->trial && !(Trials::from_environment().*kind->trial);
+  }
+
+  std::unique_ptr<runtime::Accelerator> open(int rank) const override { return open_accelerator(rank); }
 
   std::unique_ptr<runtime::Queue> make_queue(const runtime::QueueOptions& options) const override {
     return cuda::make_queue(host_, options);

@@ -3,12 +3,24 @@
 #include "ir/ops/indexing.h"
 #include "ir/ops/kv_cache.h"
 #include "ir/ops/paged_attention.h"
+#include "ir/ops/recurrent_state.h"
 #include "support/error.h"
 
 namespace tilefuse::cuda {
 namespace {
 
-[[noreturn]] void refuse(const Fault& fault, const runtime::Plan& plan, const runtime::Step& step) {
+// The op's own reader throws for one of the two.
+void refuse_slots(int64_t token, const int64_t& read, const int64_t& write, int64_t count) {
+  const auto for_each_token = [&](const int64_t& slot) {
+    return ir::TensorView::dense(ElementType::kInt64, {1}, &slot).broadcast_to({token + 1});
+  };
+  const std::array inputs{for_each_token(read), for_each_token(write)};
+  const ir::StateSlots slots(inputs, count);
+  slots.read_by(token);
+  slots.written_by(token);
+}
+
+void refuse(const Fault& fault, const runtime::Plan& plan, const runtime::Step& step) {
   const auto [a, b, c, d] = fault.details;
   switch (fault.kind) {
     using enum Fault::Kind;
@@ -19,6 +31,7 @@ namespace {
     case kOverflow:
       ir::AdvanceStep::refuse_value(a, b, ir::Integer{c} << 64 | static_cast<uint64_t>(d),
                                     plan.values[step.outputs[b]].type.element);
+    case kStateSlots: return refuse_slots(a, b, c, d);
     default: ir::refuse_division_by_zero();
   }
 }

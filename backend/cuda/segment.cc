@@ -61,6 +61,7 @@ void Segment::run(runtime::Trace* trace, size_t first_step) {
   has_run_ = true;
   context_.faults.throw_if_any();
   for (const Step* step : steps_) step->end();
+  stream.finish();
 }
 
 void Segment::run_timed(runtime::Trace& trace, size_t first_step) const {

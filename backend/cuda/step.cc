@@ -11,8 +11,8 @@
 namespace tilefuse::cuda {
 namespace {
 
-// It goes through pinned memory of its own, so a graph holds none of the caller's addresses, which often
-// change.
+// It goes through memory of its own, so a graph holds none of the caller's addresses, which often change.
+// That memory is pinned, or on the GPU if the caller's tensor is on one.
 class Transfer final : public Step {
  public:
   Transfer(Context& context, const runtime::Plan& plan, const runtime::Step& step)
@@ -20,39 +20,55 @@ class Transfer final : public Step {
 
   void bind(const ir::Evaluation& tensors) override {
     tensors_ = tensors;
-    const ir::TensorView& far = is_upload_ ? tensors.output() : tensors.inputs[0];
-    const int64_t bytes = ir::bytes_of(far.type, far.count());
-    is_stale_ |= far.data != device_ || bytes != bytes_;
-    device_ = far.data;
+    const ir::TensorView& inner = is_upload_ ? tensors.output() : tensors.inputs[0];
+    const int64_t bytes = ir::bytes_of(inner.type, inner.count());
+    is_stale_ |= inner.data != inner_ || bytes != bytes_;
+    inner_ = inner.data;
+    outer_ = is_upload_ ? tensors.inputs[0].data : tensors.output().data;
     bytes_ = bytes;
   }
 
+  bool is_stale() const override { return is_stale_ || is_outer_on_gpu() != stages_on_gpu_; }
+
   void begin() const override {
-    if (is_upload_) std::copy_n(tensors_.inputs[0].data, bytes_, pinned_);
+    if (is_upload_) stage(staged_, outer_);
   }
   void end() const override {
-    if (!is_upload_) std::copy_n(pinned_, bytes_, tensors_.output().data);
+    if (!is_upload_) stage(outer_, staged_);
   }
 
  private:
+  bool is_outer_on_gpu() const { return bytes_ > 0 && Gpu::holder_of(outer_); }
+
+  void stage(std::byte* to, const std::byte* from) const {
+    if (stages_on_gpu_) return context_.compute.copy(to, from, bytes_);
+    std::copy_n(from, bytes_, to);
+  }
+
   void write(Encoder& encoder) override {
     constexpr int64_t kMostForAKernel = 1 << 20;
     constexpr int64_t kWord = sizeof(Words);
-    const Gpu& gpu = encoder.context().gpu;
-    pinned_ =
-        staging_.reserve(round_up(bytes_, kWord), [&](int64_t bytes) { return gpu.allocate_pinned(bytes); });
-    const auto [from, to] = is_upload_ ? std::pair(pinned_, device_) : std::pair(device_, pinned_);
+    const Gpu& gpu = context_.gpu;
+    stages_on_gpu_ = is_outer_on_gpu();
+    const int64_t padded = round_up(bytes_, kWord);
+    staged_ = stages_on_gpu_
+                  ? on_gpu_.reserve(padded, [&](int64_t bytes) { return gpu.allocate(bytes); })
+                  : pinned_.reserve(padded, [&](int64_t bytes) { return gpu.allocate_pinned(bytes); });
+    const auto [from, to] = is_upload_ ? std::pair(staged_, inner_) : std::pair(inner_, staged_);
     // A slot is padded to whole words too.
-    if (bytes_ <= kMostForAKernel && reinterpret_cast<uintptr_t>(device_) % kWord == 0)
+    if (bytes_ <= kMostForAKernel && reinterpret_cast<uintptr_t>(inner_) % kWord == 0)
       return encoder.launch(MoveWords{ceil_div(bytes_, kWord), &at<Words>(from), &at<Words>(to)});
     encoder.add([from, to, bytes = bytes_, &stream = encoder.stream()] { stream.copy(to, from, bytes); });
   }
 
   bool is_upload_;
-  std::byte* device_ = nullptr;
+  std::byte* inner_ = nullptr;  // In the GPU's arena.
+  std::byte* outer_ = nullptr;  // In the host's, or the caller's.
   int64_t bytes_ = 0;
-  GrowingBuffer staging_;
-  std::byte* pinned_ = nullptr;
+  bool stages_on_gpu_ = false;
+  GrowingBuffer pinned_;
+  GrowingBuffer on_gpu_;
+  std::byte* staged_ = nullptr;
 };
 
 }  // namespace

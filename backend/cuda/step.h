@@ -10,23 +10,23 @@ class Step : public runtime::Kernel {
   Step(Context& context, const runtime::Plan& plan, const runtime::Step& step);
 
   void bind(const ir::Evaluation& tensors) override;
-  bool is_stale() const { return is_stale_; }
+  virtual bool is_stale() const { return is_stale_; }
   void encode();
   const Commands& commands() const { return commands_; }
   const ir::Origins& nodes() const { return step_.nodes; }
 
-  // The host's share, before anything is enqueued and after all of it has finished.
+  // What is no part of a graph, before its launch and after it has finished. Either may enqueue more.
   virtual void begin() const {}
   virtual void end() const {}
 
  protected:
   virtual void write(Encoder& encoder);
 
+  Context& context_;
   ir::Evaluation tensors_;
   bool is_stale_ = true;
 
  private:
-  Context& context_;
   const runtime::Plan& plan_;
   const runtime::Step& step_;
   FaultReporter faults_;

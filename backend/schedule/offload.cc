@@ -4,6 +4,7 @@
 
 #include "backend/schedule/placement.h"
 #include "ir/ops/transfer.h"
+#include "runtime/accelerator.h"
 
 namespace tilefuse::schedule {
 namespace {
@@ -18,12 +19,15 @@ const ir::Value* viewed_by(const ir::Value* value) {
 }  // namespace
 
 Offload::Offload(ir::Graph& graph, const runtime::Device& device) {
-  if (&device.host() == &device) return;
+  const runtime::DiscreteDevice* discrete = runtime::as_discrete(device);
+  if (!discrete) return;
   place_values(graph);  // For its copies, which need a side too.
   for (ir::Node* node : graph.sorted_nodes()) {
     if (node->op().is_view()) continue;
-    const bool on_device = is_worth_offloading(
-        *node, device.affinity(node->op(), ir::types_of(node->inputs()), ir::types_of(node->outputs())));
+    const bool on_device =
+        !discrete->declines(node->op()) &&
+        is_worth_offloading(
+            *node, device.affinity(node->op(), ir::types_of(node->inputs()), ir::types_of(node->outputs())));
     if (on_device) offloaded_.insert(node);
     for (size_t operand = 0; operand < node->inputs().size(); ++operand) {
       ir::Value* input = node->input(operand);
@@ -34,7 +38,11 @@ Offload::Offload(ir::Graph& graph, const runtime::Device& device) {
   }
   for (size_t position = 0; position < graph.outputs().size(); ++position) {
     ir::Value* output = graph.outputs()[position];
-    if (lies_on_device(output)) graph.set_output(position, transferred(graph, output));
+    if (!lies_on_device(output)) continue;
+    // An output fills its buffer. Its views stay on the device, where the buffer's order of axes suits them.
+    const bool has_crossed = on_other_side_.contains(viewed_by(output));
+    graph.set_output(position,
+                     has_crossed ? transferred(graph, output) : graph.add(ir::Download{}, {output}));
   }
 }
 

@@ -77,7 +77,14 @@ PagedRunner::PagedRunner(const std::shared_ptr<const runtime::Shards>& shards, c
   const ir::Type* logits = signature_.outputs.size() == 1 ? &signature_.outputs[0].type : nullptr;
   if (!logits || logits->rank() != 2 || logits->shape[1].constant() <= 0)
     fail(ErrorKind::kInvalidPlan, "its output is not a matrix of logits");
-  ranks_.guard([&] { allocate_states(decoder, *shards); });
+  ranks_.guard([&] {
+    allocate_states(decoder, *shards);
+    const runtime::DiscreteDevice* discrete = runtime::as_discrete(device);
+    for (int member = 0; discrete && member < std::ssize(inputs_); ++member)
+      gpus_.push_back(discrete->open(ranks_.first_rank() + member));
+  });
+  if (!gpus_.empty() && !runtime::touched_by_host(own).back())
+    shortlist_.emplace(*gpus_.front(), decoder.vocabulary);
 }
 
 // Each rank has room for all the heads, but touches only its own.
@@ -117,7 +124,7 @@ void PagedRunner::write_source(const BatchEntry& entry) {
     if (state == state_inputs_.end()) fail(ErrorKind::kInvalidPlan, "it has no state {}", quote(port.name));
     // Keys lie across a block, and values along it.
     const bool holds_keys = signature_.inputs[state->second].type.shape.back().as_symbol().has_value();
-    for (const std::vector<ir::TensorView>& inputs : inputs_) {
+    for (const auto [member, inputs] : std::views::enumerate(inputs_)) {
       const ir::TensorView& stored = inputs[state->second];
       const ir::TensorView pool =
           stored.rank() != 4 ? ir::TensorView()
@@ -129,7 +136,10 @@ void PagedRunner::write_source(const BatchEntry& entry) {
              quote(port.name));
       for (int64_t first = 0; const int64_t block : entry.source_blocks) {
         const int64_t count = std::min(layout_.block_size, entry.source->length() - first);
-        ir::copy_elements(result.at({0}).narrowed(1, first, count), pool.at({block}).narrowed(1, 0, count));
+        const ir::TensorView from = result.at({0}).narrowed(1, first, count);
+        const ir::TensorView to = pool.at({block}).narrowed(1, 0, count);
+        const bool is_on_gpu = !gpus_.empty() && gpus_[member]->is_device_memory(to.data);
+        is_on_gpu ? gpus_[member]->upload(from, to) : ir::copy_elements(from, to);
         first += count;
       }
     }
@@ -194,8 +204,9 @@ void PagedRunner::bind(Batch batch) {
   }
   const ir::Extents shape{std::ssize(indices_[kLogitRows]),
                           signature_.outputs[0].type.shape[1].constant_term()};
-  logits_ = ir::TensorView::dense(ElementType::kFloat32, shape,
-                                  logit_memory_.reserve(ir::byte_count(ElementType::kFloat32, shape)));
+  std::byte* memory = shortlist_ ? shortlist_->reserve(batch, shape) : nullptr;
+  if (!memory) memory = logit_memory_.reserve(ir::byte_count(ElementType::kFloat32, shape));
+  logits_ = ir::TensorView::dense(ElementType::kFloat32, shape, memory);
   ranks_.bind_each(inputs_, {&logits_, 1});
 }
 
@@ -203,7 +214,7 @@ std::expected<ir::TensorView, Error> PagedRunner::run(Batch batch) {
   const auto bind_batch = [&] { bind(batch); };
   if (const std::optional<Error> error = ranks_.try_run(std::cref(bind_batch)))
     return std::unexpected(*error);
-  return logits_;
+  return shortlist_ ? shortlist_->take(logits_) : logits_;
 }
 
 }  // namespace tilefuse::generation

@@ -5,6 +5,7 @@
 
 #include "generation/running/encoder.h"
 #include "generation/running/runner.h"
+#include "generation/running/shortlist.h"
 #include "generation/state_layout.h"
 #include "ir/paged_inputs.h"
 #include "tilefuse/decoder_info.h"
@@ -22,6 +23,9 @@ class PagedRunner final : public Runner {
               const StateLayout& layout, const runtime::Device& device, const runtime::QueueOptions& options);
 
   std::expected<ir::TensorView, Error> run(Batch batch) override;
+  std::span<const int64_t> shortlisted_tokens() const override {
+    return shortlist_ ? shortlist_->tokens() : std::span<const int64_t>();
+  }
   const runtime::LocalRanks& ranks() const override { return ranks_; }
 
   // Those of the first rank here.
@@ -39,6 +43,9 @@ class PagedRunner final : public Runner {
   const ir::Signature& signature_;
   StateLayout layout_;
   runtime::LocalRanks ranks_;
+  std::vector<std::unique_ptr<runtime::Accelerator>>
+      gpus_;  // For each rank here, unless the plan is for the CPU.
+  std::optional<Shortlist> shortlist_;
   std::optional<Entry> project_;
   std::map<std::string, size_t, std::less<>> state_inputs_;  // By name.
   std::vector<std::pair<Index, size_t>> index_inputs_;

@@ -16,6 +16,9 @@ class Runner {
   // Gives a row for each logit that the batch asks for, valid until the next call, or else the error that the
   // batch has caused. Any of its entries may then be run again. Throws what is not the batch's fault.
   virtual std::expected<ir::TensorView, Error> run(Batch batch) = 0;
+  // If no entry needs all its logits, a run may give just the largest of each row, in the order of their
+  // tokens. These are those tokens. They are empty after a run that has given whole rows.
+  virtual std::span<const int64_t> shortlisted_tokens() const { return {}; }
   virtual const runtime::LocalRanks& ranks() const = 0;
 };
 

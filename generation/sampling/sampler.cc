@@ -48,6 +48,12 @@ void Sampler::set_seed(uint64_t seed) {
   random_.seed(seed);
 }
 
+// One more than top_k tells `draw` whether that leaves any out, which decides the order of its candidates.
+int64_t Sampler::likeliest() const {
+  if (temperature_ == 0) return 1;
+  return top_k_ > 0 && top_k_ < INT64_MAX ? top_k_ + 1 : 0;
+}
+
 std::optional<int64_t> Sampler::pick(std::span<const float> logits) {
   const std::optional<size_t> best = find_largest(logits);
   if (!best) return std::nullopt;

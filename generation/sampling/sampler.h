@@ -20,6 +20,10 @@ class Sampler {
   // None if it never draws.
   std::optional<uint64_t> seed() const { return seed_; }
 
+  // If not 0, `pick` gives the same token from any of the logits, in their order, that include this many of
+  // the largest.
+  int64_t likeliest() const;
+
   // Nothing if a logit is NaN, or the largest is not finite. Of equal logits, the first counts as the larger.
   std::optional<int64_t> pick(std::span<const float> logits);
 

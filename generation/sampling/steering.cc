@@ -40,14 +40,17 @@ bool Steering::has_penalties() const {
          request_->frequency_penalty != 0;
 }
 
+bool Steering::is_active() const {
+  return has_penalties() || !request_->logit_bias.empty() || request_->allowed_tokens || request_->is_guided;
+}
+
 void Steering::note_picked(int64_t token) {
   if (has_penalties()) ++counts_[token];
 }
 
 std::span<const float> Steering::apply(std::span<const float> logits, std::vector<float>& scratch) const {
   const Request& request = *request_;
-  if (counts_.empty() && request.logit_bias.empty() && !request.allowed_tokens && !request.is_guided)
-    return logits;
+  if (!is_active()) return logits;
   scratch.assign(logits.begin(), logits.end());
   const auto is_live = [&](int64_t token) {
     return token < std::ssize(scratch) && scratch[token] != kBanned;

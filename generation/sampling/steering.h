@@ -20,6 +20,8 @@ class Steering {
   void allow(std::span<const uint32_t> mask) { mask_.assign(mask.begin(), mask.end()); }
   void note_picked(int64_t token);
 
+  // Whether it ever changes a logit.
+  bool is_active() const;
   // Gives the logits themselves if it has nothing to do, and otherwise a changed copy in `scratch`.
   std::span<const float> apply(std::span<const float> logits, std::vector<float>& scratch) const;
 

@@ -1,18 +1,14 @@
 #include <cfloat>
 #include <cmath>
-#include <cstdlib>
 
 #include "tests/cuda/gpu.h"
-#include "tilefuse/generator.h"
 
 namespace tilefuse::test {
 namespace {
 
 using enum ElementType;
 using Attention = OnGpu;
-using Decoding = OnGpu;
 using Large = OnGpu;
-using Tokens = std::vector<int64_t>;
 
 Model attention(ElementType type, const std::string& weights = "w = Identity(p)") {
   return Model(fmt::format(
@@ -62,14 +58,8 @@ TEST_F(Large, AttentionMatchesTheCpu) {
   }
 }
 
-std::filesystem::path exported(const std::string& name) {
-  const char* folder = std::getenv("TILEFUSE_EXPORTS");
-  return std::filesystem::path(folder ? folder : TILEFUSE_SOURCE_DIR "/tests/command/exports") /
-         (name + ".onnx");
-}
-
-TEST_F(Decoding, AnEncoderStaysOnTheGpu) {
-  for (const std::string name : {"bert", "bert_sdpa"}) {
+TEST_F(Attention, AnEncoderStaysOnTheGpu) {
+  for (const std::string name : {"bert.onnx", "bert_sdpa.onnx"}) {
     const Reference reference(exported(name));
     Tensors inputs;
     for (const TensorInfo& input : reference.inputs())
@@ -78,103 +68,54 @@ TEST_F(Decoding, AnEncoderStaysOnTheGpu) {
   }
 }
 
-std::vector<Tokens> generate(const Plan& plan, const std::vector<Tokens>& prompts,
-                             const GeneratorOptions& options) {
-  Generator generator(plan, options);
-  for (const Tokens& prompt : prompts) generator.add({.prompt = prompt, .max_new_tokens = 6});
-  std::vector<Tokens> answers(prompts.size());
-  while (!generator.is_idle()) {
-    for (const Progress& progress : generator.step())
-      std::ranges::copy(progress.tokens, std::back_inserter(answers[progress.sequence]));
-  }
-  return answers;
-}
-
-TEST_F(Decoding, GeneratesTheTokensOfTheCpu) {
-  std::vector<Tokens> prompts{Tokens(70), Tokens(3), Tokens(11)};
-  for (Tokens& prompt : prompts) std::ranges::generate(prompt, [] { return random_below(100); });
-  const std::vector<std::tuple<std::string, CompileOptions, GeneratorOptions>> cases{
-      {"llama", {}, {.kv_blocks = 40, .kv_block_size = 5}},
-      {"llama", {.kv_type = kFloat16, .tensor_parallel = 2}, {.kv_blocks = 16}},
-      {"gemma2", {}, {.kv_blocks = 16, .speculate = 2}},
-      {"gpt2", {}, {.kv_blocks = 16}},
-      {"llama_genai_int4", {.quantize = {.activations = Activations::kFloat}}, {.kv_blocks = 16}}};
-  for (auto [name, options, generating] : cases) {
-    options.paged_kv = true;
-    const Plan plan = compile(exported(name), for_gpu(options));
-    EXPECT_EQ(steps_on_host(plan), Strings()) << name;
-    EXPECT_EQ(generate(plan, prompts, generating),
-              generate(compile(exported(name), options), prompts, generating))
-        << name;
+TEST_F(Attention, SinksCountInTheDenominator) {
+  const Model model(
+      R"((float[1, 3, m, 8] q, float[1, 3, 8, n] k, float[1, 3, n, 8] v, float[1, 3, 1, 1] sinks) => (y)
+      <int64[1] zero = {0}, int64[1] one = {1}, int64[1] last = {-1}> {
+      s = MatMul(q, k)  leading = Shape<end = 3>(s)  shape = Concat<axis = 0>(leading, one)  column = Expand(sinks, shape)
+      wider = Concat<axis = -1>(s, column)  all = Softmax(wider)  p = Slice(all, zero, last, last)  y = MatMul(p, v) })");
+  ASSERT_TRUE(model.steps(true).back().contains("has_sinks"));
+  // With one query, several blocks share the keys.
+  for (const auto& [queries, keys] : {std::pair<int64_t, int64_t>{1, 300}, {20, 70}}) {
+    for (const std::vector<double>& sinks : {std::vector<double>{5, -200, 200}, {3, NAN, -INFINITY}}) {
+      EXPECT_TRUE(agrees_on_gpu(model, {normal({1, 3, queries, 8}), normal({1, 3, 8, keys}),
+                                        normal({1, 3, keys, 8}), tensor_of({1, 3, 1, 1}, sinks)}))
+          << keys << " " << sinks[1];
+    }
   }
 }
 
-TEST_F(Decoding, ASessionKeepsItsCacheOnTheHostAndRefusesABadSlot) {
-  const auto row = [](const std::vector<double>& values) {
-    return tensor_of({std::ssize(values)}, values, kInt64);
+// The heads lie within the positions, as a projection leaves them.
+Model unmasked_attention(ElementType type, int64_t heads, int64_t kv_heads, int64_t width) {
+  return Model(fmt::format("({0}[b, m, {1}] q, {0}[b, n, {2}] k, {0}[b, n, {2}] v) => (y) {{ y = "
+                           "Attention<q_num_heads = {3}, kv_num_heads = {4}>(q, k, v) }}",
+                           onnx_type(type), heads * width, kv_heads * width, heads, kv_heads),
+               23);
+}
+
+TEST_F(Attention, CudnnTakesHalvesWithoutAMask) {
+  struct Case {
+    ElementType type;
+    int64_t batch;
+    int64_t kv_heads;
+    int64_t width;
+    std::string kernel;
   };
-  const auto inputs_with = [&](double last_slot) {
-    Tensors inputs{row({5, 6, 7}), row({0, 1, 2}),
-                   row({1, 2, 3}), row({2, 3, last_slot}),
-                   row({0, 0, 0}), tensor_of({1, 2}, {1, 0}, kInt64),
-                   row({2})};
-    for (int layer = 0; layer < 2; ++layer)
-      inputs.insert(inputs.end(), {Tensor(kFloat32, {2, 2, 16, 2}), Tensor(kFloat32, {2, 2, 2, 16})});
-    for (const Tensor& pool : std::span(inputs).subspan(7)) std::ranges::fill(pool.bytes(), std::byte{0xFF});
-    return inputs;
-  };
-  const Plan plan = compile(exported("llama"), for_gpu({.paged_kv = true}));
-  const Tensors on_cpu = inputs_with(0);
-  const Tensors on_gpu = inputs_with(0);
-  EXPECT_TRUE(gives(plan, on_gpu, Session(compile(exported("llama"), {.paged_kv = true})).run(on_cpu)));
-  for (size_t pool = 7; pool < on_cpu.size(); ++pool) EXPECT_TRUE(is_close(on_gpu[pool], on_cpu[pool]));
-  EXPECT_TRUE(fails([&] { Session(plan).run(inputs_with(4)); }, ErrorKind::kInvalidArgument,
-                    {"slot_mapping holds 4", "from -1 to 3"}));
-}
-
-TEST_F(Decoding, TooLargeACacheIsRefused) {
-  const Plan plan = compile(exported("llama"), for_gpu({.paged_kv = true}));
-  EXPECT_TRUE(fails([&] { Generator(plan, {.kv_blocks = 1 << 30}); }, ErrorKind::kOutOfMemory,
-                    {"a cache of 1073741824 blocks", "on GPU 0"}));
-}
-
-Model advance(const std::string& type, const std::string& attributes, bool has_drafts) {
-  return Model(
-      fmt::format("({0}[r] t, {0}[q, w] s, {0}[r] p, {0}[r] l, {0}[r] m, {0}[n, b] tables{1}) => (a, b, c, "
-                  "d) {{ a, b, c, d = ai.tilefuse.AdvanceStep<{2}>(t, s, p, l, m, tables{3}) }}",
-                  type, has_drafts ? fmt::format(", {0}[q, 2] drafts, {0}[q] accepted", type) : "",
-                  attributes, has_drafts ? ", drafts, accepted" : ""));
-}
-
-TEST_F(Decoding, AdvancesPlainlyAndWithDrafts) {
-  for (const ElementType type : {kInt32, kInt64}) {
-    const auto some = [&](const Shape& shape) { return integers(shape, 0, 15, type); };
-    const Tensors plain{some({300}), some({290, 1}), some({300}), some({300}), some({300}), some({290, 4})};
-    EXPECT_TRUE(agrees_on_gpu(advance(onnx_type(type), "block_size = 4", false), plain));
-    EXPECT_TRUE(
-        agrees_on_gpu(advance(onnx_type(type), R"(block_size = 4, addressing = "strided")", false), plain));
-    const Tensors drafted{some({6}),    tensor_of({2, 3}, {4, -1, -1, 5, 6, 7}, type),
-                          some({6}),    some({6}),
-                          some({6}),    some({2, 5}),
-                          some({2, 2}), tensor_of({2}, {0, 2}, type)};
-    EXPECT_TRUE(agrees_on_gpu(advance(onnx_type(type), "block_size = 4", true), drafted));
+  for (const auto& [type, batch, kv_heads, width, kernel] :
+       {Case{kFloat16, 2, 4, 64, "cudnn_attention"}, Case{kBfloat16, 2, 2, 64, "cudnn_attention"},
+        Case{kFloat16, 1, 2, 64, "cudnn_attention"}, Case{kFloat16, 2, 1, 64, "cudnn_attention"},
+        Case{kFloat32, 1, 4, 64, "attention"}, Case{kFloat16, 1, 4, 12, "attention"}}) {
+    const Trying trying("cudnn");
+    const Tensors inputs{normal({batch, 9, 4 * width}, type), normal({batch, 21, kv_heads * width}, type),
+                         normal({batch, 21, kv_heads * width}, type)};
+    EXPECT_TRUE(agrees_on_gpu(unmasked_attention(type, 4, kv_heads, width), inputs, 2 * tolerance_for(type)))
+        << name_of(type) << " " << kv_heads;
+    EXPECT_EQ(trying.kernels(), Kernels{kernel}) << name_of(type) << " " << kv_heads;
   }
-}
-
-TEST_F(Decoding, AdvancesInPlaceAndRefusesWhatDoesNotFit) {
-  const auto one = [](double value, const Shape& shape = {1}) { return tensor_of(shape, {value}, kInt32); };
-  Session session(advance("int32", "block_size = 4", false).compile(for_gpu()));
-  const Tensors state{one(0), one(9, {1, 1}), one(0), one(1), one(0), one(5, {1, 1})};
-  const Tensors outputs{state[0], state[2], state[3], state[4]};
-  for (const double slot : {21, 22, 23}) {
-    session.run(state, outputs);
-    EXPECT_EQ(values_of(state[4]).front(), slot);
-  }
-  EXPECT_TRUE(fails([&] { session.run(state); }, ErrorKind::kInvalidArgument,
-                    {"sequence 0 is at position 4", "1 blocks of 4"}));
+  const Trying trying("cudnn");
   EXPECT_TRUE(
-      fails([&] { session.run(Tensors{state[0], state[1], one(0), one(1), one(0), one(1 << 30, {1, 1})}); },
-            ErrorKind::kInvalidArgument, {"slot_mapping would be 4294967297", "int32"}));
+      agrees_on_gpu(attention(kFloat16), operands(kFloat16, {2, 5, 9, 64, 64}), 2 * tolerance_for(kFloat16)));
+  EXPECT_EQ(trying.kernels(), Kernels{"attention"});
 }
 
 }  // namespace

@@ -12,9 +12,14 @@ def real_command(request):
 
 
 @pytest.fixture(scope="session")
-def command(real_command, tmp_path_factory):
+def library(real_command):
+    """A program that preloads this has the emulator for its GPU."""
+    return real_command.parents[1] / "emulated" / "libtilefuse_runtime.so"
+
+
+@pytest.fixture(scope="session")
+def command(real_command, library, tmp_path_factory):
     """The command with the emulator for its GPU."""
-    library = real_command.parents[1] / "emulated" / "libtilefuse_runtime.so"
     script = tmp_path_factory.mktemp("emulator") / "tilefuse"
     script.write_text(
         f'#!/bin/sh\nLD_PRELOAD={shlex.quote(str(library))} exec {shlex.quote(str(real_command))} "$@"\n'

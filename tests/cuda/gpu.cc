@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <cstdlib>
+#include <sstream>
 
 namespace tilefuse::test {
 namespace {
@@ -23,6 +24,26 @@ void OnGpu::SetUp() {
   if (obstacle.empty()) return;
   if (std::getenv("TILEFUSE_NEEDS_GPU")) FAIL() << obstacle;
   GTEST_SKIP() << obstacle;
+}
+
+Trying::Trying(const std::string& words) {
+  if (const char* earlier = std::getenv("TILEFUSE_CUDA_TRY")) earlier_words_ = earlier;
+  setenv("TILEFUSE_CUDA_TRY", words.c_str(), 1);
+  setenv("TILEFUSE_CUDA_LOG", log_.c_str(), 1);
+}
+
+Trying::~Trying() {
+  setenv("TILEFUSE_CUDA_TRY", earlier_words_.c_str(), 1);
+  unsetenv("TILEFUSE_CUDA_LOG");
+}
+
+Kernels Trying::kernels() const {
+  constexpr size_t kStart = std::string_view(R"({"kernel": ")").size();
+  Kernels names;
+  std::istringstream lines(log());
+  for (std::string line; std::getline(lines, line);)
+    names.insert(line.substr(kStart, line.find('"', kStart) - kStart));
+  return names;
 }
 
 CompileOptions for_gpu(CompileOptions options) {
@@ -69,6 +90,11 @@ testing::AssertionResult gives(const Plan& plan, const Tensors& inputs, const Te
 testing::AssertionResult agrees_on_gpu(const Model& model, const Tensors& inputs, double tolerance,
                                        const CompileOptions& options) {
   return gives(model.compile(for_gpu(options)), inputs, model.reference(inputs), tolerance);
+}
+
+std::filesystem::path exported(const std::string& file) {
+  const char* folder = std::getenv("TILEFUSE_EXPORTS");
+  return std::filesystem::path(folder ? folder : TILEFUSE_SOURCE_DIR "/tests/command/exports") / file;
 }
 
 Tensor integers(const Shape& shape, int low, int high, ElementType type) {

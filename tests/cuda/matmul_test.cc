@@ -47,6 +47,7 @@ TEST_F(MatMul, EveryTileOfEveryFloatWithRaggedEdges) {
 }
 
 TEST_F(MatMul, AFewRowsOfFloat32) {
+  const Trying trying("dots");
   for (const int64_t depth : {4, 512, 1060}) {
     const Model model = layer(kFloat32, depth, 75, "s = Add(p, b) t = LeakyRelu(s) y = Add(t, r)");
     for (const int64_t rows : {1, 2, 3, 4}) {
@@ -55,6 +56,7 @@ TEST_F(MatMul, AFewRowsOfFloat32) {
       ASSERT_TRUE(agrees_on_gpu(model, inputs)) << depth << " " << rows;
     }
   }
+  EXPECT_EQ(trying.kernels(), Kernels{"dots"});
 }
 
 TEST_F(MatMul, EachKindOfEpilogueOnEachKernel) {
@@ -144,9 +146,9 @@ TEST_F(MatMul, EveryFormatWithEveryKindOfBlock) {
   }
 }
 
-// Times the identity, they must be just as DequantizeLinear gives them. The emulator unpacks them for this
-// size, and a real GPU only for those of the suite Large.
+// Times the identity, they must be just as DequantizeLinear gives them.
 TEST_F(MatMul, ManyRowsGetEachWeightOfEveryFormat) {
+  const Trying trying("library");
   constexpr int64_t kDepth = 1064;
   constexpr int64_t kColumns = 37;
   Numbers identity(kDepth * kDepth);
@@ -163,6 +165,116 @@ TEST_F(MatMul, ManyRowsGetEachWeightOfEveryFormat) {
           << fmt::format("{} in {} as {}", name_of(codes.type), block, name_of(type));
     }
   }
+  EXPECT_EQ(trying.kernels(), Kernels{"cublaslt"});
+}
+
+TEST_F(MatMul, OnlyATrialUnpacksWeightsOrTakesDots) {
+  const Model halves = layer(kFloat16, 32, 16, "y = Add(p, b)");
+  const Model floats = layer(kFloat32, 32, 16, "y = Add(p, b)");
+  const Trying trying("");
+  Session(halves.compile(for_gpu({.quantize = {"int8"}})))
+      .run(Tensors{normal({300, 32}, kFloat16), normal({300, 16}, kFloat16)});
+  Session(floats.compile(for_gpu())).run(Tensors{normal({1, 32}), normal({1, 16})});
+  EXPECT_EQ(trying.kernels(), Kernels{"tiled"});
+}
+
+TEST_F(MatMul, AnUnknownTrialIsRefused) {
+  const Plan plan = layer(kFloat32, 4, 4, "y = Add(p, b)").compile(for_gpu());
+  const Trying trying("dots,fast");
+  EXPECT_TRUE(fails([&] { const Session session(plan); }, ErrorKind::kInvalidArgument,
+                    {"TILEFUSE_CUDA_TRY", "'fast'"}));
+}
+
+TEST_F(MatMul, BlocksShareKOnTrial) {
+  const Model model = layer(kFloat32, 1100, 21, "s = Add(p, b) t = LeakyRelu(s) y = Add(t, r)");
+  const Tensors inputs{with(normal({3, 1100}), {{5, INFINITY}, {2199, NAN}}), normal({3, 21})};
+  std::string log;
+  for (int turn = 0; const std::string format : {"", "int8", "nvfp4"}) {
+    const CompileOptions options{.quantize = {.format = format, .rounding = Rounding::kNearest}};
+    const Plan plan = model.compile(for_gpu(options));
+    const Tensors expected = Session(model.compile(options)).run(inputs);
+    for (int tiling = turn++; tiling < 60; tiling += 9) {
+      const Trying trying(fmt::format("split_k,tiling={}", tiling));
+      ASSERT_TRUE(gives(plan, inputs, expected)) << trying.log();
+      log += trying.log();
+    }
+  }
+  for (const int splits : {2, 4}) EXPECT_TRUE(log.contains(fmt::format(R"("splits": {})", splits)));
+}
+
+TEST_F(MatMul, Fp8InBlocksOf128OnTrial) {
+  constexpr CodeType kCodes{kFloat8E4m3fn, 8};
+  for (const bool is_transposed : {false, true}) {
+    Operand a = Operand::random(kCodes, {12, 384}, {1, 128}, false, is_transposed);
+    Operand b = Operand::random(kCodes, {384, 256}, {128, 128}, false, is_transposed);
+    a.is_constant = false;
+    b.is_constant = is_transposed;
+    const Product product(a, b, kBfloat16);
+    const Trying trying("fp8");
+    ASSERT_TRUE(agrees_on_gpu(product.model(), product.feed(), 2 * tolerance_for(kBfloat16)));
+    if (trying.kernels() == Kernels{"tiled"}) GTEST_SKIP() << "the GPU is no Hopper";
+    EXPECT_EQ(trying.kernels(), Kernels{"cublaslt_fp8"});
+  }
+}
+
+// Each of a token's three choices multiplies its `rows` rows by one of five matrices.
+Model experts(ElementType type, int64_t depth, const std::string& epilogue = "y = Identity(p)") {
+  return Model(
+      fmt::format(
+          "({0}[t, 1, rows, {1}] x, int64[t, 3] choices, {0}[t, 3, 1, 21] r) => (y) <{2}> {{ picked = "
+          "Gather(w, choices) p = MatMul(x, picked) {3} }}",
+          onnx_type(type), depth, weight("w", normal({5, depth, 21}, type, 1 / std::sqrt(depth))), epilogue),
+      20);
+}
+
+Tensors tokens_for_experts(ElementType type, int64_t depth, int64_t tokens, int64_t rows = 1) {
+  return {normal({tokens, 1, rows, depth}, type), integers({tokens, 3}, -2, 1),
+          normal({tokens, 3, 1, 21}, type)};
+}
+
+TEST_F(MatMul, ExpertsOfEveryFloatOnEveryTile) {
+  for (size_t turn = 0; turn < tiles().size(); ++turn) {
+    const ElementType type = kFloats[turn % kFloats.size()];
+    const Model model =
+        experts(type, 70, turn % 2 == 0 ? "g = Sigmoid(p) y = Mul(g, r)" : "s = Sin(p) y = Add(s, r)");
+    ASSERT_TRUE(model.steps(true).front().contains("indexed"));
+    EXPECT_TRUE(agrees_on_gpu(model, tokens_for_experts(type, 70, 1), tolerance_for(type))) << turn;
+    EXPECT_TRUE(agrees_on_gpu(model, tokens_for_experts(type, 70, 23, 2), tolerance_for(type), tiles()[turn]))
+        << turn;
+  }
+}
+
+TEST_F(MatMul, QuantizedExpertsMatchTheCpu) {
+  const Model model = experts(kFloat32, 288, "y = Add(p, r)");
+  Tensors inputs = tokens_for_experts(kFloat32, 288, 3);
+  inputs[0] = with(inputs[0], {{300, INFINITY}});
+  const auto check = [&](const std::string& format, int64_t block_size = 0, const std::string& trials = "") {
+    const CompileOptions options{
+        .quantize = {.format = format, .block_size = block_size, .rounding = Rounding::kNearest}};
+    const Trying trying(trials);
+    EXPECT_TRUE(gives(model.compile(for_gpu(options)), inputs, Session(model.compile(options)).run(inputs)))
+        << format;
+    EXPECT_EQ(trying.kernels(), Kernels{"tiled"}) << format;
+  };
+  for (const std::string& format : weight_formats()) check(format);
+  check("int4", 0, "split_k,tiling=7");
+  check("int8", 24);
+}
+
+TEST_F(MatMul, MoreMatricesThanABlockCanCount) {
+  const Model model(fmt::format(
+      "(float[t, 1, 2] x, int64[t] i) => (y) <{}> {{ picked = Gather(w, i) y = MatMul(x, picked) }}",
+      weight("w", normal({8200, 2, 2}))));
+  const Trying trying("");
+  EXPECT_TRUE(agrees_on_gpu(model, {normal({9, 1, 2}), integers({9}, -8200, 8199)}));
+  EXPECT_EQ(trying.kernels(), Kernels{"plain_product"});
+}
+
+TEST_F(MatMul, AnExpertThatIsMissingIsAnError) {
+  Session session(experts(kFloat32, 8).compile(for_gpu()));
+  Tensors inputs = tokens_for_experts(kFloat32, 8, 2);
+  inputs[1] = with(inputs[1], {{4, 5}});
+  EXPECT_TRUE(fails([&] { session.run(inputs); }, ErrorKind::kInvalidArgument, {"index 5", "size 5"}));
 }
 
 TEST_F(MatMul, BothOperandsQuantized) {
@@ -275,6 +387,17 @@ TEST_F(Large, Float32IsTrueUnlessTf32IsAsked) {
     EXPECT_LT(library_error, 2e-6);
     EXPECT_GT(tf32_error, 3e-6);
     EXPECT_LT(tf32_error, 1e-3);
+  }
+}
+
+TEST_F(Large, ExpertsWithManyTilesEachMatchTheCpu) {
+  const Model model = experts(kFloat16, 608, "y = Add(p, r)");
+  const Tensors inputs = tokens_for_experts(kFloat16, 608, 900);
+  for (const std::string format : {"", "int8"}) {
+    const CompileOptions options{.quantize = {format}};
+    EXPECT_TRUE(gives(model.compile(for_gpu(options)), inputs, Session(model.compile(options)).run(inputs),
+                      2 * tolerance_for(kFloat16)))
+        << format;
   }
 }
 

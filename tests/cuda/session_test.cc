@@ -2,6 +2,7 @@
 
 #include "tests/cuda/gpu.h"
 #include "tests/ranks/ranks.h"
+#include "tilefuse/gpu_memory.h"
 #include "tilefuse/queue.h"
 
 namespace tilefuse::test {
@@ -43,6 +44,71 @@ TEST_F(Sessions, ACaptureReadsWhatItsInputsHoldNow) {
     queue.replay(capture).wait();
     ASSERT_TRUE(is_close(outputs[0], model.reference(inputs)[0])) << turn;
   }
+}
+
+Tensor copy_on(const GpuMemory& gpu, const Tensor& tensor) {
+  Tensor copy = gpu.allocate(tensor.type(), tensor.shape());
+  gpu.copy(tensor, copy);
+  return copy;
+}
+
+Tensor copy_from(const GpuMemory& gpu, const Tensor& tensor) {
+  Tensor copy(tensor.type(), tensor.shape());
+  gpu.copy(tensor, copy);
+  return copy;
+}
+
+// The CPU reads x and writes c. Only the GPU touches z and y.
+Model model_for_both_sides() {
+  return Model(fmt::format(
+      "(float[n, 4, 5] x, float[n, 4, 5] z) => (c, y) <{}> {{ c = ConvTranspose<pads = [1, 1]>(x, k) "
+      "y = Mul(z, z) }}",
+      weight("k", normal({4, 4, 3}))));
+}
+
+TEST_F(Sessions, EachTensorMayLieInEitherMemory) {
+  const GpuMemory gpu;
+  const Model model = model_for_both_sides();
+  Session session(model.compile(for_gpu()));
+  // Each choice comes often enough in a row for a graph to be replayed on new addresses.
+  for (int turn = 0; turn < 3 * 16; ++turn) {
+    Tensors all{normal({3, 4, 5}), normal({3, 4, 5}), normal({3, 4, 5}), normal({3, 4, 5})};
+    const Tensors expected = model.reference({all[0], all[1]});
+    for (size_t i = 0; i < all.size(); ++i) {
+      if ((turn / 3 >> i & 1) != 0) all[i] = copy_on(gpu, all[i]);
+    }
+    session.run(std::span(all).first(2), std::span(all).last(2));
+    for (const size_t i : {0, 1}) ASSERT_TRUE(is_close(copy_from(gpu, all[2 + i]), expected[i])) << turn;
+  }
+}
+
+TEST_F(Sessions, ACaptureReadsAndWritesTheGpusMemory) {
+  const GpuMemory gpu;
+  const Model model = model_for_both_sides();
+  Tensors all;
+  for (int i = 0; i < 4; ++i) all.push_back(gpu.allocate(kFloat32, {2, 4, 5}));
+  const Capture capture =
+      Session(model.compile(for_gpu())).capture(std::span(all).first(2), std::span(all).last(2));
+  for (int turn = 0; turn < 3; ++turn) {
+    const Tensors inputs{normal({2, 4, 5}), normal({2, 4, 5})};
+    for (const size_t i : {0, 1}) gpu.copy(inputs[i], all[i]);
+    capture.replay();
+    for (const size_t i : {0, 1})
+      ASSERT_TRUE(is_close(copy_from(gpu, all[2 + i]), model.reference(inputs)[i]));
+  }
+  EXPECT_TRUE(fails([&] { gpu.copy(normal({3}), all[0]); }, ErrorKind::kInvalidArgument, {"float32[3]"}));
+}
+
+TEST_F(Sessions, SizesFromDataInTheGpusMemory) {
+  const GpuMemory gpu;
+  const Model model("(float[9] x) => (where) { where = NonZero(x) }");
+  const Tensor x = integers({9}, 0, 1, kFloat32);
+  std::optional<Tensor> where;
+  Session(model.compile(for_gpu()))
+      .run_allocating(Tensors{copy_on(gpu, x)}, [&](size_t, std::span<const int64_t> shape) {
+        return where.emplace(gpu.allocate(kInt64, {shape.begin(), shape.end()})).bytes().data();
+      });
+  EXPECT_EQ(values_of(copy_from(gpu, where.value())), values_of(model.reference({x})[0]));
 }
 
 TEST_F(Sessions, ThreadsShareAPlan) {

@@ -58,17 +58,18 @@ void set(cublasStatus_t (*setter)(T*, Name, const void*, size_t), const std::sha
   check(setter(object.get(), name, static_cast<const void*>(&value), sizeof value), "take an attribute");
 }
 
-cudaDataType data_type(ElementType type) {
-  return type == ElementType::kFloat32   ? CUDA_R_32F
-         : type == ElementType::kFloat16 ? CUDA_R_16F
-                                         : CUDA_R_16BF;
+cudaDataType data_type(const Gemm& gemm, const Gemm::Matrix& matrix) {
+  return matrix.scales                        ? CUDA_R_8F_E4M3
+         : gemm.type == ElementType::kFloat32 ? CUDA_R_32F
+         : gemm.type == ElementType::kFloat16 ? CUDA_R_16F
+                                              : CUDA_R_16BF;
 }
 
 // Of a row-major matrix of this shape, or of its transpose.
 auto layout_of(const Gemm& gemm, const Gemm::Matrix& matrix, int64_t rows, int64_t columns) {
   const Library& lt = library();
   if (matrix.has_dense_rows) std::swap(rows, columns);
-  auto layout = create(lt.cublasLtMatrixLayoutCreate, lt.cublasLtMatrixLayoutDestroy, data_type(gemm.type),
+  auto layout = create(lt.cublasLtMatrixLayoutCreate, lt.cublasLtMatrixLayoutDestroy, data_type(gemm, matrix),
                        rows, columns, matrix.pitch);
   if (gemm.batch == 1) return layout;
   set(lt.cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT,
@@ -87,6 +88,12 @@ auto operation_of(const Gemm& gemm) {
   };
   set_own(CUBLASLT_MATMUL_DESC_TRANSA, gemm.b.has_dense_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
   set_own(CUBLASLT_MATMUL_DESC_TRANSB, gemm.a.has_dense_rows ? CUBLAS_OP_N : CUBLAS_OP_T);
+  if (gemm.a.scales) {
+    set_own(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F});
+    set_own(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, gemm.b.scales);
+    set_own(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F});
+    set_own(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, gemm.a.scales);
+  }
   if (!gemm.bias) return operation;
   set_own(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
   set_own(CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias);
@@ -95,8 +102,8 @@ auto operation_of(const Gemm& gemm) {
 
 // The heuristics see no pointers, and would take each to be on a boundary of 256 bytes.
 uint32_t alignment_of(const Gemm& gemm, const Gemm::Matrix& matrix) {
-  const int64_t strides =
-      (matrix.pitch | (gemm.batch > 1 ? matrix.batch_stride : 0)) * (bits_of(gemm.type) / 8);
+  const int64_t strides = (matrix.pitch | (gemm.batch > 1 ? matrix.batch_stride : 0)) *
+                          (matrix.scales ? 1 : bits_of(gemm.type) / 8);
   return 1U << std::countr_zero(reinterpret_cast<uintptr_t>(matrix.data) | strides | 256U);
 }
 

@@ -8,13 +8,19 @@
 namespace tilefuse::cuda {
 
 // result = a · b + bias + addend for each of a batch, summed in float32.
+//
+// Either both operands have float32 scales, or neither has. Those of a are [depth / 128, rows], and the rows
+// are a multiple of 4. Those of b are [columns / 128, depth / 128], with each row padded to a multiple of 4.
 struct Gemm {
+  static constexpr int64_t kScaleBlock = 128;
+
   // Its rows, or else its columns, are dense and do not overlap.
   struct Matrix {
     std::byte* data;
     int64_t pitch;
     bool has_dense_rows;
     int64_t batch_stride;
+    std::byte* scales = nullptr;  // With these it holds E4M3 codes, which are dense along k.
   };
 
   ElementType type;

@@ -83,11 +83,8 @@ Memory Gpu::allocate(int64_t bytes) const {
   void* memory = nullptr;
   const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
   if (status == cudaErrorMemoryAllocation) {
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "tell its free memory");
-    fail(ErrorKind::kOutOfMemory, "cannot allocate {} bytes on GPU {}, the {}, which has {} free of {}",
-         bytes, ordinal, name, free, total);
+    fail(ErrorKind::kOutOfMemory, "cannot allocate {} bytes on GPU {}, the {}, which has {} free", bytes,
+         ordinal, name, free_bytes());
   }
   check(status, "allocate memory");
   return std::static_pointer_cast<std::byte>(owned(memory, cudaFree));
@@ -100,10 +97,17 @@ Memory Gpu::allocate_pinned(int64_t bytes) const {
   return std::static_pointer_cast<std::byte>(owned(memory, cudaFreeHost));
 }
 
-bool Gpu::holds(const std::byte* address) const {
+int64_t Gpu::free_bytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "tell its free memory");
+  return static_cast<int64_t>(free);
+}
+
+std::optional<int> Gpu::holder_of(const std::byte* address) {
   cudaPointerAttributes attributes{};
   check(cudaPointerGetAttributes(&attributes, address), "tell where a tensor lies");
-  return attributes.type == cudaMemoryTypeDevice && attributes.device == ordinal;
+  return attributes.type == cudaMemoryTypeDevice ? std::optional(attributes.device) : std::nullopt;
 }
 
 Event::Event(bool is_timed) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "backend/cuda/kernels/entry.h"
@@ -31,7 +32,9 @@ struct Gpu {
   Memory allocate(int64_t bytes) const;
   // Memory of the host, which kernels and copy engines can reach at the same address.
   Memory allocate_pinned(int64_t bytes) const;
-  bool holds(const std::byte* address) const;
+  int64_t free_bytes() const;
+  // The ordinal of the GPU in whose own memory an address lies, if any.
+  static std::optional<int> holder_of(const std::byte* address);
 
   int ordinal;
   std::string name;

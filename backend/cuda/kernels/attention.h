@@ -7,6 +7,11 @@
 
 namespace tilefuse::cuda {
 
+// Where no score is finite yet, weights are measured against 0, which keeps them 0 and not NaN.
+HOST_DEVICE float weight_of(float score, float largest) {
+  return std::exp(score - (largest == -kInfinity ? 0 : largest));
+}
+
 struct AttentionProblem {
   static constexpr int kChunk = 64;  // Of keys.
   static constexpr int kDepthSlice = 128;
@@ -21,8 +26,12 @@ struct AttentionProblem {
   float query_scale;
   float key_scale;
   bool nan_is_zero;
+  Access sinks;  // On the scores' axes, as the biases are. Each has no data if it is missing.
   bool is_paged;
   Pages pages;
+  Access biases;  // A table for each row, which is the second input of the scores.
+  int64_t bias_count;
+  bool is_bias_by_distance;
 
   int64_t group_rows;
   int tile_rows;
@@ -34,19 +43,36 @@ struct AttentionProblem {
     return partials + (row * splits + split) * (kPartialHeader + values.width);
   }
 
-  // A sum of weights is positive, unless the row has no key or its softmax is NaN.
-  HOST_DEVICE float normalized(int64_t row, float value, float total) const {
+  // Of the query at the position `query`.
+  HOST_DEVICE_APART Floats scored(Floats products, Strip keys, int64_t query) const {
+    return scores.evaluate_with(products, [&](int input) {
+      if (!biases.data) return scores.load<4>(input, keys);
+      const int64_t table = biases.offset(scores.axes, keys.row);
+      Floats lanes;
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int64_t entry = is_bias_by_distance ? query - keys.column - i : keys.column + i;
+        lanes[i] =
+            at<float>(biases.data, table + smaller(larger<int64_t>(entry, 0), bias_count - 1) * biases.step);
+      }
+      return lanes;
+    });
+  }
+
+  // The weights are measured against `largest`. Their sum is positive, unless the row has no key or its
+  // softmax is NaN.
+  HOST_DEVICE float normalized(int64_t row, float value, float largest, float total) const {
+    if (sinks.data) {
+      const float sink = sinks.get(sinks.offset(scores.axes, row));
+      const float shrink = weight_of(largest, larger(largest, sink));
+      value *= shrink;
+      total = total * shrink + weight_of(sink, larger(largest, sink));
+    }
     if (total > 0) return value / total;
     const bool has_no_keys =
         is_paged ? pages.length(row % group_rows / pages.members) <= 0 : scores.columns == 0;
     return nan_is_zero || has_no_keys ? 0 : kNan;
   }
 };
-
-// Where no score is finite yet, weights are measured against 0, which keeps them 0 and not NaN.
-HOST_DEVICE float weight_of(float score, float largest) {
-  return std::exp(score - (largest == -kInfinity ? 0 : largest));
-}
 
 // A block is 16 by 16 threads, each with kRows rows of 4 keys, and then of 4 columns in each of kBands bands.
 template <int kRows, int kBands>
@@ -183,9 +209,9 @@ struct Attend : AttentionProblem {
     HOST_DEVICE float weigh(int r, Floats scores, int64_t key, bool is_active) {
       const View view = is_active ? tile_.views[own_row_ + r] : View{};
       if (key < view.end && p_.scores.code.length > 0)
-        scores = apply_scores(
-            p_.scores, scores,
-            {first_row_ + own_row_ + r, key, static_cast<int>(smaller<int64_t>(4, view.end - key))});
+        scores = p_.scored(
+            scores, {first_row_ + own_row_ + r, key, static_cast<int>(smaller<int64_t>(4, view.end - key))},
+            view.end - 1);
       float largest = largest_[r];
       UNROLL for (int i = 0; i < 4; ++i) {
         if (key + i < view.begin || key + i >= view.end) scores[i] = -kInfinity;
@@ -198,10 +224,6 @@ struct Attend : AttentionProblem {
       UNROLL for (float& score : scores.values) totals_[r] += score = weight_of(score, largest);
       *reinterpret_cast<Floats*>(tile_.weights + (own_row_ + r) * kChunkPitch + own_column_) = scores;
       return shrink;
-    }
-
-    static HOST_DEVICE_APART Floats apply_scores(const Formula& formula, Floats products, Strip strip) {
-      return formula.evaluate(products, strip);
     }
 
     // Adds the thread's rows of a, times its four columns of b. Both are padded to a multiple of 4 in depth.
@@ -299,7 +321,7 @@ struct Attend : AttentionProblem {
           UNROLL for (int i = 0; i < 4; ++i) {
             if (i >= count) continue;
             if (partial) partial[kPartialHeader + column + i] = values[i];
-            if (!partial) values[i] = p_.normalized(row, values[i], total);
+            if (!partial) values[i] = p_.normalized(row, values[i], largest_[r], total);
           }
           if (!partial && count > 0) output.store(output.offset(p_.scores.axes, row, column), count, values);
         }
@@ -342,7 +364,7 @@ struct MergeSplits : AttentionProblem {
       total += weight * part[1];
       value += weight * part[kPartialHeader + column];
     }
-    scores.output.set(scores.output.offset(scores.axes, row, column), normalized(row, value, total));
+    scores.output.set(scores.output.offset(scores.axes, row, column), normalized(row, value, largest, total));
   }
 };
 

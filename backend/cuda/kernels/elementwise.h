@@ -154,7 +154,8 @@ struct Combine {
   }
 };
 
-// A product of integers or doubles, for which a GPU has nothing better than a loop.
+// A product for which there is nothing better than a loop: of integers, of doubles, or with a stack of
+// matrices that cannot be packed.
 struct PlainProduct {
   int64_t count;
   int64_t columns;
@@ -164,10 +165,18 @@ struct PlainProduct {
   Access a;
   Access b;  // Its stride along the result's rows is 0.
   Elements output;
+  Access indices;  // If b is a stack, they pick its matrices.
+  int64_t matrices;
+  int64_t matrix_step;
+  FaultReporter faults;
 
   HOST_DEVICE void operator()(int64_t item) const {
-    const int64_t left = a.offset(axes, item / columns);
-    const int64_t right = b.offset(axes, item / columns, item % columns);
+    const int64_t row = item / columns;
+    const int64_t matrix =
+        indices.data ? faults.resolve(indices.integer(indices.offset(axes, row)), matrices) : 0;
+    if (indices.data && matrices == 0) return;
+    const int64_t left = a.offset(axes, row);
+    const int64_t right = b.offset(axes, row, item % columns) + matrix * matrix_step;
     const Format format = a.format;
     double real = 0;
     uint64_t integer = 0;

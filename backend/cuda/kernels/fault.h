@@ -7,7 +7,7 @@ namespace tilefuse::cuda {
 // An invalid value that a kernel has met, such as an index out of range. The host turns it into an error once
 // the run has ended.
 struct Fault {
-  enum class Kind { kNone, kDivisionByZero, kIndex, kOutOfRange, kBeyondTable, kOverflow };
+  enum class Kind { kNone, kDivisionByZero, kIndex, kOutOfRange, kBeyondTable, kOverflow, kStateSlots };
 
   Kind kind;
   int64_t details[4];

@@ -57,6 +57,12 @@ struct Formula : Operands {
   // The accumulator starts as `x`, the first input: in an epilogue, the op's own result.
   template <int kCount>
   HOST_DEVICE Lanes<kCount> evaluate(Lanes<kCount> x, const Strip& strip) const {
+    return evaluate_with(x, [&](int input) { return load<kCount>(input, strip); });
+  }
+
+  // The same, where `read` gives the lanes of any other input.
+  template <int kCount, class Read>
+  HOST_DEVICE Lanes<kCount> evaluate_with(Lanes<kCount> x, const Read& read) const {
     using enum Operation::Action;
     using enum Operation::Source;
     Lanes<kCount> temporaries[Code::kTemporaries + 1];
@@ -68,7 +74,7 @@ struct Formula : Operands {
         UNROLL for (int i = 0; i < kCount; ++i) x[i] = function(x[i], y[i]);
       };
       if (operation.source == kInput) {
-        y = load<kCount>(operation.index, strip);
+        y = read(operation.index);
       } else if (operation.source == kLiteral) {
         UNROLL for (float& lane : y.values) lane = operation.literal;
       } else if (operation.source == kTemporary) {

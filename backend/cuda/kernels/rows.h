@@ -77,31 +77,78 @@ struct SoftmaxRows : RowKernel {
   }
 };
 
-// The positions of a row's most extreme values, one pass for each.
+// A value and its position in one integer, which is larger for what a ranking puts first. NaN is above all
+// numbers, and of equal values the first comes first. No key is 0 or UINT64_MAX.
+struct RankKey {
+  static HOST_DEVICE uint64_t of(float x, int64_t position, bool is_largest_first = true) {
+    const uint32_t bits = std::isnan(x) ? to_bits(kNan) : x == 0 ? 0 : to_bits(x);
+    const uint32_t rising = (bits & kSign) != 0 ? ~bits : bits | kSign;
+    return uint64_t{is_largest_first ? rising : ~rising} << 32 | (~position & UINT32_MAX);
+  }
+  static HOST_DEVICE int64_t position(uint64_t key) { return static_cast<int64_t>(~key & UINT32_MAX); }
+  // Where the largest are first.
+  static HOST_DEVICE float value(uint64_t key) {
+    const auto rising = static_cast<uint32_t>(key >> 32);
+    return from_bits((rising & kSign) != 0 ? rising & ~kSign : ~rising);
+  }
+
+ private:
+  static constexpr uint32_t kSign = 0x80000000;
+};
+
+// Finds a block's largest keys, in one pass for each. `scan(visit)` goes through the calling thread's keys,
+// and one thread calls `keep(place, key)`. The key is 0 once none is left.
+template <class Scan, class Keep>
+HOST_DEVICE void rank_keys(const Thread& thread, int64_t wanted, const Scan& scan, const Keep& keep) {
+  uint64_t last = UINT64_MAX;
+  for (int64_t place = 0; place < wanted; ++place) {
+    uint64_t best = 0;
+    scan([&](uint64_t key) {
+      if (key < last) best = larger(best, key);
+    });
+    last = reduce_block(thread, best, [](uint64_t a, uint64_t b) { return larger(a, b); });
+    if (thread.index == 0) keep(place, last);
+  }
+}
+
+// The positions of a row's most extreme values.
 struct TopOfRows : RowKernel {
   int64_t wanted;
   bool is_largest;
 
   HOST_DEVICE void operator()(const Thread& thread) const {
-    uint64_t last = UINT64_MAX;
-    for (int64_t place = 0; place < wanted; ++place) {
-      uint64_t best = 0;
-      for_each_value(thread, [&](float x, int64_t column) {
-        if (const uint64_t key = key_of(x, column); key < last) best = larger(best, key);
-      });
-      last = reduce_block(thread, best, [](uint64_t a, uint64_t b) { return larger(a, b); });
+    const auto scan = [&](const auto& visit) {
+      for_each_value(thread, [&](float x, int64_t column) { visit(RankKey::of(x, column, is_largest)); });
+    };
+    rank_keys(thread, wanted, scan, [&](int64_t place, uint64_t key) {
       const Access& output = epilogue.output;
-      if (thread.index == 0)
-        output.set_code(output.offset(epilogue.axes, thread.block, place), ~last & UINT32_MAX);
-    }
+      output.set_code(output.offset(epilogue.axes, thread.block, place), RankKey::position(key));
+    });
   }
+};
 
- private:
-  // Keys descend as the op's order does: NaN is above all numbers, and of equals the first comes first.
-  HOST_DEVICE uint64_t key_of(float x, int64_t column) const {
-    const uint32_t bits = std::isnan(x) ? to_bits(kNan) : x == 0 ? 0 : to_bits(x);
-    const uint32_t rising = bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-    return uint64_t{is_largest ? rising : ~rising} << 32 | (~column & UINT32_MAX);
+// The largest keys in each slice of each row, so that many blocks share a row as long as a vocabulary. A
+// second launch reads those keys, as one slice.
+struct TopOfSlices {
+  const float* values;  // Either this or the next is null.
+  const uint64_t* keys;
+  int64_t pitch;
+  int64_t columns;
+  int64_t slice_columns;
+  int64_t slices;
+  int64_t wanted;
+  uint64_t* largest;  // [rows, slices, wanted]
+
+  HOST_DEVICE void operator()(const Thread& thread) const {
+    const int64_t start = thread.block / slices * pitch;
+    const int64_t first = thread.block % slices * slice_columns;
+    const int64_t end = smaller(first + slice_columns, columns);
+    const auto scan = [&](const auto& visit) {
+      for (int64_t column = first + thread.index; column < end; column += thread.count)
+        visit(keys ? keys[start + column] : RankKey::of(values[start + column], column));
+    };
+    rank_keys(thread, wanted, scan,
+              [&](int64_t place, uint64_t key) { largest[thread.block * wanted + place] = key; });
   }
 };
 

@@ -91,6 +91,11 @@ HOST_DEVICE T shuffle_xor(T value, int mask) {
 // Whether this is the first thread to ask since the flag was cleared.
 HOST_DEVICE bool claim(int* flag) { return ON_DEVICE_ELSE(atomicExch(flag, 1), (*flag)++) == 0; }
 
+// Adds to a counter that other threads add to as well, and gives what it held before.
+HOST_DEVICE int fetch_add(int* counter, int amount) {
+  return ON_DEVICE_ELSE(atomicAdd(counter, amount), (*counter += amount) - amount);
+}
+
 // From Hopper on, a kernel starts while the one before it still runs. It must call this before it touches
 // anything but constants.
 HOST_DEVICE void await_earlier_kernels() {

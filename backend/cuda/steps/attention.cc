@@ -1,8 +1,11 @@
 #include "backend/cuda/kernels/attention.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "backend/cuda/steps/lowering.h"
+#include "backend/cuda/steps/pools.h"
+#include "backend/cuda/steps/sdpa.h"
 #include "backend/cuda/steps/steps.h"
 #include "backend/cuda/steps/views.h"
 #include "ir/ops/attention.h"
@@ -36,6 +39,7 @@ void attend(Encoder& encoder, const AttentionProblem& problem, int64_t groups, i
   const auto launch = problem.tile_rows <= kFewRows
                           ? (is_wide ? launch_tiles<Attend<1, 2>> : launch_tiles<Attend<1, 1>>)
                           : (is_wide ? launch_tiles<Attend<4, 2>> : launch_tiles<Attend<4, 1>>);
+  log_choice("attention");
   launch(encoder, problem, groups, longest);
 }
 
@@ -52,55 +56,20 @@ Sequence sequence_of(const ir::TensorView& view, int64_t block_stride = 0) {
           static_cast<int>(view.shape.back())};
 }
 
-// A generator keeps its pools on the GPU. A session's caller has them on the host, so they make a round trip.
-class BorrowedPool {
- public:
-  BorrowedPool(Encoder& encoder, size_t operand) : encoder_(encoder), view_(encoder.input(operand)) {
-    if (view_.count() == 0 || encoder.context().gpu.holds(view_.data)) return;
-    int64_t lowest = 0;
-    int64_t count = 1;
-    for (size_t axis = 0; axis < view_.rank(); ++axis) {
-      const int64_t reach = (view_.shape[axis] - 1) * view_.strides[axis];
-      lowest += std::min<int64_t>(reach, 0);
-      count += std::abs(reach);
-    }
-    host_ = view_.moved(lowest).data;
-    bytes_ = ir::bytes_of(view_.type, count);
-    device_ = encoder.scratch(bytes_);
-    view_.data = device_ + (view_.data - host_);
-    encoder.commands().can_be_captured = false;
-    copy(device_, host_);
-  }
-
-  const ir::TensorView& view() const { return view_; }
-  void give_back() const {
-    if (host_) copy(host_, device_);
-  }
-
- private:
-  void copy(std::byte* to, const std::byte* from) const {
-    encoder_.add([=, bytes = bytes_, &stream = encoder_.stream()] { stream.copy(to, from, bytes); });
-  }
-
-  Encoder& encoder_;
-  ir::TensorView view_;
-  std::byte* host_ = nullptr;
-  std::byte* device_ = nullptr;
-  int64_t bytes_ = 0;
-};
-
 }  // namespace
 
 void encode_attention(Encoder& encoder) {
   const auto& op = *encoder.step().op.as<ir::Attention>();
   const ir::TensorView& output = encoder.output();
-  ir::TensorView queries = encoder.input(0);
-  Views sequences{last_two_swapped(ir::broadcast_batch(encoder.input(1), output.shape)),
-                  ir::broadcast_batch(encoder.input(2), output.shape)};
+  const Views inputs = encoder.inputs();
+  Views sequences{last_two_swapped(ir::broadcast_batch(inputs[1], output.shape)),
+                  ir::broadcast_batch(inputs[2], output.shape)};
   // The scores' sides may have stretched a single key.
   ir::Extents shape = sequences[0].shape;
   const int64_t keys = shape[shape.size() - 2] = sequences[1].shape[shape.size() - 2];
   sequences[0] = sequences[0].broadcast_to(shape);
+  if (encoder.context().trials.cudnn && attend_with_cudnn(encoder, op, inputs[0], sequences[0], sequences[1]))
+    return;
   ir::coalesce_axes(sequences, 2, 3);
 
   // The sides are as wide as the keys, and not as the output.
@@ -108,17 +77,20 @@ void encode_attention(Encoder& encoder) {
   scores.shape.back() = keys;
   const int64_t rows = output.shape[output.rank() - 2];
   const int64_t groups = row_count(output) / rows;
-  const Formula formula =
-      epilogue_of(lower(op.scores).value(), scores, encoder.inputs(ir::Attention::kOperands), {&queries, 1});
+  Views by_row{inputs[0]};
+  if (op.has_sinks) by_row.push_back(inputs.back().rank() == 0 ? with_axis(inputs.back(), 0) : inputs.back());
+  const auto sides = std::ranges::to<Views>(op.sides<ir::TensorView>(inputs));
+  const Formula formula = epilogue_of(lower(op.scores).value(), scores, sides, by_row);
   attend(encoder,
          {.scores = formula,
-          .queries = access_of(queries),
+          .queries = access_of(by_row.front()),
           .groups = row_axes_of(without_axis(sequences[0], sequences[0].rank() - 2)),
           .keys = sequence_of(sequences[0]),
           .values = sequence_of(sequences[1]),
           .query_scale = static_cast<float>(op.query_scale),
           .key_scale = static_cast<float>(op.key_scale),
           .nan_is_zero = op.nan_is_zero,
+          .sinks = op.has_sinks ? access_of(by_row.back()) : Access(),
           .group_rows = rows,
           .tile_rows = choose_tile_rows(encoder.context().gpu, groups, rows)},
          groups, keys);
@@ -148,29 +120,35 @@ void encode_paged_attention(Encoder& encoder) {
   };
   const Sequence keys = in_blocks(last_two_swapped(key_pool.view()));
   const Sequence values = in_blocks(value_pool.view());
-  encoder.launch(StoreInPages{tokens * heads * (keys.width + values.width),
+  encoder.launch(StoreInPages{inputs[kSlots].count() * heads * (keys.width + values.width),
                               row_axes_of(inputs[kKeys]),
                               {access_of(inputs[kKeys]), access_of(inputs[kValues])},
                               {keys, values},
                               pages});
 
   const ir::Axes by_heads{1, 0, 2, 3};
-  ir::TensorView queries = inputs[kQueries].transposed(by_heads);
+  Views by_row{inputs[kQueries].transposed(by_heads)};
+  if (op.has_biases) by_row.push_back(with_axis(inputs[kInputCount], 1));
+  if (op.has_sinks) by_row.push_back(with_axis(with_axis(inputs.back(), 2), 1));
   const Formula formula =
-      epilogue_of(lower(op.scores).value(), encoder.output().transposed(by_heads), {}, {&queries, 1});
+      epilogue_of(lower(op.scores).value(), encoder.output().transposed(by_heads), {}, by_row);
   // A tile takes its sequences one after another, so it holds several tokens only where those are mostly of
   // one.
   const bool is_decoding = tokens < 2 * inputs[kTables].shape[0];
   attend(encoder,
          {.scores = formula,
-          .queries = access_of(queries),
+          .queries = access_of(by_row.front()),
           .groups = {1, {heads}},
           .keys = keys,
           .values = values,
           .query_scale = static_cast<float>(op.scale),
           .key_scale = 1,
+          .sinks = op.has_sinks ? access_of(by_row.back()) : Access(),
           .is_paged = true,
           .pages = pages,
+          .biases = op.has_biases ? access_of(by_row[1]) : Access(),
+          .bias_count = op.has_biases ? by_row[1].shape.back() : 0,
+          .is_bias_by_distance = op.is_bias_by_distance,
           .group_rows = tokens * members,
           .tile_rows = is_decoding ? static_cast<int>(std::min<int64_t>(members, kManyRows))
                                    : choose_tile_rows(encoder.context().gpu, heads, tokens * members)},

@@ -75,6 +75,14 @@ void dequantize(Encoder& encoder, const ir::Encoding& encoding,
                                row_axes_of(views[0]), access_of(views[0])});
 }
 
+ir::TensorView values_of(Encoder& encoder, const ir::Encoding& encoding,
+                         const ir::QuantizedTensor<ir::TensorView>& parts) {
+  if (!encoding.has_scale) return parts.codes;
+  const ir::TensorView values = encoder.scratch(encoding.decoded, parts.codes.shape);
+  dequantize(encoder, encoding, parts, values);
+  return values;
+}
+
 void encode_dequantize(Encoder& encoder) {
   const auto& op = *encoder.step().op.as<ir::Dequantize>();
   const Views inputs = encoder.inputs();

@@ -25,7 +25,7 @@ std::optional<Gemm::Matrix> matrix_of(const ir::TensorView& operand, bool stacks
 bool takes_bias(const Gemm& gemm, std::byte* bias) {
   uintptr_t bits = ir::bytes_of(gemm.type, gemm.a.pitch | gemm.b.pitch | gemm.columns);
   for (const std::byte* data : {bias, gemm.a.data, gemm.b.data}) bits |= reinterpret_cast<uintptr_t>(data);
-  return gemm.batch == 1 && bits % sizeof(Words) == 0;
+  return gemm.batch == 1 && !gemm.a.scales && bits % sizeof(Words) == 0;
 }
 
 }  // namespace
@@ -75,7 +75,7 @@ std::span<const Operation> take_additions(Gemm& gemm, const Code& epilogue, cons
 }
 
 std::optional<Gemm> part_of(Gemm gemm, int64_t first_row, int64_t rows) {
-  if (gemm.batch > 1) return first_row == 0 ? std::optional(gemm) : std::nullopt;
+  if (gemm.batch > 1 || gemm.a.scales) return first_row == 0 ? std::optional(gemm) : std::nullopt;
   const int64_t skipped = ir::bytes_of(gemm.type, first_row);
   gemm.rows = rows;
   gemm.a.data += skipped * (gemm.a.has_dense_rows ? gemm.a.pitch : 1);

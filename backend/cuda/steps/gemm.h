@@ -16,7 +16,8 @@ Gemm gemm_of(Encoder& encoder, const ir::TensorView& a, const ir::TensorView& b,
 std::span<const Operation> take_additions(Gemm& gemm, const Code& epilogue, const Views& sides,
                                           const ir::TensorView& output);
 
-// The Gemm for these rows. A batched one is not split: row 0 gets all of it, and later rows get nothing.
+// The Gemm for these rows. One with a batch or scales is not split: row 0 gets all of it, and later rows
+// nothing.
 std::optional<Gemm> part_of(Gemm gemm, int64_t first_row, int64_t rows);
 
 }  // namespace tilefuse::cuda

@@ -12,21 +12,24 @@ namespace tilefuse::cuda {
 namespace {
 
 // The views have one shape: the target, the source, and the first index of each tuple if there are any.
-void move(Encoder& encoder, Views views, std::span<const Move::IndexedAxis> indexed = {},
-          int64_t tuple_step = 0) {
+Move moving(Views views) {
   merge_elements(views);
   const ir::TensorView& to = views[0];
-  Move kernel{.count = ir::is_sub_byte(to.type) ? ir::bytes_of(to.type, to.count()) : to.count(),
-              .elements = to.count(),
-              .columns = to.shape.back(),
-              .axes = row_axes_of(to),
-              .from = access_of(views[1]),
-              .to = access_of(to),
-              .indices = access_of(views.back()),
-              .tuple_step = tuple_step,
-              .tuple_length = static_cast<int>(indexed.size()),
-              .faults = encoder.faults()};
+  return {.count = ir::is_sub_byte(to.type) ? ir::bytes_of(to.type, to.count()) : to.count(),
+          .elements = to.count(),
+          .columns = to.shape.back(),
+          .axes = row_axes_of(to),
+          .from = access_of(views[1]),
+          .to = access_of(to),
+          .indices = access_of(views.back())};
+}
+
+void move(Encoder& encoder, Views views, std::span<const Move::IndexedAxis> indexed, int64_t tuple_step = 0) {
+  Move kernel = moving(std::move(views));
+  kernel.tuple_step = tuple_step;
+  kernel.tuple_length = static_cast<int>(indexed.size());
   std::ranges::copy(indexed, kernel.indexed);
+  kernel.faults = encoder.faults();
   encoder.launch(kernel);
 }
 
@@ -46,8 +49,10 @@ void gather(Encoder& encoder, ir::TensorView indices, size_t first, size_t count
 
 }  // namespace
 
+Move copying(const ir::TensorView& from, const ir::TensorView& to) { return moving({to, from}); }
+
 void copy(Encoder& encoder, const ir::TensorView& from, const ir::TensorView& to) {
-  move(encoder, {to, from});
+  encoder.launch(copying(from, to));
 }
 
 void encode_copy(Encoder& encoder) { copy(encoder, encoder.input(0), encoder.output()); }

@@ -2,18 +2,23 @@
 
 #include <algorithm>
 
-#include "backend/cuda/kernels/movement.h"
+#include "backend/cuda/kernels/recurrent.h"
+#include "backend/cuda/kernels/spatial.h"
 #include "backend/cuda/steps/lowering.h"
 #include "ir/ops/attention.h"
 #include "ir/ops/collective.h"
+#include "ir/ops/convolution.h"
 #include "ir/ops/elementwise.h"
 #include "ir/ops/generators.h"
 #include "ir/ops/indexing.h"
 #include "ir/ops/kv_cache.h"
+#include "ir/ops/linear_attention.h"
 #include "ir/ops/paged_attention.h"
 #include "ir/ops/quantized.h"
+#include "ir/ops/recurrent_state.h"
 #include "ir/ops/rotary.h"
 #include "ir/ops/selection.h"
+#include "ir/ops/spatial.h"
 #include "ir/ops/views.h"
 
 namespace tilefuse::cuda {
@@ -29,20 +34,30 @@ bool reads_floats(const StepTypes& types) {
   return is_float32_or_half(types.inputs[0].element) && writes_bytes(types);
 }
 
-bool takes_matmul(const StepTypes& types) {
-  return writes_bytes(types) && !types.op.as<ir::MatMul>()->indexed;
-}
-
 bool takes_attention(const StepTypes& types) {
   return reads_floats(types) && is_float32_or_half(types.inputs[2].element) &&
-         !types.op.as<ir::Attention>()->has_sinks && lower(types.op.as<ir::Attention>()->scores);
+         lower(types.op.as<ir::Attention>()->scores);
 }
 
 // If not, it runs on the host, and its pools lie there.
 bool takes_paged_attention(const StepTypes& types) {
-  const ir::PagedAttention& op = *types.op.as<ir::PagedAttention>();
-  return lower(op.scores) && !op.has_biases && !op.has_sinks &&
-         types.inputs[ir::PagedAttention::kSlots].shape[0] != 0;
+  return lower(types.op.as<ir::PagedAttention>()->scores).has_value();
+}
+
+bool takes_linear_attention(const StepTypes& types) {
+  const ir::Type& state = types.inputs[0];
+  return state.element == ElementType::kFloat32 &&
+         ir::always_at_most(state.shape[2], AttendLinearly::kMostDepth);
+}
+
+bool takes_conv(const StepTypes& types) {
+  const ir::Conv& op = *types.op.as<ir::Conv>();
+  return writes_bytes(types) && is_float32_or_half(op.product_type(types.inputs[1].element)) &&
+         !op.transposed && op.window.size() <= PlainConvolution::kMostAxes;
+}
+
+bool takes_pool(const StepTypes& types) {
+  return reads_floats(types) && types.op.as<ir::Pool>()->pooling != ir::Pooling::kArgMax;
 }
 
 bool takes_sizes(const StepTypes& types) {
@@ -61,6 +76,7 @@ constexpr std::array kKinds{
     StepKind{ir::AllReduce::kName, kHeavy, always, encode_all_reduce},
     StepKind{ir::Attention::kName, kHeavy, takes_attention, encode_attention},
     StepKind{ir::Concat::kName, kLight, writes_bytes, encode_concat},
+    StepKind{ir::Conv::kName, kHeavy, takes_conv, encode_conv, &Trials::cudnn},
     StepKind{ir::Copy::kName, kLight, always, encode_copy},
     StepKind{ir::Dequantize::kName, kLight, always, encode_dequantize},
     StepKind{ir::Elementwise::kName, kLight, writes_bytes, encode_map},
@@ -68,16 +84,21 @@ constexpr std::array kKinds{
     StepKind{ir::GatherElements::kName, kLight, writes_bytes, encode_gather_elements},
     StepKind{ir::GatherNd::kName, kLight, writes_bytes, encode_gather_nd},
     StepKind{ir::Iota::kName, kLight, always, encode_enumeration},
+    StepKind{ir::LinearAttention::kName, kHeavy, takes_linear_attention, encode_linear_attention},
     StepKind{ir::Lookup::kName, kLight, always, encode_lookup},
     StepKind{ir::Map::kName, kLight, writes_bytes, encode_map},
-    StepKind{ir::MatMul::kName, kHeavy, takes_matmul, encode_matmul},
+    StepKind{ir::MatMul::kName, kHeavy, writes_bytes, encode_matmul},
     StepKind{ir::MatMulAllReduce::kName, kHeavy, always, encode_all_reduce},
     StepKind{ir::Normalize::kName, kLight, reads_floats, encode_normalize},
     StepKind{ir::PagedAttention::kName, kHeavy, takes_paged_attention, encode_paged_attention},
+    StepKind{ir::Pool::kName, kLight, takes_pool, encode_pool, &Trials::cudnn},
     StepKind{ir::Reduce::kName, kLight, reads_floats, encode_reduce},
     StepKind{ir::Rotary::kName, kLight, reads_floats, encode_rotary},
     StepKind{ir::Sizes::kName, kLight, takes_sizes, encode_enumeration},
     StepKind{ir::Softmax::kName, kLight, reads_floats, encode_softmax},
+    StepKind{ir::StatefulConv::kName, kHeavy, always, encode_stateful_conv},
+    StepKind{ir::StatefulLinearAttention::kName, kHeavy, takes_linear_attention,
+             encode_stateful_linear_attention},
     StepKind{ir::TopPositions::kName, kLight, takes_top_positions, encode_top_positions},
 };
 

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/driver/gpu.h"
 #include "backend/cuda/kernels/products/product.h"
+#include "backend/cuda/trials.h"
 #include "runtime/plan.h"
 
 namespace tilefuse::cuda {
@@ -13,6 +14,7 @@ struct ProductLaunch {
 };
 
 // Picks the arrangement of a block's warps whose tile is nearest to `wanted`. Estimated time breaks ties.
-ProductLaunch choose_tiling(const ProductProblem& problem, const Gpu& gpu, const runtime::Tuning& wanted);
+ProductLaunch choose_tiling(const ProductProblem& problem, const Gpu& gpu, const runtime::Tuning& wanted,
+                            const Trials& trials);
 
 }  // namespace tilefuse::cuda

@@ -8,7 +8,8 @@
 //   scales        for each group of 16 or 32 values of k, those of the columns g and g + 8, for each g
 //   zero points   the same, a byte each, if there are any
 //
-// Dense weights are just transposed, so that cuBLASLt can read the same copy.
+// Dense weights are just transposed, so that cuBLASLt can read the same copy. The matrices of a stack lie
+// side by side, each padded to whole records.
 #pragma once
 
 #include "backend/cuda/kernels/coded.h"
@@ -17,6 +18,10 @@ namespace tilefuse::cuda {
 
 inline constexpr int kRecordColumns = 16;
 inline constexpr int kRecordDepth = 32;
+
+HOST_DEVICE int64_t padded_columns(int64_t columns) {
+  return (columns + kRecordColumns - 1) / kRecordColumns * kRecordColumns;
+}
 
 enum class Codec : uint8_t { kInt4, kFloat4, kInt8, kFloat8, kTable, kHalf, kFloat };
 
@@ -112,7 +117,7 @@ struct Packed {
 // The rows of `source` are the weight's columns. A thread fills one lane's part of a record.
 struct PackWeights {
   int64_t count;
-  int64_t columns;
+  int64_t columns;  // Of each matrix.
   int64_t depth;
   Coded source;
   Packed target;
@@ -128,12 +133,11 @@ struct PackWeights {
       for (int half = 0; half < 2; ++half) {
         const Place place{lane, pair, half};
         const int64_t k = first_k + place.k();
-        const uint32_t code = k < depth ? code_at(rows[pair % 2], k) : 0;
         if (is_dense(target.codec)) {
-          Elements{target.data + (first_column + place.column()) * target.line_bytes, source.codes.format}
-              .set_code(k, code);
+          pack_value(rows[pair % 2], first_column + place.column(), k);
           continue;
         }
+        const uint32_t code = k < depth ? code_at(rows[pair % 2], k) : 0;
         halves[half] =
             (pair % (16 / bits_of(target.codec)) == 0 ? 0 : halves[half]) | target.placed(code, pair);
         at<uint16_t>(record, target.half_index(place)) = halves[half];
@@ -146,13 +150,23 @@ struct PackWeights {
 
  private:
   // The padding repeats the last column.
-  HOST_DEVICE Coded::Row row_of(int64_t column) const { return source.locate(smaller(column, columns - 1)); }
+  HOST_DEVICE Coded::Row row_of(int64_t column) const {
+    const int64_t padded = padded_columns(columns);
+    return source.locate(column / padded * columns + smaller(column % padded, columns - 1));
+  }
 
   HOST_DEVICE uint32_t code_at(const Coded::Row& row, int64_t k) const {
     const uint64_t code = source.codes.code(source.code_offset(row, k));
     return source.codes.format.is_real()
                ? code
                : static_cast<int>(source.codes.format.integer_of(code)) + target.bias;
+  }
+
+  HOST_DEVICE void pack_value(const Coded::Row& row, int64_t column, int64_t k) const {
+    const Format format{target.codes, Format::Kind::kReal, static_cast<uint8_t>(bits_of(target.codec))};
+    const Elements line{target.data + column * target.line_bytes, format};
+    if (k < depth && source.scales.data) return line.set(k, static_cast<float>(source.value(row, k)));
+    line.set_code(k, k < depth ? code_at(row, k) : 0);
   }
 
   HOST_DEVICE void pack_parameters(std::byte* record, int64_t first_column, int64_t first_k,
@@ -206,10 +220,12 @@ struct SplitIntoPlanes {
   bool rotates;  // As ir::rotate_blocks does.
   Coded source;
   Planes target;
+  const int* source_rows;  // For each of the target's, or null if they are the same.
 
   HOST_DEVICE void operator()(int64_t item) const {
     const Strip strip = Strip::numbered(item, target.line_bytes / 2);
-    Lanes<kLanes> values = strip.column < depth ? read(strip.row, strip.column) : Lanes<kLanes>{};
+    const int64_t row = source_rows ? source_rows[strip.row] : strip.row;
+    Lanes<kLanes> values = strip.column < depth ? read(row, strip.column) : Lanes<kLanes>{};
     for (int plane = 0; plane < target.count; ++plane) {
       Words pairs;
       UNROLL for (int i = 0; i < kLanes / 2; ++i) {

@@ -9,9 +9,22 @@
 #include "backend/cuda/kernels/entry.h"
 #include "backend/cuda/kernels/formula.h"
 #include "backend/cuda/kernels/products/codecs.h"
+#include "backend/cuda/kernels/products/groups.h"
 #include "backend/cuda/kernels/products/tiling.h"
 
 namespace tilefuse::cuda {
+
+// What one block computes.
+struct ProductTask {
+  int64_t row;  // The first, as the columns are.
+  int64_t column;
+  int64_t weight_column;  // In a stack, it counts the matrices before its own.
+  int rows;
+  int columns;
+  int split;
+  int first_record;
+  int records;
+};
 
 struct ProductProblem {
   Planes a;
@@ -20,15 +33,66 @@ struct ProductProblem {
   int64_t first_row;
   int64_t rows;
   int64_t depth;
+  RowGroups groups;
   Tiling tiling;
-  Formula epilogue;
+  Formula epilogue;  // If k is split, it only stores the sums, and each split has `rows` rows of its own.
+
+  HOST_DEVICE ProductTask task_of(int64_t block) const {
+    const Tiling& t = tiling;
+    const Tiling::Position tile = t.position(block >> t.split_shift);
+    ProductTask task;
+    task.row = first_row + tile.row * t.tile_rows;
+    task.rows = static_cast<int>(smaller<int64_t>(t.tile_rows, first_row + rows - task.row));
+    task.weight_column = task.column = tile.column * t.tile_columns;
+    task.columns = static_cast<int>(smaller<int64_t>(t.tile_columns, epilogue.columns - task.column));
+    task.split = static_cast<int>(block) & ((1 << t.split_shift) - 1);
+    task.first_record = task.split * t.split_records;
+    task.records = smaller(t.split_records, b.records - task.first_record);
+    if (groups.matrices == 0) return task;
+
+    await_earlier_kernels();
+    const RowGroups::Tile group = groups.tiles[tile.row];
+    task.row = group.first_row;
+    task.rows = group.rows;
+    task.weight_column += group.matrix * padded_columns(epilogue.columns);
+    return task;
+  }
+
+  // The row of the epilogue for one of a task's.
+  HOST_DEVICE int64_t place_of(const ProductTask& task, int row) const {
+    return (groups.matrices == 0 ? task.row + row : groups.places[task.row + row]) + task.split * rows;
+  }
 
   // Recomputes a sum that is not finite, term by term. The tensor cores may give NaN for the wrong reason: an
   // infinity times a plane that is zero, or the overflow of codes that are not yet scaled.
-  HOST_DEVICE_APART float plain_sum(int64_t row, int64_t column) const {
+  HOST_DEVICE_APART float plain_sum(int64_t row, int64_t weight_column, int first_record) const {
+    const int64_t first = int64_t{first_record} * kRecordDepth;
+    const int64_t end = smaller(first + int64_t{tiling.split_records} * kRecordDepth, depth);
     float sum = 0;
-    for (int64_t k = 0; k < depth && !std::isnan(sum); ++k) sum += a.value(row, k) * b.value(column, k);
+    for (int64_t k = first; k < end && !std::isnan(sum); ++k)
+      sum += a.value(row, k) * b.value(weight_column, k);
     return sum;
+  }
+};
+
+// Adds up the sums of a product whose k was split among blocks, in order, and applies its epilogue.
+struct AddSplits {
+  int64_t count;  // Of strips.
+  int64_t first_row;
+  int splits;
+  int64_t split_step;
+  Access sums;  // [splits, rows, columns]
+  Formula epilogue;
+
+  HOST_DEVICE void operator()(int64_t item) const {
+    const Strip strip = Strip::numbered(item, epilogue.columns);
+    Lanes<kLanes> totals{};
+    for (int split = 0; split < splits; ++split) {
+      const int64_t first = split * split_step + strip.row * epilogue.columns + strip.column;
+      const Lanes<kLanes> part = sums.load<kLanes>(first, strip.count);
+      UNROLL for (int i = 0; i < kLanes; ++i) totals[i] += part[i];
+    }
+    epilogue.finish(totals, {first_row + strip.row, strip.column, strip.count});
   }
 };
 
@@ -54,33 +118,32 @@ struct Product : ProductProblem {
           t_(problem.tiling),
           thread_(thread),
           stages_(thread.shared + kTableBytes),
-          corner_(t_.corner(thread.block)),
-          rows_(static_cast<int>(smaller<int64_t>(t_.tile_rows, p_.rows - corner_.row))),
-          columns_(static_cast<int>(smaller<int64_t>(t_.tile_columns, p_.epilogue.columns - corner_.column))),
           own_unit_((thread.warp() & ((1 << t_.column_shift) - 1)) * Shape::kColumns),
           own_row_((thread.warp() >> t_.column_shift & ((1 << t_.row_shift) - 1)) * Shape::kRows * 8),
-          own_part_(thread.warp() >> (t_.column_shift + t_.row_shift)) {
-      corner_.row += p_.first_row;
-    }
+          own_part_(thread.warp() >> (t_.column_shift + t_.row_shift)) {}
 
     HOST_DEVICE void run() {
+      const ProductTask task = p_.task_of(thread_.block);
+      if (task.rows == 0) return;
       Fragment<A>::fill_table(p_.b, thread_);
-      stream_operands();
+      stream_operands(task);
       sync_block();
       share_sums();
       sync_block();
-      finish();
+      finish(p_.task_of(thread_.block));  // Again, so that it takes no registers meanwhile.
     }
 
    private:
-    HOST_DEVICE void stream_operands() {
+    HOST_DEVICE void stream_operands(const ProductTask& task) {
       constexpr int kAhead = Shape::kStages - 1;
       const Planes& a = p_.a;
       const Packed& b = p_.b;
-      Copier planes(t_.a, thread_.index, a.line(corner_.row, 0), a.line_bytes, rows_ * a.count);
+      Copier planes(t_.a, thread_.index, a.line(task.row, 0) + task.first_record * kPlaneRecordBytes,
+                    a.line_bytes, task.rows * a.count);
       Copier weights(t_.b, thread_.index,
-                     b.data + corner_.column / kRecordColumns * kUnitLines * b.line_bytes, b.line_bytes,
-                     (columns_ + kRecordColumns - 1) / kRecordColumns * kUnitLines);
+                     b.data + task.weight_column / kRecordColumns * kUnitLines * b.line_bytes +
+                         task.first_record * b.record_bytes,
+                     b.line_bytes, (task.columns + kRecordColumns - 1) / kRecordColumns * kUnitLines);
       const auto fetch_weights = [&](int stage, int records_left) {
         weights.start_next(stages_ + stage * t_.stage_bytes + t_.b_offset, records_left * b.record_bytes);
       };
@@ -92,20 +155,21 @@ struct Product : ProductProblem {
       // Constant weights need not wait for the kernel that makes the activations.
       if (!p_.b_is_constant) await_earlier_kernels();
       NO_UNROLL for (int stage = 0; stage < kAhead; ++stage)
-          fetch_weights(stage, b.records - stage * t_.stage_records);
+          fetch_weights(stage, task.records - stage * t_.stage_records);
       await_earlier_kernels();
       NO_UNROLL for (int stage = 0; stage < kAhead; ++stage)
-          fetch_planes(stage, b.records - stage * t_.stage_records);
+          fetch_planes(stage, task.records - stage * t_.stage_records);
 
       // Rows beyond the last hold anything, which reaches only sums that are not stored.
       const int lane = thread_.lane();
-      const int row = Shape::kRows == 1 ? smaller(own_row_ + lane % 8, rows_ - 1) : own_row_ + lane % 8;
+      const int row = Shape::kRows == 1 ? smaller(own_row_ + lane % 8, task.rows - 1) : own_row_ + lane % 8;
       const int first = own_part_ * t_.run;
       const int own_planes = row * a.count * t_.a.pitch + lane / 8 * 16 + first * kPlaneRecordBytes;
       const int own_weights = t_.b_offset + own_unit_ * kUnitLines * t_.b.pitch + first * b.record_bytes;
-      const int most = own_row_ < rows_ && own_unit_ * kRecordColumns < columns_ ? t_.run : 0;
+      const int most = own_row_ < task.rows && own_unit_ * kRecordColumns < task.columns ? t_.run : 0;
       with_formats([&](auto plane_count, auto scale_type) {
-        NO_UNROLL for (int left = b.records, stage = 0, free = kAhead; left > 0; left -= t_.stage_records) {
+        NO_UNROLL for (int left = task.records, stage = 0, free = kAhead; left > 0;
+                       left -= t_.stage_records) {
           await_copies<kAhead - 1>();
           sync_block();
           fetch_weights(free, left - kAhead * t_.stage_records);
@@ -217,25 +281,27 @@ struct Product : ProductProblem {
       }
     }
 
-    HOST_DEVICE void finish() const {
+    HOST_DEVICE void finish(const ProductTask& task) const {
       const int strips = t_.tile_columns / kLanes;
       constexpr int kWarpShift = std::countr_zero<unsigned>(Shape::kColumns * kRecordColumns / kLanes);
       const int shift = t_.column_shift + kWarpShift;
-      NO_UNROLL for (int number = thread_.index; number < rows_ * strips; number += kMostThreads) {
+      NO_UNROLL for (int number = thread_.index; number < task.rows * strips; number += kMostThreads) {
         const int row = number >> shift;
         const int column = (number & (strips - 1)) * kLanes;
-        if (column >= columns_) continue;
+        if (column >= task.columns) continue;
         Vector<Sum, kLanes> totals{};
         for (int part = 0; part < t_.depth_warps; ++part) {
           const auto sums = *reinterpret_cast<const Vector<Sum, kLanes>*>(shared_sums(part, row, column));
           UNROLL for (int i = 0; i < kLanes; ++i) totals[i] += sums[i];
         }
-        store(totals, Strip::starting(corner_.row + row, corner_.column + column, p_.epilogue.columns));
+        store(totals, task, row, column);
       }
     }
 
-    HOST_DEVICE void store(const Vector<Sum, kLanes>& totals, const Strip& strip) const {
+    HOST_DEVICE void store(const Vector<Sum, kLanes>& totals, const ProductTask& task, int row,
+                           int column) const {
       const Formula& epilogue = p_.epilogue;
+      const Strip strip = Strip::starting(p_.place_of(task, row), task.column + column, epilogue.columns);
       Lanes<kLanes> values;
       if constexpr (A::kIsExact) {
         const bool is_bare = epilogue.output.format.type == ElementType::kInt32;
@@ -251,7 +317,7 @@ struct Product : ProductProblem {
         UNROLL for (int i = 0; i < kLanes; ++i) {
           values[i] = totals[i] * outer_scale;
           if (A::kCodec != Codec::kHalf && i < strip.count && !is_finite(values[i]))
-            values[i] = p_.plain_sum(strip.row, strip.column + i);
+            values[i] = p_.plain_sum(task.row + row, task.weight_column + column + i, task.first_record);
         }
       }
       epilogue.finish(values, strip);
@@ -261,9 +327,6 @@ struct Product : ProductProblem {
     const Tiling& t_;
     Thread thread_;
     std::byte* stages_;
-    Tiling::Corner corner_;
-    int rows_;
-    int columns_;
     int own_unit_;
     int own_row_;
     int own_part_;

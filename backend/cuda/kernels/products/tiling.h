@@ -79,7 +79,8 @@ struct Tiling {
   // Blocks go down this many tiles before they move right, so that those in flight share both operands in L2.
   static constexpr int kBand = 16;
 
-  struct Corner {
+  // In tiles.
+  struct Position {
     int64_t row;
     int64_t column;
   };
@@ -94,6 +95,9 @@ struct Tiling {
   int tile_columns;
   int64_t row_tiles;
   int64_t column_tiles;
+  // 2^split_shift neighbouring blocks share a tile, and each takes this many of its records.
+  int split_shift;
+  int split_records;
 
   // A stage holds the planes, and then the weights.
   LineCopy a;
@@ -102,12 +106,12 @@ struct Tiling {
   int stage_bytes;
 
   HOST_DEVICE int sum_pitch() const { return tile_columns + 4; }
-  HOST_DEVICE Corner corner(int64_t block) const {
-    if (row_tiles == 1) return {0, block * tile_columns};
-    const int64_t first = block / (kBand * column_tiles) * kBand;
+  HOST_DEVICE Position position(int64_t tile) const {
+    if (row_tiles == 1) return {0, tile};
+    const int64_t first = tile / (kBand * column_tiles) * kBand;
     const int64_t height = smaller<int64_t>(kBand, row_tiles - first);
-    const int64_t within = block - first * column_tiles;
-    return {(first + within % height) * tile_rows, within / height * tile_columns};
+    const int64_t within = tile - first * column_tiles;
+    return {first + within % height, within / height};
   }
 };
 
