@@ -8,6 +8,7 @@ set(package ${PROJECT_BINARY_DIR}/python/tilefuse)
 nanobind_add_module(tilefuse_python STABLE_ABI NB_DOMAIN tilefuse NB_SUPPRESS_WARNINGS NOSTRIP
   native/communicator.cc
   native/generator.cc
+  native/gpu_memory.cc
   native/module.cc
   native/plan.cc
   native/session.cc

@@ -20,6 +20,7 @@ void bind_plan(nb::module_& module);
 void bind_session(nb::module_& module);
 void bind_communicator(nb::module_& module);
 void bind_generator(nb::module_& module);
+void bind_gpu_memory(nb::module_& module);
 
 // Names in a model, and so the messages that quote them, need not be UTF-8.
 nb::str to_str(std::string_view text);

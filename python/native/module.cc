@@ -90,4 +90,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_session(module);
   bind_communicator(module);
   bind_generator(module);
+  bind_gpu_memory(module);
 }

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/native/binding.h"
+#include "tilefuse/gpu_memory.h"
 #include "tilefuse/jit.h"
 
 namespace tilefuse::python {
@@ -32,14 +33,19 @@ class Buffer {
   Py_buffer view_{};
 };
 
-// There is a dense array of the right type for each input.
-std::vector<Tensor> run_on(auto& session, std::span<const TensorInfo> wanted, const nb::list& arrays) {
+// There is a dense array or a Tensor of the right type for each input. Calls `run` with them, without the
+// GIL.
+std::vector<Tensor> run_on(std::span<const TensorInfo> wanted, const nb::list& arrays, const auto& run) {
   std::vector<Buffer> buffers(wanted.size());
   std::vector<Tensor> inputs;
   inputs.reserve(buffers.size());
-  for (size_t i = 0; i < buffers.size(); ++i) inputs.push_back(buffers[i].borrow(arrays[i], wanted[i].type));
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    const nb::object array = arrays[i];
+    inputs.push_back(nb::isinstance<Tensor>(array) ? nb::cast<Tensor>(array)
+                                                   : buffers[i].borrow(array, wanted[i].type));
+  }
   const WithoutGil without_gil;
-  return session.run(inputs);
+  return run(inputs);
 }
 
 SessionOptions session_options(const nb::kwargs& given) {
@@ -52,6 +58,22 @@ SessionOptions session_options(const nb::kwargs& given) {
 struct PlanSession {
   Plan plan;
   Session session;
+
+  std::vector<Tensor> run(const nb::list& arrays) {
+    return run_on(plan.inputs(), arrays, [&](std::span<const Tensor> inputs) { return session.run(inputs); });
+  }
+
+  std::vector<Tensor> run_to_gpu(const nb::list& arrays, const GpuMemory& gpu) {
+    return run_on(plan.inputs(), arrays, [&](std::span<const Tensor> inputs) {
+      std::vector<Tensor> outputs;
+      session.run_allocating(inputs, [&](size_t output, std::span<const int64_t> shape) {
+        return outputs.emplace_back(gpu.allocate(plan.outputs()[output].type, {shape.begin(), shape.end()}))
+            .bytes()
+            .data();
+      });
+      return outputs;
+    });
+  }
 };
 
 void make_session(PlanSession* self, const Plan& plan, const nb::kwargs& given) {
@@ -103,7 +125,8 @@ void bind_jit(nb::module_& module) {
            })
       .def("compilations", &JitSession::compilations)
       .def("run", [](JitSession& session, const nb::list& arrays) {
-        return run_on(session, session.inputs(), arrays);
+        return run_on(session.inputs(), arrays,
+                      [&](std::span<const Tensor> inputs) { return session.run(inputs); });
       });
 }
 
@@ -148,9 +171,8 @@ void bind_session(nb::module_& module) {
   nb::class_<Tensor>(module, "Tensor", nb::type_slots(kSlots)).def("shape", &Tensor::shape);
   nb::class_<PlanSession>(module, "Session")
       .def("__init__", make_session)
-      .def("run", [](PlanSession& self, const nb::list& arrays) {
-        return run_on(self.session, self.plan.inputs(), arrays);
-      });
+      .def("run", &PlanSession::run)
+      .def("run_to_gpu", &PlanSession::run_to_gpu);
   bind_jit(module);
   module.def("view_dlpack", view_dlpack);
 }

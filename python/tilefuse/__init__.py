@@ -27,6 +27,7 @@ from tilefuse._drop_in.session import InferenceSession
 from tilefuse._drop_in.values import ModelMetadata, NodeArg, OrtValue
 from tilefuse._error import Error
 from tilefuse._generator import Generator, GeneratorStatistics, Progress, TokenLogprob
+from tilefuse._gpu_arrays import GpuArray
 from tilefuse._plan import Divergence, Plan, TensorInfo
 from tilefuse._plugins import install_prefix, load_plugin, ort_plugin_path
 from tilefuse._session import Session
@@ -39,6 +40,7 @@ __all__ = [
     "ExecutionOrder",
     "Generator",
     "GeneratorStatistics",
+    "GpuArray",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",

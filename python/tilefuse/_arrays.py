@@ -41,6 +41,25 @@ def dtype_numbered(number: int) -> np.dtype[Any]:
     raise Error("unsupported", f"there is no element type {number}")
 
 
+def dtype_of_dlpack(code: int, bits: int) -> np.dtype[Any] | None:
+    return dtype_named(_DLPACK_TYPES[code].format(bits=bits)) if code in _DLPACK_TYPES else None
+
+
+def dlpack_code(dtype: np.dtype[Any]) -> int | None:
+    names = {name.format(bits=8 * dtype.itemsize): code for code, name in _DLPACK_TYPES.items()}
+    return names.get(dtype.name)
+
+
+def export_dlpack(value: Any, name: str, **options: int) -> object:
+    try:
+        try:
+            return value.__dlpack__(max_version=(1, 1), **options)
+        except TypeError:  # From before DLPack had versions.
+            return value.__dlpack__(**options)
+    except (BufferError, RuntimeError) as error:
+        raise Error("invalid_argument", f"input {name!r} cannot be read through DLPack: {error}") from error
+
+
 def to_numbered(array: NDArray[Any], name: str) -> tuple[int, NDArray[Any]]:
     """ONNX's number for its type, and its dense elements."""
     for number, own, bits in _native.element_types:
@@ -84,23 +103,11 @@ def _to_numpy(value: Any, name: str) -> NDArray[Any]:
     if not hasattr(value, "__dlpack__"):
         problem = f"input {name!r} is a {type(value).__name__}, but must be a NumPy or DLPack array"
         raise Error("invalid_argument", problem)
-    try:
-        capsule = _export(value)
-    except (BufferError, RuntimeError) as error:
-        raise Error("invalid_argument", f"input {name!r} cannot be read through DLPack: {error}") from error
-    viewed = _native.view_dlpack(capsule)
-    if viewed is None or viewed[0] not in _DLPACK_TYPES:
+    viewed = _native.view_dlpack(export_dlpack(value, name))
+    if viewed is None or (dtype := dtype_of_dlpack(viewed[0], 8 * viewed[1].itemsize)) is None:
         problem = f"input {name!r} is not in the CPU's memory, or has a DLPack type that tilefuse cannot read"
         raise Error("invalid_argument", problem)
-    code, array = viewed
-    return array.view(dtype_named(_DLPACK_TYPES[code].format(bits=8 * array.itemsize)))
-
-
-def _export(value: Any) -> object:
-    try:
-        return value.__dlpack__(max_version=(1, 1))
-    except TypeError:  # From before DLPack had versions.
-        return value.__dlpack__()
+    return viewed[1].view(dtype)
 
 
 def _pack(array: NDArray[Any], bits: int) -> NDArray[np.uint8]:

@@ -40,6 +40,10 @@ class Value:
     def is_plain(self) -> bool:
         return self.kind == "tensor" and not (self.is_optional or self.is_text)
 
+    def dense(self, given: object) -> NDArray[Any] | _native.Tensor:
+        """A native tensor is one that the session has borrowed from a GPU."""
+        return given if type(given) is _native.Tensor else to_dense(given, self.name, self.dtype, self.bits)
+
 
 class Interface:
     """What a model takes and gives."""
@@ -56,13 +60,15 @@ class Interface:
         self._takes_tensors = all(value.is_plain for value in self.inputs)
         self._gives_tensors = all(value.is_plain for value in self.outputs)
 
-    def encode(self, feed: Mapping[str, Any], new_strings: dict[str, int]) -> list[NDArray[Any]]:
+    def encode(
+        self, feed: Mapping[str, Any], new_strings: dict[str, int]
+    ) -> list[NDArray[Any] | _native.Tensor]:
         """The plan's inputs. It numbers the strings that the model does not know in `new_strings`."""
         if not hasattr(feed, "keys") or feed.keys() != self.input_names:
             self._check_names(feed)
         if self._takes_tensors:
-            return [to_dense(feed[one.name], one.name, one.dtype, one.bits) for one in self.inputs]
-        arrays = []
+            return [one.dense(feed[one.name]) for one in self.inputs]
+        arrays: list[NDArray[Any] | _native.Tensor] = []
         for value in self.inputs:
             given = feed.get(value.name)
             if value.is_optional:
@@ -75,7 +81,7 @@ class Interface:
             elif value.is_text:
                 arrays.append(self._numbered(given, value.name, new_strings))
             else:
-                arrays.append(to_dense(given, value.name, value.dtype, value.bits))
+                arrays.append(value.dense(given))
         return arrays
 
     def decode(self, tensors: list[_native.Tensor], new_strings: dict[str, int]) -> list[Any]:
