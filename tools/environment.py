@@ -62,23 +62,18 @@ def run(*command: str | Path, progress: bool = False) -> None:
 
 
 def ensure_tools() -> None:
-    _keep_current(PREFIX, ROOT / "environment.yml", _create_conda_environment)
-
-
-def ensure_arm_compiler() -> Path:
-    _keep_current(BUILD / "arm", ROOT / "tests" / "long" / "arm.yml", _create_conda_environment)
-    return BUILD / "arm" / "bin" / "aarch64-conda-linux-gnu-g++"
+    keep_current(PREFIX, ROOT / "environment.yml", create_conda_environment)
 
 
 def ensure_llama_cpp_tools() -> Path:
     folder = BUILD / "llama-tools"
-    _keep_current(folder, ROOT / "bench" / "accuracy" / "llama_cpp.yml", _create_conda_environment)
+    keep_current(folder, ROOT / "bench" / "accuracy" / "llama_cpp.yml", create_conda_environment)
     return folder / "bin"
 
 
 def ensure_nginx() -> Path:
     folder = BUILD / "nginx"
-    _keep_current(folder, ROOT / "tests" / "real" / "serving" / "nginx.yml", _create_conda_environment)
+    keep_current(folder, ROOT / "tests" / "real" / "serving" / "nginx.yml", create_conda_environment)
     return folder / "bin" / "nginx"
 
 
@@ -90,37 +85,37 @@ def ensure_python(version: str) -> Path:
     )
     recipe = BUILD / f"python{version}.yml"
     recipe.write_text(f"dependencies:\n  - python={version}\n" + "".join(pinned))
-    _keep_current(folder, recipe, _create_conda_environment)
+    keep_current(folder, recipe, create_conda_environment)
     return folder / "bin" / "python"
 
 
 def ensure_clients() -> None:
     """Installs the libraries whose models or programs the real tests run, and those of the server."""
-    _keep_current(CLIENTS, ROOT / "tests" / "real" / "requirements.txt", _install_with_pip)
+    keep_current(CLIENTS, ROOT / "tests" / "real" / "requirements.txt", _install_with_pip)
 
 
 def ensure_optimum() -> Path:
     """With all that it depends on, since PyTorch's wheel does not load without NVIDIA's. That is 7 GB."""
     folder = BUILD / "optimum"
     install = functools.partial(_install_with_pip, follows_dependencies=True)
-    _keep_current(folder, ROOT / "tests" / "long" / "optimum.txt", install)
+    keep_current(folder, ROOT / "tests" / "long" / "optimum.txt", install)
     return folder
 
 
 def ensure_peers() -> None:
     """Installs the runtimes that tilefuse is compared with, apart from its own dependencies."""
-    _keep_current(PEERS, ROOT / "bench" / "requirements.txt", _install_with_pip)
+    keep_current(PEERS, ROOT / "bench" / "requirements.txt", _install_with_pip)
 
 
 def ensure_llama_cpp() -> None:
     """Apart from the other peers, because it is compiled for this processor and only benchmarks need it."""
-    _keep_current(LLAMA, ROOT / "bench" / "llama-requirements.txt", _install_with_pip)
+    keep_current(LLAMA, ROOT / "bench" / "llama-requirements.txt", _install_with_pip)
 
 
 def ensure_llama_server() -> Path:
     """From the source that llama-cpp-python holds, and likewise compiled for this processor."""
     folder = BUILD / "llama-server"
-    _keep_current(folder, ROOT / "bench" / "llama-requirements.txt", _build_llama_server)
+    keep_current(folder, ROOT / "bench" / "llama-requirements.txt", _build_llama_server)
     return folder / "bin" / "llama-server"
 
 
@@ -144,7 +139,7 @@ def _install_with_pip(folder: Path, requirements: Path, follows_dependencies: bo
     importlib.invalidate_caches()  # The folder is on this process's path, but did not exist when it started.
 
 
-def _keep_current(folder: Path, recipe: Path, install: Callable[[Path, Path], None]) -> None:
+def keep_current(folder: Path, recipe: Path, install: Callable[[Path, Path], None]) -> None:
     # The stamp is written last, so an interrupted install starts again. It holds the path because an
     # environment cannot be moved.
     stamp = folder / ".recipe"
@@ -158,7 +153,8 @@ def _keep_current(folder: Path, recipe: Path, install: Callable[[Path, Path], No
     stamp.write_text(wanted)
 
 
-def _create_conda_environment(folder: Path, recipe: Path) -> None:
+def create_conda_environment(folder: Path, recipe: Path, platform: str | None = None) -> None:
+    """For this machine, unless `platform` is one of conda's names for another kind."""
     dependencies = recipe.read_text().partition("dependencies:")[2]
     specs = re.findall(r"^\s*- (\S+)", dependencies, re.MULTILINE)
     manager = next(filter(None, map(shutil.which, ["micromamba", "mamba", "conda"])), None)
@@ -167,7 +163,8 @@ def _create_conda_environment(folder: Path, recipe: Path) -> None:
         command = [manager, "create", "--yes", "--override-channels", "--channel=conda-forge", "--prefix"]
     else:
         command = [_python_with_rattler(), ROOT / "tools" / "rattler_install.py"]
-    subprocess.run([*command, folder, *specs], stdout=sys.stderr, check=True)
+    foreign = {"CONDA_SUBDIR": platform} if platform else {}
+    subprocess.run([*command, folder, *specs], env={**os.environ, **foreign}, stdout=sys.stderr, check=True)
 
 
 def _python_with_rattler() -> Path:

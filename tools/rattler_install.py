@@ -10,7 +10,11 @@ from rattler import VirtualPackage, install, solve
 
 
 async def create(prefix: str, specs: list[str]) -> None:
-    records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
+    platform = os.environ.get("CONDA_SUBDIR")  # As for conda, it names another kind of machine.
+    platforms = [platform, "noarch"] if platform else None
+    records = await solve(
+        ["conda-forge"], specs, platforms=platforms, virtual_packages=VirtualPackage.detect()
+    )
     print(f"Installing {len(records)} packages", flush=True)
     await install(records, prefix, execute_link_scripts=False)
 

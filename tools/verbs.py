@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,12 +56,8 @@ def build(*targets: str, preset: str = "release") -> None:
         )
 
 
-def demo() -> None:
-    def show(program: str, *words: str) -> None:
-        print(f"\n$ {' '.join([program, *words])}", flush=True)
-        run(program, *words)
-
-    build("tilefuse", "captured_all_reduce")
+def demo_commands() -> Iterator[list[str]]:
+    """To be run in the checkout. It first writes their inputs."""
     run(PYTHON, "-m", "models.example_inputs", BUILD / "demo")
     for name, tolerance, ranks in DEMOS:
         model, plan = f"models/{name}.onnxtxt", f"build/demo/{name}.plan"
@@ -69,11 +66,18 @@ def demo() -> None:
             folder, flags = folder + "/{rank}", ["--ranks", str(ranks)]
         for file in sorted((ROOT / folder.format(rank=0)).glob("*.pb")):
             flags += ["-i", f"{file.stem}={folder}/{file.name}"]
-        show("tilefuse", "compile", model, "-o", plan)
-        show("tilefuse", "inspect", plan)
-        show("tilefuse", "compare", model, plan, *flags, "--tolerance", tolerance)
-        show("tilefuse", "bench", plan, *flags)
-    show("captured_all_reduce")
+        yield ["tilefuse", "compile", model, "-o", plan]
+        yield ["tilefuse", "inspect", plan]
+        yield ["tilefuse", "compare", model, plan, *flags, "--tolerance", tolerance]
+        yield ["tilefuse", "bench", plan, *flags]
+    yield ["captured_all_reduce"]
+
+
+def demo() -> None:
+    build("tilefuse", "captured_all_reduce")
+    for words in demo_commands():
+        print(f"\n$ {' '.join(words)}", flush=True)
+        run(*words)
 
 
 def package() -> None:

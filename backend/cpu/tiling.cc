@@ -1,29 +1,8 @@
 #include "backend/cpu/tiling.h"
 
-#include <unistd.h>
-
 #include <numeric>
 
 namespace tilefuse::cpu {
-namespace {
-
-// Arm systems often do not say; `typical` then stands in.
-int64_t cache_bytes(int level, int64_t typical_bytes) {
-  const int64_t bytes = sysconf(level);
-  return bytes > 0 ? bytes : typical_bytes;
-}
-
-}  // namespace
-
-int64_t l1_cache_bytes() {
-  static const int64_t bytes = cache_bytes(_SC_LEVEL1_DCACHE_SIZE, 32 << 10);
-  return bytes;
-}
-
-int64_t l2_cache_bytes() {
-  static const int64_t bytes = cache_bytes(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
-  return bytes;
-}
 
 Partition Partition::even(int64_t extent, int64_t largest, int64_t unit) {
   const int64_t whole = std::max<int64_t>(extent, 1);

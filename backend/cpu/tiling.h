@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "backend/cpu/caches.h"
 #include "backend/cpu/simd/instruction_set.h"
 #include "ir/tensor.h"
 #include "runtime/plan.h"
@@ -83,9 +84,6 @@ struct MicrokernelTraits {
   bool takes_post_ops = true;
   std::string_view label;  // For `inspect`.
 };
-
-int64_t l1_cache_bytes();
-int64_t l2_cache_bytes();
 
 struct MatMulTiles {
   int64_t rows;

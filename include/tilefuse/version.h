@@ -21,7 +21,7 @@ int plan_format_version();
 std::vector<ElementType> element_types();
 
 /// The instruction set that the CPU's kernels use here: "amx", "avx512vnni", "avx512", "avx2", "sse2",
-/// "neondot", "neon" or "generic".
+/// "neoni8mm", "neondot", "neon" or "generic".
 std::string_view instruction_set();
 
 /// The optional modules that can be loaded here: "mpi" and "cuda". Later releases may add more.

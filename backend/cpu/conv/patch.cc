@@ -74,7 +74,8 @@ const float* Patch::fill(const Box& places, const Image& input, Range channels, 
     return input.at(corner, channels.begin).floats();
   }
   const uint8_t code = zero(input);
-  const uint32_t word = code * (simd_.codes.code_bytes == 1 ? 0x01010101U : 0x00010001U);
+  const uint32_t word =
+      (code ^ simd_.codes.code_shift) * (simd_.codes.code_bytes == 1 ? 0x01010101U : 0x00010001U);
   copy({places, input, channels, code, std::bit_cast<float>(word), scratch}, 0, {}, scratch + offset_);
   return scratch + offset_;
 }

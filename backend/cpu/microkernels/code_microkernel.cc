@@ -110,7 +110,7 @@ class CodeMicrokernel final : public Microkernel {
         packed.zeros[i] =
             static_cast<int32_t>(zeros.data[i / kPanel * zeros.panel_stride + i % kPanel]) - shift;
     }
-    const uint32_t zero = block.windows.zero;
+    const uint32_t zero = block.windows.zero - loops_.code_shift;
     const auto depth = static_cast<uint32_t>(4 * quad_rows_);
     for (int64_t column = 0; column < columns.size; column += kPanel, panels += panel_words()) {
       std::array<uint32_t, kPanel> sums;

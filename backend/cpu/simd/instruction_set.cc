@@ -1,13 +1,25 @@
 #include "backend/cpu/simd/instruction_set.h"
 
-#include <hwy/targets.h>
-
+#include <array>
 #include <vector>
 
+#define TILEFUSE_COMPUTES_ON_BYTES
+#include "backend/cpu/simd/targets.h"
+
+#include <hwy/targets.h>
+
 #include "backend/cpu/simd/amx/amx.h"
+#include "backend/cpu/simd/arm/arm.h"
 
 namespace tilefuse::cpu {
 namespace {
+
+// For the features that Highway has no target for. Each is offered the best set so far.
+#if HWY_ARCH_ARM_A64
+constexpr std::array kExtensions{with_neon_dot, with_neon_i8mm};
+#else
+constexpr std::array kExtensions{with_amx};
+#endif
 
 // As TILEFUSE_ISA spells it.
 std::string_view name_of(int64_t target) {
@@ -16,7 +28,6 @@ std::string_view name_of(int64_t target) {
     case HWY_AVX3: return "avx512";
     case HWY_AVX2: return "avx2";
     case HWY_SSE2: return "sse2";
-    case HWY_NEON_BF16: return "neondot";
     case HWY_NEON_WITHOUT_AES: return "neon";
     default: return "generic";
   }
@@ -34,13 +45,15 @@ std::span<const InstructionSet> supported_instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
     std::vector<InstructionSet> supported;
     for (const auto& [target, integers] : integer_variants()) {  // No family has more.
-      if ((hwy::SupportedTargets() & target) == 0) continue;
+      if ((HWY_SUPPORTED_TARGETS & target) == 0) continue;
       supported.push_back({best_for(target, vector_variants()), name_of(target),
                            best_for(target, float_variants()), best_for(target, decode_variants()), *integers,
                            best_for(target, conv_variants()), best_for(target, code_variants())});
     }
-    if (const std::optional<InstructionSet> tiled = with_amx(supported.front()))
-      supported.insert(supported.begin(), *tiled);
+    for (const auto extend : kExtensions) {
+      if (const std::optional<InstructionSet> better = extend(supported.front()))
+        supported.insert(supported.begin(), *better);
+    }
     return supported;
   }();
   return sets;

@@ -1,9 +1,5 @@
 #include "backend/cpu/simd/conv/code_loops.h"
 
-#include <algorithm>
-#include <array>
-#include <utility>
-
 #define TILEFUSE_COMPUTES_ON_BYTES
 #include "backend/cpu/simd/targets.h"
 
@@ -16,17 +12,7 @@
 #include "backend/cpu/simd/conv/codes-inl.h"
 
 namespace tilefuse::cpu::HWY_NAMESPACE {
-namespace {
-
-constexpr CodeLoops kLoops{
-    .code_bytes = sizeof(codes::Code),
-    .strip_rows = 48,
-    .encode_pixels = codes::encode_pixels,
-    .widen_quads = codes::widen_quads,
-    .multiply = codes::multiply<>,
-};
-
-}  // namespace
+using codes::kLoops;
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
 
 #if HWY_ONCE

@@ -8,6 +8,10 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
+#include <array>
+#include <utility>
+
 #include "backend/cpu/simd/conv/code_loops.h"
 #include "backend/cpu/simd/products/gathered-inl.h"
 #include "backend/cpu/simd/products/quads-inl.h"
@@ -18,8 +22,18 @@ namespace tilefuse::cpu::HWY_NAMESPACE::codes {
 using Code = std::conditional_t<kHasDot, uint8_t, uint16_t>;
 using gathered::Band;
 
+template <class V>
+HWY_INLINE auto as_codes(V bytes) {
+  if constexpr (kHasDot) {
+    return bytes;
+  } else {
+    return hn::PromoteTo(hn::Repartition<Code, Floats>(), bytes);
+  }
+}
+
 inline void encode_pixels(const Matrix& from, int64_t rows, int64_t columns, uint8_t zero, float* to) {
-  const uint8_t flip = from.type == ElementType::kInt8 ? 0x80 : 0;
+  const uint8_t flip = (from.type == ElementType::kInt8 ? 0x80 : 0) ^ kByteShift;
+  zero ^= kByteShift;
   const auto* source = reinterpret_cast<const uint8_t*>(from.data);
   auto* target = reinterpret_cast<Code*>(to);
   const int64_t row_stride = from.row_stride;
@@ -43,14 +57,9 @@ inline void encode_pixels(const Matrix& from, int64_t rows, int64_t columns, uin
       const auto stored =
           is_whole ? hn::LoadU(bytes, source + column)
                    : hn::LoadNOr(hn::Set(bytes, zero ^ flip), bytes, source + column, columns - column);
-      const auto own = hn::Xor(stored, hn::Set(bytes, flip));
-#if HWY_TARGET == HWY_AVX3_DL || HWY_TARGET == HWY_NEON_BF16
-      const auto wide = own;
-#else
-      const auto wide = hn::PromoteTo(codes, own);
-#endif
-      is_whole ? hn::StoreU(wide, codes, target + column)
-               : hn::StoreN(wide, codes, target + column, width - column);
+      const auto own = as_codes(hn::Xor(stored, hn::Set(bytes, flip)));
+      is_whole ? hn::StoreU(own, codes, target + column)
+               : hn::StoreN(own, codes, target + column, width - column);
     }
   }
 }
@@ -70,8 +79,7 @@ inline void widen_quads(const float* quads, int64_t rows, float* pairs) {
 
 HWY_INLINE WordVector plus_products(WordVector sum, Vector activations, Vector weights) {
   if constexpr (kHasDot) {
-    return hn::SumOfMulQuadAccumulate(kWords, hn::BitCast(kBytes, activations),
-                                      hn::BitCast(hn::Repartition<int8_t, Floats>(), weights), sum);
+    return plus_dots(sum, hn::BitCast(kWords, activations), hn::BitCast(kWords, weights));
   } else {
     const hn::Repartition<int16_t, Floats> halves;
     return hn::Add(
@@ -84,8 +92,11 @@ HWY_NOINLINE inline int32_t sum_of_codes(const GatheredProduct& words, int64_t r
   auto total = hn::Zero(longs);
   for (const Segment& segment : words.segments) {
     const float* codes = words.a + words.rows[row] + segment.a_offset;
-    for (int64_t k = 0; k < segment.depth; k += kLanes)
-      total = hn::Add(total, hn::SumsOf8(hn::BitCast(kBytes, read_some(codes + k, segment.depth - k, 0))));
+    for (int64_t k = 0; k < segment.depth; k += kLanes) {
+      const auto shifted = hn::BitCast(kBytes, read_some(codes + k, segment.depth - k, 0));
+      const auto sums = hn::SumsOf8(hn::Xor(shifted, hn::Set(kBytes, kByteShift)));
+      total = hn::Add(total, hn::Sub(sums, hn::Set(longs, uint64_t{8} * kByteShift)));
+    }
   }
   return static_cast<int32_t>(hn::ReduceSum(longs, total));
 }
@@ -179,6 +190,15 @@ void multiply(const CodeProduct& product) {
   }
   if (product.zeros) take_off_zeros(product);
 }
+
+inline constexpr CodeLoops kLoops{
+    .code_bytes = sizeof(Code),
+    .code_shift = kByteShift,
+    .strip_rows = 48,
+    .encode_pixels = encode_pixels,
+    .widen_quads = widen_quads,
+    .multiply = multiply<>,
+};
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::codes
 HWY_AFTER_NAMESPACE();

@@ -40,9 +40,7 @@ struct Dot : Kind {
     return hn::BitCast(kWords, hn::Xor(Kind::quad(step, part), hn::Set(kBytes, kShift)));
   }
   static HWY_INLINE WordVector add(WordVector sum, WordVector weights, WordVector activations) {
-    using Weight = std::conditional_t<kHasSignedDot, int8_t, uint8_t>;
-    return hn::SumOfMulQuadAccumulate(kWords, hn::BitCast(hn::Repartition<Weight, Floats>(), weights),
-                                      hn::BitCast(kSignedBytes, activations), sum);
+    return plus_dots(sum, weights, activations);
   }
   static HWY_INLINE WordVector total(WordVector sum) { return sum; }
 };

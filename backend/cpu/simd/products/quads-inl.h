@@ -17,10 +17,17 @@ namespace tilefuse::cpu::HWY_NAMESPACE {
 using Bytes = hn::Repartition<uint8_t, Floats>;
 inline constexpr Bytes kBytes;
 
-inline constexpr bool kHasSignedDot = HWY_TARGET == HWY_NEON_BF16;
-inline constexpr bool kHasDot = HWY_TARGET == HWY_AVX3_DL || kHasSignedDot;
-// Arm's dot product takes signed weights, which only whole bytes have to be shifted into.
-inline constexpr int32_t kByteShift = kHasSignedDot ? 0x80 : 0;
+#ifndef TILEFUSE_EXTENSION  // It would bring its own.
+inline constexpr bool kHasDot = HWY_TARGET == HWY_AVX3_DL;
+// What must be taken off an unsigned byte for the dot product. Nibbles fit as they are.
+inline constexpr int32_t kByteShift = 0;
+
+// Adds to each lane the four products of its bytes.
+HWY_INLINE WordVector plus_dots(WordVector sums, WordVector shifted, WordVector signed_bytes) {
+  return hn::SumOfMulQuadAccumulate(kWords, hn::BitCast(kBytes, shifted),
+                                    hn::BitCast(hn::RebindToSigned<Bytes>(), signed_bytes), sums);
+}
+#endif
 
 inline constexpr int64_t kWordRowBytes = kPanel * sizeof(uint32_t);
 
@@ -58,6 +65,9 @@ struct Quads {
     const std::byte* row = run + index * kBits / 8 * kWordRowBytes;
     if constexpr (kBits == 8) return hn::BitCast(kBytes, words_at(row));
     const auto shift = static_cast<int>(index * kBits % 8);
+    // Arm can shift bytes, and their top bits then need no mask.
+    if (HWY_ARCH_ARM && shift + kBits == 8)
+      return hn::ShiftRightSame(hn::BitCast(kBytes, words_at(row)), shift);
     WordVector numbers = hn::ShiftRightSame(words_at(row), shift);
     if (shift + kBits > 8) {
       numbers = hn::BitwiseIfThenElse(low_bits(8 - shift), numbers,
