@@ -45,7 +45,8 @@ int64_t l2_cache_bytes() {
 
 std::optional<int64_t> listed_cache_bytes(const std::filesystem::path& folder, int level) {
   std::error_code ignored;
-  for (const std::filesystem::path cache : std::filesystem::directory_iterator(folder, ignored)) {
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const std::filesystem::path& cache = entry.path();
     const auto kilobytes = first_in<int64_t>(cache / "size");
     if (kilobytes > 0 && first_in<int>(cache / "level") == level &&
         first_in<std::string>(cache / "type") != "Instruction")
