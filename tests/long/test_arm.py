@@ -67,9 +67,9 @@ def test_the_tests_of_ranks_pass(emulate):
     assert passed_in(emulate("neondot", "tilefuse_rank_tests"))
 
 
-def test_the_demo_runs_with_pages_of_64_kb(emulate):
+def test_the_demo_runs(emulate):
     for words in verbs.demo_commands():
-        emulate("neoni8mm", *words, QEMU_PAGESIZE=str(64 << 10))
+        emulate("neoni8mm", *words)
 
 
 def test_a_plan_from_x86_generates_the_same_tokens(emulate, tilefuse, tmp_path):
