@@ -72,13 +72,15 @@ def test_the_demo_runs(emulate):
         emulate("neoni8mm", *words)
 
 
-def test_a_plan_from_x86_generates_the_same_tokens(emulate, tilefuse, tmp_path):
+def test_a_plan_from_x86_generates_the_same_tokens(emulate, tilefuse, tmp_path, monkeypatch):
     plan = tmp_path / "model.plan"
     flags = "--paged-kv", "--quantize=int4", "--rounding=nearest", "--activations=int8"
     tilefuse("compile", SMOLLM, "-o", plan, *flags)
     # Chunks of the prompts make products of many rows. Then two sequences decode, and last one alone.
     prompts = [chat_prompt(QUESTIONS[0]), chat_prompt(QUESTIONS[3])[-9:]]
-    expected = scored(tilefuse, prompts, 12, "--prompt-chunk=16", file=plan)
+    with monkeypatch.context() as x86:
+        x86.setenv("TILEFUSE_ISA", "avx2")
+        expected = scored(tilefuse, prompts, 12, "--prompt-chunk=16", file=plan)
     assert all(len(set(tokens)) > 6 for tokens in tokens_in(expected))
     for name in PROCESSORS:
         on_arm = functools.partial(emulate, name, "tilefuse")

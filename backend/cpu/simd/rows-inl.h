@@ -33,10 +33,17 @@ HWY_INLINE Pass along_row(int64_t columns, Pass pass) {
 struct PanelSum {
   HWY_INLINE PanelSum() { parts.fill(splat(0)); }
   HWY_INLINE void add(int64_t v, Vector term) { parts[v] = hn::Add(parts[v], term); }
+  // In one order for vectors of every width, so that x86 and Arm get the same bits.
   HWY_INLINE float total() const {
-    Vector all = parts[0];
-    for (int64_t v = 1; v < kPanelVectors; ++v) all = hn::Add(all, parts[v]);
-    return hn::ReduceSum(kFloats, all);
+    Registers<Vector, kPanelVectors> halves = parts;
+    for (int64_t count = kPanelVectors / 2; count > 0; count /= 2) {
+      for (int64_t v = 0; v < count; ++v) halves[v] = hn::Add(halves[v], halves[v + count]);
+    }
+    Vector all = halves[0];
+    if constexpr (kLanes > 8) all = hn::Add(all, hn::ConcatLowerUpper(kFloats, all, all));
+    if constexpr (kLanes > 4) all = hn::Add(all, hn::SwapAdjacentBlocks(all));
+    all = hn::Add(all, hn::Reverse4(kFloats, all));
+    return hn::GetLane(hn::Add(all, hn::Reverse2(kFloats, all)));
   }
 
   Registers<Vector, kPanelVectors> parts;
