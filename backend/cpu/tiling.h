@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "backend/cpu/caches.h"
 #include "backend/cpu/simd/instruction_set.h"
 #include "ir/tensor.h"
 #include "runtime/plan.h"
@@ -84,9 +85,6 @@ struct MicrokernelTraits {
   bool places_rows = false;  // Each row of a goes to the workspace first, where all tiles read it.
   std::string_view label;    // For `inspect`.
 };
-
-int64_t l1_cache_bytes();
-int64_t l2_cache_bytes();
 
 struct MatMulTiles {
   int64_t rows;
