@@ -56,6 +56,7 @@ class Sweep::SegmentGraph {
     for (const ir::Size& size : sizes | std::views::drop(symbols_before_))
       add_output(graph.add(ir::Broadcast{{0, size}},
                            {graph.add_constant(ir::Tensor::scalar(kCarrier, ir::Scalar::real(0)))}));
+    graph.erase_dead_code();
   }
 
   void run(Executable& executable, Frontier& frontier) const {
@@ -125,14 +126,15 @@ class Sweep::SegmentGraph {
   }
 
   void add_copy(const Node& node) {
-    if (const Substitutes::Entry* entry = substitutes_.find(&node)) {
-      Value* other = copy_of(node.input(passes::QuantizedReaders::other_operand(node, *entry->weight)));
-      copies_[node.output()] = readers_.add(node, other, *entry->weight, *entry->quantized);
-      return;
-    }
     ir::Values inputs;
     for (const Value* input : node.inputs()) inputs.push_back(copy_of(input));
     Node* twin = graph.add_node(node.op(), inputs, node.origins);
+    // From the twin, so that further inputs, such as the indices of experts, are this graph's.
+    if (const Substitutes::Entry* entry = substitutes_.find(&node)) {
+      Value* other = twin->input(passes::QuantizedReaders::other_operand(node, *entry->weight));
+      copies_[node.output()] = readers_.add(*twin, other, *entry->weight, *entry->quantized);
+      return;
+    }
     for (const ir::Graph& body : node.bodies) twin->bodies.push_back(body.clone());
     for (const auto [from, to] : std::views::zip(node.outputs(), twin->outputs())) copies_[from] = to;
   }

@@ -112,7 +112,7 @@ def ensure_peers() -> None:
 
 def ensure_genai() -> Path:
     """It stays off the common path, since it has another release of OpenVINO than the other peers."""
-    _keep_current(GENAI, ROOT / "bench" / "genai-requirements.txt", _install_with_pip)
+    keep_current(GENAI, ROOT / "bench" / "genai-requirements.txt", _install_with_pip)
     return GENAI
 
 

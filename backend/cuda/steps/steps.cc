@@ -41,7 +41,17 @@ bool takes_attention(const StepTypes& types) {
 
 // If not, it runs on the host, and its pools lie there.
 bool takes_paged_attention(const StepTypes& types) {
-  return lower(types.op.as<ir::PagedAttention>()->scores).has_value();
+  const ir::PagedAttention& op = *types.op.as<ir::PagedAttention>();
+  return !op.has_rotary && is_float32_or_half(types.inputs[ir::PagedAttention::kKeyPool].element) &&
+         lower(op.scores);
+}
+
+bool takes_matmul(const StepTypes& types) {
+  return writes_bytes(types) && types.op.as<ir::MatMul>()->prologue.empty();
+}
+
+bool takes_matmul_all_reduce(const StepTypes& types) {
+  return types.op.as<ir::MatMulAllReduce>()->matmul.prologue.empty();
 }
 
 bool takes_linear_attention(const StepTypes& types) {
@@ -87,8 +97,8 @@ constexpr std::array kKinds{
     StepKind{ir::LinearAttention::kName, kHeavy, takes_linear_attention, encode_linear_attention},
     StepKind{ir::Lookup::kName, kLight, always, encode_lookup},
     StepKind{ir::Map::kName, kLight, writes_bytes, encode_map},
-    StepKind{ir::MatMul::kName, kHeavy, writes_bytes, encode_matmul},
-    StepKind{ir::MatMulAllReduce::kName, kHeavy, always, encode_all_reduce},
+    StepKind{ir::MatMul::kName, kHeavy, takes_matmul, encode_matmul},
+    StepKind{ir::MatMulAllReduce::kName, kHeavy, takes_matmul_all_reduce, encode_all_reduce},
     StepKind{ir::Normalize::kName, kLight, reads_floats, encode_normalize},
     StepKind{ir::PagedAttention::kName, kHeavy, takes_paged_attention, encode_paged_attention},
     StepKind{ir::Pool::kName, kLight, takes_pool, encode_pool, &Trials::cudnn},

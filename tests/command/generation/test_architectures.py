@@ -38,6 +38,14 @@ def test_tokens_are_those_of_transformers(tilefuse, page, name, ranks):
     assert report["preemptions"] > 0
 
 
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixture_can_be_calibrated(tilefuse, page, name):
+    """Its eight first tokens are far enough ahead to survive 8 bits."""
+    page(name, "--quantize", "int8", "--rounding", "calibrated")
+    expected = json.loads((EXPORTS / name / "expected.json").read_text())
+    assert tokens_in(scored(tilefuse, [expected["prompt"]], 8)) == [expected["tokens"][:8]]
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_experts_become_indexed_matmuls(tilefuse, page, name, ranks):

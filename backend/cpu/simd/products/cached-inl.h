@@ -25,6 +25,11 @@ HWY_INLINE const T* panel_at(const CachedChunk::Panels& panels, int64_t panel) {
   return reinterpret_cast<const T*>(panels[panel]);
 }
 
+template <class T, int64_t kPanels>
+HWY_INLINE Vector widened(const Registers<const T*, kPanels>& panels, int64_t v) {
+  return Native<T>::widen(panels[v / kPanelVectors] + v % kPanelVectors * kLanes);
+}
+
 // Whichever are fewer stay in registers beside the sums: the vectors of b, or the values of a.
 template <class T, int64_t kRows, int64_t kPanels>
 HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const float* a, int64_t a_stride,
@@ -33,14 +38,14 @@ HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const float* a, int64_t a_s
   Registers<Vector, std::min(kRows, kVectors)> held;
   if constexpr (kVectors <= kRows) {
 #pragma GCC unroll 16
-    for (int64_t v = 0; v < kVectors; ++v) held[v] = Native<T>::widen(b[v / kPanelVectors] + v % kPanelVectors * kLanes);
+    for (int64_t v = 0; v < kVectors; ++v) held[v] = widened(b, v);
     tile.add(a, a_stride, held);
   } else {
 #pragma GCC unroll 8
     for (int64_t row = 0; row < kRows; ++row) held[row] = splat(a[row * a_stride]);
 #pragma GCC unroll 16
     for (int64_t v = 0; v < kVectors; ++v) {
-      const Vector column = pinned(Native<T>::widen(b[v / kPanelVectors] + v % kPanelVectors * kLanes));
+      const Vector column = pinned(widened(b, v));
 #pragma GCC unroll 8
       for (int64_t row = 0; row < kRows; ++row) tile.add_at(row, v, held[row], column);
     }
@@ -100,8 +105,9 @@ struct Values {
         const int64_t count = std::min((panel + 1) * kPanel, product.end) - position;
 #pragma GCC unroll 1
         for (const float* end = a + count; a < end; ++a, b += b_stride) {
+          const std::byte* upcoming = reinterpret_cast<const std::byte*>(b) + ahead;
           for (size_t byte = 0; byte < kPanels * kPanel * sizeof(T); byte += 64)
-            __builtin_prefetch(reinterpret_cast<const std::byte*>(b) + ahead + byte, 0, /*to the L2 cache*/ 2);
+            __builtin_prefetch(upcoming + byte, 0, /*to the L2 cache*/ 2);
           Registers<const T*, kPanels> panels;
           for (int64_t p = 0; p < kPanels; ++p) panels[p] = b + p * kPanel;
           add_term(tile, a, a_stride, panels);
