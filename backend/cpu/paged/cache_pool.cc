@@ -87,16 +87,16 @@ void CachePool::list_panels(const ChunkSlots& slots, ReadingOrder& order) const 
 }
 
 void CachePool::load_scales(const ChunkSlots& slots, float* scales) const {
-  for (const auto& [slot, position, count] : slots.pieces()) {
-    const Matrix stored = at(slots.head(), slot).at(0, length_);
+  for (const ChunkSlots::Piece& piece : slots.pieces()) {
+    const Matrix stored = at(slots.head(), piece.slot).at(0, length_);
     const auto gather = [&](int64_t position_stride, int64_t byte_stride) {
 #pragma omp simd
-      for (int64_t i = 0; i < count; ++i) {
+      for (int64_t i = 0; i < piece.count; ++i) {
         const auto byte = [&](int index) {
           return std::to_integer<uint32_t>(stored.data[i * position_stride + index * byte_stride])
                  << 8 * index;
         };
-        scales[position + i] = std::bit_cast<float>(byte(0) | byte(1) | byte(2) | byte(3));
+        scales[piece.position + i] = std::bit_cast<float>(byte(0) | byte(1) | byte(2) | byte(3));
       }
     };
     // A stride that is known to be 1 makes whole words or whole vectors of these loads.

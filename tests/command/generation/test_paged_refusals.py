@@ -271,7 +271,7 @@ def test_a_size_that_the_model_fixes(edited):
 
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
-    [("--kv-type f16", 1, "paged"), ("--paged-kv --kv-type int8", 2, "int8")],
+    [("--kv-type f16", 1, "paged"), ("--paged-kv --kv-type int4", 2, "int4")],
 )
 def test_flags(tilefuse, flags, status, words):
     result = tilefuse("compile", EXPORTS / "llama.onnx", "-o", "model.plan", *flags.split(), status=status)
