@@ -60,7 +60,8 @@ def test_the_kernel_tests_pass(emulate, name):
 
 
 def test_the_other_unit_tests_pass(emulate):
-    assert passed_in(emulate("neondot", "tilefuse_tests", "--gtest_filter=-EachInstructionSet/*"))
+    """QEMU itself aborts when a forked child starts a thread."""
+    assert passed_in(emulate("neondot", "tilefuse_tests", "--gtest_filter=-EachInstructionSet/*:Fork.*"))
 
 
 def test_the_tests_of_ranks_pass(emulate):
