@@ -10,6 +10,7 @@ from tools.environment import ROOT
 PAGE = ROOT / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 SETTING_PREFIX = "Measured on "
+CAPTION = "Two threads. The page names each row's processor."
 
 
 def as_row(cells: Iterable[str]) -> str:
@@ -35,4 +36,4 @@ def with_figures(page: str, setting: str, rows: Mapping[str, list[str]]) -> str:
 def write(setting: str, rows: Mapping[str, list[str]]) -> None:
     page = with_figures(PAGE.read_text(), setting, rows)
     PAGE.write_text(page)
-    CHART.write_text(chart.draw(page, setting))
+    CHART.write_text(chart.draw(page, CAPTION))

@@ -43,8 +43,7 @@ def test_the_page_has_every_row_and_the_chart_shows_its_figures() -> None:
     text = page.PAGE.read_text()
     names = [row.name for table in TABLES for row in table.comparisons]
     assert [name for name in names if text.count(f"\n| {name} |") != 1] == []
-    (setting,) = (line for line in text.splitlines() if line.startswith(page.SETTING_PREFIX))
-    assert page.CHART.read_text() == chart.draw(text, setting[len(page.SETTING_PREFIX) : -1])
+    assert page.CHART.read_text() == chart.draw(text, page.CAPTION)
 
 
 def test_the_chart_of_accuracy_shows_its_pages_figures() -> None:
