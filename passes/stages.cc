@@ -26,7 +26,10 @@ void fuse_within_shard(ir::Graph& graph, const Options& options, PassManager& pa
   if (options.sums_scaled_codes_exactly)
     passes.run(graph, {PASS(scale_integer_products), kFold, kSimplify, kMerge});
   passes.run(graph, {PASS(hoist_all_reduce)});
-  passes.run(graph, {options.takes_prologues ? PASS(merge_projections_and_gates) : PASS(merge_projections)});
+  // A merged gate saves a step, which matters for a few tokens. For many, its own epilogue writes half as
+  // much.
+  const bool merges_gates = options.takes_prologues && options.paging;
+  passes.run(graph, {merges_gates ? PASS(merge_projections_and_gates) : PASS(merge_projections)});
   passes.run(graph, {PASS(compare_in_floats), kFold});
   passes.run(graph, {PASS(fuse_elementwise), kFold, kSimplify});
   passes.run(graph, {PASS(fuse_prologues)});

@@ -12,35 +12,25 @@ using RowPrologue = OnEachInstructionSet;
 
 constexpr int64_t kDepth = 96;
 
-// A weight in int4, named `name`, as initializers and a node.
-std::pair<std::string, std::string> int4_weight(const std::string& name, int64_t columns) {
-  const Operand b = Operand::random({kInt4, 4}, {kDepth, columns}, {32, 1});
-  return {weight(name + "_codes", b.codes.tensor) + ", " + weight(name + "_scale", b.scale),
-          fmt::format("{0} = ai.tilefuse.Dequantize<block = [32, 1]>({0}_codes, {0}_scale) ", name)};
-}
-
 // y = rows · w, where some nodes make the rows from x.
 class Layer {
  public:
   Layer() {
-    for (const auto& [name, columns] : {std::pair{"w", int64_t{40}}, {"gate", kDepth}, {"up", kDepth}}) {
-      const auto [initializers, node] = int4_weight(name, columns);
-      weights_ += initializers + ", ";
-      nodes_ += node;
-    }
-    weights_ += weight("gain", normal({kDepth})) + ", " + weight("bias", normal({kDepth}));
+    const Operand w = Operand::random({kInt4, 4}, {kDepth, 40}, {32, 1});
+    weights_ = fmt::format("{}, {}, {}, {}", weight("codes", w.codes.tensor), weight("scale", w.scale),
+                           weight("gain", normal({kDepth})), weight("bias", normal({kDepth})));
   }
 
   Model with(const std::string& nodes, const std::string& outputs = "y") const {
-    return Model(
-        fmt::format("(float[2, n, {}] x, float[n, 1] each) => ({}) <{}> {{ {} {} y = MatMul(rows, w) }}",
-                    kDepth, outputs, weights_, nodes_, nodes),
-        25);
+    return Model(fmt::format("(float[2, n, {0}] x, float[2, n, {0}] up, float[n, 1] each) => ({1}) <{2}> {{ "
+                             "w = ai.tilefuse.Dequantize<block = [32, 1]>(codes, scale) "
+                             "{3} y = MatMul(rows, w) }}",
+                             kDepth, outputs, weights_, nodes),
+                 25);
   }
 
  private:
   std::string weights_;
-  std::string nodes_;
 };
 
 CompileOptions rounding() {
@@ -52,21 +42,18 @@ CompileOptions rounding() {
 // Rows that are an output too are made by a step of their own.
 TEST_P(RowPrologue, GivesTheBitsOfTheStepThatItReplaces) {
   const Layer layer;
-  for (const auto& [nodes, steps] : std::vector<std::pair<std::string, size_t>>{
-           {"rows = RMSNormalization(x, gain)", 1},
-           {"rows = LayerNormalization(x, gain, bias)", 1},
-           {"rows = Tanh(x)", 1},
-           {"shifted = Sub(each, x)  rows = Mul(bias, shifted)", 1},
-           {"g = MatMul(x, gate)  u = MatMul(x, up)  s = Sigmoid(g)  silu = Mul(g, s)  rows = Mul(silu, u)",
-            2}}) {
+  for (const std::string nodes :
+       {"rows = RMSNormalization(x, gain)", "rows = LayerNormalization(x, gain, bias)", "rows = Tanh(x)",
+        "shifted = Sub(each, x)  rows = Mul(bias, shifted)",
+        "s = Sigmoid(x)  silu = Mul(x, s)  rows = Mul(silu, up)"}) {
     const Model fused = layer.with(nodes);
-    EXPECT_EQ(fused.steps(false, rounding()), Strings(steps, "MatMul")) << nodes;
+    EXPECT_EQ(fused.steps(false, rounding()), Strings{"MatMul"}) << nodes;
     const Model unfused = layer.with(nodes, "y, rows");
-    EXPECT_EQ(unfused.steps(false, rounding()).size(), steps + 1) << nodes;
+    EXPECT_EQ(unfused.steps(false, rounding()).size(), 2) << nodes;
     Compiled together(fused, simd(), {.int8_activations = true});
     Compiled apart(unfused, simd(), {.threads = 1, .int8_activations = true});
     for (const int64_t count : {1, 3, 70}) {
-      const Tensors inputs{normal({2, count, kDepth}), normal({count, 1})};
+      const Tensors inputs{normal({2, count, kDepth}), normal({2, count, kDepth}), normal({count, 1})};
       EXPECT_TRUE(bytes_of(together.run(inputs)) == bytes_of(apart.run(inputs))) << nodes << ", " << count;
     }
   }
