@@ -14,15 +14,6 @@ void expect(bool condition, std::string_view fault) {
   if (!condition) fail(ErrorKind::kInvalidPlan, "{}", fault);
 }
 
-bool is_written_from(const Plan& plan, Buffer buffer, bool is_on_device) {
-  return std::ranges::any_of(plan.steps, [&](const Step& step) {
-    for (size_t operand = 0; step.is_on_device == is_on_device && operand < step.inputs.size(); ++operand) {
-      if (plan.values[step.inputs[operand]].buffer == buffer && step.op.writes_to(operand)) return true;
-    }
-    return false;
-  });
-}
-
 std::vector<int64_t> collectives_of(const Plan& plan) {
   std::vector<int64_t> sequence;
   for (const Step& step : plan.steps) {
@@ -103,7 +94,7 @@ void PlanBuilder::check_operands(const Step& step) const {
          "a tile size, or a number of splits or turns, is out of range");
 }
 
-void PlanBuilder::check_placement(const Step& step, const ir::Types& results) const {
+void PlanBuilder::check_placement(const Step& step, const ir::Types& results) {
   const Affinity affinity = device_.affinity(step.op, plan_.types_of(step.inputs), results);
   // Only the device can reach its other ranks.
   const bool is_bound_to_device =
@@ -116,8 +107,10 @@ void PlanBuilder::check_placement(const Step& step, const ir::Types& results) co
     const bool is_everywhere = input.buffer.kind == Buffer::Kind::kWeight && !ir::is_transfer(step.op);
     expect(input.is_on_device == reads_device || is_everywhere || step.op.writes_to(operand),
            "a step reads memory that it cannot reach");
-    expect(!step.op.writes_to(operand) || !is_written_from(plan_, input.buffer, !step.is_on_device),
-           "a cache is both the host's and the device's");
+    if (!step.op.writes_to(operand)) continue;
+    expect(
+        is_cache_on_device_.try_emplace(input.buffer, step.is_on_device).first->second == step.is_on_device,
+        "a cache is both the host's and the device's");
   }
 }
 

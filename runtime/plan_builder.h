@@ -29,7 +29,7 @@ class PlanBuilder {
   void check_intact(ValueId id) const;
   void check_operands(const Step& step) const;
   void check_inlining(const Step& step);
-  void check_placement(const Step& step, const ir::Types& results) const;
+  void check_placement(const Step& step, const ir::Types& results);
   void open_stage(const Step& step, const ir::Types& results);
   ValueId add_view(const Step& step, ir::Type type);
   ValueId add_result(const Destination& destination, ir::Type type, bool is_on_device);
@@ -37,6 +37,7 @@ class PlanBuilder {
   const Device& device_;
   Plan plan_;
   std::map<Buffer, ValueId> last_written_;
+  std::map<Buffer, bool> is_cache_on_device_;
   std::vector<size_t> inlinable_;  // The last steps, if each may be inlined in the next.
 };
 

@@ -123,10 +123,12 @@ def batch() -> Table:
 
 
 def int8_cache() -> Table:
-    def pair(model: Model) -> list[Contender]:
-        return [TilefuseGenerator(after_prompt(model, LONG), kv_type) for kv_type in ("int8", "f16")]
-
-    return against_itself("Decoding with an int8 cache", "float16", f"int8 cache of {LONG} tokens", pair)
+    rows = []
+    for name, model in DENSE_MODELS.items():
+        ours, other = (TilefuseGenerator(after_prompt(model, LONG), kv_type) for kv_type in ("int8", "f16"))
+        for what, figure in (f"prefill of {LONG} tokens", PREFILL), (f"decode after {LONG} tokens", DECODE):
+            rows.append(Comparison(f"{name}, int8 cache, {what}", ours, {"": other}, figure=figure))
+    return Table("Generation with an int8 cache", "float16", rows, MEMORY, figures="ours")
 
 
 def two_ranks() -> Table:

@@ -20,7 +20,7 @@ constexpr std::array<std::string_view, kInputCount> kInputNames{"queries",  "key
                                                                 "key pool", "value pool", "slot_mapping",
                                                                 "seq_lens", "table_rows", "block_tables"};
 
-using ScaleBytes = std::array<int8_t, PagedAttention::kScaleBytes>;
+using ScaleBytes = PagedAttention::ScaleBytes;
 
 // Where one head keeps the key or the value of a slot.
 TensorView pooled(const Evaluation& evaluation, size_t pool, int64_t head, PageTable::Slot slot) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 
 #include "ir/graph/op.h"
 #include "ir/program.h"
@@ -16,7 +17,8 @@ namespace tilefuse::ir {
 // writes put no constraint on the order of nodes. To attend to an encoder, it has no keys, values or slots.
 //
 // In pools of int8, each key and value is what round_to_int8 makes of it, followed by the bytes of its scale.
-// A key first goes through rotate_blocks, since a few of its channels may dwarf the others.
+// A key first goes through rotate_blocks, since a few of its channels may dwarf the others. Against such
+// pools, a kernel may round the queries and the weights to 16 bits.
 struct PagedAttention {
   static constexpr std::string_view kName = "PagedAttention";
   enum Input : size_t {
@@ -31,7 +33,7 @@ struct PagedAttention {
     kTables,     // [sequences, blocks of each]
     kInputCount  // Then come any biases, sinks, cosines and sines, in that order and in float32.
   };
-  static constexpr int64_t kScaleBytes = sizeof(float);
+  using ScaleBytes = std::array<std::byte, sizeof(float)>;
 
   Program scores;
   double scale = 1;
@@ -62,7 +64,7 @@ struct PagedAttention {
   size_t cosines_input() const { return sinks_input() + (has_sinks ? 1 : 0); }
   // The elements that a pool of this type has for a key or a value of this length.
   static Size stored_length(ElementType pool, const Size& length) {
-    return pool == ElementType::kInt8 ? length + kScaleBytes : length;
+    return pool == ElementType::kInt8 ? length + int64_t{sizeof(ScaleBytes)} : length;
   }
 
   int64_t bias_position(int64_t query, int64_t key, int64_t length) const {

@@ -61,12 +61,12 @@ class PagedAttention : public OnEachInstructionSet {
   void draw(const Setting& wanted) {
     setting = wanted;
     const auto [heads, members, depth, width, window, cache, angles, is_interleaved] = setting;
-    q_ = values_of(normal({kTokens, heads, members, depth}));
-    k_ = values_of(normal({kTokens, heads, depth}, kFloat16));
-    v_ = values_of(normal({kTokens, heads, width}, kFloat16));
+    queries = values_of(normal({kTokens, heads, members, depth}));
+    keys = values_of(normal({kTokens, heads, depth}, kFloat16));
+    values = values_of(normal({kTokens, heads, width}, kFloat16));
     if (cache != kInt8) return;
-    k_ = exact_in_int8(kTokens * heads, depth, /*are_keys=*/true);
-    v_ = exact_in_int8(kTokens * heads, width, /*are_keys=*/false);
+    keys = exact_in_int8(kTokens * heads, depth, /*are_keys=*/true);
+    values = exact_in_int8(kTokens * heads, width, /*are_keys=*/false);
   }
 
   // Each pair is turned by some quarters of a circle, which is exact.
@@ -95,12 +95,12 @@ class PagedAttention : public OnEachInstructionSet {
       const int64_t start = token < kLengths[0] ? 0 : kLengths[0];
       double total = 0;
       for (int64_t key = window > 0 ? std::max(start, token + 1 - window) : start; key <= token; ++key) {
-        const double* own = &q_[row * depth];
+        const double* own = &queries[row * depth];
         const double weight =
-            std::exp(std::inner_product(own, own + depth, &k_[(key * heads + head) * depth], 0.0) / 4);
+            std::exp(std::inner_product(own, own + depth, &keys[(key * heads + head) * depth], 0.0) / 4);
         total += weight;
         for (int64_t i = 0; i < width; ++i)
-          y[row * width + i] += weight * v_[(key * heads + head) * width + i];
+          y[row * width + i] += weight * values[(key * heads + head) * width + i];
       }
       for (int64_t i = 0; i < width; ++i) y[row * width + i] /= total;
     }
@@ -132,7 +132,8 @@ class PagedAttention : public OnEachInstructionSet {
         for (int64_t position = first; position < std::min(first + steps.chunk, kLengths[sequence]);
              ++position) {
           const int64_t token = tokens.emplace_back(sequence * kLengths[0] + position);
-          for (const auto& [input, source] : {std::pair{kQueries, &q_}, {kKeys, &k_}, {kValues, &v_}}) {
+          for (const auto& [input, source] :
+               {std::pair{kQueries, &queries}, {kKeys, &keys}, {kValues, &values}}) {
             const int64_t each = std::ssize(*source) / kTokens;
             in[input].insert(in[input].end(), source->begin() + token * each,
                              source->begin() + (token + 1) * each);
@@ -171,6 +172,7 @@ class PagedAttention : public OnEachInstructionSet {
   }
 
   Setting setting;
+  std::vector<double> queries, keys, values;
 
  private:
   Tensor step(const Tensors& inputs, const Steps& steps) const {
@@ -201,22 +203,37 @@ class PagedAttention : public OnEachInstructionSet {
     ranks.execute();
     return y;
   }
-
-  std::vector<double> q_, k_, v_;
 };
 
-constexpr std::array<Setting, 6> kSettings{
+constexpr std::array<Setting, 8> kSettings{
     {{},
      {.heads = 1, .members = 1, .depth = 10, .width = 24, .cache = kFloat16, .angles = 6},
      {.depth = 40, .width = 48, .cache = kInt8, .angles = 40},
      {.heads = 1, .depth = 32, .width = 5, .window = 21, .cache = kInt8, .angles = 8, .is_interleaved = true},
+     {.heads = 1, .members = 1, .depth = 7, .width = 80, .window = 300, .cache = kInt8},
+     {.heads = 1, .members = 7, .depth = 3, .width = 16, .cache = kInt8},
      {.heads = 1, .members = 25, .depth = 4, .width = 16, .window = 300},
      {.members = 2, .depth = 16, .width = 48, .window = 5, .cache = kFloat16}}};
 
 TEST_P(PagedAttention, AgreesWithAScalarLoop) {
   for (const Setting& one : kSettings) {
     draw(one);
-    EXPECT_TRUE(is_close(run({}), expected())) << one.depth;
+    // Against int8, each of a chunk's 256 weights is rounded to 2^-15 of the largest.
+    EXPECT_TRUE(is_close(run({}), expected(), one.cache == kInt8 ? 0x1p-10 : 1e-5)) << one.depth;
+  }
+}
+
+TEST_P(PagedAttention, ANanReachesJustTheTokensThatSeeIt) {
+  constexpr int64_t kSpoiled = 250, kWindow = 40;
+  for (const ElementType cache : {kFloat16, kInt8}) {
+    for (std::vector<double>* source : {&keys, &values}) {
+      draw({.heads = 1, .members = 1, .depth = 16, .width = 16, .window = kWindow, .cache = cache});
+      (*source)[kSpoiled * 16] = NAN;
+      const Tensor y = run({});
+      for (int64_t token = 0; token < kTokens; ++token)
+        EXPECT_EQ(std::isnan(y.elements<float>()[token * 16]),
+                  token >= kSpoiled && token < kSpoiled + kWindow);
+    }
   }
 }
 

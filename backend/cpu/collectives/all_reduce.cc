@@ -65,10 +65,12 @@ class AllReduceStep final : public LoadedStep {
     for (const TiledKernel* kernel : {product_.get(), epilogue_.get()}) {
       if (kernel) workers.reserve(kernel->work());
     }
-    collective_.idle = [&workers] { workers.prefetch_some(); };
-    if (chunks_.count() == 1) return;
-    collective_.idle = nullptr;  // The communication queue has a thread of its own.
-    group_.queue();
+    if (chunks_.count() == 1) {
+      collective_.idle = [&workers] { workers.prefetch_some(); };
+    } else {
+      collective_.idle = nullptr;  // The communication queue has a thread of its own.
+      group_.queue();
+    }
   }
 
   void run(TileRunner& workers, const Tracer& tracer) override {

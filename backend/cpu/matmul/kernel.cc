@@ -89,34 +89,35 @@ class MatMulKernel final : public TiledKernel {
 
   Range part_of_depth(int64_t part) const {
     const int64_t unit = traits_.split_unit;
-    const Range units = Range{0, ceil_div(depth_, unit)}.share(part, splits_);
-    return {units.begin * unit, std::min(units.size * unit, depth_ - units.begin * unit)};
+    const Range units = Range{0, ceil_div(shape_.depth, unit)}.share(part, splits_);
+    return {units.begin * unit, std::min(units.size * unit, shape_.depth - units.begin * unit)};
   }
 
   Work divide(const ir::Evaluation& tensors) override {
     a_.bind(op_.left(tensors.inputs));
     b_.bind(op_.right(tensors.inputs));
-    depth_ = tensors.inputs[0].shape.back();
     repeats_column_ = tensors.inputs[1].shape.back() != tensors.output().shape.back();
-    views_.align(tensors);
+    views_.align(tensors, op_.prologue_sides(tensors.inputs));
 
     const ir::Extents& extents = views_.output().shape;
-    const ProductShape& shape =
-        shape_ = {extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(), depth_};
-    traits_ = microkernel_->bind(shape);
-    const int64_t longest_part = std::min(depth_, round_up(ceil_div(depth_, splits_), traits_.split_unit));
-    tiles_ = choose_matmul_tiles({shape.batch.product() * splits_, shape.rows, shape.columns, longest_part},
-                                 traits_, step().tuning, threads());
-    grid_ = {shape.batch, {shape.rows, tiles_.rows}, {shape.columns, tiles_.columns}};
+    shape_ = {extents.first(extents.size() - 2), extents[extents.size() - 2], extents.back(),
+              tensors.inputs[0].shape.back()};
+    traits_ = microkernel_->bind(shape_);
+    const int64_t longest_part =
+        std::min(shape_.depth, round_up(ceil_div(shape_.depth, splits_), traits_.split_unit));
+    tiles_ =
+        choose_matmul_tiles({shape_.batch.product() * splits_, shape_.rows, shape_.columns, longest_part},
+                            traits_, step().tuning, threads());
+    grid_ = {shape_.batch, {shape_.rows, tiles_.rows}, {shape_.columns, tiles_.columns}};
 
     ScratchLayout scratch;
     scratch.take(std::max(epilogue_.scratch_floats(), rest_of_epilogue_.scratch_floats()));
     sums_offset_ = scratch.take(tile_floats());
-    if (prologue_) prologue_->plan(depth_, scratch);
+    if (prologue_) prologue_->plan(shape_.depth, scratch);
     Work work = microkernel_->plan(tiles_, scratch);
-    placed_ = rows_to_place(shape, threads());
+    placed_ = rows_to_place(shape_, threads());
     work.tiles[kPlaceRows] = traits_.places_rows ? placed_.count() : 0;
-    if (b_.is_packed() && shape.batch.product() == 1 && splits_ == 1 && !repeats_column_)
+    if (b_.is_packed() && shape_.batch.product() == 1 && splits_ == 1 && !repeats_column_)
       work.phase_of_weights = kMultiply;
     work.scratch_floats = scratch.size();
     work.tiles[kMultiply] = grid_.count() * splits_;
@@ -209,7 +210,6 @@ class MatMulKernel final : public TiledKernel {
   VectorProgram rest_of_epilogue_;
   int64_t splits_;
   ProductViews views_;
-  int64_t depth_ = 0;
   bool repeats_column_ = false;
   MicrokernelTraits traits_{};
   MatMulTiles tiles_{};

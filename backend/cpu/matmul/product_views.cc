@@ -21,8 +21,8 @@ ProductViews::ProductViews(size_t side_count, size_t prologue_side_count, Operan
       of_a_(std::span(all_).subspan(1 + side_count + prologue_side_count, a.views().size())),
       of_b_(std::span(all_).last(b.views().size())) {}
 
-void ProductViews::align(const ir::Evaluation& tensors) {
-  broadcast_to_output(tensors);
+void ProductViews::align(const ir::Evaluation& tensors, std::span<const ir::TensorView> prologue_sides) {
+  broadcast_to_output(tensors, prologue_sides);
   // Blocks of several rows start afresh in each matrix.
   const bool keeps_rows = a_.block_rows != 1 && a_.block_rows < output().shape[row_axis(output())];
   ir::coalesce_axes(all_, keeps_rows ? 2 : 1, 2);
@@ -32,7 +32,8 @@ void ProductViews::align(const ir::Evaluation& tensors) {
 }
 
 // b's own row axis is K, so for now its views stand still along the output's rows.
-void ProductViews::broadcast_to_output(const ir::Evaluation& tensors) {
+void ProductViews::broadcast_to_output(const ir::Evaluation& tensors,
+                                       std::span<const ir::TensorView> prologue_sides) {
   const ir::Extents& shape = (all_.front() = tensors.output()).shape;
   const auto over_the_rows = [&](const ir::TensorView& view) {
     ir::TensorView aligned = ir::broadcast_batch(view, shape);
@@ -41,10 +42,9 @@ void ProductViews::broadcast_to_output(const ir::Evaluation& tensors) {
   };
   std::ranges::transform(tensors.inputs.last(sides_.size()), sides_.begin(),
                          [&](const ir::TensorView& side) { return side.broadcast_to(shape); });
-  std::ranges::transform(
-      tensors.inputs.last(prologue_sides_.size() + sides_.size()).first(prologue_sides_.size()),
-      prologue_sides_.begin(),
-      [&](const ir::TensorView& side) { return over_the_rows(side.broadcast_to(tensors.inputs[0].shape)); });
+  std::ranges::transform(prologue_sides, prologue_sides_.begin(), [&](const ir::TensorView& side) {
+    return over_the_rows(side.broadcast_to(tensors.inputs[0].shape));
+  });
   std::ranges::transform(a_.views(), of_a_.begin(), over_the_rows);
   std::ranges::transform(b_.views(), of_b_.begin(), [&](const ir::TensorView& view) {
     return over_the_rows(view.narrowed(row_axis(view), 0, 1));

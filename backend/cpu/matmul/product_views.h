@@ -14,14 +14,14 @@ class ProductViews {
   ProductViews(size_t side_count, size_t prologue_side_count, Operand& a, Operand& b);
 
   // The operands must be bound to `tensors`. They are given their views on the new axes.
-  void align(const ir::Evaluation& tensors);
+  void align(const ir::Evaluation& tensors, std::span<const ir::TensorView> prologue_sides);
 
   const ir::TensorView& output() const { return all_.front(); }
   std::span<const ir::TensorView> sides() const { return sides_; }
   std::span<const ir::TensorView> prologue_sides() const { return prologue_sides_; }
 
  private:
-  void broadcast_to_output(const ir::Evaluation& tensors);
+  void broadcast_to_output(const ir::Evaluation& tensors, std::span<const ir::TensorView> prologue_sides);
   void add_axis_of_one_row();
   void return_to_operands(bool kept_rows);
 

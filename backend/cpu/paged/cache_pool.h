@@ -37,21 +37,25 @@ class ChunkSlots {
 // The panels that a thread will read: the keys of a chunk, its values, and the first keys of the next.
 class ReadingOrder {
  public:
+  // Each panel is fetched while the one `lead` places before it is read. That is at most a chunk's panels.
+  explicit ReadingOrder(int64_t lead) : lead_(lead) {}
+
+  int64_t lead() const { return lead_; }
   // A cache has small pages. Touching all at once overlaps their misses in the TLB.
   void add(const std::byte* panel) {
     __builtin_prefetch(panel, 0, /*to the L2 cache*/ 2);
     panels_[count_++] = panel;
   }
-  // Sets `upcoming` for the next chunk in this order: each panel's is the one that is read kLead panels
-  // later.
-  void lead(CachedChunk& chunk, const ChunkSlots& slots) {
+  // For the next chunk in this order.
+  void set_upcoming(CachedChunk& chunk, const ChunkSlots& slots) {
     for (int64_t panel = slots.first() / kPanel; panel * kPanel < slots.end(); ++panel, ++read_) {
-      if (read_ + CachedChunk::kLead < count_) chunk.upcoming[panel] = panels_[read_ + CachedChunk::kLead];
+      if (read_ + lead_ < count_) chunk.upcoming[panel] = panels_[read_ + lead_];
     }
   }
 
  private:
-  std::array<const std::byte*, 2 * CachedChunk::kPanels + CachedChunk::kLead> panels_{};
+  std::array<const std::byte*, 3 * CachedChunk::kPanels> panels_{};
+  int64_t lead_;
   int64_t count_ = 0;
   int64_t read_ = 0;
 };
@@ -61,8 +65,13 @@ class CachePool {
   CachePool(const InstructionSet& simd, bool holds_keys) : simd_(simd), holds_keys_(holds_keys) {}
 
   void bind(const ir::TensorView& pool, int64_t length);
-  // Whether the keys or values are codes, which must be multiplied by their scales.
-  bool has_scales() const { return first_.type == ElementType::kInt8; }
+  // Its keys or values are then codes, which must be multiplied by their scales.
+  bool is_int8() const { return first_.type == ElementType::kInt8; }
+  // How many panels ahead to fetch. The scales of int8 are read for a whole chunk before its codes are.
+  int64_t lead(const ChunkSlots& slots) const {
+    return std::max(CachedChunk::kGroup,
+                    is_int8() ? ceil_div(slots.end(), kPanel) - slots.first() / kPanel : 0);
+  }
   int64_t scratch_floats() const {
     return is_read_in_place_ ? 0 : 2 * CachedChunk::kPositions * padded(length_);
   }
@@ -74,7 +83,7 @@ class CachePool {
   CachedChunk chunk_at(const ChunkSlots& slots, float* scratch) const;
   // Adds where to fetch each panel of those positions from.
   void list_panels(const ChunkSlots& slots, ReadingOrder& order) const;
-  // Writes one for each position, where it counts from the start of the chunk.
+  // Writes one for each position from the start of the chunk, to the end of a panel. It is 0 outside `slots`.
   void load_scales(const ChunkSlots& slots, float* scales) const;
 
  private:
@@ -83,6 +92,10 @@ class CachePool {
     return first_.moved(head * head_stride_ + slot.block * block_stride_ + slot.offset * first_.row_stride);
   }
 
+  CachedChunk chunk_in_place(const ChunkSlots& slots) const;
+  CachedChunk converted_chunk(const ChunkSlots& slots, float* scratch) const;
+  CachedChunk copied_chunk(const ChunkSlots& slots, std::byte* scratch) const;
+
   const InstructionSet& simd_;
   bool holds_keys_;
   Matrix first_{};
@@ -90,7 +103,7 @@ class CachePool {
   int64_t block_stride_ = 0;
   int64_t length_ = 0;
   int64_t position_bytes_ = 0;
-  // The inner loops take whole panels of a few types. Any other pool is converted as it is read.
+  // The inner loops take whole panels of a few types. Any other pool is converted or copied as it is read.
   bool is_read_in_place_ = false;
 };
 

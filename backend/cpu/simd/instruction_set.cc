@@ -48,7 +48,8 @@ std::span<const InstructionSet> supported_instruction_sets() {
       if ((HWY_SUPPORTED_TARGETS & target) == 0) continue;
       supported.push_back({best_for(target, vector_variants()), name_of(target),
                            best_for(target, float_variants()), best_for(target, decode_variants()), *integers,
-                           best_for(target, conv_variants()), best_for(target, code_variants())});
+                           best_for(target, int16_variants()), best_for(target, conv_variants()),
+                           best_for(target, code_variants())});
     }
     for (const auto extend : kExtensions) {
       if (const std::optional<InstructionSet> better = extend(supported.front()))

@@ -9,6 +9,7 @@
 #include "backend/cpu/simd/conv/conv_loops.h"
 #include "backend/cpu/simd/products/decode_loops.h"
 #include "backend/cpu/simd/products/float_loops.h"
+#include "backend/cpu/simd/products/int16_loops.h"
 #include "backend/cpu/simd/products/integer_loops.h"
 #include "backend/cpu/simd/vector_loops.h"
 
@@ -21,6 +22,7 @@ struct InstructionSet : VectorLoops {
   FloatLoops floats;
   DecodeLoops decoding;
   IntegerLoops integers;
+  Int16Loops int16;
   ConvLoops convolving;
   CodeLoops codes;
 };

@@ -1,4 +1,4 @@
-// Products with a chunk of a paged cache, which is read where it lies.
+// Float products with a chunk of a paged cache, which is read where it lies.
 #if defined(TILEFUSE_SIMD_CACHED_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_CACHED_INL_H
 #undef TILEFUSE_SIMD_CACHED_INL_H
@@ -9,21 +9,11 @@
 #include <hwy/highway.h>
 
 #include "backend/cpu/simd/codecs-inl.h"
+#include "backend/cpu/simd/products/chunk-inl.h"
 #include "backend/cpu/simd/products/float_loops.h"
-#include "backend/cpu/simd/products/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE::cached {
-
-// Few rows take several panels at a time, or their sums would wait for each other.
-constexpr int64_t panels_for(int64_t rows) {
-  return std::min<int64_t>(std::bit_floor(static_cast<uint64_t>(kTileRows * kTilePanels / rows)), 4);
-}
-
-template <class T>
-HWY_INLINE const T* panel_at(const CachedChunk::Panels& panels, int64_t panel) {
-  return reinterpret_cast<const T*>(panels[panel]);
-}
 
 template <class T, int64_t kPanels>
 HWY_INLINE Vector widened(const Registers<const T*, kPanels>& panels, int64_t v) {
@@ -53,11 +43,12 @@ HWY_INLINE void add_term(Tile<kRows, kPanels>& tile, const float* a, int64_t a_s
   }
 }
 
+template <class T>
 struct Keys {
-  template <class T, int64_t kRows, int64_t kPanels = panels_for(kRows)>
-  static void multiply(const CachedProduct& product, int64_t row, int64_t done = 0) {
+  template <int64_t kRows, int64_t kPanels = panels_for(kRows)>
+  static void multiply(const CachedProduct<FloatRows>& product, int64_t row, int64_t done) {
     const CachedChunk& chunk = product.b;
-    const int64_t a_stride = product.a_stride;
+    const int64_t a_stride = product.a.stride;
     const int64_t b_stride = chunk.row_stride;
     const int64_t length = chunk.length;
     const int64_t first = product.first / kPanel;
@@ -70,7 +61,7 @@ struct Keys {
         upcoming[p] = panel_at<T>(chunk.upcoming, panel + p);
       }
       Tile<kRows, kPanels> tile;
-      const float* a = product.a + row * a_stride;
+      const float* a = product.a.data + row * a_stride;
 #pragma GCC unroll 1
       for (int64_t k = 0, offset = 0; k < length; ++k, offset += b_stride) {
         Registers<const T*, kPanels> b;
@@ -83,21 +74,22 @@ struct Keys {
       }
       tile.store(product.c + row * product.c_stride + panel * kPanel, product.c_stride, /*accumulate=*/false);
     }
-    if constexpr (kPanels > 1) multiply<T, kRows, 1>(product, row, panel - first);
+    if constexpr (kPanels > 1) multiply<kRows, 1>(product, row, panel - first);
   }
 };
 
+template <class T>
 struct Values {
-  template <class T, int64_t kRows, int64_t kPanels = panels_for(kRows)>
-  static void multiply(const CachedProduct& product, int64_t row, int64_t column = 0) {
+  template <int64_t kRows, int64_t kPanels = panels_for(kRows)>
+  static void multiply(const CachedProduct<FloatRows>& product, int64_t row, int64_t column) {
     const CachedChunk& chunk = product.b;
-    const int64_t a_stride = product.a_stride;
+    const int64_t a_stride = product.a.stride;
     const int64_t b_stride = chunk.row_stride;
     for (; column + kPanels * kPanel <= chunk.length; column += kPanels * kPanel) {
       float* c = product.c + row * product.c_stride + column;
       Tile<kRows, kPanels> tile;
       tile.load(c, product.c_stride);
-      const float* a = product.a + row * a_stride + product.first;
+      const float* a = product.a.data + row * a_stride + product.first;
       for (int64_t position = product.first; position < product.end;) {
         const int64_t panel = position / kPanel;
         const T* b = panel_at<T>(chunk.panels, panel) + position % kPanel * b_stride + column;
@@ -116,35 +108,14 @@ struct Values {
       }
       tile.store(c, product.c_stride, /*accumulate=*/false);
     }
-    if constexpr (kPanels > 1) multiply<T, kRows, 1>(product, row, column);
+    if constexpr (kPanels > 1) multiply<kRows, 1>(product, row, column);
   }
 };
 
-template <class Loop, class T, size_t... kRowsLessOne>
-constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
-  return std::array{Loop::template multiply<T, kRowsLessOne + 1>...};
-}
-
-// A few panels stay in L1 while all the rows and columns pass by.
-template <class Loop, class T>
-void multiply_as(const CachedProduct& product) {
-  static constexpr auto kByRowCount = by_row_count<Loop, T>(std::make_index_sequence<kTileRows>());
-  constexpr int64_t kPositions = CachedChunk::kLead * kPanel;
-  const EvenBands bands(product.rows, kTileRows);
-  for (CachedProduct part = product; part.first < product.end; part.first = part.end) {
-    part.end = std::min(product.end, (part.first / kPositions + 1) * kPositions);
-    for (int64_t index = 0, row = 0; index < bands.count; row += bands.height(index++))
-      kByRowCount[bands.height(index) - 1](part, row, 0);
-  }
-}
-
-template <class Loop>
-void multiply(const CachedProduct& product) {
-  switch (product.b.type) {
-    case ElementType::kFloat16: return multiply_as<Loop, hwy::float16_t>(product);
-    case ElementType::kInt8: return multiply_as<Loop, int8_t>(product);
-    default: return multiply_as<Loop, float>(product);
-  }
+template <template <class> class Loop>
+void multiply(const CachedProduct<FloatRows>& product) {
+  if (product.b.type == ElementType::kFloat16) return multiply_in_bands<Loop<hwy::float16_t>>(product, 0);
+  multiply_in_bands<Loop<float>>(product, 0);
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE::cached

@@ -1,10 +1,10 @@
 // The inner loops of products in float32.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <span>
 
+#include "backend/cpu/simd/products/cached_chunk.h"
 #include "backend/cpu/simd/products/packed.h"
 #include "backend/cpu/simd/vector_loops.h"
 
@@ -34,32 +34,9 @@ struct Product {
   bool fetches_a = false;  // For the first reader of these rows, which may not find them in the cache.
 };
 
-// The keys or the values of consecutive positions, in panels of kPanel positions that may lie anywhere. A
-// panel of keys is [length, kPanel], and one of values is [kPanel, length].
-struct CachedChunk {
-  static constexpr int64_t kPanels = 16;
-  static constexpr int64_t kPositions = kPanels * kPanel;
-  static constexpr int64_t kLead = 4;  // The panels that are read at a time, and so the best to fetch ahead.
-  using Panels = std::array<const std::byte*, kPanels>;
-
-  ElementType type;    // float32, float16 or int8.
-  int64_t length;      // For values, a multiple of kPanel.
-  int64_t row_stride;  // In elements.
-  Panels panels;
-  // For each panel that is read, as many bytes are fetched from here into the cache.
-  Panels upcoming;
-};
-
-// Each element of c is one running sum, so its bits do not depend on how the work is divided.
-struct CachedProduct {
-  int64_t rows;
-  const float* a;
-  int64_t a_stride;
-  const CachedChunk& b;
-  int64_t first;  // The positions of b that take part.
-  int64_t end;
-  float* c;
-  int64_t c_stride;
+struct FloatRows {
+  const float* data;
+  int64_t stride;
 };
 
 // Consecutive terms of a GatheredProduct: where they start in each row of a, and in each panel of b.
@@ -95,9 +72,9 @@ struct FloatLoops {
 
   void (*multiply)(const Product& product);
   // c[row, position] = a[row] · key, for the whole panels of those positions.
-  void (*multiply_keys)(const CachedProduct& product);
+  void (*multiply_keys)(const CachedProduct<FloatRows>& product);
   // c[row] += a[row, position] * value, for those positions in order.
-  void (*multiply_values)(const CachedProduct& product);
+  void (*multiply_values)(const CachedProduct<FloatRows>& product);
   void (*multiply_gathered)(const GatheredProduct& product);
 };
 

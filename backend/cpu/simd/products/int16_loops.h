@@ -1,0 +1,31 @@
+// The inner loops of attention over a cache of int8. Queries and weights are rounded to int16, which costs
+// far less accuracy than the cache has lost already. Every instruction set gives the same exact sums.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cpu/simd/products/cached_chunk.h"
+#include "backend/cpu/simd/variants.h"
+
+namespace tilefuse::cpu {
+
+struct Int16Rows {
+  int16_t* codes;
+  int64_t stride;
+  float* scales;  // One for each row. It is NaN or infinite if the row was not finite.
+};
+
+struct Int16Loops {
+  // Rounds rows of whole panels, which it may change. If there are `factors`, it first multiplies each column
+  // by its own, but 0 stays 0.
+  void (*round_rows)(float* from, int64_t stride, int64_t rows, int64_t columns, const float* factors,
+                     const Int16Rows& to);
+  // c[row, position] = a[row] · key * scales[position], for the whole panels of those positions.
+  void (*multiply_keys)(const CachedProduct<Int16Rows>& product, const float* scales);
+  // c[row] += a[row, position] * value, for the same.
+  void (*multiply_values)(const CachedProduct<Int16Rows>& product);
+};
+
+Variants<Int16Loops> int16_variants();
+
+}  // namespace tilefuse::cpu
