@@ -38,9 +38,11 @@ class Simd : public testing::TestWithParam<const InstructionSet*> {
  protected:
   static const InstructionSet& simd() { return *GetParam(); }
 
+  int random_below(int end) { return static_cast<int>(random_() % end); }
+
   // Small whole numbers, whose products and sums are exact in any order.
   void fill_with_integers(std::span<float> values) {
-    for (float& value : values) value = static_cast<float>(static_cast<int>(random_() % 17) - 8);
+    for (float& value : values) value = static_cast<float>(random_below(17) - 8);
   }
 
   std::vector<float> normal(int64_t count, float mean = 0) {
@@ -64,7 +66,7 @@ class Simd : public testing::TestWithParam<const InstructionSet*> {
 
 TEST_P(Simd, MultipliesByTheKeysAndValuesOfACache) {
   constexpr int64_t kPanels = 7, kPositions = kPanels * kPanel, kFirst = 19, kEnd = kPositions - 3;
-  for (const ElementType type : {ElementType::kFloat32, ElementType::kFloat16, ElementType::kInt8}) {
+  for (const ElementType type : {ElementType::kFloat32, ElementType::kFloat16}) {
     for (int64_t rows = 1; rows <= 13; ++rows) {
       const int64_t length = (1 + rows * 4 % 5) * kPanel, panel_size = length * kPanel;
       const Guarded<float> a(rows * kPositions), b(kPanels * panel_size);
@@ -80,7 +82,7 @@ TEST_P(Simd, MultipliesByTheKeysAndValuesOfACache) {
 
       const Guarded<float> scores(rows * kPositions, kNan);
       simd().floats.multiply_keys(
-          {rows, a.data(), kPositions, chunk, kFirst, kEnd, scores.data(), kPositions});
+          {rows, {a.data(), kPositions}, chunk, kFirst, kEnd, scores.data(), kPositions});
       for (int64_t i = 0; i < rows * kPositions; ++i) {
         const int64_t position = i % kPositions;
         float sum = 0;
@@ -93,13 +95,74 @@ TEST_P(Simd, MultipliesByTheKeysAndValuesOfACache) {
       chunk.row_stride = length;
       const Guarded<float> sums(rows * length, 1);
       for (const auto& [first, end] : {std::pair<int64_t, int64_t>{kFirst, 21}, {21, kEnd}})
-        simd().floats.multiply_values({rows, a.data(), kPositions, chunk, first, end, sums.data(), length});
+        simd().floats.multiply_values({rows, {a.data(), kPositions}, chunk, first, end, sums.data(), length});
       for (int64_t i = 0; i < rows * length; ++i) {
         float sum = 1;
         for (int64_t position = kFirst; position < kEnd; ++position)
           sum += a[i / length * kPositions + position] * b[position * length + i % length];
         ASSERT_EQ(sums[i], sum) << rows << " x " << length;
       }
+    }
+  }
+}
+
+TEST_P(Simd, MultipliesInt16ByTheCodesOfACacheExactly) {
+  constexpr int64_t kPanels = 7, kPositions = kPanels * kPanel, kFirst = 19, kEnd = kPositions - 3;
+  for (int64_t rows = 1; rows <= 13; ++rows) {
+    const int64_t length = (1 + rows * 4 % 5) * kPanel, panel_size = length * kPanel;
+    const Guarded<int16_t> a(rows * kPositions);
+    const Guarded<int8_t> b(kPanels * panel_size);
+    // The sums stay under 2^24, so that floats hold them.
+    for (int16_t& code : a.elements) code = static_cast<int16_t>(random_below(2048) - 1024);
+    for (int8_t& code : b.elements) code = static_cast<int8_t>(random_below(256));
+    const Guarded<float> row_scales(rows), key_scales(kPositions);
+    for (const std::span<float> scales : {row_scales.elements, key_scales.elements})
+      for (float& scale : scales) scale = std::ldexp(1.0F, random_below(5));
+    const Int16Rows left{a.data(), kPositions, row_scales.data()};
+    CachedChunk chunk{ElementType::kInt8, length, kPanel};
+    for (int64_t panel = 0; panel < kPanels; ++panel)
+      chunk.panels[panel] = chunk.upcoming[panel] =
+          reinterpret_cast<std::byte*>(b.data() + panel * panel_size);
+
+    const Guarded<float> scores(rows * kPositions, kNan);
+    simd().int16.multiply_keys({rows, left, chunk, kFirst, kEnd, scores.data(), kPositions},
+                               key_scales.data());
+    for (int64_t i = 0; i < rows * kPositions; ++i) {
+      const int64_t position = i % kPositions;
+      int sum = 0;
+      for (int64_t k = 0; k < length; ++k)
+        sum += a[i - position + k] * b[position / kPanel * panel_size + k * kPanel + position % kPanel];
+      const float score = static_cast<float>(sum) * row_scales[i / kPositions] * key_scales[position];
+      ASSERT_TRUE(position < kPanel ? std::isnan(scores[i]) : scores[i] == score)
+          << rows << " rows, at " << i;
+    }
+
+    chunk.row_stride = length;
+    const Guarded<float> sums(rows * length, 16);
+    simd().int16.multiply_values({rows, left, chunk, kFirst, kEnd, sums.data(), length});
+    for (int64_t i = 0; i < rows * length; ++i) {
+      int sum = 0;
+      for (int64_t position = kPanel; position < kPositions; ++position)
+        sum += a[i / length * kPositions + position] * b[position * length + i % length];
+      ASSERT_EQ(sums[i], 16 + static_cast<float>(sum) * row_scales[i / length]) << rows << " rows, at " << i;
+    }
+  }
+}
+
+TEST_P(Simd, RoundsRowsToAsMuchOfInt16AsTheirSumsAllow) {
+  for (const auto& [columns, most] : {std::pair<int64_t, int>{16, 32767}, {512, 32767}, {1024, 16383}}) {
+    for (const float magnitude : {1e-25F, 1.0F, 1e30F}) {
+      std::vector<float> row = normal(columns), factors(columns, magnitude);
+      const std::vector<float> before = row;
+      row[3] = 0;
+      factors[3] = kNan;
+      const Guarded<int16_t> codes(columns);
+      float scale = 0;
+      simd().int16.round_rows(row.data(), 0, 1, columns, factors.data(), {codes.data(), 0, &scale});
+      EXPECT_EQ(std::abs(std::ranges::max(codes.elements, {}, [](int code) { return std::abs(code); })),
+                most);
+      for (int64_t i = 0; i < columns; ++i)
+        ASSERT_NEAR(codes[i], i == 3 ? 0 : before[i] * magnitude / scale, 0.51) << columns << ", at " << i;
     }
   }
 }
