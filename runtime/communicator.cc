@@ -22,10 +22,11 @@ std::string_view topic_of(const Handshake& handshake) {
   return {handshake.topic.begin(), std::ranges::find(handshake.topic, '\0')};
 }
 
-// Ranks in step answer within microseconds, and ranks that share a core need it yielded. Past that, a nap
-// adds little to the wait.
-void pause(Communicator::Seconds waited, bool is_background) {
-  if (waited < 10us) return;
+// Ranks in step answer within microseconds, or tens of them over a network. Those that share a core need it
+// yielded, but a yield delays the next poll. After a long wait, a nap adds little.
+void pause(Communicator::Seconds waited, const World& world, bool is_background) {
+  const bool has_own_cores = world.core_sharers == 1 && !is_background;
+  if (waited < (has_own_cores ? 200us : 10us)) return;
   is_background || waited > 5ms ? std::this_thread::sleep_for(100us) : std::this_thread::yield();
 }
 
@@ -60,7 +61,7 @@ void Communicator::exchange(const Handshake& handshake, std::span<const Transfer
     }
     lock.unlock();
     if (idle) idle();
-    pause(waited, is_background_);
+    pause(waited, world_, is_background_);
     lock.lock();
   }
   is_exchanging_ = false;
