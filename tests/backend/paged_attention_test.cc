@@ -228,6 +228,7 @@ TEST_P(PagedAttention, ANanReachesJustTheTokensThatSeeIt) {
   for (const ElementType cache : {kFloat16, kInt8}) {
     for (std::vector<double>* source : {&keys, &values}) {
       draw({.heads = 1, .members = 1, .depth = 16, .width = 16, .window = kWindow, .cache = cache});
+      for (double& query : queries) query *= 100;  // Most weights are then 0.
       (*source)[kSpoiled * 16] = NAN;
       const Tensor y = run({});
       for (int64_t token = 0; token < kTokens; ++token)

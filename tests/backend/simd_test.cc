@@ -152,17 +152,21 @@ TEST_P(Simd, MultipliesInt16ByTheCodesOfACacheExactly) {
 TEST_P(Simd, RoundsRowsToAsMuchOfInt16AsTheirSumsAllow) {
   for (const auto& [columns, most] : {std::pair<int64_t, int>{16, 32767}, {512, 32767}, {1024, 16383}}) {
     for (const float magnitude : {1e-25F, 1.0F, 1e30F}) {
-      std::vector<float> row = normal(columns), factors(columns, magnitude);
-      const std::vector<float> before = row;
-      row[3] = 0;
-      factors[3] = kNan;
+      std::vector<float> row = normal(columns);
+      for (float& value : row) value *= magnitude;
       const Guarded<int16_t> codes(columns);
       float scale = 0;
-      simd().int16.round_rows(row.data(), 0, 1, columns, factors.data(), {codes.data(), 0, &scale});
+      simd().int16.round_rows(row.data(), 0, 1, columns, {codes.data(), 0, &scale});
       EXPECT_EQ(std::abs(std::ranges::max(codes.elements, {}, [](int code) { return std::abs(code); })),
                 most);
       for (int64_t i = 0; i < columns; ++i)
-        ASSERT_NEAR(codes[i], i == 3 ? 0 : before[i] * magnitude / scale, 0.51) << columns << ", at " << i;
+        ASSERT_NEAR(codes[i], row[i] / scale, 0.51) << columns << ", at " << i;
+
+      for (const float odd : {kNan, kInfinity, -kInfinity}) {
+        row[3] = odd;
+        simd().int16.round_rows(row.data(), 0, 1, columns, {codes.data(), 0, &scale});
+        EXPECT_TRUE(std::isnan(scale)) << odd;
+      }
     }
   }
 }

@@ -89,7 +89,7 @@ CachedChunk CachePool::converted_chunk(const ChunkSlots& slots, float* scratch) 
   return chunk;
 }
 
-// What lies between the codes is left as it is: it meets only zeros, or gives sums that nothing reads.
+// Padding stays uninitialised: it is multiplied by zero, or lands in columns that nothing reads.
 CachedChunk CachePool::copied_chunk(const ChunkSlots& slots, std::byte* scratch) const {
   const int64_t length = padded(length_);
   CachedChunk chunk{ElementType::kInt8, length, holds_keys_ ? kPanel : length};

@@ -76,14 +76,14 @@ class CachePool {
     return is_read_in_place_ ? 0 : 2 * CachedChunk::kPositions * padded(length_);
   }
 
-  // It may change the row.
+  // Uses `row` as scratch.
   void store(float* row, int64_t head, ir::PageTable::Slot slot) const;
 
   // The chunk as the inner loops read it. It fetches nothing ahead.
   CachedChunk chunk_at(const ChunkSlots& slots, float* scratch) const;
   // Adds where to fetch each panel of those positions from.
   void list_panels(const ChunkSlots& slots, ReadingOrder& order) const;
-  // Writes one for each position from the start of the chunk, to the end of a panel. It is 0 outside `slots`.
+  // Writes a scale for each position of the chunk, up to the end of a panel. It is 0 outside `slots`.
   void load_scales(const ChunkSlots& slots, float* scales) const;
 
  private:

@@ -29,7 +29,12 @@ Int16Rows ChunkAttention::Int16Place::in(float* scratch) const {
 
 ChunkAttention::ChunkAttention(const ir::PagedAttention& op, const InstructionSet& simd,
                                const CachePool& keys, const CachePool& values)
-    : op_(op), simd_(simd), keys_(keys), values_(values), scores_(op.scores, simd) {}
+    : op_(op),
+      simd_(simd),
+      keys_(keys),
+      values_(values),
+      scores_(op.scores, simd),
+      multiply_(simd.find_loop(ir::Function::kMul, ElementType::kFloat32)) {}
 
 void ChunkAttention::bind(std::span<const ir::TensorView> inputs, int64_t most_queries,
                           ScratchLayout& scratch) {
@@ -55,7 +60,7 @@ void ChunkAttention::prepare(const TokenRun& run, float* scratch) const {
   if (!keys_.is_int8()) return;
   for (int64_t query = 0; query < count; ++query)
     simd_.integers.rotate_row(rows + query * stride, depth_, rows + query * stride);
-  simd_.int16.round_rows(rows, stride, count, stride, nullptr, rounded_queries_.in(scratch));
+  simd_.int16.round_rows(rows, stride, count, stride, rounded_queries_.in(scratch));
 }
 
 void ChunkAttention::attend(const ir::PageTable& table, const TokenRun& run, int64_t chunk,
@@ -79,11 +84,11 @@ void ChunkAttention::attend(const ir::PageTable& table, const TokenRun& run, int
 
   CachedChunk values = values_.chunk_at(slots, scratch + chunk_offset_);
   order.set_upcoming(values, slots);
-  if (values_.is_int8()) return add_int8_values(values, slots, count, partials, scratch);
+  if (values_.is_int8()) return add_int8_values(run, seen, values, slots, partials, scratch);
   add_values(run, seen, values, partials, scratch + scores_offset_);
 }
 
-// It may end before it begins.
+// The positions of `chunk` that the run's index'th token sees. If there are none, `end` may be below `begin`.
 ChunkAttention::Positions ChunkAttention::seen_by(const TokenRun& run, int64_t index, Positions chunk) const {
   const int64_t end = run.position(index) + 1;
   return {std::max(chunk.begin, op_.window > 0 ? end - op_.window : 0), std::min(chunk.end, end)};
@@ -134,20 +139,25 @@ Matrix ChunkAttention::biases_of(const TokenRun& run, Positions keys, float* row
   return Matrix::of_floats(rows, kScoreStride);
 }
 
-// Turns scores into weights, which are 0 for what a token does not see.
-void ChunkAttention::weigh(const TokenRun& run, Positions seen, const Partials& partials,
-                           float* scores) const {
+// Fills in the columns that each token does not see, up to the end of the last panel.
+void ChunkAttention::mask(const TokenRun& run, Positions seen, float filler, float* rows) const {
   const int64_t first = start_of_chunk(seen.begin);
   const int64_t columns = padded(seen.end - first);
   const auto column_of = [&](int64_t position) { return std::clamp<int64_t>(position - first, 0, columns); };
   for (int64_t i = 0; i < run.tokens.size; ++i) {
     const Positions own = seen_by(run, i, seen);
-    for (int64_t query = i * members_; query < (i + 1) * members_; ++query) {
-      float* row = scores + query * kScoreStride;
-      std::fill(row, row + column_of(own.begin), -kInfinity);
-      std::fill(row + column_of(own.end), row + columns, -kInfinity);
+    for (int64_t member = 0; member < members_; ++member, rows += kScoreStride) {
+      std::fill(rows, rows + column_of(own.begin), filler);
+      std::fill(rows + column_of(own.end), rows + columns, filler);
     }
   }
+}
+
+// Turns scores into weights, which are 0 for what a token does not see.
+void ChunkAttention::weigh(const TokenRun& run, Positions seen, const Partials& partials,
+                           float* scores) const {
+  mask(run, seen, -kInfinity, scores);
+  const int64_t columns = padded(seen.end - start_of_chunk(seen.begin));
   const Partition blocks{run.tokens.size * members_, RowBlock::kMostRows};
   for (int64_t index = 0; index < blocks.count(); ++index) {
     const auto [query, count] = blocks[index];
@@ -190,12 +200,19 @@ void ChunkAttention::add_values(const TokenRun& run, Positions seen, const Cache
 }
 
 // A value's scale goes into its weight. Codes are always finite, so here all tokens can take all positions.
-void ChunkAttention::add_int8_values(const CachedChunk& values, const ChunkSlots& slots, int64_t queries,
-                                     const Partials& partials, float* scratch) const {
+void ChunkAttention::add_int8_values(const TokenRun& run, Positions seen, const CachedChunk& values,
+                                     const ChunkSlots& slots, const Partials& partials,
+                                     float* scratch) const {
+  const int64_t queries = run.tokens.size * members_;
+  const int64_t columns = padded(slots.end());
+  float* scaled = scratch + scores_offset_;
+  float* scales = scratch + scales_offset_;
+  values_.load_scales(slots, scales);
+  multiply_(Lanes::of(scaled, kScoreStride), Lanes::of(scales, 0), {}, queries, columns, scaled,
+            kScoreStride);
+  mask(run, seen, 0, scaled);  // A scale may be NaN.
   const Int16Rows weights = rounded_weights_.in(scratch);
-  values_.load_scales(slots, scratch + scales_offset_);
-  simd_.int16.round_rows(scratch + scores_offset_, kScoreStride, queries, padded(slots.end()),
-                         scratch + scales_offset_, weights);
+  simd_.int16.round_rows(scaled, kScoreStride, queries, columns, weights);
   simd_.int16.multiply_values(
       {queries, weights, values, slots.first(), slots.end(), partials.data, partials.stride()});
 }

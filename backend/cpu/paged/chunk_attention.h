@@ -57,17 +57,19 @@ class ChunkAttention {
   void multiply_keys(const CachedChunk& keys, const ChunkSlots& slots, int64_t queries, float* scratch) const;
   void adjust_scores(const TokenRun& run, Positions seen, float* scratch) const;
   Matrix biases_of(const TokenRun& run, Positions keys, float* rows) const;
+  void mask(const TokenRun& run, Positions seen, float filler, float* rows) const;
   void weigh(const TokenRun& run, Positions seen, const Partials& partials, float* scores) const;
   void add_values(const TokenRun& run, Positions seen, const CachedChunk& values, const Partials& partials,
                   const float* weights) const;
-  void add_int8_values(const CachedChunk& values, const ChunkSlots& slots, int64_t queries,
-                       const Partials& partials, float* scratch) const;
+  void add_int8_values(const TokenRun& run, Positions seen, const CachedChunk& values,
+                       const ChunkSlots& slots, const Partials& partials, float* scratch) const;
 
   const ir::PagedAttention& op_;
   const InstructionSet& simd_;
   const CachePool& keys_;
   const CachePool& values_;
   VectorProgram scores_;
+  Loop multiply_;
 
   std::span<const ir::TensorView> inputs_;
   int64_t members_ = 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <utility>
 
@@ -25,33 +26,24 @@ using Int16Product = CachedProduct<Int16Rows>;
 
 constexpr hn::Repartition<int16_t, Floats> kPairs;
 
-// Gives the largest magnitude, or NaN, since the bits of that exceed any other's.
-template <bool kHasFactors>
-HWY_INLINE float largest_in_row(float* row, int64_t columns, const float* factors) {
-  // The reciprocal of a smaller one could overflow.
-  WordVector largest = hn::BitCast(kWords, splat(0x1p-100F));
+// Gives NaN if the row is not finite.
+HWY_INLINE float largest_magnitude(const float* row, int64_t columns) {
+  // The reciprocal of a smaller scale could overflow, so a row of smaller numbers gets fewer bits.
+  WordVector largest = hn::BitCast(kWords, splat(0x1p-110F));
+  // As integers, the bits of NaN exceed any other's.
 #pragma GCC unroll 2
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    Vector x = read(row + column);
-    if constexpr (kHasFactors) {
-      x = hn::IfThenZeroElse(hn::Eq(x, splat(0)), hn::Mul(x, read(factors + column)));
-      write(x, row + column);
-    }
-    largest = hn::Max(largest, hn::BitCast(kWords, hn::Abs(x)));
-  }
-  return std::bit_cast<float>(hn::ReduceMax(kWords, largest));
+  for (int64_t column = 0; column < columns; column += kLanes)
+    largest = hn::Max(largest, hn::BitCast(kWords, hn::Abs(read(row + column))));
+  const auto magnitude = std::bit_cast<float>(hn::ReduceMax(kWords, largest));
+  return magnitude == INFINITY ? NAN : magnitude;
 }
 
-void round_rows(float* from, int64_t stride, int64_t rows, int64_t columns, const float* factors,
-                const Int16Rows& to) {
+void round_rows(const float* from, int64_t stride, int64_t rows, int64_t columns, const Int16Rows& to) {
   // No row's product with bytes can overflow.
   const auto most =
       static_cast<float>(std::min<int64_t>(INT16_MAX, INT32_MAX / 128 / std::max(columns, kPanel)));
-  for (int64_t row = 0; row < rows; ++row) {
-    to.scales[row] =
-        (factors ? largest_in_row<true> : largest_in_row<false>)(from + row * stride, columns, factors) /
-        most;
-  }
+  for (int64_t row = 0; row < rows; ++row)
+    to.scales[row] = largest_magnitude(from + row * stride, columns) / most;
   const Vector without_fraction = splat(0x1.8p23F);  // A sum with this has a rounded integer in its low bits.
   const hn::Rebind<int16_t, Floats> codes;
   for (int64_t row = 0; row < rows; ++row, from += stride) {
@@ -74,20 +66,21 @@ HWY_INLINE Registers<WordVector, kPanelVectors> pairs_of(const int8_t* first, co
     const WordVector x = hn::PromoteTo(kWords, hn::LoadU(bytes, first));
     const WordVector y = hn::PromoteTo(kWords, hn::LoadU(bytes, second));
     pairs[0] = hn::BitwiseIfThenElse(hn::Set(kWords, 0xFFFF), x, hn::ShiftLeft<16>(y));
-  }
-  const hn::Rebind<int8_t, decltype(kPairs)> bytes;
-  for (int64_t v = 0; v + 1 < kPanelVectors; v += 2) {
-    const auto x = hn::PromoteTo(kPairs, hn::LoadU(bytes, first + v * kLanes));
-    const auto y = hn::PromoteTo(kPairs, hn::LoadU(bytes, second + v * kLanes));
-    pairs[v] = hn::BitCast(
-        kWords, HWY_ARCH_ARM_A64 ? hn::ConcatLowerLower(kPairs, y, x) : hn::InterleaveLower(kPairs, x, y));
-    pairs[v + 1] = hn::BitCast(
-        kWords, HWY_ARCH_ARM_A64 ? hn::ConcatUpperUpper(kPairs, y, x) : hn::InterleaveUpper(kPairs, x, y));
+  } else {
+    const hn::Rebind<int8_t, decltype(kPairs)> bytes;
+    for (int64_t v = 0; v < kPanelVectors; v += 2) {
+      const auto x = hn::PromoteTo(kPairs, hn::LoadU(bytes, first + v * kLanes));
+      const auto y = hn::PromoteTo(kPairs, hn::LoadU(bytes, second + v * kLanes));
+      pairs[v] = hn::BitCast(
+          kWords, HWY_ARCH_ARM_A64 ? hn::ConcatLowerLower(kPairs, y, x) : hn::InterleaveLower(kPairs, x, y));
+      pairs[v + 1] = hn::BitCast(
+          kWords, HWY_ARCH_ARM_A64 ? hn::ConcatUpperUpper(kPairs, y, x) : hn::InterleaveUpper(kPairs, x, y));
+    }
   }
   return pairs;
 }
 
-// Each word of `factors` holds the two of one row of a.
+// Each word of `factors` holds two consecutive codes of one row of a.
 HWY_INLINE WordVector plus_pairs(WordVector sums, WordVector pairs, WordVector factors) {
   const auto x = hn::BitCast(kPairs, pairs);
   const auto y = hn::BitCast(kPairs, factors);
@@ -147,7 +140,7 @@ class PairSums {
   Registers<Registers<WordVector, kVectors>, kRows> sums_;
 };
 
-// Only where a dot product has the latency of a multiplication do few rows need several panels.
+// With AVX-512's dot product, the sums of few rows and one panel would wait for each other.
 constexpr int64_t panels_with(int64_t rows) { return kLanes == kPanel ? cached::panels_for(rows) : 1; }
 
 struct Keys {
@@ -170,7 +163,7 @@ struct Keys {
       }
       PairSums<kRows, kPanels> sums;
       const int16_t* a = product.a.codes + row * a_stride;
-      // After an odd length, a has a 0.
+      // If the length is odd, the last pair reads a row too many, and multiplies it by a's padding of 0.
 #pragma GCC unroll 1
       for (int64_t k = 0, offset = 0; k < length; k += 2, offset += 2 * b_stride) {
 #pragma GCC unroll 4

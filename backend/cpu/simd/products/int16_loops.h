@@ -12,17 +12,15 @@ namespace tilefuse::cpu {
 struct Int16Rows {
   int16_t* codes;
   int64_t stride;
-  float* scales;  // One for each row. It is NaN or infinite if the row was not finite.
+  float* scales;  // One for each row. It is NaN if the row was not finite.
 };
 
 struct Int16Loops {
-  // Rounds rows of whole panels, which it may change. If there are `factors`, it first multiplies each column
-  // by its own, but 0 stays 0.
-  void (*round_rows)(float* from, int64_t stride, int64_t rows, int64_t columns, const float* factors,
-                     const Int16Rows& to);
+  // The rows must be whole panels.
+  void (*round_rows)(const float* from, int64_t stride, int64_t rows, int64_t columns, const Int16Rows& to);
   // c[row, position] = a[row] · key * scales[position], for the whole panels of those positions.
   void (*multiply_keys)(const CachedProduct<Int16Rows>& product, const float* scales);
-  // c[row] += a[row, position] * value, for the same.
+  // c[row] += a[row, position] * value, for whole panels too. So a must be 0 at their other positions.
   void (*multiply_values)(const CachedProduct<Int16Rows>& product);
 };
 
