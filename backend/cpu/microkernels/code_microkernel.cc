@@ -4,6 +4,8 @@
 //   sum (u - zu)(w - zw)  =  sum u w  -  zu sum w  -  zw (sum u - depth zu)
 //
 // Integers need no blocks for accuracy, so one block is all of K.
+#include <cstring>
+
 #include "backend/cpu/microkernels/microkernel.h"
 
 namespace tilefuse::cpu {
