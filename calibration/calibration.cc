@@ -1,4 +1,5 @@
 #include "calibration/calibration.h"
+#include <numeric>
 
 #include <ranges>
 

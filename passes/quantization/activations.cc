@@ -1,4 +1,5 @@
 #include "passes/quantization/activations.h"
+#include <fmt/format.h>
 
 #include "passes/quantization/quantized_operand.h"
 

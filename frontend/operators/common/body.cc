@@ -1,4 +1,5 @@
 #include "frontend/operators/common/body.h"
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <ranges>
