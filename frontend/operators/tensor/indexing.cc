@@ -135,11 +135,26 @@ OperatorImporter along_axis() {
 
 Results concat(NodeView& node) {
   const int64_t axis = node.opset() < 4 ? node.integer("axis", 1) : node.attribute<int64_t>("axis");
-  // As in PyTorch and ONNX Runtime, an empty input may have any shape.
-  ir::Values inputs = node.inputs();
+  const ir::Values all = node.inputs();
   const auto is_empty = [](const Value* input) { return std::ranges::contains(input->shape(), Size(0)); };
-  if (!std::ranges::all_of(inputs, is_empty)) std::erase_if(inputs, is_empty);
-  return node.add(ir::Concat{resolve_axis(axis, inputs.front()->rank())}, inputs);
+  const auto full = std::ranges::find_if_not(all, is_empty);
+  if (full == all.end()) return node.add(ir::Concat{resolve_axis(axis, all.front()->rank())}, all);
+
+  // As in PyTorch and ONNX Runtime, an empty input may have any shape, and is left out. But its length counts
+  // in a run in which the others are empty along the same axis.
+  const int64_t along = resolve_axis(axis, (*full)->rank());
+  ir::Values inputs;
+  for (Value* input : all) {
+    if (!is_empty(input)) {
+      inputs.push_back(input);
+    } else if (input->rank() == (*full)->rank()) {
+      const size_t empty_axis = std::ranges::find(input->shape(), Size(0)) - input->shape().begin();
+      ir::Shape shape = (*full)->shape();
+      shape[along] = input->shape()[along] * (Size(1) - min(shape[empty_axis], Size(1)));
+      if (shape[along] != 0) inputs.push_back(node.add(ir::Broadcast{shape}, {node.scalar(0, input)}));
+    }
+  }
+  return node.add(ir::Concat{along}, inputs);
 }
 
 Results scatter_nd(NodeView& node) {

@@ -78,3 +78,12 @@ def test_a_formula_that_nothing_simplifies(chain):
         third, part = len(expected) // 3, len(expected) // 7
         expected = np.concatenate([expected[third + part :], [-1], expected[:part], expected[:third]])
     np.testing.assert_array_equal(chain(layer, 60, x, one_more=np.float32([-1])).run_plan(), expected)
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_an_empty_input_of_concat_counts_only_beside_inputs_as_empty(build, random, rows):
+    x, empty = random.standard_normal((rows, 3), np.float32), np.zeros((0, 8), np.float32)
+    model = build(
+        "y = Concat<axis = 1>(x, empty)", {"x": x, "empty": empty}, "x empty", "y", {"x": ["m", "n"]}
+    )
+    np.testing.assert_array_equal(model.run(), x if rows else np.concatenate([x, empty], 1), strict=True)
