@@ -81,11 +81,12 @@ void set_format(CompileOptions& options, Text text) {
 }
 
 constexpr std::array kRows{
-    Row{{"activations", kValue, "float|int8",
-         "What integer and FP4 weights are multiplied by [default: float, unless the model asks]", true},
+    Row{{"activations", kValue, "float|int8|bf16",
+         "What narrow weights are multiplied by [default: float, unless the model asks]", true},
         [](CompileOptions& o, Text v) {
-          o.quantize.activations =
-              one_of(v, {"float", "int8"}) == "int8" ? Activations::kInt8 : Activations::kFloat;
+          word_into(o.quantize.activations, {{"float", Activations::kFloat},
+                                             {"int8", Activations::kInt8},
+                                             {"bf16", Activations::kBfloat16}})(v);
         }},
     Row{{"bits", kValue, "B", "For --quantize auto: the most bits a weight, scales included", true},
         [](CompileOptions& o, Text v) { o.quantize.bits = parse_number<double>(v); }},

@@ -178,14 +178,14 @@ class Pipeline {
   }
 
   passes::Optimized optimize(ir::Graph graph, int ranks, const std::optional<passes::Paging>& paging) {
-    passes::Options optimizing{.fuse = options_.fuse,
-                               .precision = {.excluded = options_.quantize.exclude},
-                               .ranks = ranks,
-                               .paging = paging,
-                               .sums_scaled_codes_exactly = device_.sums_scaled_codes_exactly(),
-                               .takes_prologues = &device_ == &device_.host()};
-    if (options_.quantize.activations != Activations::kAsModelAsks)
-      optimizing.precision.int8_activations = options_.quantize.activations == Activations::kInt8;
+    passes::Options optimizing{
+        .fuse = options_.fuse,
+        .precision = {.activations = api::activation_type(options_.quantize.activations),
+                      .excluded = options_.quantize.exclude},
+        .ranks = ranks,
+        .paging = paging,
+        .sums_scaled_codes_exactly = device_.sums_scaled_codes_exactly(),
+        .takes_prologues = &device_ == &device_.host()};
     optimizing.precision.reads_only_weights =
         quantizing_ && !quantizing_->calibrates && quantizing_->samples.empty();
     if (quantizing_)

@@ -66,16 +66,26 @@ std::optional<calibration::Options> api::calibration_options_of(const CompileOpt
          narrowest.name);
   const bool is_usual =
       narrowest.can_be_calibrated() && (has_samples || narrowest.bits() <= kMostBitsCalibrated);
-  return calibration::Options{.formats = formats,
-                              .calibrates = given.rounding == Rounding::kByFormat
-                                                ? is_usual
-                                                : given.rounding == Rounding::kCalibrated,
-                              .samples = tensors_of(given.calibration),
-                              .quantizes_convolutions = has_samples && given.format == "int8" &&
-                                                        given.activations != Activations::kFloat,
-                              .excluded = given.exclude,
-                              .most_plan_bytes = given.size,
-                              .most_bits = given.bits};
+  return calibration::Options{
+      .formats = formats,
+      .calibrates =
+          given.rounding == Rounding::kByFormat ? is_usual : given.rounding == Rounding::kCalibrated,
+      .samples = tensors_of(given.calibration),
+      .quantizes_convolutions =
+          has_samples && given.format == "int8" &&
+          activation_type(given.activations).value_or(ElementType::kInt8) == ElementType::kInt8,
+      .excluded = given.exclude,
+      .most_plan_bytes = given.size,
+      .most_bits = given.bits};
+}
+
+std::optional<ElementType> api::activation_type(Activations activations) {
+  switch (activations) {
+    case Activations::kFloat: return ElementType::kFloat32;
+    case Activations::kInt8: return ElementType::kInt8;
+    case Activations::kBfloat16: return ElementType::kBfloat16;
+    default: return std::nullopt;
+  }
 }
 
 std::vector<calibration::NamedTensors> api::tensors_of(std::span<const Sample> samples) {

@@ -34,8 +34,8 @@ generation::Engine engine_for(const ir::Graph& model, const Host& host) {
       passes::install(layer, passes::round_to_nearest(layer, format), report);
     }
   };
-  const auto [shards, decoder] =
-      compile(model.clone(), {.precision = {to_int8, true}, .paging = passes::Paging()}, host.cpu);
+  const auto [shards, decoder] = compile(
+      model.clone(), {.precision = {to_int8, ElementType::kInt8}, .paging = passes::Paging()}, host.cpu);
   return {shards, decoder, host.cpu, {}, {.max_sequences = kBatch, .prefix_cache = false}};
 }
 

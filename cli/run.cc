@@ -64,7 +64,8 @@ void run_reference(const Rank& rank) {
          quote(arguments.file.string()));
   }
   const QuantizeOptions& quantize = arguments.compile.quantize;
-  if (!quantize.format.empty() || quantize.activations == Activations::kInt8) {
+  if (!quantize.format.empty() || quantize.activations == Activations::kInt8 ||
+      quantize.activations == Activations::kBfloat16) {
     fail(ErrorKind::kInvalidArgument, "--reference runs a model as it is, so it cannot quantize");
   }
   const Reference reference(arguments.file, arguments.compile.model, arguments.seed);

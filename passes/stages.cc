@@ -67,13 +67,13 @@ void canonicalize(ir::Graph& model, PassManager& passes, bool leaves_stacks) {
 void quantize(ir::Graph& model, const Options& options, PassManager& passes) {
   const Precision& precision = options.precision;
   // Activations are rounded only inside a matmul that holds the codes.
-  const Pass take_codes = options.fuse || precision.int8_activations == true
-                              ? PASS(fuse_dequantize)
-                              : PASS(rejoin_quantized_operators);
+  const Pass take_codes =
+      options.fuse || precision.activations.value_or(ElementType::kFloat32) != ElementType::kFloat32
+          ? PASS(fuse_dequantize)
+          : PASS(rejoin_quantized_operators);
   passes.enter("quantize");
   passes.step("choose_activations", model, [&] {
-    if (precision.int8_activations)
-      choose_activations(model, *precision.int8_activations, precision.excluded);
+    if (precision.activations) choose_activations(model, *precision.activations, precision.excluded);
   });
   passes.step("quantize_weights", model, [&] {
     if (precision.quantize_weights) precision.quantize_weights(model);

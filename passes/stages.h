@@ -16,8 +16,8 @@ namespace tilefuse::passes {
 struct Precision {
   // Replaces float weights, in nested graphs too. Empty to leave them.
   std::function<void(ir::Graph& model)> quantize_weights;
-  // If unset, each matmul keeps what the model asks for.
-  std::optional<bool> int8_activations;
+  // float32, int8 or bfloat16. If unset, each matmul keeps what the model asks for.
+  std::optional<ElementType> activations;
   // Patterns for the nodes to leave as they are.
   std::vector<std::string> excluded;
   // Whether `quantize_weights` never runs the model, so that stacks of weights need not be joined before it.

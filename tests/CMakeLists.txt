@@ -15,6 +15,7 @@ add_executable(tilefuse_tests
   api/fork_test.cc
   api/operator_test.cc
   backend/attention_test.cc
+  backend/bfloat16_test.cc
   backend/caches_test.cc
   backend/chunks_test.cc
   backend/convolution_test.cc

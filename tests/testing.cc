@@ -188,7 +188,7 @@ struct Compiled::Impl {
     passes::PassManager manager(remarks, {}, passes::PassManager::Verify::kEachPass);
     passes::Optimized optimized =
         passes::optimize(frontend::import_model(frontend::ModelSource::of_file(model.path())),
-                         {.precision = {.int8_activations = options.int8_activations}}, manager);
+                         {.precision = {.activations = options.activations}}, manager);
     const auto [rows, columns, depth] = options.tile;
     return schedule::make_plans(std::move(optimized.shards), device,
                                 {.tuning = {.k_splits = options.k_splits,

@@ -90,7 +90,7 @@ class Compiled {
     int threads = 2;
     int64_t k_splits = 0;
     std::array<int64_t, 3> tile{};
-    bool int8_activations = false;
+    ElementType activations = ElementType::kFloat32;
   };
 
   Compiled(const Model& model, const cpu::Device& device, const Options& options);

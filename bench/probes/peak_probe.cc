@@ -48,17 +48,21 @@ struct Int8 {
   static constexpr size_t kTermsPerLane = 4;
 
   static HWY_INLINE auto add(auto sum, auto x) {
+#ifdef __AVX512VNNI__
+    return decltype(sum){_mm512_dpbusd_epi32(sum.raw, x.raw, x.raw)};
+#elif defined(__AVXVNNI__)
+    return decltype(sum){_mm256_dpbusd_avx_epi32(sum.raw, x.raw, x.raw)};
+#else
     const auto bytes = hn::BitCast(hn::ScalableTag<int8_t>(), x);
-    const auto unsigned_bytes = hn::BitCast(hn::ScalableTag<uint8_t>(), x);
     if constexpr (HWY_ARCH_ARM) {
       return hn::SumOfMulQuadAccumulate(kLanes, bytes, bytes, sum);
-    } else if constexpr (HWY_TARGET <= HWY_AVX3_DL) {
-      return hn::SumOfMulQuadAccumulate(kLanes, unsigned_bytes, bytes, sum);
     } else {
       const hn::ScalableTag<int16_t> pairs;
+      const auto unsigned_bytes = hn::BitCast(hn::ScalableTag<uint8_t>(), x);
       const auto products = hn::SatWidenMulPairwiseAdd(pairs, unsigned_bytes, bytes);
       return hn::BitCast(kLanes, hn::Add(hn::BitCast(pairs, sum), products));
     }
+#endif
   }
 };
 

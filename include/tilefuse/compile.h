@@ -47,11 +47,14 @@ struct Remark {
   std::string obstacle;  ///< Why it was not made; empty if it was.
 };
 
-/// How a matmul with integer or FP4 weights treats its float operand.
+/// How a matmul with narrow weights treats its float operand.
 enum class Activations {
   kAsModelAsks,  ///< Floats, but where a node asks for int8, as MatMulNBits can.
   kFloat,
-  kInt8,  ///< Rounded to int8, with a scale for each row and each block of at most 32 along K.
+  /// Against integers or FP4: rounded to int8, with a scale for each row and each block of at most 32 along
+  /// K.
+  kInt8,
+  kBfloat16,  ///< Against bfloat16: rounded to that.
 };
 
 /// How a weight's codes are chosen.

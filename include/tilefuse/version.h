@@ -20,8 +20,8 @@ int plan_format_version();
 /// All that this release has.
 std::vector<ElementType> element_types();
 
-/// The instruction set that the CPU's kernels use here: "amx", "avx512vnni", "avx512", "avx2", "sse2",
-/// "neoni8mm", "neondot", "neon" or "generic".
+/// The instruction set that the CPU's kernels use here: "amx", "avx512bf16", "avx512vnni", "cascadelake",
+/// "avx512", "avxvnni", "avx2", "sse2", "neoni8mm", "neondot", "neon" or "generic".
 std::string_view instruction_set();
 
 /// The optional modules that can be loaded here: "mpi" and "cuda". Later releases may add more.

@@ -151,7 +151,8 @@ Tensor RowPrologue::apply(const TensorView& x, std::span<const TensorView> sides
 }
 
 bool MatMul::suits_prologue(std::span<const Type> inputs) const {
-  return !indexed && inputs[0].element == ElementType::kFloat32 && rounding_block(inputs) > 0;
+  return !indexed && inputs[0].element == ElementType::kFloat32 &&
+         (rounding_block(inputs) > 0 || rounds_to_bfloat16(inputs));
 }
 
 bool MatMul::is_integer_product(std::span<const Type> inputs) const {
@@ -166,6 +167,12 @@ int64_t MatMul::rounding_block(std::span<const Type> inputs) const {
                           !is_integer_product(inputs);
   const bool is_long = rotated && value_bits_of(inputs[1].element) > 4;
   return is_rounded ? std::gcd(is_long ? kRotatedActivationBlock : kActivationBlock, b.block_from_end(1)) : 0;
+}
+
+bool MatMul::rounds_to_bfloat16(std::span<const Type> inputs) const {
+  const ElementType product = product_type(inputs[0].element);
+  return bfloat16_activations && !rotated && inputs[1].element == ElementType::kBfloat16 &&
+         (product == ElementType::kFloat32 || product == ElementType::kBfloat16);
 }
 
 bool MatMul::map_axis(AxisMap& map) const {
@@ -205,7 +212,8 @@ void MatMul::evaluate(const Evaluation& evaluation) const {
   Tensor prepared;
   if (!prologue.empty())
     rows.codes = prepared = prologue.apply(rows.codes, prologue_sides(evaluation.inputs));
-  const Tensor exact = a.values(rows);
+  Tensor exact = a.values(rows);
+  if (rounds_to_bfloat16(types)) exact = exact.cast(ElementType::kBfloat16).cast(exact.type);
   const int64_t block = rounding_block(types);
   Encoding weights = b;
   const bool is_in_float32 = block > 0 || rotated;

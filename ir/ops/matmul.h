@@ -43,6 +43,9 @@ struct MatMul : EncodedOperands {
   Program epilogue;
   // Lets a be rounded to int8, where b's codes allow integer products: see rounding_block.
   bool int8_activations = false;
+  // Lets a be rounded to bfloat16, where b's codes are that: see rounds_to_bfloat16. It also says that those
+  // codes are b's values, so any scale is 1.
+  bool bfloat16_activations = false;
   // Says that b was stored after rotate_blocks along K. Then a is rotated to match, before any rounding.
   bool rotated = false;
   // Says that b is a stack of matrices, such as a model's experts, from which a last operand of int64 picks
@@ -55,6 +58,7 @@ struct MatMul : EncodedOperands {
     visit("epilogue", self.epilogue);
     self.encoding_fields(visit);
     visit_optional(visit, "int8_activations", self.int8_activations);
+    visit_optional(visit, "bfloat16_activations", self.bfloat16_activations);
     visit_optional(visit, "rotated", self.rotated);
     visit_optional(visit, "indexed", self.indexed);
     self.prologue.fields(visit);
@@ -81,6 +85,8 @@ struct MatMul : EncodedOperands {
   // If a is rounded, the number of values of k that share a scale; otherwise 0. In each such block, a
   // becomes round(a * (127 / largest)) * (largest / 127), and all NaN if it holds NaN or an infinity.
   int64_t rounding_block(std::span<const Type> inputs) const;
+  // Whether a is rounded to the nearest bfloat16.
+  bool rounds_to_bfloat16(std::span<const Type> inputs) const;
   // Whether it goes over the rows of a before it multiplies, which is where a prologue costs least.
   bool suits_prologue(std::span<const Type> inputs) const;
 

@@ -73,6 +73,7 @@ bool are_alike(const MatMulNode& first, const MatMulNode& second) {
   };
   const ir::Encoding& encoding = first.b.encoding;
   return first.a == second.a && first.op.int8_activations == second.op.int8_activations &&
+         first.op.bfloat16_activations == second.op.bfloat16_activations &&
          first.op.rotated == second.op.rotated && encoding == second.b.encoding &&
          std::ranges::equal(encoding.inputs(first.b.parts), encoding.inputs(second.b.parts), can_be_joined);
 }

@@ -143,7 +143,7 @@ def compile(
     size: int | str | None = None,
     bits: float | None = None,
     block_size: int | None = None,
-    activations: Literal["float", "int8"] | None = None,
+    activations: Literal["float", "int8", "bf16"] | None = None,
     exclude: Sequence[str] = (),
     paged_kv: bool | None = None,
     encoder: str | os.PathLike[str] | None = None,

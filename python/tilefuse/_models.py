@@ -31,7 +31,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--quantize", metavar="FORMAT", help="such as int4, or none; default: int8, if that diverges little")
     add("--rounding", choices=["calibrated", "nearest"], help="how --quantize chooses the codes")
-    add("--activations", choices=["float", "int8"], help="what integer weights are multiplied by")
+    add("--activations", choices=["float", "int8", "bf16"], help="what narrow weights are multiplied by")
     add("--kv-type", metavar="float32|float16|int8", help="the type of the cache")
     add("--tensor-parallel", metavar="N", type=int, help="shard the model over N ranks")
     add("--target", choices=["cpu", "cuda"], help="what the plan runs on")

@@ -52,7 +52,9 @@ def _candidates(options: Mapping[str, Any], can_measure: bool) -> list[dict[str,
         return [PRECISIONS[0] | given]
     if "quantize" in given or not can_measure:
         return [EXACT | given]
-    merged = [precision | given for precision in PRECISIONS]
+    # bfloat16 activations are only for the checkpoint's own weights.
+    suitable = [one for one in PRECISIONS if given.get("activations") != "bf16" or one["quantize"] == "none"]
+    merged = [precision | given for precision in suitable]
     return [one for index, one in enumerate(merged) if one not in merged[:index]]
 
 

@@ -37,12 +37,12 @@ TEST_P(Experts, AreOneStepWhoseRowsDoNotDependOnTheirGroups) {
   for (const auto& [stored, decoding] : cases) {
     const Model model = mixture(stored, decoding);
     EXPECT_EQ(model.steps(), (Strings{"Gather", "MatMul"}));
-    for (const bool rounds : {false, true}) {
-      Compiled compiled(model, simd(), {.int8_activations = rounds});
+    for (const ElementType activations : {kFloat32, kInt8, kBfloat16}) {
+      Compiled compiled(model, simd(), {.activations = activations});
       const Tensor x = normal({200, 1, 1, kDepth});
       const Tensor all = compiled.run({x, choices_for(200)});
       EXPECT_TRUE(is_close(all, model.reference({x, choices_for(200)})[0],
-                           rounds && stored.type() == kInt8 ? 5e-2 : 1e-5));
+                           activations != kFloat32 && activations == stored.type() ? 5e-2 : 1e-5));
       for (const int64_t tokens : {1, 2, 4, 7, 13}) {
         const Tensor first = Tensor::borrow(kFloat32, {tokens, 1, 1, kDepth}, x.bytes().data());
         EXPECT_TRUE(bytes_of(all).starts_with(bytes_of(compiled.run({first, choices_for(tokens)}))))

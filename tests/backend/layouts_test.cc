@@ -30,7 +30,7 @@ int expect_same_bits(const Model& model, std::span<const Tensors> feeds, bool in
       {.quantize = {.activations = int8_activations ? Activations::kInt8 : Activations::kFloat}}));
   int held = 0;
   for (const std::string_view layout : {runtime::kRowMajor, cpu::kPanelLayout, cpu::kQuadLayout}) {
-    Compiled(model, DevicePreferring(layout), {.int8_activations = int8_activations})
+    Compiled(model, DevicePreferring(layout), {.activations = int8_activations ? kInt8 : kFloat32})
         .save(folder / "model.plan");
     held += read_file(folder / "model.plan").contains(layout);
     Session session(Plan::load(folder / "model.plan"));

@@ -57,7 +57,7 @@ TEST_P(QuantizedMatMul, EveryCodeOfEveryFormatAtOneRowAndAtMany) {
     for (const int turn : {0, 1, 2, 3}) {
       b.is_constant = turn % 2 == 0;
       const Product product({}, b);
-      Compiled plan(product.model(), simd(), {.int8_activations = turn >= 2});
+      Compiled plan(product.model(), simd(), {.activations = turn >= 2 ? kInt8 : kFloat32});
       for (const int64_t rows : {1, 3, 40}) {
         const Tensor a = filled({rows, 32}, 127);  // Which int8 holds exactly.
         ASSERT_TRUE(is_close(plan.run(product.feed({a})), multiply(a, b.values()), 0))
@@ -145,7 +145,7 @@ TEST_P(QuantizedMatMul, Int8ActivationsAreRoundedByRowAndBlock) {
     for (const auto& [block, rounding] :
          {std::pair<int64_t, int64_t>{32, 32}, {16, 16}, {24, 8}, {128, 32}, {0, 32}}) {
       const Operand b = Operand::random(codes, {203, 35}, {block, 1}, block != 32);
-      Compiled plan(Product({}, b).model(), simd(), {.int8_activations = true});
+      Compiled plan(Product({}, b).model(), simd(), {.activations = kInt8});
       for (const int64_t rows : {1, 6, 27}) {
         const Tensor a = normal({rows, 203});
         ASSERT_TRUE(is_close(plan.run({a}), multiply(rounded_to_int8(a, rounding), b.values())))
@@ -164,7 +164,7 @@ TEST_P(QuantizedMatMul, Int8ActivationsKeepTinyRowsAndSpoilOnlyThoseThatAreNotFi
   a.elements<float>()[2 * 64 + 40] = INFINITY;
   a.elements<float>()[3 * 64 + 3] = NAN;
   a.elements<float>()[4 * 64 + 9] = 127 * 0x1p120F;
-  const Tensor y = Compiled(Product({}, b).model(), simd(), {.int8_activations = true}).run({a});
+  const Tensor y = Compiled(Product({}, b).model(), simd(), {.activations = kInt8}).run({a});
   EXPECT_TRUE(
       is_close(y, tensor_of({5, 2}, {0, 0, 0, 127 * 0x1p-134, NAN, NAN, NAN, NAN, 0, 127 * 0x1p120}), 0));
 }
@@ -179,7 +179,7 @@ TEST_P(QuantizedMatMul, BitsDependOnNeitherOtherRowsNorTilesNorThreadsNorPacking
         Operand b = Operand::random(codes, {depth, 37}, {32, 1}, codes.type == kUint4);
         if (codes.type == kFloat4E2m1) b.scale = b.scale.cast(kFloat8E8m0);
         const Model packed = Product({}, b).model();
-        Compiled plan(packed, simd(), {.threads = 1, .int8_activations = int8});
+        Compiled plan(packed, simd(), {.threads = 1, .activations = int8 ? kInt8 : kFloat32});
         const Tensor y = plan.run({a});
         for (const int64_t rows : {1, 2, 3, 4, 5, 13}) {
           ASSERT_EQ(bytes_of(plan.run({first_rows(a, rows)})), bytes_of(first_rows(y, rows)))
@@ -187,7 +187,8 @@ TEST_P(QuantizedMatMul, BitsDependOnNeitherOtherRowsNorTilesNorThreadsNorPacking
         }
         b.is_constant = false;
         const Product given({}, b);
-        Compiled other(given.model(), simd(), {.threads = 3, .tile = {7, 16, 200}, .int8_activations = int8});
+        Compiled other(given.model(), simd(),
+                       {.threads = 3, .tile = {7, 16, 200}, .activations = int8 ? kInt8 : kFloat32});
         ASSERT_EQ(bytes_of(other.run(given.feed({a}))), bytes_of(y)) << name_of(codes.type);
       }
     }

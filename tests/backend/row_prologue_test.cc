@@ -50,8 +50,8 @@ TEST_P(RowPrologue, GivesTheBitsOfTheStepThatItReplaces) {
     EXPECT_EQ(fused.steps(false, rounding()), Strings{"MatMul"}) << nodes;
     const Model unfused = layer.with(nodes, "y, rows");
     EXPECT_EQ(unfused.steps(false, rounding()).size(), 2) << nodes;
-    Compiled together(fused, simd(), {.int8_activations = true});
-    Compiled apart(unfused, simd(), {.threads = 1, .int8_activations = true});
+    Compiled together(fused, simd(), {.activations = kInt8});
+    Compiled apart(unfused, simd(), {.threads = 1, .activations = kInt8});
     for (const int64_t count : {1, 3, 70}) {
       const Tensors inputs{normal({2, count, kDepth}), normal({2, count, kDepth}), normal({count, 1})};
       EXPECT_TRUE(bytes_of(together.run(inputs)) == bytes_of(apart.run(inputs))) << nodes << ", " << count;

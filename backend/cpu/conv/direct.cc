@@ -17,8 +17,7 @@ class DirectKernel final : public ConvKernel {
  public:
   DirectKernel(const KernelContext& context, const ConvForm& form)
       : ConvKernel(context, form),
-        microkernel_(
-            choose_microkernel(form.product()).make({context.simd, form.product(), nullptr, weight_})),
+        microkernel_(make_microkernel({context.simd, form.product(), nullptr, weight_})),
         patch_(context.simd, form_, axes_, decoder_) {}
 
   void run(const Tile& tile) const override {

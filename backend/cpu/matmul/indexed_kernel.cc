@@ -35,7 +35,7 @@ class IndexedMatMulKernel final : public TiledKernel {
         epilogue_(op_.epilogue, context.simd),
         sides_(context.step.inputs.size() - op_.operand_count()) {
     for (Variant& variant : variants_)
-      variant.microkernel = choose_microkernel(product).make({context.simd, product, &a_, b_});
+      variant.microkernel = make_microkernel({context.simd, product, &a_, b_});
   }
 
   void run(const Tile& tile) const override {

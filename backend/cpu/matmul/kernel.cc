@@ -25,7 +25,7 @@ class MatMulKernel final : public TiledKernel {
         op_(op),
         a_(context, op.a, op.left<runtime::ValueId>(context.step.inputs)),
         b_(context, op.b, op.right<runtime::ValueId>(context.step.inputs)),
-        microkernel_(choose_microkernel(product).make({context.simd, product, &a_, b_})),
+        microkernel_(make_microkernel({context.simd, product, &a_, b_})),
         epilogue_(op.epilogue, context.simd),
         leading_(op.epilogue),
         rest_of_epilogue_(leading_.rest(), context.simd),
@@ -243,6 +243,8 @@ ProductKind product_kind(const ir::MatMul& op, std::span<const ir::Type> inputs)
   return {.has_integer_codes = op.is_integer_product(inputs),
           .rounding_block = op.rounding_block(inputs),
           .is_rotated = op.rotated,
+          .rounds_to_bfloat16 = op.rounds_to_bfloat16(inputs),
+          .has_even_depth = inputs[1].shape.end()[-2].constant().value_or(1) % 2 == 0,
           .gives_int32 = op.epilogue.empty() && op.product_type(inputs[0].element) == ElementType::kInt32};
 }
 

@@ -140,8 +140,8 @@ class CodeMicrokernel final : public Microkernel {
 
 const MicrokernelKind kCodeMicrokernel{
     .takes =
-        [](const ProductKind& product) {
-          return product.rows == ProductKind::Rows::kWindows && product.has_integer_codes;
+        [](const MicrokernelContext& context) {
+          return context.product.rows == ProductKind::Rows::kWindows && context.product.has_integer_codes;
         },
     .make = make_as<CodeMicrokernel>,
 };

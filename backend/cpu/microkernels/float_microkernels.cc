@@ -19,12 +19,10 @@ class FloatMicrokernel : public Microkernel {
       : simd_(context.simd), b_(context.b), is_b_ready_(b_.is_packed() && b_.is_plain_float()) {}
 
   MicrokernelTraits traits() const {
-    // A register tile's rows stay in a third of L1 while the panels of b stream past them from L2.
-    const int64_t cached_depth = l1_cache_bytes() / 3 / (simd_.floats.tile_rows * kFloatBytes);
     return {.row_unit = simd_.floats.tile_rows,
             .split_unit = kStep,
             .depth_unit = kSumLength,
-            .cached_depth = cached_depth / kSumLength * kSumLength,
+            .cached_depth = depth_in_l1(simd_.floats.tile_rows, kFloatBytes),
             .element_bytes = kFloatBytes,
             .converts_b = !is_b_ready_};
   }
@@ -46,16 +44,19 @@ class FloatMicrokernel : public Microkernel {
   int64_t decode_offset_ = 0;
 };
 
-// A few rows decode the weights in registers instead. Rows that are rotated or placed go to the workspace in
-// a first phase.
+// A few rows decode the weights in registers instead. Rows that are rotated, rounded or placed go to the
+// workspace in a first phase.
 class DenseMicrokernel final : public FloatMicrokernel {
  public:
   explicit DenseMicrokernel(const MicrokernelContext& context)
-      : FloatMicrokernel(context), a_(*context.a), rotates_a_(context.product.is_rotated) {}
+      : FloatMicrokernel(context),
+        a_(*context.a),
+        rotates_a_(context.product.is_rotated),
+        rounds_a_(context.product.rounds_to_bfloat16) {}
 
   MicrokernelTraits bind(const ProductShape& shape) override {
     shape_ = shape;
-    stages_a_ = rotates_a_ || shape.places > 0;
+    stages_a_ = rotates_a_ || rounds_a_ || shape.places > 0;
     is_a_ready_ = stages_a_ || (a_.is_plain_float() && a_.at({}).codes().first.has_float_rows());
     const int64_t run = QuadFormat::of(b_.codes()).run();
     const bool suits_registers = b_.layout() == dense_layout(b_.codes()) && shape.rows <= kFewRows &&
@@ -93,6 +94,10 @@ class DenseMicrokernel final : public FloatMicrokernel {
       simd_.integers.rotate_row(values, shape_.depth, to);
     } else if (values != to) {
       std::copy_n(values, shape_.depth, to);
+    }
+    if (rounds_a_) {
+      simd_.find_loop(ir::Function::kCast, ElementType::kBfloat16)(Lanes::of(to, 0), {}, {}, 1,
+                                                                   padded(shape_.depth), to, 0);
     }
   }
 
@@ -132,16 +137,8 @@ class DenseMicrokernel final : public FloatMicrokernel {
 
   void multiply(const Strip& strip, const Tile& tile) const override {
     const Packed& packed = packed_.in(tile);
-    Product part = packed.product;
-    part.rows = strip.rows.size;
-    part.a += strip.rows.begin * part.a_stride;
-    part.c = strip.sums;
-    part.post_ops = strip.post_ops;
+    const Product part = strip.part_of(packed.product);
     if (packed.in_registers) return packed.in_registers(part, packed.codes, packed.scales);
-
-    const Range fetched = strip.share_of(part.next_bytes);
-    part.next.data += fetched.begin;
-    part.next_bytes = fetched.size;
     simd_.floats.multiply(part);
   }
 
@@ -172,6 +169,7 @@ class DenseMicrokernel final : public FloatMicrokernel {
 
   const Operand& a_;
   bool rotates_a_;
+  bool rounds_a_;
   bool stages_a_ = false;
   ProductShape shape_{};
   bool is_a_ready_ = false;
@@ -265,7 +263,7 @@ class WindowMicrokernel final : public FloatMicrokernel {
 
 template <class T, Rows kRows>
 constexpr MicrokernelKind kKindFor{
-    .takes = [](const ProductKind& product) { return product.rows == kRows; },
+    .takes = [](const MicrokernelContext& context) { return context.product.rows == kRows; },
     .make = make_as<T>,
 };
 

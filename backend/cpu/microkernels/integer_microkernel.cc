@@ -238,20 +238,12 @@ void IntegerMicrokernel::pack(const ProductBlock& block, const Tile& tile) const
 
 void IntegerMicrokernel::multiply(const Strip& strip, const Tile& tile) const {
   const Packed& packed = packed_.in(tile);
-  IntegerProduct part = packed.product;
-  part.rows = strip.rows.size;
-  part.a += strip.rows.begin * part.a_stride;
-  part.c = strip.sums;
-  part.post_ops = strip.post_ops;
+  IntegerProduct part = strip.part_of(packed.product);
   if (part.depth == 0) {
     std::fill_n(part.c, part.rows * part.c_stride, 0);
     return;
   }
   if (stream_) return stream_(part, packed.stream_scales);
-
-  const Range fetched = strip.share_of(part.next_bytes);
-  part.next.data += fetched.begin;
-  part.next_bytes = fetched.size;
   if (product_.gives_int32) part.exact = reinterpret_cast<int32_t*>(part.c);
   simd_.integers.multiply(part);
 }
@@ -260,7 +252,8 @@ void IntegerMicrokernel::multiply(const Strip& strip, const Tile& tile) const {
 
 const MicrokernelKind kIntegerMicrokernel{
     .takes =
-        [](const ProductKind& product) {
+        [](const MicrokernelContext& context) {
+          const ProductKind& product = context.product;
           return product.rows == ProductKind::Rows::kDense &&
                  (product.has_integer_codes || product.rounding_block > 0);
         },

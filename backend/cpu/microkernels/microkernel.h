@@ -22,8 +22,10 @@ struct ProductKind {
 
   Rows rows = Rows::kDense;
   bool has_integer_codes = false;  // Both operands' codes can be multiplied as they are.
-  int64_t rounding_block = 0;      // This and the next are as in ir::MatMul.
+  int64_t rounding_block = 0;      // This and the next two are as in ir::MatMul.
   bool is_rotated = false;
+  bool rounds_to_bfloat16 = false;
+  bool has_even_depth = false;
   bool gives_int32 = false;  // The exact sums, in place of floats.
   int64_t tap_depth = 0;     // The rows of b for each tap of a window.
 };
@@ -55,6 +57,11 @@ inline Grid rows_to_place(const ProductShape& shape, int threads) {
   const int64_t rows = std::clamp(ceil_div(shape.batch.product() * shape.rows, threads),
                                   ceil_div(kFewestElements, depth), ceil_div(kMostElements, depth));
   return {shape.batch, Partition::even(shape.rows, rows), {shape.depth, depth}};
+}
+
+// A register tile's rows stay in a third of L1 while the panels of b stream past them from L2.
+inline int64_t depth_in_l1(int64_t tile_rows, int64_t element_bytes) {
+  return l1_cache_bytes() / 3 / (tile_rows * element_bytes) / kSumLength * kSumLength;
 }
 
 // The rows of a convolution's block: see GatheredProduct.
@@ -90,6 +97,18 @@ struct Strip {
   EpilogueRows upcoming{};
 
   Range share_of(int64_t size) const { return Range{0, size}.share(index, count); }
+
+  // Of a block's Product or IntegerProduct.
+  auto part_of(auto product) const {
+    product.rows = rows.size;
+    product.a += rows.begin * product.a_stride;
+    product.c = sums;
+    product.post_ops = post_ops;
+    const Range fetched = share_of(product.next_bytes);
+    product.next.data += fetched.begin;
+    product.next_bytes = fetched.size;
+    return product;
+  }
 };
 
 class Microkernel {
@@ -120,7 +139,7 @@ struct MicrokernelContext {
 };
 
 struct MicrokernelKind {
-  bool (*takes)(const ProductKind& product);
+  bool (*takes)(const MicrokernelContext& context);
   std::unique_ptr<Microkernel> (*make)(const MicrokernelContext& context);
 };
 
@@ -129,11 +148,12 @@ std::unique_ptr<Microkernel> make_as(const MicrokernelContext& context) {
   return std::make_unique<T>(context);
 }
 
+extern const MicrokernelKind kBfloat16Microkernel;
 extern const MicrokernelKind kCodeMicrokernel;
 extern const MicrokernelKind kDenseMicrokernel;
 extern const MicrokernelKind kIntegerMicrokernel;
 extern const MicrokernelKind kWindowMicrokernel;
 
-const MicrokernelKind& choose_microkernel(const ProductKind& product);
+std::unique_ptr<Microkernel> make_microkernel(const MicrokernelContext& context);
 
 }  // namespace tilefuse::cpu

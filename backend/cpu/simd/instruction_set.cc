@@ -1,6 +1,7 @@
 #include "backend/cpu/simd/instruction_set.h"
 
-#include <array>
+#include <algorithm>
+#include <initializer_list>
 #include <vector>
 
 #define TILEFUSE_COMPUTES_ON_BYTES
@@ -10,16 +11,28 @@
 
 #include "backend/cpu/simd/amx/amx.h"
 #include "backend/cpu/simd/arm/arm.h"
+#include "backend/cpu/simd/x86/x86.h"
 
 namespace tilefuse::cpu {
 namespace {
 
-// For the features that Highway has no target for. Each is offered the best set so far.
+// For features that Highway has no target for. It ranks just above its base.
+struct Extension {
+  std::string_view base;
+  std::optional<InstructionSet> (*extend)(InstructionSet base);
+};
+
+constexpr std::initializer_list<Extension> kExtensions{
 #if HWY_ARCH_ARM_A64
-constexpr std::array kExtensions{with_neon_dot, with_neon_i8mm};
-#else
-constexpr std::array kExtensions{with_amx};
+    {"neon", with_neon_dot},
+    {"neondot", with_neon_i8mm},
+#elif HWY_ARCH_X86_64
+    {"avx512vnni", with_amx},
+    {"avx512vnni", with_avx512_bf16},
+    {"avx512", with_cascade_lake},
+    {"avx2", with_avx_vnni},
 #endif
+};
 
 // As TILEFUSE_ISA spells it.
 std::string_view name_of(int64_t target) {
@@ -51,9 +64,10 @@ std::span<const InstructionSet> supported_instruction_sets() {
                            best_for(target, int16_variants()), best_for(target, conv_variants()),
                            best_for(target, code_variants())});
     }
-    for (const auto extend : kExtensions) {
-      if (const std::optional<InstructionSet> better = extend(supported.front()))
-        supported.insert(supported.begin(), *better);
+    for (const auto& [name, extend] : kExtensions) {
+      const auto base = std::ranges::find(supported, name, &InstructionSet::name);
+      if (base == supported.end()) continue;
+      if (const std::optional<InstructionSet> better = extend(*base)) supported.insert(base, *better);
     }
     return supported;
   }();

@@ -2,6 +2,7 @@
 // (microkernels, tiles, batches, programs) is written once, in ordinary C++.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -25,6 +26,7 @@ struct InstructionSet : VectorLoops {
   Int16Loops int16;
   ConvLoops convolving;
   CodeLoops codes;
+  std::optional<Bfloat16Loops> bfloat16{};
 };
 
 // Those that this CPU can run, from the fastest to the baseline.

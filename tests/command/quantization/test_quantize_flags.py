@@ -1,5 +1,6 @@
 """--quantize, --block-size and --exclude. A product with the identity shows the weight that a plan holds."""
 
+import json
 import re
 
 import numpy as np
@@ -251,7 +252,7 @@ def test_odd_widths_hold_their_grid_on_every_path(
     model = build("y = MatMul(x, w)", {"x": x, "w": w}, shapes={"x": ["rows", depth]})
     for flags in "", "--activations int8", "--split-k 3", "--activations int8 --split-k 3 --tile 8x16x40":
         model.compile("--quantize", format, "--block-size", block, *flags.split())
-        for name in instruction_sets[:2]:
+        for name in instruction_sets[0], instruction_sets[-1]:
             monkeypatch.setenv("TILEFUSE_ISA", name)
             for rows in 1, 3, 27:
                 assert_same(model.run_plan(x=x[:rows]), x[:rows] @ w)
@@ -278,6 +279,28 @@ def test_an_outlier_among_int8_activations_leaves_its_neighbours_their_precision
     assert relative_error(model.run_plan(), product(x, w)) < 0.05
 
 
-def test_the_reference_run_refuses_to_quantize(build, random):
+def test_a_plan_keeps_its_bfloat16_activations_on_every_instruction_set(
+    build, tilefuse, random, monkeypatch, instruction_sets
+):
+    x, w = normal(random, (9, 96)), normal(random, (96, 40))
+    model = build("y = MatMul(x, w)", {"x": x, "w": w})
+    model.compile("--quantize", "bf16", "--activations", "bf16")
+    expected = product(*(operand.astype("bfloat16").astype(np.float32) for operand in (x, w)))
+    for name in instruction_sets:
+        monkeypatch.setenv("TILEFUSE_ISA", name)
+        assert_close(model.run_plan(), expected)
+        # Without --verify, the kernel must be chosen with no weight in memory.
+        [step] = json.loads(tilefuse("inspect", "model.plan", "--json").stdout)["steps"]
+        assert step["tile"].endswith("x96, bfloat16" if name == "avx512bf16" else "x96")
+
+
+def test_explain_says_why_activations_are_not_bfloat16(build, random):
+    model = identity_times(build, normal(random, (32, 32)))
+    report = model.compile("--quantize", "int8", "--activations", "bf16", "--explain")
+    assert "it multiplies float32 by int8" in report
+
+
+@pytest.mark.parametrize("flags", ["--quantize int4", "--activations int8", "--activations bf16"])
+def test_the_reference_run_refuses_to_quantize(build, random, flags):
     model = build("y = MatMul(x, w)", {"x": normal(random, (2, 32)), "w": normal(random, (32, 2))})
-    assert "cannot quantize" in model.refusal("--reference", "--quantize", "int4")
+    assert "cannot quantize" in model.refusal("--reference", *flags.split())

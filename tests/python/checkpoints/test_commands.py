@@ -135,6 +135,8 @@ def test_the_default_precision_is_the_first_that_diverges_little(run, tmp_path):
     assert report.startswith("Tried int8") and sharp[1] == "the checkpoint's own" and float(sharp[3]) < 0.01
     assert run("chat", "sharp", *ASK)[1] == sharp[0]
     assert re.fullmatch(pattern, run("chat", "sharp", *ASK, "--quantize", "int8")[1])[1] == "int8"
+    rounding = re.fullmatch(pattern, run("chat", "calm", *ASK, "--activations", "bf16")[1])
+    assert rounding.group(1, 2) == ("the checkpoint's own", "bf16")
 
 
 def test_a_folder_is_compiled_again_when_it_changes_or_its_plan_is_damaged(run, cached, tmp_path):

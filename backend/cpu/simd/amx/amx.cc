@@ -26,19 +26,19 @@
 #if HWY_ONCE
 namespace tilefuse::cpu {
 
-std::optional<InstructionSet> with_amx([[maybe_unused]] InstructionSet best) {
+std::optional<InstructionSet> with_amx([[maybe_unused]] InstructionSet base) {
 #if HWY_TARGETS & HWY_AVX3_DL
   constexpr unsigned kTilesOfBytes = 3U << 24;
   constexpr long kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM, which older headers lack.
   constexpr long kTileData = 18;
   unsigned a = 0, b = 0, c = 0, d = 0;
-  if (best.name == "avx512vnni" && __get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 &&
-      (d & kTilesOfBytes) == kTilesOfBytes && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
-    best.name = "amx";
-    best.codes.strip_rows = 7 * amx::kRows;
-    best.codes.multiply = N_AVX3_DL::code_tiles::multiply;
-    best.integers.multiply = N_AVX3_DL::group_tiles::multiply;
-    return best;
+  if (__get_cpuid_count(7, 0, &a, &b, &c, &d) != 0 && (d & kTilesOfBytes) == kTilesOfBytes &&
+      syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+    base.name = "amx";
+    base.codes.strip_rows = 7 * amx::kRows;
+    base.codes.multiply = N_AVX3_DL::code_tiles::multiply;
+    base.integers.multiply = N_AVX3_DL::group_tiles::multiply;
+    return base;
   }
 #endif
   return std::nullopt;

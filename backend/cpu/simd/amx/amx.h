@@ -6,8 +6,8 @@
 
 namespace tilefuse::cpu {
 
-// The best instruction set, with its integer products in the tiles of AMX, if the CPU has those. They give
+// Gives `base` with its integer products in the tiles of AMX, if the CPU has those. They give
 // the same bits. It asks Linux to let this process use them.
-std::optional<InstructionSet> with_amx(InstructionSet best);
+std::optional<InstructionSet> with_amx(InstructionSet base);
 
 }  // namespace tilefuse::cpu

@@ -1,4 +1,4 @@
-// The extensions of NEON. Each gives `best` with the loops that it improves, if the CPU has its features.
+// The extensions of NEON. Each gives `base` with the loops that it improves, if the CPU has its features.
 // Their sums are the same.
 #pragma once
 
@@ -9,9 +9,9 @@
 namespace tilefuse::cpu {
 
 // sdot, from Cortex-A55 and Neoverse N1.
-std::optional<InstructionSet> with_neon_dot(InstructionSet best);
+std::optional<InstructionSet> with_neon_dot(InstructionSet base);
 // usmmla, from Cortex-A510 and Neoverse V1. It builds on the former.
-std::optional<InstructionSet> with_neon_i8mm(InstructionSet best);
+std::optional<InstructionSet> with_neon_i8mm(InstructionSet base);
 
 // What with_neon_i8mm still needs of those that it replaces.
 const IntegerLoops& neon_dot_integers();

@@ -18,12 +18,12 @@ namespace tilefuse::cpu {
 
 const IntegerLoops& neon_dot_integers() { return N_NEON_DOT::kLoops; }
 
-std::optional<InstructionSet> with_neon_dot(InstructionSet best) {
+std::optional<InstructionSet> with_neon_dot(InstructionSet base) {
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) == 0) return std::nullopt;
-  best.name = "neondot";
-  best.integers = neon_dot_integers();
-  best.codes = N_NEON_DOT::codes::kLoops;
-  return best;
+  base.name = "neondot";
+  base.integers = neon_dot_integers();
+  base.codes = N_NEON_DOT::codes::kLoops;
+  return base;
 }
 
 }  // namespace tilefuse::cpu

@@ -24,14 +24,14 @@ void multiply(const IntegerProduct& product) {
 
 }  // namespace
 
-std::optional<InstructionSet> with_neon_i8mm(InstructionSet best) {
+std::optional<InstructionSet> with_neon_i8mm(InstructionSet base) {
   constexpr unsigned long kI8mm = 1 << 13;  // HWCAP2_I8MM, which older headers lack.
-  if (best.name != "neondot" || (getauxval(AT_HWCAP2) & kI8mm) == 0) return std::nullopt;
-  best.name = "neoni8mm";
-  best.integers.tile_rows = 2 * N_NEON_I8MM::squares::kMostPairs;
-  best.integers.widen_quads = N_NEON_I8MM::squares::widen_quads;
-  best.integers.multiply = multiply;
-  return best;
+  if ((getauxval(AT_HWCAP2) & kI8mm) == 0) return std::nullopt;
+  base.name = "neoni8mm";
+  base.integers.tile_rows = 2 * N_NEON_I8MM::squares::kMostPairs;
+  base.integers.widen_quads = N_NEON_I8MM::squares::widen_quads;
+  base.integers.multiply = multiply;
+  return base;
 }
 
 }  // namespace tilefuse::cpu

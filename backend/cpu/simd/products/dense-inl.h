@@ -1,4 +1,4 @@
-// The product of float32 operands.
+// The product of operands in floating point, summed in float32.
 #if defined(TILEFUSE_SIMD_DENSE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef TILEFUSE_SIMD_DENSE_INL_H
 #undef TILEFUSE_SIMD_DENSE_INL_H
@@ -14,7 +14,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace tilefuse::cpu::HWY_NAMESPACE::dense {
 
-// Each turn of the inner loop takes this many values of k, and prefetches once for each panel.
+// Each turn of the inner loop takes this many words, and prefetches once for each panel.
 inline constexpr int64_t kUnroll = 4;
 
 struct Prefetch {
@@ -32,7 +32,7 @@ HWY_INLINE void prefetch_rows(const float* rows, int64_t stride, int64_t count) 
 }
 
 // kRows rows from `row` on, and all the panels from `panel` on: kPanels at a time, then fewer.
-template <int64_t kRows, int64_t kPanels>
+template <class Terms, int64_t kRows, int64_t kPanels>
 HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t panel,
                                 const Prefetch& prefetch) {
   const int64_t a_stride = product.a_stride;
@@ -47,8 +47,8 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
     bool accumulate = product.accumulate;
     int64_t remaining = product.depth;
     do {  // Once even for no depth, to clear c.
-      Tile<kRows, kPanels> tile;
-      int64_t count = std::min(remaining, kSumLength);
+      Tile<kRows, kPanels, Terms> tile;
+      int64_t count = std::min(remaining, kSumLength / Terms::kPerWord);
       remaining -= count;
       if (product.fetches_a && panel == 0) prefetch_rows<kRows>(a + kRows * a_stride, a_stride, count);
       if (const PostOps& post_ops = product.post_ops; remaining == 0 && post_ops.to)
@@ -73,20 +73,21 @@ HWY_NOINLINE void multiply_rows(const Product& product, int64_t row, int64_t pan
     } while (remaining > 0);
   }
   if constexpr (kPanels > 1) {
-    if (panel < product.panels) multiply_rows<kRows, kPanels / 2>(product, row, panel, prefetch);
+    if (panel < product.panels) multiply_rows<Terms, kRows, kPanels / 2>(product, row, panel, prefetch);
   }
 }
 
 // One panel of one or two rows has too few sums to hide a multiply-add's latency on AVX2.
 constexpr int64_t panels_for(int64_t rows) { return rows <= 2 && kLanes == 8 ? 2 : kTilePanels; }
 
-template <size_t... kRowsLessOne>
+template <class Terms, size_t... kRowsLessOne>
 constexpr auto by_row_count(std::index_sequence<kRowsLessOne...> /*unused*/) {
-  return std::array{multiply_rows<kRowsLessOne + 1, panels_for(kRowsLessOne + 1)>...};
+  return std::array{multiply_rows<Terms, kRowsLessOne + 1, panels_for(kRowsLessOne + 1)>...};
 }
 
-inline void multiply(const Product& product) {
-  static constexpr auto kByRowCount = by_row_count(std::make_index_sequence<kTileRows>());
+template <class Terms>
+void multiply(const Product& product) {
+  static constexpr auto kByRowCount = by_row_count<Terms>(std::make_index_sequence<kTileRows>());
   const EvenBands bands(product.rows, kTileRows);
   const int64_t turns = product.depth / kUnroll;
   Prefetch prefetch{reinterpret_cast<const std::byte*>(product.b), 0, 0};

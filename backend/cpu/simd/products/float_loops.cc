@@ -22,7 +22,7 @@ namespace tilefuse::cpu::HWY_NAMESPACE {
 
 constexpr FloatLoops kLoops{
     .tile_rows = kTileRows,
-    .multiply = dense::multiply,
+    .multiply = dense::multiply<SingleTerms>,
     .multiply_keys = cached::multiply<cached::Keys>,
     .multiply_values = cached::multiply<cached::Values>,
     .multiply_gathered = gathered::multiply<>,

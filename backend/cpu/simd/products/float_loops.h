@@ -80,4 +80,12 @@ struct FloatLoops {
 
 Variants<FloatLoops> float_variants();
 
+// For CPUs with a dot product of bfloat16. It gives the bits of FloatLoops, but takes subnormal numbers as 0.
+struct Bfloat16Loops {
+  // Rounds a row, and writes each two consecutive values as one word, up to a whole panel of values.
+  void (*pair_row)(const float* from, int64_t depth, float* to);
+  // Here a has such words, and b is panels of bfloat16. The depth and the strides count words.
+  void (*multiply)(const Product& product);
+};
+
 }  // namespace tilefuse::cpu

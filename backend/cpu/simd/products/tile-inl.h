@@ -64,7 +64,15 @@ HWY_INLINE void rectify(const PostOps::Rectifier& rectifier, Sums& sums) {
   if (rectifier.ceiling != kNone.ceiling) apply_to<at_most>(sums, rectifier.ceiling);
 }
 
-template <int64_t kRows, int64_t kPanels>
+// How a product takes the terms in each 32-bit word of its operands.
+struct SingleTerms {
+  static constexpr int64_t kPerWord = 1;
+
+  static HWY_INLINE Vector weights(const float* row) { return read(row); }
+  static HWY_INLINE Vector add(Vector sum, Vector x, Vector y) { return plus_product(sum, x, y); }
+};
+
+template <int64_t kRows, int64_t kPanels, class Terms = SingleTerms>
 class Tile {
  public:
   static constexpr int64_t kVectors = kPanels * kPanelVectors;
@@ -81,7 +89,7 @@ class Tile {
   HWY_INLINE void add(const float* a, int64_t a_stride, const float* b, int64_t b_stride) {
     Registers<Vector, kVectors> weights;
 #pragma GCC unroll 4
-    for (int64_t v = 0; v < kVectors; ++v) weights[v] = read(vector_at<float>(b, b_stride, v));
+    for (int64_t v = 0; v < kVectors; ++v) weights[v] = Terms::weights(vector_at<float>(b, b_stride, v));
     add(a, a_stride, weights);
   }
 
@@ -90,7 +98,7 @@ class Tile {
     for (int64_t row = 0; row < kRows; ++row) {
       const Vector factor = splat(a[row * a_stride]);
 #pragma GCC unroll 4
-      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = plus_product(sums_[row][v], factor, weights[v]);
+      for (int64_t v = 0; v < kVectors; ++v) sums_[row][v] = Terms::add(sums_[row][v], factor, weights[v]);
     }
     keep_until_here(weights);
   }
