@@ -81,7 +81,7 @@ class Bfloat16Microkernel final : public Microkernel {
 
 }  // namespace
 
-const MicrokernelKind kBfloat16Microkernel{
+constexpr MicrokernelKind kBfloat16Microkernel{
     .takes =
         [](const MicrokernelContext& context) {
           return context.simd.bfloat16 && context.product.rounds_to_bfloat16 &&

@@ -218,7 +218,8 @@ inline void rotate_row(const float* from, int64_t depth, float* to) {
 }
 
 inline void encode_row(const float* row, int64_t depth, const RowEncoding& encoding, std::byte* to) {
-  (is_wide(encoding.weights) ? encode_as<!kHasDot> : encode_as<false>)(row, depth, encoding, to);
+  if (is_wide(encoding.weights)) return encode_as<!kHasDot>(row, depth, encoding, to);
+  encode_as<false>(row, depth, encoding, to);
 }
 
 }  // namespace tilefuse::cpu::HWY_NAMESPACE
