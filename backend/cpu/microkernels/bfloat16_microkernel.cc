@@ -5,7 +5,7 @@
 namespace tilefuse::cpu {
 namespace {
 
-constexpr int64_t kPerWord = 2;
+constexpr int64_t kPerWord = Bfloat16Loops::kPerWord;
 
 class Bfloat16Microkernel final : public Microkernel {
  public:

@@ -82,6 +82,8 @@ Variants<FloatLoops> float_variants();
 
 // For CPUs with a dot product of bfloat16. It gives the bits of FloatLoops, but takes subnormal numbers as 0.
 struct Bfloat16Loops {
+  static constexpr int64_t kPerWord = 2;
+
   // Rounds a row, and writes each two consecutive values as one word, up to a whole panel of values.
   void (*pair_row)(const float* from, int64_t depth, float* to);
   // Here a has such words, and b is panels of bfloat16. The depth and the strides count words.

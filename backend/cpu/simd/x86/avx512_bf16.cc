@@ -18,7 +18,7 @@ constexpr hn::Repartition<uint16_t, Floats> kHalves;
 // The instruction is two fused multiply-adds, of which the one on the high halves comes first. So a word has
 // its earlier k there, and the sums are those of float32.
 struct PairedTerms {
-  static constexpr int64_t kPerWord = 2;
+  static constexpr int64_t kPerWord = Bfloat16Loops::kPerWord;
 
   // Interleaves two rows of a panel.
   static HWY_INLINE Vector weights(const float* rows) {
@@ -38,7 +38,7 @@ void pair_row(const float* from, int64_t depth, float* to) {
   for (int64_t k = 0; k < depth; k += kLanes) {
     const __m256bh halves = _mm512_cvtneps_pbh(read_some(from + k, depth - k, 0).raw);
     const hn::Vec<decltype(words)> pairs{reinterpret_cast<__m256i>(halves)};
-    hn::StoreU(hn::RotateRight<16>(pairs), words, reinterpret_cast<int32_t*>(to + k / 2));
+    hn::StoreU(hn::RotateRight<16>(pairs), words, reinterpret_cast<int32_t*>(to + k / PairedTerms::kPerWord));
   }
 }
 
