@@ -35,7 +35,7 @@ def test_a_session_outlives_its_plan_and_the_file(compile_graph, tmp_path):
     ("options", "message"),
     [
         ({"quantize": "int7"}, "'quantize': 'int7' is none of 'int8'"),
-        ({"activations": "half"}, "'activations': 'half' is none of .*'float', 'int8'"),
+        ({"activations": "half"}, "'activations': 'half' is none of 'bf16', 'float', 'int8'"),
         ({"kv_type": 16}, "'kv_type': '16' is none of .*'float16'"),
         ({"exclude": "query"}, "exclude is 'query', but must be a list"),
         ({"dims": {"batch_size": 1.5}}, "'dim': '1.5' is not an integer"),
