@@ -11,7 +11,7 @@ import tilefuse
 
 from bench.workers.timing import memory_bytes
 from tests.evaluator import evaluator_of
-from tests.fuzz.__main__ import FUZZERS, fuzz
+from tests.fuzz.__main__ import FUZZERS
 from tools.environment import ROOT
 
 THREADS, RUNS = 8, 100_000
@@ -54,4 +54,6 @@ def test_more_generated_nodes_of_onnx_runtime():
 
 @pytest.mark.parametrize("name", FUZZERS)
 def test_a_fuzzer_finds_nothing(name):
-    assert fuzz(name, seconds=30, seed=1)
+    # From a fresh process, since libFuzzer counts its parent's peak memory against its own limit.
+    words = [sys.executable, "-m", "tests.fuzz", name, "--seconds=30", "--seed=1"]
+    subprocess.run(words, cwd=ROOT, check=True)
